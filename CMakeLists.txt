@@ -1,0 +1,35 @@
+cmake_minimum_required(VERSION 3.24)
+project(tenfuse VERSION 0.1.0 LANGUAGES CXX
+        DESCRIPTION "Tensors with fused matrix products, forward and backward")
+
+option(TENFUSE_BUILD_CLI "Build the tenfuse command" ${PROJECT_IS_TOP_LEVEL})
+option(TENFUSE_BUILD_TESTS "Build the tests and examples" OFF)
+option(TENFUSE_WARNINGS_AS_ERRORS "Fail on a compiler warning" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+
+add_compile_options(-Wall -Wextra $<$<BOOL:${TENFUSE_WARNINGS_AS_ERRORS}>:-Werror>)
+
+include(cmake/Dependencies.cmake)
+include(cmake/Layers.cmake)
+
+add_subdirectory(src)
+if(TENFUSE_BUILD_CLI)
+  add_subdirectory(cli)
+endif()
+if(TENFUSE_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

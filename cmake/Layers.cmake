@@ -1,0 +1,32 @@
+# A layer is a folder of src/ and an object library. Its include path holds a link to itself and to
+# the layers that it USES, and nothing else, so an include against the order does not compile.
+function(tenfuse_add_layer name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "USES;PRIVATE")
+  set(folder ${PROJECT_SOURCE_DIR}/src/${name})
+  set(root ${PROJECT_BINARY_DIR}/layers/${name})
+  file(MAKE_DIRECTORY ${root})
+  file(CREATE_LINK ${folder} ${root}/${name} SYMBOLIC)
+
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  add_library(tenfuse_${name} OBJECT ${sources})
+  target_include_directories(tenfuse_${name} PUBLIC ${root} ${PROJECT_SOURCE_DIR}/include)
+  target_compile_options(tenfuse_${name} PRIVATE -fno-semantic-interposition)
+  list(TRANSFORM arg_USES PREPEND tenfuse_)
+  target_link_libraries(tenfuse_${name} PUBLIC ${arg_USES} PRIVATE ${arg_PRIVATE})
+  set_property(GLOBAL APPEND PROPERTY tenfuse_layers tenfuse_${name})
+endfunction()
+
+# Embeds the files that match `pattern` in src/<layer>/kernels, and defines
+# `std::span<const EmbeddedFile> tenfuse::<layer>::embedded_files()`.
+function(tenfuse_embed_kernels layer pattern)
+  file(GLOB files CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/${layer}/kernels/${pattern})
+  set(script ${PROJECT_SOURCE_DIR}/cmake/Embed.cmake)
+  set(output ${CMAKE_CURRENT_BINARY_DIR}/${layer}_embedded_files.cpp)
+  add_custom_command(
+    OUTPUT ${output}
+    COMMAND ${CMAKE_COMMAND} -DLAYER=${layer} "-DFILES=${files}" -DOUTPUT=${output} -P ${script}
+    DEPENDS ${files} ${script}
+    COMMENT "Embedding the ${layer} kernels"
+    VERBATIM)
+  target_sources(tenfuse_${layer} PRIVATE ${output})
+endfunction()

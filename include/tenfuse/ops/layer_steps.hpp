@@ -1,0 +1,103 @@
+#pragma once
+
+// The forward and backward steps of the fused layers, for a host framework that keeps its own tape.
+// A forward step returns what its backward step needs. A gradient that is not wanted is undefined,
+// and is not computed. A residual's gradient is `grad` itself. A bias has the dtype of `x`.
+
+#include "tenfuse/scalar_op.hpp"
+#include "tenfuse/tensor.hpp"
+
+namespace tenfuse::steps {
+
+/// Whether an activation's backward reads its output (ReLU, sigmoid, tanh) rather than its input.
+TENFUSE_API bool backward_reads_output(Activation activation);
+
+struct LinearForward {
+  Tensor output;
+  /// What the activation's backward reads. Undefined with no activation, and where `output` is
+  /// that value: if `backward_reads_output` and there is no residual.
+  Tensor kept;
+};
+
+struct LinearWanted {
+  bool x = true;
+  bool weight = true;
+  bool bias = true;
+};
+
+struct LinearGradients {
+  Tensor x;
+  Tensor weight;
+  Tensor bias;
+};
+
+TENFUSE_API LinearForward linear_forward(const Tensor& x, const Tensor& weight, const Tensor& bias,
+                                         Activation activation, const Tensor& residual);
+/// `kept` is the forward step's, or its output where that is the value.
+TENFUSE_API LinearGradients linear_backward(const Tensor& grad, const Tensor& x,
+                                            const Tensor& weight, const Tensor& kept,
+                                            Activation activation, LinearWanted wanted);
+
+struct MlpForward {
+  Tensor output;
+  Tensor hidden;
+  /// The first layer's `LinearForward::kept`.
+  Tensor kept;
+};
+
+struct MlpWanted {
+  bool x = true;
+  bool w1 = true;
+  bool b1 = true;
+  bool w2 = true;
+  bool b2 = true;
+};
+
+struct MlpGradients {
+  Tensor x;
+  Tensor w1;
+  Tensor b1;
+  Tensor w2;
+  Tensor b2;
+};
+
+TENFUSE_API MlpForward mlp_forward(const Tensor& x, const Tensor& w1, const Tensor& b1,
+                                   const Tensor& w2, const Tensor& b2, Activation activation,
+                                   const Tensor& residual);
+/// With `hidden` undefined, it and `kept` are computed again.
+TENFUSE_API MlpGradients mlp_backward(const Tensor& grad, const Tensor& x, const Tensor& w1,
+                                      const Tensor& b1, const Tensor& w2, const Tensor& hidden,
+                                      const Tensor& kept, Activation activation, MlpWanted wanted);
+
+struct GatedMlpForward {
+  Tensor output;
+  /// `x @ w_gateᵀ` and `x @ w_upᵀ`.
+  Tensor gate;
+  Tensor up;
+};
+
+struct GatedMlpWanted {
+  bool x = true;
+  bool w_gate = true;
+  bool w_up = true;
+  bool w_down = true;
+};
+
+struct GatedMlpGradients {
+  Tensor x;
+  Tensor w_gate;
+  Tensor w_up;
+  Tensor w_down;
+};
+
+TENFUSE_API GatedMlpForward gated_mlp_forward(const Tensor& x, const Tensor& w_gate,
+                                              const Tensor& w_up, const Tensor& w_down,
+                                              Activation activation, const Tensor& residual);
+/// With `gate` undefined, it and `up` are computed again.
+TENFUSE_API GatedMlpGradients gated_mlp_backward(const Tensor& grad, const Tensor& x,
+                                                 const Tensor& w_gate, const Tensor& w_up,
+                                                 const Tensor& w_down, const Tensor& gate,
+                                                 const Tensor& up, Activation activation,
+                                                 GatedMlpWanted wanted);
+
+}  // namespace tenfuse::steps

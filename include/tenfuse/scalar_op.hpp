@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "tenfuse/export.hpp"
+
+namespace tenfuse {
+
+/// The `...Slope` ops are the derivatives of their activations, as single ops because they share
+/// most of their work. Only Negative, Abs, Sign and Relu run on integers.
+enum class UnaryOp : uint8_t {
+  Negative,
+  Abs,
+  Sign,
+  Relu,
+  Exp,
+  Log,
+  Sqrt,
+  Sin,
+  Cos,
+  Tanh,
+  Erf,
+  Gelu,
+  GeluTanh,
+  Sigmoid,
+  Silu,
+  GeluSlope,
+  GeluTanhSlope,
+  SiluSlope,
+};
+
+/// All but Divide also run on integers, exactly and wrapping; a negative integer power is
+/// truncated towards zero.
+enum class BinaryOp : uint8_t {
+  Add,
+  Subtract,
+  Multiply,
+  Divide,
+  Pow,
+  Maximum,
+  Minimum,
+  Equal,
+  NotEqual,
+  Less,
+  LessEqual,
+  Greater,
+  GreaterEqual,
+};
+
+enum class ReduceOp : uint8_t { Sum, Max, Min };
+
+/// What a GEMM's built-in epilogue applies. `Gelu` is the erf form.
+enum class Activation : uint8_t { None, Relu, Gelu, GeluTanh, Silu, Sigmoid, Tanh };
+
+/// Every value of UnaryOp, BinaryOp, ReduceOp or Activation: `all<UnaryOp>()`.
+template <class Op>
+std::span<const Op> all();
+template <>
+TENFUSE_API std::span<const UnaryOp> all<UnaryOp>();
+template <>
+TENFUSE_API std::span<const BinaryOp> all<BinaryOp>();
+template <>
+TENFUSE_API std::span<const ReduceOp> all<ReduceOp>();
+template <>
+TENFUSE_API std::span<const Activation> all<Activation>();
+
+/// The public function's name, such as "gelu_tanh". The text is null-terminated.
+TENFUSE_API std::string_view name(UnaryOp op);
+TENFUSE_API std::string_view name(BinaryOp op);
+TENFUSE_API std::string_view name(ReduceOp op);
+TENFUSE_API std::string_view name(Activation activation);
+/// The inverse of `name`. Throws InvalidArgument.
+TENFUSE_API Activation parse_activation(std::string_view text);
+
+/// The op's definition, in float64. A comparison gives 0 or 1.
+TENFUSE_API double eval(UnaryOp op, double x);
+TENFUSE_API double eval(BinaryOp op, double a, double b);
+TENFUSE_API double identity(ReduceOp op);
+TENFUSE_API double combine(ReduceOp op, double a, double b);
+
+constexpr bool is_comparison(BinaryOp op) { return op >= BinaryOp::Equal; }
+
+}  // namespace tenfuse

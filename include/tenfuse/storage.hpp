@@ -1,0 +1,46 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+
+#include "tenfuse/device.hpp"
+
+namespace tenfuse {
+
+/// A backend's handle to memory, with the deleter that gives it back. On the CPU and on CUDA the
+/// handle is the address.
+using Buffer = std::shared_ptr<void>;
+
+/// The memory behind a tensor and all its views.
+class TENFUSE_API Storage : public std::enable_shared_from_this<Storage> {
+ public:
+  enum class Kind : uint8_t {
+    Owned,     ///< Counted in `stats().peak_bytes`.
+    Borrowed,  ///< Somebody else's memory.
+    ReadOnly,  ///< Borrowed, and never written.
+  };
+
+  Storage(Device device, Buffer buffer, int64_t bytes, Kind kind = Kind::Owned);
+  Storage(const Storage&) = delete;
+  Storage& operator=(const Storage&) = delete;
+  ~Storage();
+
+  Device device() const { return device_; }
+  void* handle() const { return buffer_.get(); }
+  int64_t bytes() const { return bytes_; }
+  bool read_only() const { return kind_ == Kind::ReadOnly; }
+
+  /// Counts writes in place, so that backward can tell that a saved tensor has changed.
+  uint64_t version() const { return version_.load(std::memory_order_relaxed); }
+  void mark_written() { version_.fetch_add(1, std::memory_order_relaxed); }
+
+ private:
+  Buffer buffer_;
+  int64_t bytes_;
+  std::atomic<uint64_t> version_ = 0;
+  Device device_;
+  Kind kind_;
+};
+
+}  // namespace tenfuse

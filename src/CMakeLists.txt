@@ -1,0 +1,31 @@
+tenfuse_add_layer(core)
+tenfuse_add_layer(platform USES core PRIVATE ${CMAKE_DL_LIBS})
+tenfuse_add_layer(expr USES core)
+tenfuse_add_layer(backend USES expr platform)
+foreach(backend IN ITEMS cpu cuda webgpu)
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${backend}/CMakeLists.txt)
+    add_subdirectory(${backend})
+    target_compile_definitions(tenfuse_backend INTERFACE TENFUSE_HAS_${backend})
+  endif()
+endforeach()
+tenfuse_add_layer(autograd USES core)
+tenfuse_add_layer(ops USES autograd backend)
+tenfuse_add_layer(nn USES ops)
+tenfuse_add_layer(io USES ops PRIVATE tenfuse_json ZLIB::ZLIB)
+
+# The one layer that knows which backends are built in.
+tenfuse_add_layer(library USES backend)
+target_include_directories(tenfuse_library PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_definitions(tenfuse_library PRIVATE TENFUSE_VERSION="${PROJECT_VERSION}")
+
+get_property(layers GLOBAL PROPERTY tenfuse_layers)
+
+add_library(tenfuse SHARED)
+add_library(tenfuse::tenfuse ALIAS tenfuse)
+target_link_libraries(tenfuse PRIVATE ${layers} Threads::Threads)
+target_include_directories(tenfuse PUBLIC ${PROJECT_SOURCE_DIR}/include)
+target_compile_features(tenfuse PUBLIC cxx_std_20)
+
+# The same objects with their internal names in reach, for the tests of single layers.
+add_library(tenfuse_internal STATIC EXCLUDE_FROM_ALL)
+target_link_libraries(tenfuse_internal PUBLIC ${layers} Threads::Threads)

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "core/fork_safe_mutex.hpp"
+#include "tenfuse/storage.hpp"
+
+namespace tenfuse {
+
+/// Keeps freed blocks for the next request of their size class, because fresh memory is slow: page
+/// faults on the CPU, a synchronising call on a GPU. A block is reused only on the stream that it
+/// was allocated for, which orders its uses without any event.
+///
+/// The cache is emptied when the system refuses a block, and never grows past the most that was in
+/// use at once, plus some slack. An allocator must never be destroyed.
+class CachingAllocator {
+ public:
+  struct Source {
+    /// For the message of OutOfMemory: "cpu", "cuda:0".
+    std::string device;
+    /// Null if there is no memory.
+    std::function<void*(int64_t bytes)> allocate;
+    /// Must not throw. Kernels that were launched before may still be using the block.
+    std::function<void(void* block, int64_t bytes)> release;
+    /// Size classes are not rounded past this.
+    int64_t largest_block = INT64_MAX;
+  };
+
+  explicit CachingAllocator(Source source) : source_(std::move(source)) {}
+
+  /// A block of `size_class(bytes)`. Throws OutOfMemory.
+  Buffer allocate(int64_t bytes, void* stream = nullptr);
+  void empty_cache();
+  int64_t cached_bytes();
+
+  /// `bytes` rounded up by at most an eighth, and to a multiple of 256.
+  static int64_t size_class(int64_t bytes);
+
+ private:
+  struct Cached {
+    void* block;
+    int64_t bytes;
+    uint64_t freed_at;
+  };
+
+  void* take_cached(int64_t bytes, void* stream);
+  void give_back(void* block, int64_t bytes, void* stream);
+  /// Releases the blocks that have been idle longest, until at most `limit` bytes are cached.
+  void shrink_to(int64_t limit);
+
+  Source source_;
+  ForkSafeMutex mutex_;
+  std::map<std::pair<int64_t, void*>, std::vector<Cached>> bins_;
+  int64_t cached_bytes_ = 0;
+  int64_t used_bytes_ = 0;
+  int64_t peak_used_bytes_ = 0;
+  uint64_t clock_ = 0;
+};
+
+}  // namespace tenfuse

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace tenfuse::platform {
+
+/// A library opened at run time. It is never closed.
+class SharedLibrary {
+ public:
+  /// `name` is a path, or a file name for the system's loader to find. On failure, `error` gets the
+  /// loader's reason.
+  static std::optional<SharedLibrary> open(const std::string& name, std::string* error = nullptr);
+
+  /// Null if the library lacks it.
+  void* symbol(const char* name) const;
+
+ private:
+  explicit SharedLibrary(void* handle) : handle_(handle) {}
+  void* handle_;
+};
+
+/// "libNAME.so[.VERSION]", or "libNAME[.VERSION].dylib".
+std::string library_file_name(const std::string& name, const std::string& version = "");
+
+/// Where to look before the system's places: the folders given to `add_library_directory`, then the
+/// one that holds this library.
+std::vector<std::string> library_directories();
+
+}  // namespace tenfuse::platform
