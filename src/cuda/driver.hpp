@@ -1,0 +1,170 @@
+#pragma once
+
+// The part of NVIDIA's driver API that the backend uses, declared here so that building needs no
+// toolkit. Values and layouts are the driver's stable ABI.
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+namespace tenfuse::cuda {
+
+using ContextHandle = struct ContextTag*;
+using Module = struct ModuleTag*;
+using Function = struct FunctionTag*;
+using Event = struct EventTag*;
+using GraphHandle = struct GraphTag*;
+using GraphExecutable = struct GraphExecutableTag*;
+/// As in `ExecutionContext`: null is the legacy default stream.
+using Stream = void*;
+
+enum class Status : int { Success = 0, OutOfMemory = 2, NoDevice = 100 };
+
+enum class DeviceAttribute : int {
+  ClockKilohertz = 13,
+  MultiprocessorCount = 16,
+  MemoryClockKilohertz = 36,
+  MemoryBusBits = 37,
+  L2Bytes = 38,
+  ComputeCapabilityMajor = 75,
+  ComputeCapabilityMinor = 76,
+  SharedBytesPerMultiprocessor = 81,
+  SharedBytesPerBlockOptIn = 97,
+};
+
+enum class FunctionAttribute : int {
+  StaticSharedBytes = 1,
+  MaxDynamicSharedBytes = 8,
+  NonPortableClusterSizeAllowed = 14,
+};
+
+enum class CaptureMode : int { Global, ThreadLocal, Relaxed };
+enum class CaptureStatus : int { None, Active, Invalidated };
+
+inline constexpr unsigned kStreamNonBlocking = 1;
+inline constexpr unsigned kEventDisableTiming = 2;
+inline constexpr unsigned kHostAllocPortable = 1;
+inline constexpr unsigned kHostAllocDeviceMap = 2;
+
+struct Dim3 {
+  unsigned x = 1;
+  unsigned y = 1;
+  unsigned z = 1;
+};
+
+struct LaunchAttribute {
+  enum class Id : int { ClusterDimension = 4, ProgrammaticStreamSerialization = 6 };
+  Id id;
+  alignas(8) std::array<unsigned, 16> value;
+};
+
+struct LaunchConfig {
+  Dim3 grid{};
+  Dim3 block{};
+  unsigned shared_bytes = 0;
+  Stream stream = nullptr;
+  LaunchAttribute* attributes = nullptr;
+  unsigned attribute_count = 0;
+};
+
+/// What the tensor memory accelerator knows of a tensor.
+struct alignas(64) TensorMap {
+  std::array<uint64_t, 16> opaque;
+
+  enum class Type : int {
+    UInt8,
+    UInt16,
+    UInt32,
+    Int32,
+    UInt64,
+    Int64,
+    Float16,
+    Float32,
+    Float64,
+    BFloat16,
+    Float32Ftz,
+    TFloat32,
+  };
+  enum class Interleave : int { None };
+  enum class Swizzle : int { None, Bytes32, Bytes64, Bytes128 };
+  enum class L2Promotion : int { None, Bytes64, Bytes128, Bytes256 };
+  enum class Fill : int { Zero };
+};
+
+/// The driver's entry points under their own names. Device addresses are `void*`.
+struct Driver {
+  Status (*cuInit)(unsigned flags);
+  Status (*cuDriverGetVersion)(int* version);
+  Status (*cuGetErrorName)(Status status, const char** name);
+  Status (*cuGetErrorString)(Status status, const char** text);
+
+  Status (*cuDeviceGetCount)(int* count);
+  Status (*cuDeviceGet)(int* device, int index);
+  Status (*cuDeviceGetName)(char* name, int capacity, int device);
+  Status (*cuDeviceGetAttribute)(int* value, DeviceAttribute attribute, int device);
+  Status (*cuDeviceTotalMem)(size_t* bytes, int device);
+  Status (*cuDevicePrimaryCtxRetain)(ContextHandle* context, int device);
+  Status (*cuCtxGetCurrent)(ContextHandle* context);
+  Status (*cuCtxSetCurrent)(ContextHandle context);
+  Status (*cuCtxSynchronize)();
+
+  Status (*cuMemAlloc)(void** address, size_t bytes);
+  Status (*cuMemFree)(void* address);
+  Status (*cuMemHostAlloc)(void** address, size_t bytes, unsigned flags);
+  Status (*cuMemcpyHtoDAsync)(void* target, const void* source, size_t bytes, Stream stream);
+  Status (*cuMemcpyDtoHAsync)(void* target, const void* source, size_t bytes, Stream stream);
+  Status (*cuMemsetD32Async)(void* target, unsigned value, size_t words, Stream stream);
+
+  Status (*cuModuleLoadData)(Module* module, const void* image);
+  Status (*cuModuleGetFunction)(Function* function, Module module, const char* name);
+  Status (*cuFuncGetAttribute)(int* value, FunctionAttribute attribute, Function function);
+  Status (*cuFuncSetAttribute)(Function function, FunctionAttribute attribute, int value);
+  Status (*cuOccupancyMaxActiveBlocksPerMultiprocessor)(int* blocks, Function function, int threads,
+                                                        size_t shared_bytes);
+  Status (*cuOccupancyMaxActiveClusters)(int* clusters, Function function,
+                                         const LaunchConfig* config);
+  Status (*cuLaunchKernelEx)(const LaunchConfig* config, Function function,
+                             const void* const* arguments, void** extra);
+  Status (*cuTensorMapEncodeTiled)(TensorMap* map, TensorMap::Type type, uint32_t rank,
+                                   void* address, const uint64_t* sizes,
+                                   const uint64_t* byte_strides, const uint32_t* box,
+                                   const uint32_t* element_strides,
+                                   TensorMap::Interleave interleave, TensorMap::Swizzle swizzle,
+                                   TensorMap::L2Promotion promotion, TensorMap::Fill fill);
+
+  Status (*cuStreamCreate)(Stream* stream, unsigned flags);
+  Status (*cuStreamDestroy)(Stream stream);
+  Status (*cuStreamSynchronize)(Stream stream);
+  Status (*cuStreamWaitEvent)(Stream stream, Event event, unsigned flags);
+  Status (*cuEventCreate)(Event* event, unsigned flags);
+  Status (*cuEventDestroy)(Event event);
+  Status (*cuEventRecord)(Event event, Stream stream);
+  Status (*cuEventSynchronize)(Event event);
+  Status (*cuEventElapsedTime)(float* milliseconds, Event start, Event end);
+
+  Status (*cuStreamBeginCapture)(Stream stream, CaptureMode mode);
+  Status (*cuStreamEndCapture)(Stream stream, GraphHandle* graph);
+  Status (*cuStreamIsCapturing)(Stream stream, CaptureStatus* status);
+  Status (*cuThreadExchangeStreamCaptureMode)(CaptureMode* mode);
+  Status (*cuGraphInstantiateWithFlags)(GraphExecutable* executable, GraphHandle graph,
+                                        unsigned long long flags);
+  Status (*cuGraphLaunch)(GraphExecutable executable, Stream stream);
+  Status (*cuGraphDestroy)(GraphHandle graph);
+  Status (*cuGraphExecDestroy)(GraphExecutable executable);
+};
+
+/// Opens and initialises the driver on first use. Throws BackendUnavailable with what to install,
+/// and in the child of a process that had started it.
+const Driver& driver();
+
+/// Whether this process was forked from one that had started the driver.
+bool is_forked_child();
+
+/// Throws OutOfMemory or BackendUnavailable, with `action` and the driver's reason.
+[[noreturn]] void fail_with(Status status, const char* action);
+
+inline void check(Status status, const char* action) {
+  if (status != Status::Success) fail_with(status, action);
+}
+
+}  // namespace tenfuse::cuda
