@@ -1,0 +1,14 @@
+tenfuse_test_program(conformance tenfuse_test_support tenfuse)
+
+# The program exits with 77 when it can run no test: the device or the instruction set is absent.
+function(tenfuse_add_conformance name device)
+  add_test(NAME conformance.${name}
+           COMMAND conformance_test --gtest_brief=1 --gtest_filter=*/${device}*)
+  set_tests_properties(conformance.${name} PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT "${ARGN}")
+endfunction()
+
+foreach(isa IN ITEMS scalar avx2 avx512 amx neon)
+  tenfuse_add_conformance(cpu.${isa} cpu TENFUSE_CPU_ISA=${isa})
+endforeach()
+tenfuse_add_conformance(cuda cuda)
+tenfuse_add_conformance(webgpu webgpu)
