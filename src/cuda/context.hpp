@@ -52,6 +52,7 @@ class Context {
     ~Scope();
 
    private:
+    const Driver& driver_ = driver();
     ContextHandle displaced_ = nullptr;
   };
 
@@ -94,9 +95,13 @@ class Context {
   Device device_;
   Hardware hardware_;
   ContextHandle handle_ = nullptr;
+  bool can_overlap_ = false;
   std::mutex mutex_;
   std::unordered_map<KernelKey, Slot, KeyHash> kernels_;
 };
+
+/// A grid of `blocks` along x. Throws InvalidArgument if no card has that many.
+Dim3 linear_grid(int64_t blocks);
 
 /// `current_context().stream`.
 Stream current_stream();
@@ -104,13 +109,13 @@ Stream current_stream();
 /// Lets this thread make calls that a stream capture would otherwise forbid, such as allocating.
 class RelaxedCapture {
  public:
-  RelaxedCapture() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture() { driver_.cuThreadExchangeStreamCaptureMode(&mode_); }
   RelaxedCapture(const RelaxedCapture&) = delete;
   RelaxedCapture& operator=(const RelaxedCapture&) = delete;
-  ~RelaxedCapture() { exchange_(&mode_); }
+  ~RelaxedCapture() { driver_.cuThreadExchangeStreamCaptureMode(&mode_); }
 
  private:
-  Status (*exchange_)(CaptureMode*) = driver().cuThreadExchangeStreamCaptureMode;
+  const Driver& driver_ = driver();
   CaptureMode mode_ = CaptureMode::Relaxed;
 };
 

@@ -49,9 +49,9 @@ Driver bind_entry_points(const platform::SharedLibrary& library) {
   BIND(cuDevicePrimaryCtxRetain);
   BIND(cuCtxGetCurrent);
   BIND(cuCtxSetCurrent);
-  BIND(cuCtxSynchronize);
   BIND_V2(cuMemAlloc);
   BIND_V2(cuMemFree);
+  BIND(cuPointerGetAttribute);
   BIND(cuMemHostAlloc);
   BIND_V2(cuMemcpyHtoDAsync);
   BIND_V2(cuMemcpyDtoHAsync);
@@ -75,12 +75,14 @@ Driver bind_entry_points(const platform::SharedLibrary& library) {
   BIND(cuEventElapsedTime);
   BIND_V2(cuStreamBeginCapture);
   BIND(cuStreamEndCapture);
-  BIND(cuStreamIsCapturing);
+  BIND_V2(cuStreamGetCaptureInfo);
   BIND(cuThreadExchangeStreamCaptureMode);
   BIND(cuGraphInstantiateWithFlags);
   BIND(cuGraphLaunch);
   BIND(cuGraphDestroy);
   BIND(cuGraphExecDestroy);
+  BIND(cuUserObjectCreate);
+  BIND(cuGraphRetainUserObject);
 #undef BIND
 #undef BIND_V2
   return api;
@@ -116,6 +118,12 @@ const Driver& driver() {
   }
   static const Driver api = start_driver();
   return api;
+}
+
+int driver_version() {
+  int version = 0;
+  check(driver().cuDriverGetVersion(&version), "asking for the driver's version");
+  return version;
 }
 
 void fail_with(Status status, const char* action) {

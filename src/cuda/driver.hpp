@@ -15,10 +15,11 @@ using Function = struct FunctionTag*;
 using Event = struct EventTag*;
 using GraphHandle = struct GraphTag*;
 using GraphExecutable = struct GraphExecutableTag*;
+using UserObject = struct UserObjectTag*;
 /// As in `ExecutionContext`: null is the legacy default stream.
 using Stream = void*;
 
-enum class Status : int { Success = 0, OutOfMemory = 2, NoDevice = 100 };
+enum class Status : int { Success = 0, OutOfMemory = 2 };
 
 enum class DeviceAttribute : int {
   ClockKilohertz = 13,
@@ -38,6 +39,8 @@ enum class FunctionAttribute : int {
   NonPortableClusterSizeAllowed = 14,
 };
 
+enum class PointerAttribute : int { MemoryType = 2 };
+
 enum class CaptureMode : int { Global, ThreadLocal, Relaxed };
 enum class CaptureStatus : int { None, Active, Invalidated };
 
@@ -45,6 +48,8 @@ inline constexpr unsigned kStreamNonBlocking = 1;
 inline constexpr unsigned kEventDisableTiming = 2;
 inline constexpr unsigned kHostAllocPortable = 1;
 inline constexpr unsigned kHostAllocDeviceMap = 2;
+inline constexpr unsigned kUserObjectNoDestructorSync = 1;
+inline constexpr unsigned kUserObjectMove = 1;
 
 struct Dim3 {
   unsigned x = 1;
@@ -106,10 +111,10 @@ struct Driver {
   Status (*cuDevicePrimaryCtxRetain)(ContextHandle* context, int device);
   Status (*cuCtxGetCurrent)(ContextHandle* context);
   Status (*cuCtxSetCurrent)(ContextHandle context);
-  Status (*cuCtxSynchronize)();
 
   Status (*cuMemAlloc)(void** address, size_t bytes);
   Status (*cuMemFree)(void* address);
+  Status (*cuPointerGetAttribute)(void* value, PointerAttribute attribute, const void* address);
   Status (*cuMemHostAlloc)(void** address, size_t bytes, unsigned flags);
   Status (*cuMemcpyHtoDAsync)(void* target, const void* source, size_t bytes, Stream stream);
   Status (*cuMemcpyDtoHAsync)(void* target, const void* source, size_t bytes, Stream stream);
@@ -144,18 +149,27 @@ struct Driver {
 
   Status (*cuStreamBeginCapture)(Stream stream, CaptureMode mode);
   Status (*cuStreamEndCapture)(Stream stream, GraphHandle* graph);
-  Status (*cuStreamIsCapturing)(Stream stream, CaptureStatus* status);
+  Status (*cuStreamGetCaptureInfo)(Stream stream, CaptureStatus* status, uint64_t* id,
+                                   GraphHandle* graph, void* dependencies,
+                                   size_t* dependency_count);
   Status (*cuThreadExchangeStreamCaptureMode)(CaptureMode* mode);
   Status (*cuGraphInstantiateWithFlags)(GraphExecutable* executable, GraphHandle graph,
                                         unsigned long long flags);
   Status (*cuGraphLaunch)(GraphExecutable executable, Stream stream);
   Status (*cuGraphDestroy)(GraphHandle graph);
   Status (*cuGraphExecDestroy)(GraphExecutable executable);
+  Status (*cuUserObjectCreate)(UserObject* object, void* data, void (*destroy)(void* data),
+                               unsigned references, unsigned flags);
+  Status (*cuGraphRetainUserObject)(GraphHandle graph, UserObject object, unsigned references,
+                                    unsigned flags);
 };
 
 /// Opens and initialises the driver on first use. Throws BackendUnavailable with what to install,
 /// and in the child of a process that had started it.
 const Driver& driver();
+
+/// 1000 times the major CUDA version that the driver serves, plus 10 times the minor.
+int driver_version();
 
 /// Whether this process was forked from one that had started the driver.
 bool is_forked_child();

@@ -120,11 +120,11 @@ struct Activations {
   static __forceinline__ double bell(double x) { return ::exp(-0.5 * x * x); }
 
   // The normal distribution's mass beyond |x|. Both polynomials are minimax fits of its relative
-  // error: 1.3e-4 up to 4 (1e-3 at 5, where the mass is 3e-7), and 6e-8 everywhere.
+  // error: 1.6e-4 up to 4 (1e-3 at 5, where the mass is 3e-7), and 6e-8 everywhere.
   static __forceinline__ float normal_tail(float x) {
     if constexpr (kCheap) {
-      return exp2_approximate(polynomial(fabsf(x), -0.000299451521f, 0.00563999088f, -0.0477113526f,
-                                         -0.464555769f, -1.14928788f, -1.f));
+      return exp2_approximate(polynomial(fabsf(x), -0.00031474849f, 0.00582256181f, -0.0484744894f,
+                                         -0.463263168f, -1.1500046f, -1.f));
     }
     const float t = reciprocal_approximate(fmaf(0.25f, fabsf(x), 1.f));
     return bell(x) * t *

@@ -112,14 +112,20 @@ __forceinline__ T narrow(Compute<T> x) {
   }
 }
 
-// `x` as a T would hold it. A float becomes an integer by way of int64: it is truncated and
-// saturates there, NaN gives 0, and a narrower type then wraps.
+// `x` as a T would hold it. A float is truncated and saturates at the limits of int64 or int32, NaN
+// gives 0, and a narrower integer then wraps.
 template <class T, class From>
 __forceinline__ Compute<T> cast(From x) {
   if constexpr (kSame<T, Bool>) {
     return x != 0;
   } else if constexpr (kIsFloating<From> && !kIsFloating<T>) {
-    return widen(T(x == x ? __double2ll_rz(x) : 0));
+    // The conversion instructions saturate, but make the lowest integer of some NaNs.
+    if (x != x) return 0;
+    if constexpr (kSame<From, float>) {
+      return widen(T(sizeof(T) == 8 ? __float2ll_rz(x) : __float2int_rz(x)));
+    } else {
+      return widen(T(sizeof(T) == 8 ? __double2ll_rz(x) : __double2int_rz(x)));
+    }
   } else {
     return widen(narrow<T>(Compute<T>(x)));
   }

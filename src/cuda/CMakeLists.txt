@@ -1,0 +1,2 @@
+tenfuse_add_layer(cuda USES backend)
+tenfuse_embed_kernels(cuda *.cuh)

@@ -1,0 +1,99 @@
+#include "core/fail.hpp"
+#include "cuda/codegen.hpp"
+#include "cuda/compiler.hpp"
+#include "cuda/indexing.hpp"
+#include "cuda/map.hpp"
+#include "cuda/memory.hpp"
+#include "cuda/provider.hpp"
+#include "cuda/reduce.hpp"
+#include "cuda/softmax.hpp"
+#include "cuda/streams.hpp"
+
+namespace tenfuse::cuda {
+namespace {
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(int index) : context_(index), faults_(context_), memory_(context_) {}
+
+  Buffer allocate(int64_t bytes) override {
+    const Context::Scope scope(context_);
+    return memory_.allocate(bytes);
+  }
+
+  void upload(const void* source, Storage& target, int64_t byte_offset, int64_t bytes) override {
+    const Context::Scope scope(context_);
+    copy_to_device(source, static_cast<std::byte*>(target.handle()) + byte_offset, bytes);
+  }
+
+  void download(Storage& source, int64_t byte_offset, void* target, int64_t bytes) override {
+    const Context::Scope scope(context_);
+    copy_to_host(static_cast<std::byte*>(source.handle()) + byte_offset, target, bytes);
+    faults_.raise_pending();
+  }
+
+  void map(const MapDesc& desc) override { run(launch_map, desc); }
+  void reduce(const ReduceDesc& desc) override { run(launch_reduce, desc); }
+  void argmax(const ArgmaxDesc& desc) override { run(launch_argmax, desc); }
+  void softmax(const SoftmaxDesc& desc) override { run(launch_softmax, desc); }
+  void softmax_backward(const SoftmaxBackwardDesc& desc) override {
+    run(launch_softmax_backward, desc);
+  }
+  void index_select(const IndexSelectDesc& desc) override {
+    run(launch_index_select, faults_, desc);
+  }
+  void index_add(const IndexAddDesc& desc) override { run(launch_index_add, faults_, desc); }
+
+  void synchronize() override {
+    const Context::Scope scope(context_);
+    wait_for_stream();
+    faults_.raise_pending();
+  }
+
+  void order_streams(void* producer, void* consumer) override {
+    const Context::Scope scope(context_);
+    cuda::order_streams(producer, consumer);
+  }
+
+  void empty_cache() override { memory_.empty_cache(); }
+
+  std::function<void()> record(const std::function<void()>& work) override {
+    return run(cuda::record, work);
+  }
+
+  std::string description() const override {
+    const Hardware& hardware = context_.hardware();
+    return concat(hardware.name, ", ", hardware.architecture(), ", ", hardware.multiprocessors,
+                  " SMs, ", hardware.memory_bytes >> 30, " GiB, ", compiler_name());
+  }
+
+  std::string source(const Program& program) const override { return program_source(program); }
+
+ private:
+  /// Calls `function(context_, arguments...)` with the context current.
+  template <class Callable, class... Arguments>
+  std::invoke_result_t<Callable&, Context&, const Arguments&...> run(
+      Callable& function, const Arguments&... arguments) {
+    const Context::Scope scope(context_);
+    return function(context_, arguments...);
+  }
+
+  Context context_;
+  IndexFaults faults_;
+  DeviceMemory memory_;
+};
+
+int count_devices() {
+  int count = 0;
+  check(driver().cuDeviceGetCount(&count), "counting the cards");
+  if (count == 0) fail<BackendUnavailable>("cuda", "the NVIDIA driver sees no GPU");
+  return count;
+}
+
+std::shared_ptr<Backend> start(int index) { return std::make_shared<CudaBackend>(index); }
+
+}  // namespace
+
+Provider provider() { return {DeviceType::Cuda, count_devices, start}; }
+
+}  // namespace tenfuse::cuda

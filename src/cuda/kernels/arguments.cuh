@@ -1,0 +1,121 @@
+#pragma once
+
+// The arguments of every kernel but the GEMMs. The host includes this file too. Strides are in
+// bytes.
+
+namespace tenfuse::cuda::arguments {
+
+using Size = long long;
+
+// Threads in a block, where a kernel does not choose.
+constexpr int kThreads = 256;
+constexpr int kMaxAxes = 12;
+// The largest cluster that every card with clusters takes.
+constexpr int kMaxCluster = 8;
+
+// Divides a number below 2^63 by `value`, with a multiplication and a shift.
+struct Divisor {
+  Size value;
+  unsigned long long multiplier;
+  int shift;
+};
+
+// A thread of `map` takes an item: a few elements that lie `step` apart. A Position's data is null
+// and its elements are one byte long, so that its addresses are its values.
+struct MapOperand {
+  char* data;
+  Size step;
+  // From item to item, the fastest axis first.
+  Size strides[kMaxAxes];
+};
+
+struct MapSpace {
+  Size items;
+  int axes;
+  // In items, the fastest axis first.
+  Divisor sizes[kMaxAxes];
+  // The coordinate that runs within an item, as a Position. Elements from `limit` on do not exist.
+  MapOperand within;
+  Size limit;
+};
+
+// How threads share the lines of [outer, extent, inner], where a line runs along the middle axis.
+// Each line is cut into parts, and one team of threads, all of one block, works on a part.
+struct Teams {
+  Size lines;
+  Divisor inner;
+  Size extent;
+  Size part_extent;
+  unsigned parts;
+  // A team has 2^size_log2 members, whose thread indices lie 2^spacing_log2 apart. The threads in
+  // between work on the neighbouring lines, which coalesces a team that runs across memory.
+  int size_log2;
+  int spacing_log2;
+};
+
+// A view of [outer, extent, inner].
+struct Lines {
+  char* data;
+  Size outer_stride;
+  Size stride;
+  Size inner_stride;
+};
+
+// How the parts of a softmax's line learn of one another.
+enum class Exchange {
+  None,     // There is one part.
+  Cluster,  // Through shared memory; the parts are the blocks of a cluster.
+  Measure,  // This launch only writes each part's summary.
+  Apply,    // This launch reads the line's summary.
+};
+
+struct SoftmaxArguments {
+  Teams teams;
+  Lines inputs[2];
+  Lines result;
+  Lines summaries;
+  Exchange exchange;
+};
+
+// Where a kernel reports an index out of range, in host memory. `op` is null until one does.
+struct IndexFault {
+  const char* op;
+  Size index;
+  Size extent;
+};
+
+struct Indices {
+  Lines view;
+  bool is_int64;
+  // They must lie in [0, extent).
+  Size extent;
+  const char* op;
+  IndexFault* fault;
+};
+
+struct IndexSelectArguments {
+  Size elements;
+  Divisor count;
+  Divisor inner;
+  Lines input;
+  Indices indices;
+  char* output;
+};
+
+// The columns that one warp of `index_add_by_owner` adds.
+constexpr int kOwnerColumns = 64;
+
+struct IndexAddArguments {
+  Size outer;
+  Size count;
+  Size inner;
+  Lines target;
+  Indices indices;
+  Lines source;
+  // For `index_add_by_owner`: the columns that share their indices and go to one warp, and the
+  // warps that share the target's rows, a power of two.
+  int columns;
+  int owners;
+};
+
+}  // namespace tenfuse::cuda::arguments

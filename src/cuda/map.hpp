@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+
+#include "cuda/context.hpp"
+#include "tenfuse/descriptors.hpp"
+
+namespace tenfuse::cuda {
+
+/// The constants of kernels/item.cuh.
+struct MapKernel {
+  Program program;
+  int width = 1;
+  int unroll = 1;
+  bool packed = false;
+  uint32_t broadcast = 0;
+
+  std::string source() const;
+};
+
+void launch_map(Context& context, const MapDesc& desc);
+
+}  // namespace tenfuse::cuda

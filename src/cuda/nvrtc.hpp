@@ -1,0 +1,32 @@
+#pragma once
+
+// The part of NVRTC's API that the backend uses, declared here so that building needs no toolkit.
+
+#include <cstddef>
+
+namespace tenfuse::cuda {
+
+/// NVRTC's entry points under their own names. They return 0 for success.
+struct Nvrtc {
+  using Program = struct ProgramTag*;
+
+  int major;
+  int minor;
+
+  int (*nvrtcVersion)(int* major, int* minor);
+  const char* (*nvrtcGetErrorString)(int result);
+  int (*nvrtcCreateProgram)(Program* program, const char* source, const char* name,
+                            int header_count, const char* const* headers,
+                            const char* const* header_names);
+  int (*nvrtcDestroyProgram)(Program* program);
+  int (*nvrtcCompileProgram)(Program program, int option_count, const char* const* options);
+  int (*nvrtcGetProgramLogSize)(Program program, size_t* bytes);
+  int (*nvrtcGetProgramLog)(Program program, char* log);
+  int (*nvrtcGetCUBINSize)(Program program, size_t* bytes);
+  int (*nvrtcGetCUBIN)(Program program, char* cubin);
+};
+
+/// Opens NVRTC on first use. Throws BackendUnavailable with what to install.
+const Nvrtc& nvrtc();
+
+}  // namespace tenfuse::cuda
