@@ -1,6 +1,7 @@
 #include "core/fail.hpp"
 #include "cuda/codegen.hpp"
 #include "cuda/compiler.hpp"
+#include "cuda/gemm/gemm.hpp"
 #include "cuda/indexing.hpp"
 #include "cuda/map.hpp"
 #include "cuda/memory.hpp"
@@ -33,6 +34,7 @@ class CudaBackend final : public Backend {
   }
 
   void map(const MapDesc& desc) override { run(launch_map, desc); }
+  void gemm(const GemmDesc& desc) override { run(launch_gemm, desc); }
   void reduce(const ReduceDesc& desc) override { run(launch_reduce, desc); }
   void argmax(const ArgmaxDesc& desc) override { run(launch_argmax, desc); }
   void softmax(const SoftmaxDesc& desc) override { run(launch_softmax, desc); }
@@ -57,6 +59,10 @@ class CudaBackend final : public Backend {
 
   void empty_cache() override { memory_.empty_cache(); }
 
+  std::unique_ptr<PreparedGemm> prepare_gemm(const GemmDesc& desc, bool /*constant_b*/) override {
+    return cuda::prepare_gemm(context_, desc);
+  }
+
   std::function<void()> record(const std::function<void()>& work) override {
     return run(cuda::record, work);
   }
@@ -68,6 +74,8 @@ class CudaBackend final : public Backend {
   }
 
   std::string source(const Program& program) const override { return program_source(program); }
+
+  double measure_peak_flops(DType dtype) override { return run(cuda::measure_peak_flops, dtype); }
 
  private:
   /// Calls `function(context_, arguments...)` with the context current.

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+
+#include "cuda/driver.hpp"
+#include "cuda/gemm/tiling.hpp"
+
+namespace tenfuse::cuda {
+
+/// A kernel's `struct Gemm` (gemm_problem.cuh), whose length depends on its batch axes and slots.
+class GemmArguments {
+ public:
+  /// The most batch axes that a product has, and one for a split of K.
+  static constexpr int kMaxBatchAxes = kMaxRank - 1;
+
+  struct Header {
+    int64_t m, n, k;
+    int64_t k_span, k_step;
+    int64_t batch_count;
+  };
+
+  /// Strides count elements. The batch's are as many as the kernel has axes.
+  struct Operand {
+    std::byte* data;
+    int64_t row_stride;
+    int64_t column_stride;
+    std::span<const int64_t> batch_strides;
+  };
+
+  /// `batch` is padded with ones to `batch_axes`.
+  GemmArguments(const Header& header, const Shape& batch, int batch_axes);
+
+  /// Appends the next operand. `batch_strides` are for the last axes of `batch`; along any before
+  /// them the operand is broadcast.
+  void add(const void* data, int64_t row_stride, int64_t column_stride,
+           std::span<const int64_t> batch_strides = {});
+  void add(const View& view, bool transposed = false);
+
+  Header header() const;
+  int64_t batch_size(int axis) const { return words_[kHeaderWords + axis]; }
+  Operand operand(int index) const;
+
+  /// What the kernel takes.
+  const auto& words() const { return words_; }
+
+ private:
+  static constexpr int kHeaderWords = sizeof(Header) / sizeof(int64_t);
+  static constexpr int kMatrixWords = 3;
+  static constexpr int kMaxOperands = 2 + kMaxInputs + kMaxOutputs;
+
+  int first_word_of(int operand) const;
+
+  std::array<int64_t, kHeaderWords + kMaxBatchAxes + kMaxOperands*(kMatrixWords + kMaxBatchAxes)>
+      words_;
+  int batch_axes_;
+  int real_batch_axes_;
+  int operands_ = 0;
+};
+
+/// The most dense inputs and outputs that the WarpgroupMma kernel has tensor maps for.
+inline constexpr int kMaxDenseSlots = 14;
+
+/// The WarpgroupMma kernel's `struct TensorMaps`.
+using TensorMaps = std::array<TensorMap, 2 + kMaxDenseSlots>;
+
+void encode_tensor_maps(const GemmProblem& problem, const Tiling& tiling,
+                        const GemmArguments& arguments, TensorMaps& maps);
+
+}  // namespace tenfuse::cuda

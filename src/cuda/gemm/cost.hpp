@@ -1,0 +1,18 @@
+#pragma once
+
+#include "cuda/gemm/tiling.hpp"
+#include "cuda/hardware.hpp"
+
+namespace tenfuse::cuda {
+
+struct GemmCost {
+  double seconds = 0;
+  /// Whether device memory takes longer than the multiprocessors.
+  bool is_memory_bound = false;
+};
+
+/// A model of the time that `config` takes, good for ranking configurations of one problem.
+GemmCost estimate_cost(const GemmProblem& problem, const GemmConfig& config,
+                       const Hardware& hardware);
+
+}  // namespace tenfuse::cuda

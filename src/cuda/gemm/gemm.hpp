@@ -1,0 +1,22 @@
+#pragma once
+
+#include <memory>
+
+#include "cuda/context.hpp"
+#include "tenfuse/backend.hpp"
+
+namespace tenfuse::cuda {
+
+/// The newest family that TENFUSE_CUDA_ARCH allows, read once. Throws InvalidArgument.
+ArchSku arch_ceiling();
+
+/// `Backend::gemm`. Throws InvalidArgument if a pinned architecture cannot serve the problem.
+void launch_gemm(Context& context, const GemmDesc& desc);
+
+/// `Backend::prepare_gemm`. The kernel is compiled on the first run. No kernel gains from packing B.
+std::unique_ptr<PreparedGemm> prepare_gemm(Context& context, const GemmDesc& desc);
+
+/// `Backend::measure_peak_flops`, with the instruction that a large product of `dtype` would use.
+double measure_peak_flops(Context& context, DType dtype);
+
+}  // namespace tenfuse::cuda

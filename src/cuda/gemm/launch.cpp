@@ -1,0 +1,126 @@
+#include "cuda/gemm/launch.hpp"
+
+#include <algorithm>
+
+#include "core/arithmetic.hpp"
+#include "cuda/reduce.hpp"
+#include "tenfuse/backend.hpp"
+
+namespace tenfuse::cuda {
+namespace {
+
+constexpr int64_t kMaxGridY = 65535;
+
+Dim3 block_per_tile(const GemmProblem& problem, const Tiling& tiling) {
+  const int64_t layers = ceil_div(problem.batch, kMaxGridY);
+  return {
+      static_cast<unsigned>(ceil_div(problem.m, tiling.rows) * ceil_div(problem.n, tiling.columns)),
+      static_cast<unsigned>(ceil_div(problem.batch, layers)), static_cast<unsigned>(layers)};
+}
+
+}  // namespace
+
+GemmLauncher::GemmLauncher(Context& context, const Program& program, const GemmProblem& problem,
+                           const GemmConfig& config)
+    : context_(&context),
+      config_(config),
+      product_(load(product_source(program, problem, config))) {
+  if (config.splits > 1) join_ = load(join_source(program, problem));
+}
+
+GemmLauncher::Step GemmLauncher::load(const GemmSource& source) const {
+  const Tiling& tiling = source.tiling;
+  Step step{.source = source,
+            .function = context_->kernel(source.key(), [&] { return source.text(); }),
+            .launch = {.block = {static_cast<unsigned>(tiling.threads())},
+                       .shared_bytes = shared_bytes(source.problem, tiling),
+                       .cluster = static_cast<unsigned>(tiling.cluster_size()),
+                       .overlap = true}};
+  if (tiling.kernel != GemmKernel::WarpgroupMma) {
+    step.launch.grid = block_per_tile(source.problem, tiling);
+    return step;
+  }
+  unsigned& blocks = step.launch.grid.x = static_cast<unsigned>(config_.blocks);
+  if (step.launch.cluster > 1) {
+    // A cluster needs neighbouring multiprocessors, and a card may have some that have none.
+    const unsigned resident = std::max(context_->resident_clusters(step.function, step.launch), 1);
+    blocks = std::min(blocks, resident * step.launch.cluster);
+  }
+  return step;
+}
+
+void GemmLauncher::launch(const GemmDesc& desc) const {
+  if (join_) return run_split(*join_, desc);
+  const GemmProblem& problem = product_.source.problem;
+  GemmArguments arguments({problem.m, problem.n, problem.k, problem.k, 0, problem.batch},
+                          desc.batch_shape(), product_.source.batch_axes());
+  arguments.add(desc.a);
+  arguments.add(desc.b, true);
+  run_with_epilogue(product_, arguments, desc);
+}
+
+void GemmLauncher::run(const Step& step, const GemmArguments& arguments,
+                       const PackedScalars& scalars) const {
+  if (step.source.tiling.kernel == GemmKernel::WarpgroupMma) {
+    TensorMaps maps;
+    encode_tensor_maps(step.source.problem, step.source.tiling, arguments, maps);
+    context_->launch(step.function, step.launch, maps, arguments.words(), scalars);
+  } else {
+    context_->launch(step.function, step.launch, arguments.words(), scalars);
+  }
+}
+
+void GemmLauncher::run_with_epilogue(const Step& step, GemmArguments& arguments,
+                                     const GemmDesc& desc) const {
+  const std::span<const Slot> outputs = step.source.problem.epilogue.outputs();
+  const int64_t partial_rows = ceil_div(desc.m(), step.source.tiling.epilogue_rows());
+  std::array<std::shared_ptr<Storage>, kMaxOutputs> partial_sums;
+  for (const View& input : desc.inputs) arguments.add(input);
+  for (size_t slot = 0; slot < outputs.size(); ++slot) {
+    if (outputs[slot].access == Access::Summed) {
+      const int64_t bytes = partial_rows * desc.n() * itemsize(compute_type(outputs[slot].dtype));
+      partial_sums[slot] = allocate_storage(context_->device(), bytes);
+      arguments.add(partial_sums[slot]->handle(), desc.n(), 1);
+    } else {
+      arguments.add(desc.outputs[slot]);
+    }
+  }
+  run(step, arguments, pack_scalars(desc.program, desc.scalars));
+  for (size_t slot = 0; slot < outputs.size(); ++slot) {
+    if (partial_sums[slot]) add_columns(*partial_sums[slot], partial_rows, desc.outputs[slot]);
+  }
+}
+
+void GemmLauncher::run_split(const Step& join, const GemmDesc& desc) const {
+  const GemmProblem& problem = join.source.problem;
+  Shape shape = desc.batch_shape();
+  shape.insert(0, config_.splits);
+  Strides strides = contiguous_strides(shape);
+  for (int64_t& stride : strides) stride *= problem.m * problem.n;
+  const std::shared_ptr<Storage> parts =
+      allocate_storage(context_->device(), config_.splits * strides[0] * itemsize(problem.dtype));
+
+  const int64_t span = config_.k_span(problem.k);
+  GemmArguments first({problem.m, problem.n, problem.k, span, span, shape.numel()}, shape,
+                      product_.source.batch_axes());
+  first.add(desc.a);
+  first.add(desc.b, true);
+  first.add(parts->handle(), problem.n, 1, strides);
+  run(product_, first, {});
+
+  GemmArguments second({problem.m, problem.n, config_.splits, 0, strides[0], problem.batch},
+                       desc.batch_shape(), join.source.batch_axes());
+  second.add(parts->handle(), problem.n, 1, {strides.begin() + 1, strides.end()});
+  second.add(nullptr, 0, 0);
+  run_with_epilogue(join, second, desc);
+}
+
+void GemmLauncher::add_columns(const Storage& partial_sums, int64_t rows,
+                               const View& output) const {
+  const DType wide = compute_type(output.dtype);
+  const LineShape shape{1, rows, output.shape[-1]};
+  reduce_lines(*context_, {.input = wide, .output = output.dtype}, shape,
+               dense_lines(partial_sums.handle(), shape, itemsize(wide)), output.data());
+}
+
+}  // namespace tenfuse::cuda

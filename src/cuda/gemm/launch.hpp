@@ -1,0 +1,41 @@
+#pragma once
+
+#include <optional>
+
+#include "cuda/codegen.hpp"
+#include "cuda/context.hpp"
+#include "cuda/gemm/arguments.hpp"
+#include "cuda/gemm/source.hpp"
+
+namespace tenfuse::cuda {
+
+/// The loaded kernels of one problem in one configuration.
+class GemmLauncher {
+ public:
+  /// Compiles what has not been compiled yet.
+  GemmLauncher(Context& context, const Program& program, const GemmProblem& problem,
+               const GemmConfig& config);
+
+  /// `desc` has the problem's sizes, and views that are at least as regular.
+  void launch(const GemmDesc& desc) const;
+
+ private:
+  struct Step {
+    GemmSource source;
+    Function function;
+    Launch launch;
+  };
+
+  Step load(const GemmSource& source) const;
+  void run(const Step& step, const GemmArguments& arguments, const PackedScalars& scalars) const;
+  void run_with_epilogue(const Step& step, GemmArguments& arguments, const GemmDesc& desc) const;
+  void run_split(const Step& join, const GemmDesc& desc) const;
+  void add_columns(const Storage& partial_sums, int64_t rows, const View& output) const;
+
+  Context* context_;
+  GemmConfig config_;
+  Step product_;
+  std::optional<Step> join_;
+};
+
+}  // namespace tenfuse::cuda

@@ -1,0 +1,183 @@
+#include "cuda/gemm/problem.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+
+namespace tenfuse::cuda {
+namespace {
+
+// A view's two matrix axes, counted from its end.
+constexpr int64_t kRows = -2;
+constexpr int64_t kColumns = -1;
+
+bool is_contiguous_along(const View& view, int64_t axis) {
+  return view.strides[axis] == 1 || view.shape[axis] == 1;
+}
+
+// The power of two, up to 16 bytes, that divides the address and the length of each line along
+// `axis`.
+int line_alignment(const View& view, int64_t axis) {
+  const int64_t bytes = itemsize(view.dtype);
+  uint64_t bits = 16 | reinterpret_cast<uintptr_t>(view.data()) | view.shape[axis] * bytes;
+  for (int64_t other = -view.shape.size(); other < 0; ++other) {
+    if (other != axis && view.shape[other] > 1) bits |= view.strides[other] * bytes;
+  }
+  return 1 << std::countr_zero(bits);
+}
+
+// A tensor map takes strides from 16 bytes to 2^40. A broadcast batch axis needs none.
+bool has_mappable_strides(const View& view) {
+  for (int64_t axis = -view.shape.size(); axis < 0; ++axis) {
+    const int64_t bytes = view.strides[axis] * itemsize(view.dtype);
+    const int64_t least = axis < kRows ? 0 : 1;
+    if (view.shape[axis] > 1 && (bytes < least || bytes >= int64_t{1} << 40)) return false;
+  }
+  return true;
+}
+
+bool is_k_major(const View& view, int64_t k_axis, int64_t other_axis) {
+  if (view.shape[other_axis] == 1 || view.shape[k_axis] == 1) return view.shape[other_axis] == 1;
+  if (view.strides[k_axis] == 0 || view.strides[other_axis] == 0) return view.strides[k_axis] != 0;
+  return std::abs(view.strides[k_axis]) <= std::abs(view.strides[other_axis]);
+}
+
+FactorLayout layout_of(const View& view, int64_t k_axis, int64_t other_axis) {
+  const bool k_major = is_k_major(view, k_axis, other_axis);
+  const int64_t axis = k_major ? k_axis : other_axis;
+  const bool empty = view.shape[k_axis] == 0;
+  const bool contiguous = !empty && is_contiguous_along(view, axis);
+  const int alignment = contiguous ? line_alignment(view, axis) : 1;
+  return {.k_major = k_major,
+          .contiguous = contiguous,
+          .copy_bytes = static_cast<uint8_t>(alignment < 4 ? itemsize(view.dtype) : alignment),
+          .mappable = alignment == 16 && has_mappable_strides(view)};
+}
+
+Access matrix_access(const View& view) {
+  const bool dense = view.strides[kColumns] == 1 && view.shape[kColumns] % 4 == 0 &&
+                     line_alignment(view, kColumns) == 16 && has_mappable_strides(view);
+  return dense ? Access::Dense : Access::Strided;
+}
+
+Access input_access(const View& view, const ProgramArgument& argument) {
+  if (view.strides[kRows] == 0 || view.shape[kRows] == 1) return Access::Row;
+  if (view.strides[kColumns] == 0 || view.shape[kColumns] == 1) return Access::Column;
+  return argument.is_position ? Access::Strided : matrix_access(view);
+}
+
+// In float32 with 16-bit outputs, where a transcendental instruction counts for three.
+int unary_instructions(UnaryOp op) {
+  switch (op) {
+    case UnaryOp::Negative:
+    case UnaryOp::Abs:
+    case UnaryOp::Relu:
+      return 1;
+    case UnaryOp::Sign:
+    case UnaryOp::Exp:
+    case UnaryOp::Sqrt:
+      return 5;
+    case UnaryOp::Sigmoid:
+    case UnaryOp::Silu:
+    case UnaryOp::Tanh:
+    case UnaryOp::Gelu:
+    case UnaryOp::GeluTanh:
+      return 12;
+    case UnaryOp::SiluSlope:
+    case UnaryOp::GeluSlope:
+    case UnaryOp::GeluTanhSlope:
+      return 17;
+    case UnaryOp::Log:
+    case UnaryOp::Erf:
+      return 25;
+    case UnaryOp::Sin:
+    case UnaryOp::Cos:
+      break;
+  }
+  return 100;
+}
+
+int instructions_of(const Instruction& instruction, bool narrow_outputs) {
+  using Kind = Instruction::Kind;
+  const int width = itemsize(instruction.type) == 8 ? 5 : 1;
+  switch (instruction.kind) {
+    case Kind::Accumulator:
+    case Kind::Scalar:
+    case Kind::Constant:
+      return 0;
+    case Kind::Unary:
+      return unary_instructions(instruction.unary) * width * (narrow_outputs ? 1 : 2);
+    case Kind::Binary:
+      if (instruction.binary == BinaryOp::Pow) return 100 * width;
+      return instruction.binary == BinaryOp::Divide ? (narrow_outputs ? 5 : 20) * width : width;
+    case Kind::Random:
+      return 100;
+    case Kind::Cast:
+      return 2 * width;
+    case Kind::Input:
+    case Kind::Position:
+    case Kind::Select:
+      break;
+  }
+  return width;
+}
+
+EpilogueShape epilogue_of(const GemmDesc& desc) {
+  EpilogueShape shape{.input_count = static_cast<uint8_t>(desc.inputs.size()),
+                      .output_count = static_cast<uint8_t>(desc.outputs.size())};
+  auto slot = shape.storage.begin();
+  auto view = desc.inputs.begin();
+  for (const ProgramArgument& input : desc.program.inputs()) {
+    *slot++ = {input_access(*view++, input), input.is_position ? DType::Int64 : input.dtype};
+  }
+  view = desc.outputs.begin();
+  bool narrow_outputs = true;
+  for (const ProgramOutput& output : desc.program.outputs()) {
+    *slot++ = {output.sum == Sum::None ? matrix_access(*view) : Access::Summed, output.dtype};
+    ++view;
+    narrow_outputs = narrow_outputs && is_floating(output.dtype) && itemsize(output.dtype) <= 2;
+  }
+  for (const Instruction& instruction : desc.program.instructions()) {
+    shape.instructions += instructions_of(instruction, narrow_outputs);
+  }
+  return shape;
+}
+
+}  // namespace
+
+int EpilogueShape::count(Access access) const {
+  return static_cast<int>(std::ranges::count(slots(), access, &Slot::access));
+}
+
+GemmProblem describe(const GemmDesc& desc) {
+  const Shape batch = desc.batch_shape();
+  return {.m = desc.m(),
+          .n = desc.n(),
+          .k = desc.k(),
+          .batch = batch.numel(),
+          .batch_axes = static_cast<int>(batch.size()),
+          .dtype = desc.a.dtype,
+          .a = layout_of(desc.a, kColumns, kRows),
+          .b = layout_of(desc.b, kRows, kColumns),
+          .epilogue = epilogue_of(desc)};
+}
+
+GemmProblem parts_of(const GemmProblem& problem, int64_t splits) {
+  GemmProblem parts = problem;
+  parts.batch *= splits;
+  ++parts.batch_axes;
+  const Slot output{problem.n % 4 == 0 ? Access::Dense : Access::Strided,
+                    compute_type(problem.dtype)};
+  parts.epilogue = {.output_count = 1, .storage = {output}};
+  return parts;
+}
+
+GemmProblem join_of(const GemmProblem& problem) {
+  GemmProblem join = problem;
+  join.dtype = compute_type(problem.dtype);
+  join.a = {.copy_bytes = static_cast<uint8_t>(problem.n % 4 == 0 ? 16 : itemsize(join.dtype))};
+  join.b = {};
+  return join;
+}
+
+}  // namespace tenfuse::cuda

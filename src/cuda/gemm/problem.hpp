@@ -1,0 +1,81 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+
+#include "tenfuse/descriptors.hpp"
+
+namespace tenfuse::cuda {
+
+/// How a kernel reaches an input or an output.
+enum class Access : uint8_t {
+  Row,      ///< An input that is the same in every row.
+  Column,   ///< An input that is the same in every column.
+  Dense,    ///< Rows are contiguous, start and end on 16 bytes, and hold a multiple of 4 elements.
+  Strided,  ///< Anything else, an element at a time.
+  Summed,   ///< An output that is summed over rows.
+};
+
+struct Slot {
+  Access access = Access::Strided;
+  DType dtype = DType::Float32;
+
+  bool operator==(const Slot&) const = default;
+};
+
+/// What the choice of a kernel needs to know of a Program and its views.
+struct EpilogueShape {
+  /// About how many machine instructions an element takes.
+  int32_t instructions = 0;
+  uint8_t input_count = 0;
+  uint8_t output_count = 0;
+  /// The inputs, then the outputs.
+  std::array<Slot, kMaxInputs + kMaxOutputs> storage{};
+
+  std::span<const Slot> slots() const { return std::span(storage).first(input_count + output_count); }
+  std::span<const Slot> inputs() const { return slots().first(input_count); }
+  std::span<const Slot> outputs() const { return slots().last(output_count); }
+  int count(Access access) const;
+
+  bool operator==(const EpilogueShape&) const = default;
+};
+
+/// How A or B lies in memory. A line runs along the axis whose elements are the closer together.
+struct FactorLayout {
+  bool k_major = true;
+  /// Whether the elements of a line are neighbours.
+  bool contiguous = true;
+  /// The widest piece, up to 16 bytes, that every line is made of at its natural alignment.
+  uint8_t copy_bytes = 16;
+  /// Whether Hopper's tensor memory accelerator can address it.
+  bool mappable = true;
+
+  bool operator==(const FactorLayout&) const = default;
+};
+
+/// A GemmDesc without its addresses, strides and scalars: all that decides the kernel.
+struct GemmProblem {
+  int64_t m = 0;
+  int64_t n = 0;
+  int64_t k = 0;
+  /// The product of the batch's sizes.
+  int64_t batch = 1;
+  int batch_axes = 0;
+  DType dtype = DType::Float32;
+  FactorLayout a{};
+  FactorLayout b{};
+  EpilogueShape epilogue{};
+
+  bool operator==(const GemmProblem&) const = default;
+};
+
+GemmProblem describe(const GemmDesc& desc);
+
+/// The first half of a split of K: each part is a batch entry, whose accumulators are stored.
+GemmProblem parts_of(const GemmProblem& problem, int64_t splits);
+
+/// The second half, for the kernel that adds the parts as its A and runs the epilogue.
+GemmProblem join_of(const GemmProblem& problem);
+
+}  // namespace tenfuse::cuda

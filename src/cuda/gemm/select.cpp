@@ -1,0 +1,211 @@
+#include "cuda/gemm/select.hpp"
+
+#include <algorithm>
+#include <iomanip>
+#include <limits>
+
+#include "core/arithmetic.hpp"
+#include "core/fail.hpp"
+#include "cuda/gemm/arguments.hpp"
+#include "cuda/gemm/cost.hpp"
+#include "cuda/gemm/tiles.hpp"
+
+namespace tenfuse::cuda {
+namespace {
+
+// A part of K shorter than this spends its time on filling and draining the pipeline.
+constexpr int64_t kMinStepsPerSplit = 4;
+// Sizes and tile counts in the Hopper kernel are 32-bit, with room for a tile past the edge.
+constexpr int64_t kMaxHopperSize = std::numeric_limits<int32_t>::max() / 2;
+
+bool is_float8(DType dtype) { return is_floating(dtype) && itemsize(dtype) == 1; }
+
+bool has_arch(const Hardware& hardware, ArchSku arch) {
+  if (arch == ArchSku::Sm90a) return hardware.compute_capability == 90;
+  return hardware.compute_capability >= (arch == ArchSku::Sm89 ? 89 : 80);
+}
+
+bool may_use(ArchSku arch, const Hardware& hardware, const GemmRules& rules) {
+  return has_arch(hardware, arch) && arch <= rules.preference.arch.value_or(rules.ceiling);
+}
+
+// Each `why_not...` is empty if there is no obstacle.
+std::string why_not_tensor_cores(DType dtype, const Hardware& hardware, const GemmRules& rules) {
+  if (dtype == DType::Float32 && !rules.preference.allow_tf32) {
+    return "float32 runs on tensor cores only as TF32, which is not allowed";
+  }
+  if (is_integer(dtype) && itemsize(dtype) > 1) return concat("tensor cores take no ", dtype);
+  if (is_float8(dtype) && !may_use(ArchSku::Sm89, hardware, rules)) {
+    return "tensor cores take FP8 from sm89 on";
+  }
+  return "";
+}
+
+std::string why_not_hopper(DType dtype, const Hardware& hardware, const GemmRules& rules) {
+  if (!has_arch(hardware, ArchSku::Sm90a)) return "it runs only on compute capability 9.0";
+  if (!may_use(ArchSku::Sm90a, hardware, rules)) {
+    return rules.preference.arch ? "another family is pinned" : "TENFUSE_CUDA_ARCH rules it out";
+  }
+  if (dtype == DType::Float64) return "wgmma takes no float64";
+  return why_not_tensor_cores(dtype, hardware, rules);
+}
+
+std::string why_not_hopper(const GemmProblem& problem, const Hardware& hardware,
+                           const GemmRules& rules) {
+  if (std::string why = why_not_hopper(problem.dtype, hardware, rules); !why.empty()) return why;
+  if (problem.k == 0) return "K is 0";
+  if (!problem.a.mappable || !problem.b.mappable) {
+    return concat("TMA cannot address ", problem.a.mappable ? "b" : "a",
+                  ": its rows or columns must be contiguous, and start and end on 16 bytes");
+  }
+  if (itemsize(problem.dtype) != 2 && !(problem.a.k_major && problem.b.k_major)) {
+    return concat("wgmma takes ", problem.dtype, " only in the Rcr layout");
+  }
+  if (problem.batch_axes > 2) return "it takes at most two batch axes";
+  const int64_t most_tiles = problem.batch * ceil_div(problem.m, 64) * ceil_div(problem.n, 32);
+  if (std::max({problem.m, problem.n, problem.k, most_tiles}) > kMaxHopperSize) {
+    return "it takes sizes up to 2^30";
+  }
+  const bool has_wide_matrix = std::ranges::any_of(problem.epilogue.slots(), [](const Slot& slot) {
+    return slot.access == Access::Dense && itemsize(slot.dtype) == 8;
+  });
+  if (has_wide_matrix) return "its epilogue takes no matrix of 8-byte elements";
+  if (problem.epilogue.count(Access::Dense) > kMaxDenseSlots ||
+      tilings_for(GemmKernel::WarpgroupMma, problem, hardware).empty()) {
+    return "the epilogue's matrices do not fit its shared memory";
+  }
+  return "";
+}
+
+GemmKernel kernel_for(const GemmProblem& problem, const Hardware& hardware,
+                      const GemmRules& rules) {
+  const std::optional<ArchSku> pinned = rules.preference.arch;
+  if (pinned && !has_arch(hardware, *pinned)) {
+    fail<InvalidArgument>("gemm", "the pinned ", target_name(*pinned), " kernels do not run on ",
+                          hardware.name, " (", hardware.architecture(), "); pin another or none");
+  }
+  const std::string why = why_not_hopper(problem, hardware, rules);
+  if (why.empty()) return GemmKernel::WarpgroupMma;
+  if (pinned == ArchSku::Sm90a) {
+    fail<InvalidArgument>("gemm", "the pinned sm90a kernel cannot serve this product: ", why,
+                          "; pin another or none");
+  }
+  return why_not_tensor_cores(problem.dtype, hardware, rules).empty() ? GemmKernel::WarpMma
+                                                                      : GemmKernel::RegisterTiled;
+}
+
+// Splits that bring the tiles up to one or two for each block that the card holds, or half of one.
+void add_splits(GemmKernel kernel, const GemmProblem& problem, const Hardware& hardware,
+                std::vector<GemmConfig>& candidates) {
+  if (kernel == GemmKernel::WarpgroupMma && problem.batch_axes == 2) return;
+  for (const Tiling& tiling : tilings_for(kernel, parts_of(problem, 2), hardware)) {
+    const int64_t tiles = tile_count(problem, tiling);
+    const int64_t places = hardware.multiprocessors * resident_blocks(problem, tiling, hardware);
+    const int64_t steps = ceil_div(problem.k, tiling.depth);
+    int64_t previous = 1;
+    for (const int64_t blocks : {places / 4, places / 2, places, 2 * places}) {
+      const int64_t wanted = std::min(blocks / tiles, steps / kMinStepsPerSplit);
+      // Rounding the parts up to whole steps may leave fewer of them.
+      const int64_t splits = wanted < 2 ? 1 : ceil_div(steps, ceil_div(steps, wanted));
+      if (splits > previous) candidates.push_back({tiling, previous = splits});
+    }
+  }
+}
+
+// The fewest blocks that need no more turns than all the multiprocessors would. The rest draw no
+// power, and leave their share of the L2's bandwidth.
+int64_t persistent_blocks(const GemmProblem& problem, const GemmConfig& config,
+                          const Hardware& hardware) {
+  const int64_t cluster = config.tiling.cluster_size();
+  const int64_t patches = tile_count(problem, config.tiling) * config.splits / cluster;
+  const int64_t turns = ceil_div(patches, std::max<int64_t>(hardware.multiprocessors / cluster, 1));
+  return ceil_div(patches, turns) * cluster;
+}
+
+// From the fastest to the slowest.
+std::vector<std::pair<GemmCost, GemmConfig>> ranked(const GemmProblem& problem,
+                                                    const Hardware& hardware,
+                                                    const GemmRules& rules) {
+  std::vector<std::pair<GemmCost, GemmConfig>> ranking;
+  for (const GemmConfig& config : gemm_candidates(problem, hardware, rules)) {
+    ranking.emplace_back(estimate_cost(problem, config, hardware), config);
+  }
+  std::ranges::stable_sort(ranking, {}, [](const auto& entry) { return entry.first.seconds; });
+  return ranking;
+}
+
+ArchSku arch_of(GemmKernel kernel, DType dtype) {
+  if (kernel == GemmKernel::WarpgroupMma) return ArchSku::Sm90a;
+  return kernel == GemmKernel::WarpMma && is_float8(dtype) ? ArchSku::Sm89 : ArchSku::Sm80;
+}
+
+std::string microseconds(double seconds) {
+  return concat(std::fixed, std::setprecision(1), seconds * 1e6, " us");
+}
+
+}  // namespace
+
+std::string_view target_name(ArchSku arch) {
+  switch (arch) {
+    case ArchSku::Sm80:
+      return "sm80";
+    case ArchSku::Sm89:
+      return "sm89";
+    case ArchSku::Sm90a:
+      break;
+  }
+  return "sm90a";
+}
+
+GemmKernel fastest_kernel(DType dtype, const Hardware& hardware, const GemmRules& rules) {
+  if (why_not_hopper(dtype, hardware, rules).empty()) return GemmKernel::WarpgroupMma;
+  return why_not_tensor_cores(dtype, hardware, rules).empty() ? GemmKernel::WarpMma
+                                                              : GemmKernel::RegisterTiled;
+}
+
+std::vector<GemmConfig> gemm_candidates(const GemmProblem& problem, const Hardware& hardware,
+                                        const GemmRules& rules) {
+  const GemmKernel kernel = kernel_for(problem, hardware, rules);
+  std::vector<GemmConfig> candidates;
+  for (const Tiling& tiling : tilings_for(kernel, problem, hardware)) candidates.push_back({tiling});
+  add_splits(kernel, problem, hardware, candidates);
+  if (kernel == GemmKernel::WarpgroupMma) {
+    for (GemmConfig& config : candidates) config.blocks = persistent_blocks(problem, config, hardware);
+  }
+  return candidates;
+}
+
+GemmConfig select_gemm(const GemmProblem& problem, const Hardware& hardware,
+                       const GemmRules& rules) {
+  return ranked(problem, hardware, rules).front().second;
+}
+
+KernelChoice explain_gemm(const GemmProblem& problem, const Hardware& hardware,
+                          const GemmRules& rules) {
+  const auto ranking = ranked(problem, hardware, rules);
+  const auto& [cost, config] = ranking.front();
+  const Tiling& tiling = config.tiling;
+  std::string reason =
+      concat(config, "\n", tile_count(problem, tiling) * config.splits, " tiles on ",
+             hardware.multiprocessors, " multiprocessors, with ",
+             ceil_div(shared_bytes(config.problem_for_tiling(problem), tiling), 1024),
+             " KiB of shared memory a block\nestimated ", microseconds(cost.seconds), ", bound by ",
+             cost.is_memory_bound ? "memory" : "arithmetic", ": the best of ", ranking.size(),
+             " candidates");
+  if (ranking.size() > 1) {
+    reason += concat("\nnext, at ", microseconds(ranking[1].first.seconds), ": ", ranking[1].second);
+  }
+  const std::string why_not = tiling.kernel == GemmKernel::RegisterTiled
+                                  ? why_not_tensor_cores(problem.dtype, hardware, rules)
+                                  : why_not_hopper(problem, hardware, rules);
+  if (!why_not.empty()) {
+    reason += concat(tiling.kernel == GemmKernel::WarpMma ? "\nnot the sm90a kernel: " : "\n", why_not);
+  }
+  const ArchSku arch = rules.preference.arch.value_or(arch_of(tiling.kernel, problem.dtype));
+  return {.arch = arch,
+          .target = std::string(target_name(arch)),
+          .tile = {tiling.rows, tiling.columns, tiling.depth},
+          .reason = reason};
+}
+
+}  // namespace tenfuse::cuda

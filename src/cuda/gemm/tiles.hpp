@@ -1,0 +1,20 @@
+#pragma once
+
+#include <vector>
+
+#include "cuda/gemm/tiling.hpp"
+#include "cuda/hardware.hpp"
+
+namespace tenfuse::cuda {
+
+/// The shapes of `kernel` that can run `problem` within the card's registers and shared memory.
+std::vector<Tiling> tilings_for(GemmKernel kernel, const GemmProblem& problem,
+                                const Hardware& hardware);
+
+/// The tiles of the whole batch, with those that only fill a cluster up.
+int64_t tile_count(const GemmProblem& problem, const Tiling& tiling);
+
+/// How many blocks a multiprocessor runs at once.
+int64_t resident_blocks(const GemmProblem& problem, const Tiling& tiling, const Hardware& hardware);
+
+}  // namespace tenfuse::cuda

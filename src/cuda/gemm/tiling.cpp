@@ -1,0 +1,100 @@
+#include "cuda/gemm/tiling.hpp"
+
+#include <algorithm>
+#include <ostream>
+
+#include "core/arithmetic.hpp"
+
+namespace tenfuse::cuda {
+namespace {
+
+constexpr int kConsumerWarps = 8;
+
+// A padded `Panel` of gemm_pipeline.cuh.
+int64_t panel_bytes(DType dtype, const Tiling& tiling, int64_t rows, const FactorLayout& layout) {
+  const int64_t bytes = itemsize(dtype);
+  if (tiling.kernel == GemmKernel::RegisterTiled) return tiling.depth * (rows * bytes + 16);
+  const int64_t padding = bytes == 8 || (bytes == 4 && !layout.k_major) ? 32 : 16;
+  return layout.k_major ? rows * (tiling.depth * bytes + padding)
+                        : tiling.depth * (rows * bytes + padding);
+}
+
+// The `Footprint` of gemm_sm90_epilogue.cuh, over all warps.
+int64_t footprint(std::span<const Slot> slots, const Tiling& tiling, int ring_length) {
+  int64_t total = 0;
+  for (const Slot& slot : slots) {
+    const int64_t chunk = round_up(kChunkRows * tiling.chunk_columns * itemsize(slot.dtype), 1024);
+    const int64_t widened = itemsize(compute_type(slot.dtype));
+    if (slot.access == Access::Dense) total += kConsumerWarps * ring_length * chunk;
+    if (slot.access == Access::Row) total += 2 * tiling.columns * widened;
+    if (slot.access == Access::Column) total += 2 * tiling.epilogue_rows() * widened;
+    if (slot.access == Access::Summed) total += kConsumerWarps * tiling.columns * widened;
+  }
+  return total;
+}
+
+const char* instruction_name(GemmKernel kernel) {
+  switch (kernel) {
+    case GemmKernel::RegisterTiled:
+      return "register-tiled";
+    case GemmKernel::WarpMma:
+      return "mma.sync";
+    case GemmKernel::WarpgroupMma:
+      return "wgmma";
+    case GemmKernel::Join:
+      break;
+  }
+  return "join";
+}
+
+}  // namespace
+
+int Tiling::threads() const {
+  return 32 * (kernel == GemmKernel::WarpgroupMma ? kConsumerWarps + 4 : warps_down * warps_across);
+}
+
+int Tiling::epilogue_rows() const {
+  return kernel == GemmKernel::WarpgroupMma && !ping_pong ? rows / 2 : rows;
+}
+
+int64_t stage_bytes(const GemmProblem& problem, const Tiling& tiling) {
+  if (tiling.kernel == GemmKernel::WarpgroupMma) return (tiling.loaded_rows + tiling.columns) * 128;
+  return panel_bytes(problem.dtype, tiling, tiling.rows, problem.a) +
+         panel_bytes(problem.dtype, tiling, tiling.columns, problem.b);
+}
+
+int64_t shared_bytes(const GemmProblem& problem, const Tiling& tiling) {
+  if (tiling.kernel == GemmKernel::Join) return 0;
+  const int64_t stages = tiling.stages * stage_bytes(problem, tiling);
+  if (tiling.kernel != GemmKernel::WarpgroupMma) {
+    return std::max(stages,
+                    tiling.rows * (tiling.columns + 8) * itemsize(compute_type(problem.dtype)));
+  }
+  const int64_t barriers = 16 + 8 * (2 * tiling.stages + kConsumerWarps * tiling.input_buffers);
+  const int64_t rest = footprint(problem.epilogue.inputs(), tiling, tiling.input_buffers) +
+                       footprint(problem.epilogue.outputs(), tiling, tiling.output_buffers);
+  // `wgmma` reads the rows of the last stage's A that were not loaded.
+  return stages + std::max<int64_t>(rest + barriers, (tiling.rows - tiling.loaded_rows) * 128);
+}
+
+int64_t GemmConfig::k_span(int64_t k) const {
+  return splits == 1 ? k : round_up(ceil_div(k, splits), tiling.depth);
+}
+
+std::ostream& operator<<(std::ostream& stream, const GemmConfig& config) {
+  const Tiling& tiling = config.tiling;
+  stream << instruction_name(tiling.kernel) << ' ' << tiling.rows << 'x' << tiling.columns << 'x'
+         << tiling.depth << ", " << tiling.stages << " stages, ";
+  if (tiling.kernel == GemmKernel::WarpgroupMma) {
+    stream << (tiling.ping_pong ? "ping-pong" : "cooperative");
+  } else {
+    stream << tiling.threads() / 32 << " warps";
+  }
+  if (tiling.cluster_size() > 1) {
+    stream << ", cluster " << tiling.cluster_down << 'x' << tiling.cluster_across;
+  }
+  if (config.splits > 1) stream << ", K in " << config.splits << " parts";
+  return stream;
+}
+
+}  // namespace tenfuse::cuda

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <cstdint>
+#include <iosfwd>
+
+#include "cuda/gemm/problem.hpp"
+
+namespace tenfuse::cuda {
+
+enum class GemmKernel : int16_t {
+  RegisterTiled,  ///< gemm_register_tiled.cuh
+  WarpMma,        ///< gemm_sm80.cuh
+  WarpgroupMma,   ///< gemm_sm90.cuh
+  Join,           ///< gemm_join.cuh
+};
+
+/// The shape of a kernel. Each field is a constant of its source.
+struct Tiling {
+  GemmKernel kernel = GemmKernel::RegisterTiled;
+  /// The tile, and the part of K that a stage holds.
+  int16_t rows = 0;
+  int16_t columns = 0;
+  int16_t depth = 0;
+  int16_t stages = 0;
+  /// Whether the epilogue's code is repeated for speed, or is a loop that compiles sooner.
+  int16_t unroll_epilogue = false;
+
+  // For every kernel but WarpgroupMma.
+  int16_t warps_down = 1;
+  int16_t warps_across = 1;
+  /// Blocks that a multiprocessor's registers must hold at once.
+  int16_t resident_blocks = 1;
+
+  // For WarpgroupMma.
+  int16_t ping_pong = false;
+  int16_t cluster_down = 1;
+  int16_t cluster_across = 1;
+  /// Fewer than `rows` if A has no more.
+  int16_t loaded_rows = 0;
+  /// The width of the epilogue's chunks, and the lengths of a warp's two rings of them.
+  int16_t chunk_columns = 32;
+  int16_t input_buffers = 1;
+  int16_t output_buffers = 1;
+
+  int threads() const;
+  int cluster_size() const { return cluster_down * cluster_across; }
+  /// The rows that one epilogue covers, and so that a summed output has one partial sum for.
+  int epilogue_rows() const;
+
+  bool operator==(const Tiling&) const = default;
+};
+
+/// The rows of a chunk of the WarpgroupMma kernel's epilogue.
+inline constexpr int kChunkRows = 16;
+
+/// The kernel that ends a split of K.
+inline constexpr Tiling kJoinTiling{
+    .kernel = GemmKernel::Join, .rows = 8, .columns = 64, .warps_down = 4};
+
+/// The dynamic shared memory of one stage, and of the whole kernel, which asserts that it is enough.
+int64_t stage_bytes(const GemmProblem& problem, const Tiling& tiling);
+int64_t shared_bytes(const GemmProblem& problem, const Tiling& tiling);
+
+/// One way to compute a product.
+struct GemmConfig {
+  Tiling tiling{};
+  /// With more than one part of K, `tiling` is for `parts_of` the problem, and a join follows.
+  int64_t splits = 1;
+  /// The most blocks of the WarpgroupMma kernel, each of which works through many tiles.
+  int64_t blocks = 0;
+
+  GemmProblem problem_for_tiling(const GemmProblem& problem) const {
+    return splits == 1 ? problem : parts_of(problem, splits);
+  }
+  /// The length of each part of K but the last.
+  int64_t k_span(int64_t k) const;
+
+  bool operator==(const GemmConfig&) const = default;
+};
+
+/// In a line: "wgmma 128x192x64, 4 stages, ping-pong, cluster 2x1".
+std::ostream& operator<<(std::ostream& stream, const GemmConfig& config);
+
+}  // namespace tenfuse::cuda

@@ -1,0 +1,173 @@
+#pragma once
+
+// The main loop of the Hopper kernel: a ring of stages that the tensor memory accelerator fills and
+// `wgmma` reads.
+
+#include "gemm_sm90_tile.cuh"
+
+// `kRows` of A or B by 128 bytes of K, swizzled as both units expect. `kSharers` blocks of the
+// cluster need the same panel, and each loads a share of its lines for all of them.
+//
+// A K-major panel has a line for each row. Another has strips of 64 rows, or 32 where those do not
+// divide it, with a line for each k.
+template <int kRows, bool kKMajor, int kSharers>
+struct alignas(1024) SwizzledPanel {
+  static constexpr int kBytes = kRows * 128;
+  static constexpr int kStripRows = kRows % 64 == 0 ? 64 : 32;
+  static constexpr int kLineBytes = kKMajor ? 128 : kStripRows * sizeof(Element);
+  static constexpr int kStripBytes = kStripRows * 128;
+
+  char bytes[kBytes];
+
+  __forceinline__ void load(const TensorMap& map, const Operand& operand, const Tile& tile, int row,
+                            int k, uint64& barrier) {
+    const int share = kSharers == 1 ? 0 : Schedule::rank();
+    const int line = share * ((kKMajor ? kRows : Tiling::kDepth) / kSharers);
+    const uint32 target = ptx::shared_address(bytes) + line * kLineBytes;
+    if constexpr (kKMajor) {
+      ptx::load_box<kSharers>(target, map, corner_of(operand, tile, k, row + line), barrier);
+    } else {
+#pragma unroll
+      for (int strip = 0; strip < kRows / kStripRows; ++strip) {
+        ptx::load_box<kSharers>(target + strip * kStripBytes, map,
+                                corner_of(operand, tile, row + strip * kStripRows, k + line),
+                                barrier);
+      }
+    }
+  }
+
+  // The rows from `row`, a multiple of 64, in one of the four slices of K.
+  __forceinline__ uint64 descriptor(int row, int slice) const {
+    constexpr int kSliceBytes = kKMajor ? 32 : Tiling::kDepth / 4 * kLineBytes;
+    return ptx::matrix_descriptor<kLineBytes, kKMajor ? 16 : kStripBytes>(
+        ptx::shared_address(bytes), row * 128 + slice * kSliceBytes);
+  }
+};
+
+struct Stage {
+  // Of a short A, only the first rows are loaded. What `wgmma` reads after them ends up in rows of
+  // the tile that are outside the output.
+  SwizzledPanel<Tiling::kLoadedRows, Problem::A::kKMajor, Tiling::kClusterAcross> a;
+  SwizzledPanel<Tiling::kColumns, Problem::B::kKMajor, Tiling::kClusterDown> b;
+};
+
+using Stages = Array<Stage, Tiling::kStages>;
+using StageCursor = RingCursor<Tiling::kStages>;
+
+struct StageBarriers {
+  uint64 filled[Tiling::kStages];
+  // Each warp that reads a stage signals every block that writes to it.
+  uint64 emptied[Tiling::kStages];
+
+  __forceinline__ void initialize(int stage) {
+    ptx::initialize_barrier(filled[stage], 1);
+    ptx::initialize_barrier(emptied[stage], 4 * kConsumersPerTile * kClusterSize);
+  }
+
+  __forceinline__ void release(int stage) {
+    const int lane = threadIdx.x % kWarpSize;
+    if constexpr (kClusterSize == 1) {
+      if (lane == 0) ptx::arrive(emptied[stage]);
+    } else {
+      if (lane < kClusterSize) ptx::arrive_at(emptied[stage], lane);
+    }
+  }
+};
+
+// Run by one thread.
+__forceinline__ void produce(const Gemm& gemm, const TensorMaps& maps, Stages& stages,
+                             StageBarriers& barriers) {
+  const Schedule schedule(gemm);
+  StageCursor cursor;
+  for (int turn = 0; schedule.has(turn); ++turn) {
+    const Tile tile = schedule[turn];
+    if (turn == 0) wait_for_earlier_kernels();
+#pragma unroll 1
+    for (int step = 0; step < schedule.steps(); ++step, cursor.advance()) {
+      const int k = tile.k_begin(gemm) + step * Tiling::kDepth;
+      uint64& filled = barriers.filled[cursor.slot];
+      ptx::wait_for_phase(barriers.emptied[cursor.slot], cursor.parity ^ 1);
+      ptx::arrive_and_expect(filled, sizeof(Stage));
+      stages[cursor.slot].a.load(maps.maps[0], gemm.a(), tile, tile.row, k, filled);
+      stages[cursor.slot].b.load(maps.maps[1], gemm.b(), tile, tile.column, k, filled);
+    }
+  }
+  let_next_kernel_start();
+  // A block's shared memory must outlive the signals that the rest of its cluster sends there.
+  if constexpr (kClusterSize > 1) {
+#pragma unroll 1
+    for (int stage = 0; stage < Tiling::kStages; ++stage, cursor.advance()) {
+      ptx::wait_for_phase(barriers.emptied[cursor.slot], cursor.parity ^ 1);
+    }
+  }
+}
+
+__forceinline__ void pin(BlockSums& sums) {
+#pragma unroll
+  for (int i = 0; i < Tiling::kColumns / 2; ++i) ptx::pin(sums[i]);
+}
+
+// Starts the product of a stage's 64 rows from `row`.
+__forceinline__ void start_block(const Stage& stage, int row, BlockSums& sums, bool add) {
+#pragma unroll
+  for (int slice = 0; slice < 4; ++slice) {
+    ptx::start_product<Element, !Problem::A::kKMajor, !Problem::B::kKMajor>(
+        sums, stage.a.descriptor(row, slice), stage.b.descriptor(0, slice), add || slice > 0);
+  }
+}
+
+// Multiplies the `steps` stages from `cursor`, in the rows from `first_row`. Calls `started(step)`
+// while that step's products are under way.
+template <class Started>
+__forceinline__ void accumulate(const Stages& stages, StageBarriers& barriers, StageCursor& cursor,
+                                int steps, int first_row, TileSums& sums, const Started& started) {
+  uint32 previous = 0;
+  int step = 0;
+#pragma unroll 1
+  do {
+    ptx::wait_for_phase(barriers.filled[cursor.slot], cursor.parity);
+    ptx::begin_products();
+#pragma unroll
+    for (int block = 0; block < kRowBlocks; ++block) {
+      start_block(stages[cursor.slot], first_row + 64 * block, sums[block], step > 0);
+    }
+    ptx::commit_products();
+    // One step's products stay in flight, so that the tensor cores never wait for this thread.
+    ptx::wait_for_products<1>();
+    if (step > 0) barriers.release(previous);
+    started(step);
+    previous = cursor.slot;
+    cursor.advance();
+  } while (++step < steps);
+  ptx::wait_for_products<0>();
+#pragma unroll
+  for (int block = 0; block < kRowBlocks; ++block) pin(sums[block]);
+  barriers.release(previous);
+}
+
+// The same for FP8, whose tensor cores keep fewer bits than float32 has: each stage's product is
+// added in registers. The tensor cores work for the other consumer meanwhile.
+template <class Started>
+__forceinline__ void accumulate_in_registers(const Stages& stages, StageBarriers& barriers,
+                                             StageCursor& cursor, int steps, int first_row,
+                                             TileSums& sums, const Started& started) {
+  sums = {};
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step, cursor.advance()) {
+    ptx::wait_for_phase(barriers.filled[cursor.slot], cursor.parity);
+#pragma unroll
+    for (int block = 0; block < kRowBlocks; ++block) {
+      BlockSums part;
+      ptx::begin_products();
+      start_block(stages[cursor.slot], first_row + 64 * block, part, false);
+      ptx::commit_products();
+      if (block == kRowBlocks - 1) started(step);
+      ptx::wait_for_products<0>();
+      pin(part);
+      if (block == kRowBlocks - 1) barriers.release(cursor.slot);
+#pragma unroll
+      for (int i = 0; i < Tiling::kColumns / 2; ++i) sums[block][i] += part[i];
+      pin(sums[block]);
+    }
+  }
+}
