@@ -17,7 +17,7 @@ namespace tenfuse {
 /// was allocated for, which orders its uses without any event.
 ///
 /// The cache is emptied when the system refuses a block, and never grows past the most that was in
-/// use at once, plus some slack. An allocator must never be destroyed.
+/// use at once, plus some slack. An allocator must outlive its buffers.
 class CachingAllocator {
  public:
   struct Source {
@@ -32,6 +32,7 @@ class CachingAllocator {
   };
 
   explicit CachingAllocator(Source source) : source_(std::move(source)) {}
+  ~CachingAllocator() { empty_cache(); }
 
   /// A block of `size_class(bytes)`. Throws OutOfMemory.
   Buffer allocate(int64_t bytes, void* stream = nullptr);

@@ -45,7 +45,7 @@ class InputFile {
  private:
   const char* op_;
   std::string path_;
-  int descriptor_;
+  int descriptor_ = -1;
   int64_t size_ = 0;
 };
 

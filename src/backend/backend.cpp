@@ -1,0 +1,30 @@
+#include "tenfuse/backend.hpp"
+
+#include "core/fail.hpp"
+
+namespace tenfuse {
+namespace {
+
+[[noreturn]] void lacks(const char* method) {
+  fail<NotImplemented>(method, "this device's backend does not have it");
+}
+
+}  // namespace
+
+void Backend::map(const MapDesc& /*desc*/) { lacks("map"); }
+void Backend::gemm(const GemmDesc& /*desc*/) { lacks("gemm"); }
+void Backend::reduce(const ReduceDesc& /*desc*/) { lacks("reduce"); }
+void Backend::argmax(const ArgmaxDesc& /*desc*/) { lacks("argmax"); }
+void Backend::softmax(const SoftmaxDesc& /*desc*/) { lacks("softmax"); }
+void Backend::softmax_backward(const SoftmaxBackwardDesc& /*desc*/) { lacks("softmax_backward"); }
+void Backend::index_select(const IndexSelectDesc& /*desc*/) { lacks("index_select"); }
+void Backend::index_add(const IndexAddDesc& /*desc*/) { lacks("index_add"); }
+std::string Backend::source(const Program& /*program*/) const { lacks("source"); }
+double Backend::measure_peak_flops(DType /*dtype*/) { lacks("measure_peak_flops"); }
+std::function<void()> Backend::record(const std::function<void()>& /*work*/) { lacks("record"); }
+
+std::unique_ptr<PreparedGemm> Backend::prepare_gemm(const GemmDesc& /*desc*/, bool /*constant_b*/) {
+  lacks("prepare_gemm");
+}
+
+}  // namespace tenfuse

@@ -1,0 +1,140 @@
+#include "backend/dispatch.hpp"
+
+#include <deque>
+#include <utility>
+#include <vector>
+
+#include "core/counters.hpp"
+#include "core/layout.hpp"
+#include "tenfuse/error.hpp"
+
+namespace tenfuse {
+namespace {
+
+thread_local const ViewObserver::Callback* observer = nullptr;
+
+/// Passes the views of a descriptor through a function, and owns the lists that result.
+class ViewMapper {
+ public:
+  explicit ViewMapper(std::function<View(const View&, Access)> map) : map_(std::move(map)) {}
+
+  void read(View& view) { view = map_(view, Access::Read); }
+  void write(View& view) { view = map_(view, Access::Write); }
+  void read(std::span<const View>& views) { map_list(views, Access::Read); }
+  void write(std::span<const View>& views) { map_list(views, Access::Write); }
+
+  template <class Written, class... Read>
+  void operator()(Written& written, Read&... reads) {
+    (read(reads), ...);
+    write(written);
+  }
+
+ private:
+  void map_list(std::span<const View>& views, Access access) {
+    std::vector<View>& list = lists_.emplace_back();
+    for (const View& view : views) list.push_back(map_(view, access));
+    views = list;
+  }
+
+  std::function<View(const View&, Access)> map_;
+  std::deque<std::vector<View>> lists_;
+};
+
+// Each descriptor's views: what it writes, and then what it reads.
+void map_views(MapDesc& desc, ViewMapper& map) { map(desc.outputs, desc.inputs); }
+void map_views(GemmDesc& desc, ViewMapper& map) { map(desc.outputs, desc.a, desc.b, desc.inputs); }
+void map_views(ReduceDesc& desc, ViewMapper& map) { map(desc.output, desc.input); }
+void map_views(ArgmaxDesc& desc, ViewMapper& map) { map(desc.output, desc.input); }
+void map_views(SoftmaxDesc& desc, ViewMapper& map) { map(desc.output, desc.input); }
+void map_views(SoftmaxBackwardDesc& desc, ViewMapper& map) {
+  map(desc.result, desc.grad, desc.output);
+}
+void map_views(IndexSelectDesc& desc, ViewMapper& map) {
+  map(desc.output, desc.input, desc.indices);
+}
+void map_views(IndexAddDesc& desc, ViewMapper& map) { map(desc.target, desc.indices, desc.source); }
+
+template <class Desc>
+void announce(const Desc& desc) {
+  counters.launches.fetch_add(1, std::memory_order_relaxed);
+  if (observer == nullptr) return;
+  ViewMapper show([](const View& view, Access access) {
+    (*observer)(view, access);
+    return view;
+  });
+  Desc copy = desc;
+  map_views(copy, show);
+}
+
+/// Runs the kernel on the CPU, on copies of the bytes that its views span. Outputs are copied in
+/// too, since they may have gaps or be added to.
+template <class Desc>
+void round_trip(Backend& backend, void (Backend::*kernel)(const Desc&), Desc desc) {
+  struct Copy {
+    std::shared_ptr<Storage> host;
+    Storage* origin;
+    int64_t byte_offset;
+    Access access;
+  };
+  std::vector<Copy> copies;
+  const ScopedContext host_allocator({.stream = current_context().stream});
+  ViewMapper to_host([&](View view, Access access) {
+    if (view.storage->bytes() == 0) return view;
+    const ByteRange range = byte_range(view.shape, view.strides, view.dtype);
+    const Copy& copy =
+        copies.emplace_back(Copy{allocate_storage(Device(), range.size()), view.storage,
+                                 view.byte_offset + range.first, access});
+    if (!range.empty()) {
+      backend.download(*copy.origin, copy.byte_offset, copy.host->handle(), range.size());
+    }
+    view.storage = copy.host.get();
+    view.byte_offset = -range.first;
+    return view;
+  });
+  map_views(desc, to_host);
+  (backend_for(Device()).*kernel)(desc);
+  for (const Copy& copy : copies) {
+    if (copy.access == Access::Write) {
+      backend.upload(copy.host->handle(), *copy.origin, copy.byte_offset, copy.host->bytes());
+    }
+  }
+  ++counters.cpu_fallbacks;
+}
+
+template <class Desc>
+void run(void (Backend::*kernel)(const Desc&), const Desc& desc, const View& output) {
+  const Device device = output.storage->device();
+  Backend& backend = backend_for(device);
+  announce(desc);
+  try {
+    (backend.*kernel)(desc);
+  } catch (const NotImplemented&) {
+    if (device.is_cpu()) throw;
+    round_trip(backend, kernel, desc);
+  }
+}
+
+}  // namespace
+
+void dispatch(const MapDesc& desc) { run(&Backend::map, desc, desc.outputs[0]); }
+void dispatch(const GemmDesc& desc) { run(&Backend::gemm, desc, desc.outputs[0]); }
+void dispatch(const ReduceDesc& desc) { run(&Backend::reduce, desc, desc.output); }
+void dispatch(const ArgmaxDesc& desc) { run(&Backend::argmax, desc, desc.output); }
+void dispatch(const SoftmaxDesc& desc) { run(&Backend::softmax, desc, desc.output); }
+void dispatch(const SoftmaxBackwardDesc& desc) {
+  run(&Backend::softmax_backward, desc, desc.result);
+}
+void dispatch(const IndexSelectDesc& desc) { run(&Backend::index_select, desc, desc.output); }
+void dispatch(const IndexAddDesc& desc) { run(&Backend::index_add, desc, desc.target); }
+
+void dispatch(const PreparedGemm& kernel, const GemmDesc& desc) {
+  announce(desc);
+  kernel.run(desc);
+}
+
+ViewObserver::ViewObserver(Callback callback)
+    : callback_(std::move(callback)), previous_(std::exchange(observer, &callback_)) {}
+
+ViewObserver::~ViewObserver() { observer = previous_; }
+
+}  // namespace tenfuse

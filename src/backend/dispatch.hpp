@@ -1,0 +1,36 @@
+#pragma once
+
+#include "tenfuse/backend.hpp"
+
+namespace tenfuse {
+
+// Each runs a kernel on its views' device, or through the CPU if that backend lacks it, and counts
+// it.
+void dispatch(const MapDesc& desc);
+void dispatch(const GemmDesc& desc);
+void dispatch(const ReduceDesc& desc);
+void dispatch(const ArgmaxDesc& desc);
+void dispatch(const SoftmaxDesc& desc);
+void dispatch(const SoftmaxBackwardDesc& desc);
+void dispatch(const IndexSelectDesc& desc);
+void dispatch(const IndexAddDesc& desc);
+void dispatch(const PreparedGemm& kernel, const GemmDesc& desc);
+
+enum class Access : uint8_t { Read, Write };
+
+/// While it lives, it is shown every view that this thread hands to a kernel.
+class ViewObserver {
+ public:
+  using Callback = std::function<void(const View&, Access)>;
+
+  explicit ViewObserver(Callback callback);
+  ViewObserver(const ViewObserver&) = delete;
+  ViewObserver& operator=(const ViewObserver&) = delete;
+  ~ViewObserver();
+
+ private:
+  Callback callback_;
+  const Callback* previous_;
+};
+
+}  // namespace tenfuse

@@ -1,0 +1,279 @@
+#include "expr/derive.hpp"
+
+#include <algorithm>
+#include <map>
+#include <tuple>
+
+#include "core/fork_safe_mutex.hpp"
+#include "expr/compile.hpp"
+#include "expr/op_table.hpp"
+#include "expr/program_data.hpp"
+#include "tenfuse/ops/elementwise.hpp"
+
+namespace tenfuse {
+namespace {
+
+using Kind = Instruction::Kind;
+/// One flag per instruction.
+using Flags = std::vector<bool>;
+using Gradients = std::map<int, Expr>;
+
+int count_of(Program program) { return static_cast<int>(program.instructions().size()); }
+
+/// The instructions through which a gradient reaches one of the `wanted` operands.
+Flags carries_gradient(Program program, Mask wanted) {
+  Flags carries;
+  for (const Instruction& step : program.instructions()) {
+    const int operand = operand_of(program, step);
+    const bool reaches =
+        operand >= 0
+            ? contains(wanted, operand)
+            : std::ranges::any_of(step.arguments, [&](int i) { return i >= 0 && carries[i]; });
+    carries.push_back(reaches && is_floating(step.type));
+  }
+  return carries;
+}
+
+/// The gradient of each argument of instruction `index`, given its own.
+std::vector<Expr> argument_gradients(const Instruction& step, int index, const Expr& g,
+                                     const std::vector<Expr>& values) {
+  const auto argument = [&](size_t i) { return values[step.arguments[i]]; };
+  if (step.kind == Kind::Unary) return {row_of(step.unary).gradient(g, argument(0), values[index])};
+  if (step.kind == Kind::Select) return {0, where(argument(0), g, 0), where(argument(0), 0, g)};
+  if (step.kind == Kind::Cast) return {g};
+  const auto [a, b] = row_of(step.binary).gradient(g, argument(0), argument(1), values[index]);
+  return {a, b};
+}
+
+/// The reverse sweep: each wanted operand's gradient, in terms of `values`, which stand for the
+/// instructions, and of the given outputs' gradients, which are operands from `first_gradient` on.
+Gradients sweep(Program program, const std::vector<Expr>& values, int first_gradient, Mask given,
+                Mask wanted) {
+  const std::span<const Instruction> steps = program.instructions();
+  const Flags carries = carries_gradient(program, wanted);
+  std::vector<std::optional<Expr>> adjoints(steps.size());
+  const auto add_to = [&](int index, const Expr& g) {
+    if (!carries[index]) return;
+    const Expr term = g.astype(steps[index].type);
+    adjoints[index] = adjoints[index] ? *adjoints[index] + term : term;
+  };
+  for (int i = 0; i < std::ssize(program.outputs()); ++i) {
+    if (contains(given, i))
+      add_to(program.outputs()[i].instruction, Expr::operand(first_gradient + i));
+  }
+  Gradients gradients;
+  for (int i = count_of(program) - 1; i >= 0; --i) {
+    if (!adjoints[i]) continue;
+    if (const int operand = operand_of(program, steps[i]); operand >= 0) {
+      gradients.emplace(operand, *adjoints[i]);
+      continue;
+    }
+    const std::vector<Expr> terms = argument_gradients(steps[i], i, *adjoints[i], values);
+    for (size_t k = 0; k < terms.size(); ++k) add_to(steps[i].arguments[k], terms[k]);
+  }
+  return gradients;
+}
+
+/// The instructions whose values the gradient rules read.
+Flags read_by_rules(Program program, Mask given, Mask wanted) {
+  const int count = count_of(program);
+  std::vector<Expr> placeholders;
+  placeholders.reserve(count);
+  for (int i = 0; i < count; ++i) placeholders.push_back(Expr::operand(i));
+  std::vector<Expr> roots;
+  for (const auto& [operand, gradient] : sweep(program, placeholders, count, given, wanted)) {
+    roots.push_back(gradient);
+  }
+  Flags read(count);
+  for_each_node(roots, [&](const ExprNode& node) {
+    if (node.kind == ExprNode::Kind::Operand && node.operand < count) read[node.operand] = true;
+  });
+  return read;
+}
+
+/// What it takes to compute the values `needed` again, where those in `stored` are at hand.
+Flags with_ancestors(Program program, Flags needed, const Flags& stored) {
+  for (int i = count_of(program) - 1; i >= 0; --i) {
+    for (const int argument : program.instructions()[i].arguments) {
+      if (needed[i] && !stored[i] && argument >= 0) needed[argument] = true;
+    }
+  }
+  return needed;
+}
+
+bool needs_accumulator(Program program, const Flags& read, const Flags& stored) {
+  const Flags needed = with_ancestors(program, read, stored);
+  for (int i = 0; i < count_of(program); ++i) {
+    if (needed[i] && !stored[i] && program.instructions()[i].kind == Kind::Accumulator) return true;
+  }
+  return false;
+}
+
+/// Whether an output is its instruction's value, rounded no further than a tensor of it would be.
+bool holds_its_value(Program program, const ProgramOutput& output) {
+  const Instruction& step = program.instructions()[output.instruction];
+  return output.sum == Sum::None && step.kind != Kind::Input && step.kind != Kind::Constant &&
+         promote_types(output.dtype, step.dtype) == output.dtype;
+}
+
+Keeping make_keeping(Program program, Mask wanted) {
+  Keeping keeping{.forward = program};
+  const Flags carries = carries_gradient(program, wanted);
+  Mask readable = 0;
+  Flags stored(count_of(program));
+  for (int i = 0; i < std::ssize(program.outputs()); ++i) {
+    const ProgramOutput& output = program.outputs()[i];
+    if (carries[output.instruction] && is_floating(output.dtype)) keeping.differentiable |= bit(i);
+    if (holds_its_value(program, output) && !stored[output.instruction]) {
+      readable |= bit(i);
+      stored[output.instruction] = true;
+    }
+  }
+  const Flags read = read_by_rules(program, keeping.differentiable, wanted);
+
+  if (needs_accumulator(program, read, stored)) {
+    int last = count_of(program);
+    do {
+      stored.assign(stored.size(), false);
+      stored[--last] = true;
+    } while (needs_accumulator(program, read, stored));
+    readable = bit(std::ssize(program.outputs()));
+    keeping.forward = with_output(program, {last, program.instructions()[last].dtype});
+    if (carries[last]) keeping.differentiable |= readable;
+  }
+
+  const Flags needed = with_ancestors(program, read, stored);
+  for (int i = 0; i < std::ssize(keeping.forward.outputs()); ++i) {
+    if (needed[keeping.forward.outputs()[i].instruction]) keeping.outputs |= readable & bit(i);
+  }
+  for (int i = 0; i < count_of(program); ++i) {
+    const int operand = operand_of(program, program.instructions()[i]);
+    if (needed[i] && !stored[i] && operand >= 0) keeping.operands |= bit(operand);
+  }
+  return keeping;
+}
+
+Expr recompute(Program program, const Instruction& step, const std::vector<Expr>& values) {
+  const auto argument = [&](size_t i) { return values[step.arguments[i]]; };
+  switch (step.kind) {
+    case Kind::Input:
+    case Kind::Position:
+    case Kind::Accumulator:
+    case Kind::Scalar:
+      return Expr::operand(operand_of(program, step));
+    case Kind::Constant:
+      return step.constant;
+    case Kind::Unary:
+      return unary(step.unary, argument(0));
+    case Kind::Binary:
+      return binary(step.binary, argument(0), argument(1));
+    case Kind::Select:
+      return where(argument(0), argument(1), argument(2));
+    case Kind::Cast:
+      return argument(0).astype(step.dtype);
+    case Kind::Random:
+      break;
+  }
+  return random_uniform(argument(0), argument(1), step.type);
+}
+
+/// Each instruction's value as backward gets it: from a kept output, or computed again.
+std::vector<Expr> backward_values(Program program, Mask kept_outputs) {
+  std::vector<Expr> values;
+  for (const Instruction& step : program.instructions()) {
+    Expr value = recompute(program, step, values);
+    for (int i = 0; i < std::ssize(program.outputs()); ++i) {
+      if (contains(kept_outputs, i) && program.outputs()[i].instruction == std::ssize(values)) {
+        value = Expr::operand(program.data().operand_count + i);
+      }
+    }
+    values.push_back(value.astype(step.type));
+  }
+  return values;
+}
+
+std::vector<OperandType> backward_operand_types(Program program) {
+  using TypeKind = OperandType::Kind;
+  std::vector<OperandType> types(program.data().operand_count);
+  for (const ProgramArgument& input : program.inputs()) {
+    types[input.operand] = {input.is_position ? TypeKind::Position : TypeKind::Tensor, input.dtype};
+  }
+  for (const ProgramArgument& scalar : program.scalars()) {
+    types[scalar.operand] = {TypeKind::Number, scalar.dtype};
+  }
+  for (int pass = 0; pass < 2; ++pass) {
+    for (const ProgramOutput& output : program.outputs()) {
+      types.push_back({TypeKind::Tensor, output.dtype});
+    }
+  }
+  return types;
+}
+
+Derivative make_derivative(Program forward, Mask kept_outputs, Mask given,
+                           const std::vector<WantedGradient>& wanted) {
+  using Source = Derivative::Source;
+  const std::vector<OperandType> types = backward_operand_types(forward);
+  const auto first_gradient = static_cast<int>(types.size() - forward.outputs().size());
+  Mask operands = 0;
+  for (const WantedGradient& each : wanted) operands |= bit(each.operand);
+  const Gradients gradients =
+      sweep(forward, backward_values(forward, kept_outputs), first_gradient, given, operands);
+
+  Derivative derivative;
+  Results results;
+  // Equal gradients compile to the same Program, and share one output.
+  std::vector<Program> singles;
+  for (const WantedGradient& each : wanted) {
+    Source& source = derivative.sources.emplace_back();
+    const auto found = gradients.find(each.operand);
+    if (found == gradients.end()) continue;
+    const Result result{found->second, each.dtype, each.sum};
+    const Program single = compile({&result, 1}, types);
+    const int read = operand_of(single, single.instructions().back());
+    if (each.sum == Sum::None && read >= first_gradient) {
+      source = {Source::Kind::Given, read - first_gradient};
+      continue;
+    }
+    source = {Source::Kind::Output,
+              static_cast<int>(std::ranges::find(singles, single) - singles.begin())};
+    if (source.index == std::ssize(singles)) {
+      singles.push_back(single);
+      results.push_back(result);
+    }
+  }
+  if (!results.empty()) derivative.program = compile(results, types);
+  return derivative;
+}
+
+/// `Make(program, arguments...)`, computed once. Like programs, the results are never freed.
+template <auto Make, class... Arguments>
+const auto& remembered(Program program, const Arguments&... arguments) {
+  struct Table {
+    ForkSafeMutex mutex;
+    std::map<std::tuple<uint32_t, Arguments...>, decltype(Make(program, arguments...)), std::less<>>
+        results;
+  };
+  static auto* const table = new Table;
+  const uint32_t id = program.id();
+  {
+    const std::lock_guard lock(table->mutex);
+    const auto found = table->results.find(std::tie(id, arguments...));
+    if (found != table->results.end()) return found->second;
+  }
+  auto result = Make(program, arguments...);
+  const std::lock_guard lock(table->mutex);
+  return table->results.try_emplace({id, arguments...}, std::move(result)).first->second;
+}
+
+}  // namespace
+
+const Keeping& plan_keeping(Program program, Mask wanted) {
+  return remembered<make_keeping>(program, wanted);
+}
+
+const Derivative& derive(Program forward, Mask kept_outputs, Mask given,
+                         const std::vector<WantedGradient>& wanted) {
+  return remembered<make_derivative>(forward, kept_outputs, given, wanted);
+}
+
+}  // namespace tenfuse

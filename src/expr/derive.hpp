@@ -1,0 +1,67 @@
+#pragma once
+
+// Derives a program's backward.
+
+#include <compare>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "tenfuse/program.hpp"
+
+namespace tenfuse {
+
+/// A set of operands, or of outputs.
+using Mask = unsigned __int128;
+inline constexpr int kMaskBits = 128;
+
+constexpr Mask bit(int64_t index) { return index < kMaskBits ? Mask{1} << index : 0; }
+constexpr bool contains(Mask mask, int64_t index) { return (mask & bit(index)) != 0; }
+
+/// What forward must do for the gradients of a set of operands.
+struct Keeping {
+  /// The program to run. The accumulator is gone after the kernel, so if backward needs more of it
+  /// than the outputs tell, this has one more output: the last value that all such reads go
+  /// through, which for a layer is the pre-activation.
+  Program forward;
+  /// The outputs that have a gradient.
+  Mask differentiable = 0;
+  /// The tensors that backward reads.
+  Mask operands = 0;
+  Mask outputs = 0;
+};
+
+const Keeping& plan_keeping(Program program, Mask wanted);
+
+struct WantedGradient {
+  int operand = 0;
+  DType dtype = DType::Float32;
+  Sum sum = Sum::None;
+
+  auto operator<=>(const WantedGradient&) const = default;
+};
+
+struct Derivative {
+  /// Where a wanted gradient is found.
+  struct Source {
+    enum class Kind : uint8_t {
+      Absent,  ///< No given output depends on the operand.
+      Given,   ///< It is the gradient of output `index`, unchanged and unsummed.
+      Output,  ///< It is output `index` of `program`.
+    };
+    Kind kind = Kind::Absent;
+    int index = 0;
+  };
+
+  /// Its operands are the forward operands, the forward outputs, and then their gradients. There is
+  /// none where no gradient takes any arithmetic.
+  std::optional<Program> program;
+  std::vector<Source> sources;
+};
+
+/// The `wanted` gradients from those of the outputs `given`. `forward` and `kept_outputs` are a
+/// Keeping's, made for at least these operands.
+const Derivative& derive(Program forward, Mask kept_outputs, Mask given,
+                         const std::vector<WantedGradient>& wanted);
+
+}  // namespace tenfuse

@@ -1,0 +1,113 @@
+#include <algorithm>
+#include <cmath>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "core/fail.hpp"
+#include "expr/node.hpp"
+#include "tenfuse/ops/elementwise.hpp"
+
+namespace tenfuse {
+namespace {
+
+using Kind = ExprNode::Kind;
+
+// Bounds the recursion of every walk, and leaves room for the derivatives of the largest
+// expression.
+constexpr int kMaxDepth = 8 * kMaxExprNodes;
+constexpr int kSmallestExponent = -2;
+constexpr int kLargestExponent = 4;
+
+void visit_once(const ExprNode& node, std::unordered_set<const ExprNode*>& seen,
+                const std::function<void(const ExprNode&)>& visit) {
+  if (!seen.insert(&node).second) return;
+  for (const Expr& argument : node.arguments) visit_once(argument.node(), seen, visit);
+  visit(node);
+}
+
+Expr make_expr(ExprNode node) {
+  for (const Expr& argument : node.arguments) {
+    node.depth = std::max(node.depth, argument.node().depth + 1);
+  }
+  if (node.depth > kMaxDepth) {
+    fail<InvalidArgument>("expression", "too many operations; the limit is ", kMaxExprNodes,
+                          ", so split the function over several calls");
+  }
+  return Expr(std::make_shared<const ExprNode>(std::move(node)));
+}
+
+}  // namespace
+
+Expr::Expr(Scalar constant) : Expr(make_expr({.kind = Kind::Constant, .constant = constant})) {}
+
+Expr Expr::operand(int index) {
+  if (index < 0) fail<InvalidArgument>("expression", "operand ", index, " is negative");
+  return make_expr({.kind = Kind::Operand, .operand = index});
+}
+
+Expr Expr::astype(DType dtype) const {
+  return make_expr({.kind = Kind::Cast, .dtype = dtype, .arguments = {*this}});
+}
+
+Expr unary(UnaryOp op, const Expr& x) {
+  return make_expr({.kind = Kind::Unary, .unary = op, .arguments = {x}});
+}
+
+Expr binary(BinaryOp op, const Expr& a, const Expr& b) {
+  return make_expr({.kind = Kind::Binary, .binary = op, .arguments = {a, b}});
+}
+
+Expr where(const Expr& condition, const Expr& a, const Expr& b) {
+  return make_expr({.kind = Kind::Select, .arguments = {condition, a, b}});
+}
+
+// Not maximum and minimum, which would halve the gradient at a bound.
+Expr clip(const Expr& x, const Expr& low, const Expr& high) {
+  const Expr raised = where(x < low, low, x);
+  return where(raised > high, high, raised);
+}
+
+Expr random_uniform(const Expr& key, const Expr& counter, DType dtype) {
+  const DType type = dtype == DType::Float64 ? dtype : DType::Float32;
+  return make_expr({.kind = Kind::Random, .dtype = type, .arguments = {key, counter}});
+}
+
+void for_each_node(std::span<const Expr> roots, const std::function<void(const ExprNode&)>& visit) {
+  std::unordered_set<const ExprNode*> seen;
+  for (const Expr& root : roots) visit_once(root.node(), seen, visit);
+}
+
+std::optional<int> small_exponent(const Scalar& exponent) {
+  const double value = exponent.to_double();
+  const bool small = value >= kSmallestExponent && value <= kLargestExponent;
+  // x^0 is left to pow, so that it has a gradient: zero.
+  if (!small || value != std::trunc(value) || value == 0) return std::nullopt;
+  return static_cast<int>(value);
+}
+
+std::optional<int> small_exponent(const ExprNode& node) {
+  if (node.kind != Kind::Binary || node.binary != BinaryOp::Pow) return std::nullopt;
+  const ExprNode& exponent = node.arguments[1].node();
+  return exponent.kind == Kind::Constant ? small_exponent(exponent.constant) : std::nullopt;
+}
+
+std::vector<Expr> hoist_constants(std::span<const Expr> roots, int first_operand,
+                                  std::vector<Scalar>& numbers) {
+  std::unordered_map<const ExprNode*, Expr> rewritten;
+  for_each_node(roots, [&](const ExprNode& node) {
+    if (node.kind == Kind::Constant) {
+      rewritten.emplace(&node, Expr::operand(first_operand + static_cast<int>(numbers.size())));
+      numbers.push_back(node.constant);
+      return;
+    }
+    ExprNode copy = node;
+    const size_t count = small_exponent(node) ? 1 : node.arguments.size();
+    for (size_t i = 0; i < count; ++i) copy.arguments[i] = rewritten.at(&node.arguments[i].node());
+    rewritten.emplace(&node, make_expr(std::move(copy)));
+  });
+  std::vector<Expr> results;
+  for (const Expr& root : roots) results.push_back(rewritten.at(&root.node()));
+  return results;
+}
+
+}  // namespace tenfuse

@@ -1,0 +1,217 @@
+#include "expr/op_table.hpp"
+
+#include <cmath>
+#include <limits>
+#include <numbers>
+#include <optional>
+
+#include "core/names.hpp"
+#include "tenfuse/ops/elementwise.hpp"
+
+namespace tenfuse {
+namespace {
+
+using E = const Expr&;
+using Pair = std::array<Expr, 2>;
+
+constexpr double kInverseSqrt2Pi = std::numbers::inv_sqrtpi / std::numbers::sqrt2;
+// gelu_tanh(x) = x * sigmoid(kLinear * x + kCubic * x^3), a form that does not cancel for x < 0.
+constexpr double kLinear = 4 * kInverseSqrt2Pi;
+constexpr double kCubic = 0.044715 * kLinear;
+
+double logistic(double x) { return 1 / (1 + std::exp(-x)); }
+double normal_cdf(double x) { return 0.5 * std::erfc(-x / std::numbers::sqrt2); }
+double larger(double a, double b) { return a > b || std::isnan(a) ? a : b; }
+double smaller(double a, double b) { return a < b || std::isnan(a) ? a : b; }
+
+template <class T>
+T cubic(const T& x) {
+  return x * (kLinear + kCubic * x * x);
+}
+
+template <class T>
+T cubic_slope(const T& x) {
+  return kLinear + 3 * kCubic * x * x;
+}
+
+/// The slope of `x * sigmoid(u)`.
+double gated_slope(double x, double u, double u_slope) {
+  return logistic(u) * (1 + x * logistic(-u) * u_slope);
+}
+
+/// The second derivative of `x * sigmoid(u)`.
+Expr gated_curvature(E x, E u, E u_slope, E u_curvature) {
+  const Expr open = sigmoid(u);
+  const Expr shut = sigmoid(-u);
+  return open * shut * (2 * u_slope + x * ((shut - open) * u_slope * u_slope + u_curvature));
+}
+
+/// The gradient of `maximum` or `minimum` for one argument. A tie is shared evenly.
+Expr unless_beaten(E g, E tie, E beaten) { return where(beaten, 0, where(tie, 0.5 * g, g)); }
+
+// clang-format off
+constexpr UnaryRow kUnaryRows[] = {
+  {UnaryOp::Negative, "negative", [](double x) { return -x; },
+   [](E g, E, E) { return -g; }, true},
+  {UnaryOp::Abs, "abs", [](double x) { return std::fabs(x); },
+   [](E g, E x, E) { return g * sign(x); }, true},
+  {UnaryOp::Sign, "sign", [](double x) { return x > 0 ? 1.0 : x < 0 ? -1.0 : 0.0; },
+   [](E, E, E) { return Expr(0.0); }, true},
+  {UnaryOp::Relu, "relu", [](double x) { return larger(x, 0); },
+   [](E g, E, E y) { return where(y <= 0, 0, g); }, true},
+  {UnaryOp::Exp, "exp", [](double x) { return std::exp(x); },
+   [](E g, E, E y) { return g * y; }},
+  {UnaryOp::Log, "log", [](double x) { return std::log(x); },
+   [](E g, E x, E) { return g / x; }},
+  {UnaryOp::Sqrt, "sqrt", [](double x) { return std::sqrt(x); },
+   [](E g, E, E y) { return g / (2 * y); }},
+  {UnaryOp::Sin, "sin", [](double x) { return std::sin(x); },
+   [](E g, E x, E) { return g * cos(x); }},
+  {UnaryOp::Cos, "cos", [](double x) { return std::cos(x); },
+   [](E g, E x, E) { return -g * sin(x); }},
+  {UnaryOp::Tanh, "tanh", [](double x) { return std::tanh(x); },
+   [](E g, E, E y) { return g * (1 - y * y); }},
+  {UnaryOp::Erf, "erf", [](double x) { return std::erf(x); },
+   [](E g, E x, E) { return g * (2 * std::numbers::inv_sqrtpi) * exp(-(x * x)); }},
+  {UnaryOp::Gelu, "gelu", [](double x) { return x * normal_cdf(x); },
+   [](E g, E x, E) { return g * unary(UnaryOp::GeluSlope, x); }},
+  {UnaryOp::GeluTanh, "gelu_tanh", [](double x) { return x * logistic(cubic(x)); },
+   [](E g, E x, E) { return g * unary(UnaryOp::GeluTanhSlope, x); }},
+  {UnaryOp::Sigmoid, "sigmoid", logistic,
+   [](E g, E, E y) { return g * (1 - y) * y; }},
+  {UnaryOp::Silu, "silu", [](double x) { return x * logistic(x); },
+   [](E g, E x, E) { return g * unary(UnaryOp::SiluSlope, x); }},
+  {UnaryOp::GeluSlope, "gelu_slope",
+   [](double x) { return normal_cdf(x) + x * kInverseSqrt2Pi * std::exp(-0.5 * x * x); },
+   [](E g, E x, E) { return g * kInverseSqrt2Pi * exp(-0.5 * (x * x)) * (2 - x * x); }},
+  {UnaryOp::GeluTanhSlope, "gelu_tanh_slope",
+   [](double x) { return gated_slope(x, cubic(x), cubic_slope(x)); },
+   [](E g, E x, E) { return g * gated_curvature(x, cubic(x), cubic_slope(x), 6 * kCubic * x); }},
+  {UnaryOp::SiluSlope, "silu_slope", [](double x) { return gated_slope(x, x, 1); },
+   [](E g, E x, E) { return g * gated_curvature(x, x, 1, 0); }},
+};
+
+constexpr BinaryRow kBinaryRows[] = {
+  {BinaryOp::Add, "add", "+", [](double a, double b) { return a + b; },
+   [](E g, E, E, E) { return Pair{g, g}; }},
+  {BinaryOp::Subtract, "subtract", "-", [](double a, double b) { return a - b; },
+   [](E g, E, E, E) { return Pair{g, -g}; }},
+  {BinaryOp::Multiply, "multiply", "*", [](double a, double b) { return a * b; },
+   [](E g, E a, E b, E) { return Pair{g * b, g * a}; }},
+  {BinaryOp::Divide, "divide", "/", [](double a, double b) { return a / b; },
+   [](E g, E a, E b, E) { return Pair{g / b, -g * (a / b / b)}; }},
+  {BinaryOp::Pow, "pow", nullptr, [](double a, double b) { return std::pow(a, b); },
+   [](E g, E a, E b, E y) {
+     return Pair{where(b == 0, 0, g * (b * pow(a, b - 1))),
+                 g * where((a == 0) * (b >= 0), 0, y * log(a))};
+   }},
+  {BinaryOp::Maximum, "maximum", nullptr, larger,
+   [](E g, E a, E b, E) {
+     return Pair{unless_beaten(g, a == b, a < b), unless_beaten(g, a == b, a > b)};
+   }},
+  {BinaryOp::Minimum, "minimum", nullptr, smaller,
+   [](E g, E a, E b, E) {
+     return Pair{unless_beaten(g, a == b, a > b), unless_beaten(g, a == b, a < b)};
+   }},
+  {BinaryOp::Equal, "equal", "==", [](double a, double b) -> double { return a == b; }},
+  {BinaryOp::NotEqual, "not_equal", "!=", [](double a, double b) -> double { return a != b; }},
+  {BinaryOp::Less, "less", "<", [](double a, double b) -> double { return a < b; }},
+  {BinaryOp::LessEqual, "less_equal", "<=", [](double a, double b) -> double { return a <= b; }},
+  {BinaryOp::Greater, "greater", ">", [](double a, double b) -> double { return a > b; }},
+  {BinaryOp::GreaterEqual, "greater_equal", ">=",
+   [](double a, double b) -> double { return a >= b; }},
+};
+// clang-format on
+
+struct ReduceRow {
+  ReduceOp op;
+  const char* name;
+  double identity;
+  BinaryOp combine;
+};
+
+constexpr ReduceRow kReduceRows[] = {
+    {ReduceOp::Sum, "sum", 0, BinaryOp::Add},
+    {ReduceOp::Max, "max", -std::numeric_limits<double>::infinity(), BinaryOp::Maximum},
+    {ReduceOp::Min, "min", std::numeric_limits<double>::infinity(), BinaryOp::Minimum},
+};
+
+struct ActivationRow {
+  Activation op;
+  std::optional<UnaryOp> unary;
+  bool gradient_reads_result;
+};
+
+constexpr ActivationRow kActivationRows[] = {
+    {Activation::None, std::nullopt, false},  {Activation::Relu, UnaryOp::Relu, true},
+    {Activation::Gelu, UnaryOp::Gelu, false}, {Activation::GeluTanh, UnaryOp::GeluTanh, false},
+    {Activation::Silu, UnaryOp::Silu, false}, {Activation::Sigmoid, UnaryOp::Sigmoid, true},
+    {Activation::Tanh, UnaryOp::Tanh, true},
+};
+
+/// The ops of a table. Its rows must be in the order of their enum, or this does not compile.
+template <const auto& Rows>
+constexpr auto kOpsOf = [] {
+  std::array<decltype(Rows[0].op), std::size(Rows)> ops{};
+  for (size_t i = 0; i < ops.size(); ++i) {
+    if (static_cast<size_t>(Rows[i].op) != i) throw std::logic_error("a row is out of order");
+    ops[i] = Rows[i].op;
+  }
+  return ops;
+}();
+
+template <class Row, size_t Count, class Op>
+const Row& find_row(const Row (&rows)[Count], Op op) {
+  const auto index = static_cast<size_t>(op);
+  if (index >= Count) fail<InvalidArgument>("op", index, " is no value of its enum");
+  return rows[index];
+}
+
+}  // namespace
+
+const UnaryRow& row_of(UnaryOp op) { return find_row(kUnaryRows, op); }
+const BinaryRow& row_of(BinaryOp op) { return find_row(kBinaryRows, op); }
+
+// clang-format off
+template <> std::span<const UnaryOp> all<UnaryOp>() { return kOpsOf<kUnaryRows>; }
+template <> std::span<const BinaryOp> all<BinaryOp>() { return kOpsOf<kBinaryRows>; }
+template <> std::span<const ReduceOp> all<ReduceOp>() { return kOpsOf<kReduceRows>; }
+template <> std::span<const Activation> all<Activation>() { return kOpsOf<kActivationRows>; }
+// clang-format on
+
+std::string_view name(UnaryOp op) { return row_of(op).name; }
+std::string_view name(BinaryOp op) { return row_of(op).name; }
+std::string_view name(ReduceOp op) { return find_row(kReduceRows, op).name; }
+
+std::string_view name(Activation activation) {
+  const std::optional<UnaryOp> op = find_row(kActivationRows, activation).unary;
+  return op ? name(*op) : "none";
+}
+
+Activation parse_activation(std::string_view text) {
+  return parse_name("activation", text, all<Activation>());
+}
+
+double eval(UnaryOp op, double x) { return row_of(op).eval(x); }
+double eval(BinaryOp op, double a, double b) { return row_of(op).eval(a, b); }
+double identity(ReduceOp op) { return find_row(kReduceRows, op).identity; }
+
+double combine(ReduceOp op, double a, double b) {
+  return eval(find_row(kReduceRows, op).combine, a, b);
+}
+
+Expr activate(Activation activation, const Expr& x) {
+  const std::optional<UnaryOp> op = find_row(kActivationRows, activation).unary;
+  return op ? unary(*op, x) : x;
+}
+
+Expr activation_gradient(Activation activation, const Expr& g, const Expr& x, const Expr& y) {
+  const std::optional<UnaryOp> op = find_row(kActivationRows, activation).unary;
+  return op ? row_of(*op).gradient(g, x, y) : g;
+}
+
+bool gradient_reads_result(Activation activation) {
+  return find_row(kActivationRows, activation).gradient_reads_result;
+}
+
+}  // namespace tenfuse

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <array>
+
+#include "tenfuse/expr.hpp"
+
+namespace tenfuse {
+
+// A gradient rule gets the result's gradient `g`, the arguments, and the result `y`. Backward keeps
+// only what the rule reads, so one that reads `y` alone saves nothing extra.
+
+struct UnaryRow {
+  UnaryOp op;
+  const char* name;
+  double (*eval)(double x);
+  Expr (*gradient)(const Expr& g, const Expr& x, const Expr& y);
+  /// Otherwise an integer argument becomes float32.
+  bool runs_on_integers = false;
+};
+
+struct BinaryRow {
+  BinaryOp op;
+  const char* name;
+  /// Null for an op that prints as a call.
+  const char* symbol;
+  double (*eval)(double a, double b);
+  /// Null for a comparison.
+  std::array<Expr, 2> (*gradient)(const Expr& g, const Expr& a, const Expr& b,
+                                  const Expr& y) = nullptr;
+};
+
+const UnaryRow& row_of(UnaryOp op);
+const BinaryRow& row_of(BinaryOp op);
+
+/// The gradient of `activate(activation, x)`. It reads only `y` if `gradient_reads_result`, and
+/// only `x` otherwise.
+Expr activation_gradient(Activation activation, const Expr& g, const Expr& x, const Expr& y);
+bool gradient_reads_result(Activation activation);
+
+}  // namespace tenfuse

@@ -1,0 +1,41 @@
+#include "tenfuse/ops/copy.hpp"
+
+#include "ops/pointwise.hpp"
+
+namespace tenfuse {
+namespace {
+
+const Formula& conversion_to(DType dtype) {
+  return cached_formula([](DType dtype) { return Result{Expr::operand(0), dtype}; }, dtype);
+}
+
+}  // namespace
+
+Tensor clone(const Tensor& x) {
+  check_defined("clone", {x});
+  return apply_map("clone", conversion_to(x.dtype()), {x})[0];
+}
+
+Tensor contiguous(const Tensor& x) {
+  check_defined("contiguous", {x});
+  return x.is_contiguous() ? x : clone(x);
+}
+
+Tensor Tensor::astype(DType dtype) const {
+  check_defined("astype", {*this});
+  return dtype == this->dtype() ? *this : apply_map("astype", conversion_to(dtype), {*this})[0];
+}
+
+void assign(const Tensor& target, const Operand& source) {
+  check_defined("assign", {target, source});
+  if (tracked_operands("assign", {target, source}) != 0) {
+    fail<InvalidArgument>("assign",
+                          "a write in place is not recorded, and a tensor here requires a "
+                          "gradient; use no_grad, or build a new tensor with where");
+  }
+  if (source.is_tensor()) check_broadcasts("assign", "the source", source.tensor(), target.shape());
+  const Operand local = source.is_tensor() ? source.tensor().to(target.device()) : source;
+  write_map("assign", conversion_to(target.dtype()), {local}, {target});
+}
+
+}  // namespace tenfuse

@@ -1,0 +1,91 @@
+#include "tenfuse/ops/creation.hpp"
+
+#include <cmath>
+
+#include "core/layout.hpp"
+#include "ops/pointwise.hpp"
+#include "tenfuse/backend.hpp"
+#include "tenfuse/ops/copy.hpp"
+#include "tenfuse/ops/elementwise.hpp"
+
+namespace tenfuse {
+namespace {
+
+TensorOptions options_of(const Tensor& x) { return {.dtype = x.dtype(), .device = x.device()}; }
+
+DType default_dtype(const Scalar& value) {
+  return is_floating(value.dtype()) ? DType::Float32 : value.dtype();
+}
+
+int64_t count_steps(Scalar start, Scalar stop, Scalar step, bool integers) {
+  const double estimate = std::ceil((stop.to_double() - start.to_double()) / step.to_double());
+  if (!(std::fabs(estimate) < 0x1p62) || !std::isfinite(step.to_double())) {
+    fail<InvalidArgument>("arange", "from ", start, " to ", stop, " in steps of ", step,
+                          " has no end; the step must not be 0, and all must be finite");
+  }
+  if (!integers) return std::max<int64_t>(0, static_cast<int64_t>(estimate));
+  const __int128 stride = step.to_int64();
+  const __int128 span =
+      __int128{stop.to_int64()} - start.to_int64() + stride - (stride > 0 ? 1 : -1);
+  return std::max<int64_t>(0, static_cast<int64_t>(span / stride));
+}
+
+}  // namespace
+
+Tensor empty(const Shape& shape, const TensorOptions& options) {
+  const DType dtype = options.dtype.value_or(DType::Float32);
+  Tensor x(allocate_storage(options.device, shape.numel() * itemsize(dtype)), dtype, shape,
+           contiguous_strides(shape));
+  if (options.requires_grad) x.set_requires_grad();
+  return x;
+}
+
+Tensor full(const Shape& shape, Scalar value, const TensorOptions& options) {
+  const Tensor x = empty(
+      shape, {.dtype = options.dtype.value_or(default_dtype(value)), .device = options.device});
+  assign(x, value);
+  return x.set_requires_grad(options.requires_grad);
+}
+
+Tensor zeros(const Shape& shape, const TensorOptions& options) { return full(shape, 0.0, options); }
+Tensor ones(const Shape& shape, const TensorOptions& options) { return full(shape, 1.0, options); }
+
+Tensor empty_like(const Tensor& x) { return empty(x.shape(), options_of(x)); }
+Tensor zeros_like(const Tensor& x) { return zeros(x.shape(), options_of(x)); }
+Tensor ones_like(const Tensor& x) { return ones(x.shape(), options_of(x)); }
+Tensor full_like(const Tensor& x, Scalar value) { return full(x.shape(), value, options_of(x)); }
+
+Tensor arange(Scalar start, Scalar stop, Scalar step, const TensorOptions& options) {
+  const bool integers =
+      !is_floating(start.dtype()) && !is_floating(stop.dtype()) && !is_floating(step.dtype());
+  const DType dtype = options.dtype.value_or(integers ? DType::Int64 : DType::Float32);
+  const Tensor x =
+      empty({count_steps(start, stop, step, integers)}, {.dtype = dtype, .device = options.device});
+  const auto make = [](DType dtype, bool integers) {
+    const auto [index, start, step] = operands<3>();
+    const DType type = integers ? DType::Int64 : promote_types(dtype, DType::Float32);
+    return Result{start + step * index.astype(type), dtype};
+  };
+  write_map("arange", cached_formula(make, dtype, integers),
+            {positions(x.shape(), x.device()), start, step}, {x});
+  return x.set_requires_grad(options.requires_grad);
+}
+
+Tensor from_memory(void* first, DType dtype, const Shape& shape, const Strides& strides,
+                   Device device, std::shared_ptr<void> owner, bool read_only) {
+  if (!has_addresses(device)) {
+    fail<InvalidArgument>("from_memory", "memory on ", device, " has no address; use cpu or cuda");
+  }
+  const ByteRange range = byte_range(shape, strides, dtype);
+  const auto address = reinterpret_cast<uintptr_t>(first);
+  if (!range.empty() && (address == 0 || address % itemsize(dtype) != 0)) {
+    fail<InvalidArgument>("from_memory", "the address is null, or not aligned to ", itemsize(dtype),
+                          " bytes as ", dtype, " needs; copy the data instead");
+  }
+  Buffer buffer(std::move(owner), static_cast<std::byte*>(first) + range.first);
+  const Storage::Kind kind = read_only ? Storage::Kind::ReadOnly : Storage::Kind::Borrowed;
+  return {std::make_shared<Storage>(device, std::move(buffer), range.size(), kind), dtype, shape,
+          strides, -range.first};
+}
+
+}  // namespace tenfuse

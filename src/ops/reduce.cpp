@@ -1,0 +1,170 @@
+#include "tenfuse/ops/reduce.hpp"
+
+#include <algorithm>
+#include <bitset>
+
+#include "backend/dispatch.hpp"
+#include "core/layout.hpp"
+#include "ops/pointwise.hpp"
+#include "ops/sum_to.hpp"
+#include "tenfuse/ops/copy.hpp"
+#include "tenfuse/ops/creation.hpp"
+#include "tenfuse/ops/elementwise.hpp"
+#include "tenfuse/ops/views.hpp"
+
+namespace tenfuse {
+namespace {
+
+using autograd::Backward;
+using autograd::Gradients;
+
+/// Which axes of a shape are reduced.
+struct Reduced {
+  Shape whole;
+  std::bitset<kMaxRank> axes;
+
+  Reduced(const char* op, const Tensor& x, const Axes& axis) {
+    check_defined(op, {x});
+    whole = x.shape();
+    if (!axis.list()) axes.set();
+    for (const int64_t each : axis.list().value_or(Shape())) {
+      // As in PyTorch, a tensor with no axes takes 0 and -1.
+      const int64_t resolved = resolve_axis(op, each, std::max<int64_t>(x.ndim(), 1));
+      if (axes[resolved])
+        fail<InvalidArgument>(op, "axis ", each, " is repeated in ", *axis.list());
+      axes.set(resolved);
+    }
+  }
+
+  Shape shape(bool keepdims) const {
+    Shape result;
+    for (int64_t axis = 0; axis < whole.size(); ++axis) {
+      if (!axes[axis] || keepdims) result.push_back(axes[axis] ? 1 : whole[axis]);
+    }
+    return result;
+  }
+
+  /// The elements that go into each result.
+  int64_t count() const {
+    int64_t product = 1;
+    for (int64_t axis = 0; axis < whole.size(); ++axis) product *= axes[axis] ? whole[axis] : 1;
+    return product;
+  }
+
+  /// A result's gradient, repeated for each of its elements.
+  Tensor spread(const Tensor& grad) const {
+    return broadcast_to(reshape(grad, shape(true)), whole);
+  }
+
+  void check_not_empty(const char* op) const {
+    if (count() == 0)
+      fail<InvalidArgument>(op, "the tensor is ", whole, ", and an empty axis has no ", op);
+  }
+};
+
+/// One kernel for each run of neighbouring reduced axes, innermost first. Nothing is recorded.
+Tensor reduce_values(ReduceOp op, const Tensor& input, const Reduced& reduced, bool keepdims,
+                     DType dtype) {
+  const Shape result = reduced.shape(keepdims);
+  const TensorOptions options{.dtype = dtype, .device = input.device()};
+  if (input.size() == 0) return zeros(result, options);
+  Tensor x = input.detach();
+  if (reduced.count() == 1) return reshape(dtype == x.dtype() ? clone(x) : x.astype(dtype), result);
+  const bool to_one = result.numel() == 1;
+  if (to_one) x = permute_dims(x, axes_by_stride(x.strides()));
+  const auto is_reduced = [&](int64_t axis) {
+    return to_one || reduced.axes[axis] || x.shape()[axis] == 1;
+  };
+
+  for (int64_t last = x.ndim(); x.size() != result.numel(); --last) {
+    int64_t first = last;
+    Shape shape = x.shape();
+    while (first > 0 && is_reduced(first - 1)) shape[--first] = 1;
+    if (shape == x.shape()) continue;
+    const bool is_final = shape.numel() == result.numel();
+    const DType partial = op == ReduceOp::Sum ? compute_type(dtype) : dtype;
+    const Tensor y = empty(shape, {.dtype = is_final ? dtype : partial, .device = x.device()});
+    dispatch(ReduceDesc{op, AxisView(x, first, last), AxisView(y, first, last)});
+    x = y;
+  }
+  return reshape(x, result);
+}
+
+/// Shares each result's gradient among the elements that equal it.
+Tensor extreme_gradient(const char* op, const Backward& backward, const Reduced& reduced) {
+  const Formula& ties = cached_formula([] {
+    const auto [x, extreme] = operands<2>();
+    return (x == extreme) + (x != x);  // NOLINT(misc-redundant-expression): NaN is the extreme.
+  });
+  const Formula& share = cached_formula([] {
+    const auto [tie, grad, count] = operands<3>();
+    return where(tie, grad / count, 0);
+  });
+  const Shape kept = reduced.shape(true);
+  const Tensor tie = apply_map(op, ties, {backward.saved[0], reshape(backward.saved[1], kept)})[0];
+  return apply_map(op, share, {tie, reshape(backward.grad(), kept), sum_to(tie, kept)})[0];
+}
+
+}  // namespace
+
+Tensor reduce(ReduceOp op, const Tensor& x, const Axes& axis, bool keepdims) {
+  const char* label = name(op).data();
+  const Reduced reduced(label, x, axis);
+  if (op == ReduceOp::Sum) {
+    const DType dtype = is_floating(x.dtype()) ? x.dtype() : DType::Int64;
+    return autograd::record(
+        label, reduce_values(op, x, reduced, keepdims, dtype), {x}, {},
+        [reduced](const Backward& backward) { return Gradients{reduced.spread(backward.grad())}; });
+  }
+  reduced.check_not_empty(label);
+  const Tensor y = reduce_values(op, x, reduced, keepdims, x.dtype());
+  return autograd::record(label, y, {x}, {x, y}, [label, reduced](const Backward& backward) {
+    return Gradients{extreme_gradient(label, backward, reduced)};
+  });
+}
+
+Tensor sum(const Tensor& x, const Axes& axis, bool keepdims) {
+  return reduce(ReduceOp::Sum, x, axis, keepdims);
+}
+Tensor max(const Tensor& x, const Axes& axis, bool keepdims) {
+  return reduce(ReduceOp::Max, x, axis, keepdims);
+}
+Tensor min(const Tensor& x, const Axes& axis, bool keepdims) {
+  return reduce(ReduceOp::Min, x, axis, keepdims);
+}
+
+Tensor mean(const Tensor& x, const Axes& axis, bool keepdims) {
+  check_floating("mean", x);
+  const Reduced reduced("mean", x, axis);
+  const auto quotient = [](DType dtype) {
+    return Result{Expr::operand(0) / Expr::operand(1), dtype};
+  };
+  const Tensor total = reduce_values(ReduceOp::Sum, x, reduced, keepdims, compute_type(x.dtype()));
+  const Tensor y =
+      apply_map("mean", cached_formula(quotient, x.dtype()), {total, reduced.count()})[0];
+  return autograd::record("mean", y, {x}, {}, [reduced](const Backward& backward) {
+    return Gradients{reduced.spread(backward.grad() / reduced.count())};
+  });
+}
+
+Tensor argmax(const Tensor& x, std::optional<int64_t> axis, bool keepdims) {
+  const Reduced reduced("argmax", x, axis ? Axes(*axis) : Axes::all());
+  reduced.check_not_empty("argmax");
+  const bool along_one = axis && x.ndim() > 0;
+  const int64_t first = along_one ? resolve_axis("argmax", *axis, x.ndim()) : 0;
+  const int64_t last = along_one ? first + 1 : x.ndim();
+  const Tensor y = empty(reduced.shape(true), {.dtype = DType::Int64, .device = x.device()});
+  if (y.size() > 0) dispatch(ArgmaxDesc{AxisView(x, first, last), AxisView(y, first, last)});
+  return reshape(y, reduced.shape(keepdims));
+}
+
+Tensor sum_to(const Tensor& x, const Shape& shape) {
+  if (x.shape() == shape) return x;
+  Shape axes;
+  for (int64_t axis = -x.ndim(); axis < 0; ++axis) {
+    if (x.shape()[axis] != 1 && (axis < -shape.size() || shape[axis] == 1)) axes.push_back(axis);
+  }
+  return reshape(axes.empty() ? x : sum(x, axes), shape);
+}
+
+}  // namespace tenfuse
