@@ -82,6 +82,8 @@ struct ExecutionContext {
   void* stream = nullptr;
   /// Used in place of `Backend::allocate`, if set.
   std::function<Buffer(Device, int64_t bytes)> allocate{};
+  /// Allows TF32, whatever `set_allow_tf32` says.
+  bool allow_tf32 = false;
 };
 
 /// Sets this thread's context until it goes out of scope.

@@ -81,7 +81,7 @@ class TENFUSE_API Activate : public Module {
 };
 
 template <Activation Kind>
-struct FixedActivation : Activate {
+struct TENFUSE_API FixedActivation : Activate {
   FixedActivation() : Activate(Kind) {}
 };
 using ReLU = FixedActivation<Activation::Relu>;

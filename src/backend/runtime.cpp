@@ -23,7 +23,7 @@ void reset_stats() {
 }
 
 void set_allow_tf32(bool allow) { tf32_allowed = allow; }
-bool get_allow_tf32() { return tf32_allowed; }
+bool get_allow_tf32() { return tf32_allowed || current_context().allow_tf32; }
 
 void synchronize(Device device) { backend_for(device).synchronize(); }
 void empty_cache(Device device) { backend_for(device).empty_cache(); }

@@ -47,6 +47,14 @@ Device common_device(const char* op, Operands operands) {
   return *device;
 }
 
+Shape broadcast_shape(const char* op, Operands operands) {
+  Shape shape;
+  for (const Operand& operand : operands) {
+    if (const Tensor* x = tensor_of(operand)) shape = broadcast_shapes(shape, x->shape(), op);
+  }
+  return shape;
+}
+
 void check_same_dtype(const char* op, const char* name, const Tensor& x, DType dtype) {
   if (x.dtype() != dtype) {
     fail<DTypeMismatch>(op, name, " is ", x.dtype(), "; it must be ", dtype,

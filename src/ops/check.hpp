@@ -33,6 +33,8 @@ void check_defined(const char* op, Operands operands);
 void check_floating(const char* op, const Tensor& x);
 /// The device of the tensors, of which there must be at least one.
 Device common_device(const char* op, Operands operands);
+/// The shape that the tensors broadcast to together.
+Shape broadcast_shape(const char* op, Operands operands);
 void check_same_dtype(const char* op, const char* name, const Tensor& x, DType dtype);
 void check_same_shape(const char* op, const char* name, const Tensor& x, const Shape& shape);
 /// `x` has the shape, dtype and device of `like`.

@@ -64,10 +64,7 @@ Mask half_of(Mask set) {
 std::vector<Tensor> apply_map(const char* op, const Formula& formula, Operands operands) {
   check_defined(op, operands);
   const Device device = common_device(op, operands);
-  Shape shape;
-  for (const Operand& operand : operands) {
-    if (const Tensor* x = tensor_of(operand)) shape = broadcast_shapes(shape, x->shape(), op);
-  }
+  const Shape shape = broadcast_shape(op, operands);
   return apply_program(op, program_for(formula, operands), shape, device, operands);
 }
 

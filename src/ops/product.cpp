@@ -39,6 +39,19 @@ struct MatrixProduct {
   /// The first stands for the accumulator.
   std::vector<Operand> operands;
   Program program;
+
+  /// Runs `program`, or a form of it with more outputs.
+  std::vector<Tensor> run(const char* op, Program forward) const {
+    std::vector<Tensor> outputs = allocate_outputs(forward, shape, a.device());
+    launch_gemm(op, forward, a, b, shape, operands, outputs);
+    return outputs;
+  }
+
+  std::vector<Tensor> without_vector_axes(std::vector<Tensor> outputs) const {
+    if (shape == out_shape) return outputs;
+    for (Tensor& output : outputs) output = reshape(output, out_shape);
+    return outputs;
+  }
 };
 
 MatrixProduct as_matrix_product(const char* op, const Tensor& a, const Tensor& b,
@@ -185,18 +198,19 @@ std::vector<Tensor> apply_gemm(const char* op, const Tensor& a, const Tensor& b,
   const Mask tracked =
       tracked_operands(op, product.operands) | (autograd::any_tracked({a, b}) ? bit(0) : 0);
   const Keeping* keeping = tracked != 0 ? &plan_keeping(product.program, tracked) : nullptr;
-  const Program program = keeping != nullptr ? keeping->forward : product.program;
-
-  std::vector<Tensor> outputs = allocate_outputs(program, product.shape, a.device());
-  launch_gemm(op, program, product.a, product.b, product.shape, product.operands, outputs);
+  std::vector<Tensor> outputs =
+      product.run(op, keeping != nullptr ? keeping->forward : product.program);
   if (keeping != nullptr && keeping->differentiable != 0)
     record_gemm(op, product, *keeping, outputs);
-
   outputs.resize(product.program.outputs().size());
-  if (product.shape != product.out_shape) {
-    for (Tensor& output : outputs) output = reshape(output, product.out_shape);
-  }
-  return outputs;
+  return product.without_vector_axes(std::move(outputs));
+}
+
+std::vector<Tensor> gemm_keeping(const char* op, const Tensor& a, const Tensor& b,
+                                 const Formula& formula, Operands operands,
+                                 const Keeping& keeping) {
+  const MatrixProduct product = as_matrix_product(op, a, b, formula, operands);
+  return product.without_vector_axes(product.run(op, keeping.forward));
 }
 
 void write_gemm(const char* op, const Tensor& a, const Tensor& b, const Formula& formula,

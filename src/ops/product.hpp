@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "expr/derive.hpp"
 #include "ops/launch.hpp"
 
 namespace tenfuse {
@@ -18,6 +19,11 @@ Shape check_product(const char* op, const Tensor& a, const Tensor& b);
 /// `operands`, which broadcast to that. A result may be summed over rows if both are matrices.
 std::vector<Tensor> apply_gemm(const char* op, const Tensor& a, const Tensor& b,
                                const Formula& formula, Operands operands);
+
+/// As `apply_gemm`, but it records nothing, and returns all the outputs of `keeping`, which was
+/// planned for this formula.
+std::vector<Tensor> gemm_keeping(const char* op, const Tensor& a, const Tensor& b,
+                                 const Formula& formula, Operands operands, const Keeping& keeping);
 
 /// Writes the formula's one result into `out`, which has its shape and dtype and may overlap
 /// anything. Nothing is recorded.

@@ -4,6 +4,10 @@
 // A forward step returns what its backward step needs. A gradient that is not wanted is undefined,
 // and is not computed. A residual's gradient is `grad` itself. A bias has the dtype of `x`.
 
+#include <span>
+#include <vector>
+
+#include "tenfuse/ops/fused.hpp"
 #include "tenfuse/scalar_op.hpp"
 #include "tenfuse/tensor.hpp"
 
@@ -99,5 +103,29 @@ TENFUSE_API GatedMlpGradients gated_mlp_backward(const Tensor& grad, const Tenso
                                                  const Tensor& w_down, const Tensor& gate,
                                                  const Tensor& up, Activation activation,
                                                  GatedMlpWanted wanted);
+
+/// One call of an Epilogue: `fused_matmul`, or `fused_map` if `a` and `b` are undefined.
+struct FusedCall {
+  const Epilogue& epilogue;
+  Tensor a;
+  Tensor b;
+  std::span<const Operand> operands;
+  /// For `a`, `b` and then each operand: whether its gradient is wanted.
+  std::vector<bool> wanted;
+};
+
+struct FusedForward {
+  std::vector<Tensor> results;
+  /// What backward reads beside the call's tensors and the results: nothing, or one new tensor of
+  /// the results' shape.
+  std::vector<Tensor> kept;
+};
+
+/// Neither step is itself differentiable.
+TENFUSE_API FusedForward fused_forward(const FusedCall& call);
+/// `grads` has an entry for each result, undefined where there is none. The gradients are in the
+/// order of `wanted`, and undefined too where no given result depends on the tensor.
+TENFUSE_API std::vector<Tensor> fused_backward(const FusedCall& call, const FusedForward& forward,
+                                               std::vector<Tensor> grads);
 
 }  // namespace tenfuse::steps

@@ -1,0 +1,107 @@
+// An IDX file is two zero bytes, a type code, a rank, that many big-endian 32-bit sizes, and the
+// elements in row-major order.
+
+#include <zlib.h>
+
+#include <algorithm>
+#include <array>
+#include <memory>
+
+#include "core/fail.hpp"
+#include "platform/files.hpp"
+#include "tenfuse/io.hpp"
+#include "tenfuse/ops/creation.hpp"
+
+namespace tenfuse {
+namespace {
+
+constexpr const char* kOp = "load_idx";
+constexpr uint8_t kUnsignedByte = 0x08;
+// No deflate stream expands further, so a header that claims more is refused before any allocation.
+constexpr int64_t kMostExpansion = 1032;
+
+/// Reads a file through gzip if its content is compressed, whatever its name.
+class Reader {
+ public:
+  explicit Reader(const std::string& path)
+      : path_(path),
+        stored_bytes_(platform::InputFile(kOp, path).size()),
+        file_(gzopen(path.c_str(), "rb"), gzclose) {
+    if (file_ == nullptr) fail<InvalidArgument>(kOp, "cannot open ", path);
+  }
+
+  int64_t most_bytes() const {
+    return stored_bytes_ * (gzdirect(file_.get()) != 0 ? 1 : kMostExpansion);
+  }
+
+  void read(void* data, int64_t bytes, const char* what) {
+    const int64_t count = read_some(data, bytes);
+    if (count < bytes)
+      reject("it is truncated: its ", what, " ends after ", count, " of ", bytes, " bytes");
+  }
+
+  /// Reading on to the end also makes zlib verify its checksum.
+  void expect_end() {
+    char extra = 0;
+    if (read_some(&extra, 1) > 0) reject("it has more data than its header says");
+    if (status() == Z_BUF_ERROR) reject("it is truncated: its gzip checksum is missing");
+  }
+
+  template <class... Parts>
+  [[noreturn]] void reject(const Parts&... parts) const {
+    fail<FormatError>(kOp, path_, ": ", parts...);
+  }
+
+ private:
+  int64_t read_some(void* data, int64_t bytes) {
+    const size_t count = gzfread(data, 1, bytes, file_.get());
+    if (status() == Z_ERRNO) fail<InvalidArgument>(kOp, "cannot read ", path_);
+    if (status() != Z_OK && status() != Z_BUF_ERROR) reject("its gzip data is damaged");
+    return static_cast<int64_t>(count);
+  }
+
+  int status() const {
+    int code = Z_OK;
+    gzerror(file_.get(), &code);
+    return code;
+  }
+
+  std::string path_;
+  int64_t stored_bytes_;
+  std::unique_ptr<gzFile_s, int (*)(gzFile)> file_;
+};
+
+Shape read_shape(Reader& reader) {
+  std::array<uint8_t, 4> bytes{};
+  reader.read(bytes.data(), 4, "header");
+  if (bytes[0] != 0 || bytes[1] != 0) reader.reject("it is not an IDX file");
+  if (bytes[2] != kUnsignedByte) {
+    reader.reject("its IDX type code is ", int{bytes[2]},
+                  "; only unsigned bytes (8) are supported");
+  }
+  const int rank = bytes[3];
+  if (rank > kMaxRank) reader.reject("it has ", rank, " axes; the limit is ", kMaxRank);
+  Shape shape;
+  for (int axis = 0; axis < rank; ++axis) {
+    reader.read(bytes.data(), 4, "header");
+    shape.push_back(int64_t{bytes[0]} << 24 | bytes[1] << 16 | bytes[2] << 8 | bytes[3]);
+  }
+  try {
+    if (shape.numel() <= reader.most_bytes()) return shape;
+  } catch (const InvalidArgument& error) {
+    reader.reject("it has a bad ", error.what());
+  }
+  reader.reject("it is truncated: its header claims ", shape, ", more than the file can hold");
+}
+
+}  // namespace
+
+Tensor load_idx(const std::string& path) {
+  Reader reader(path);
+  Tensor x = empty(read_shape(reader), {.dtype = DType::UInt8});
+  reader.read(x.data(), x.size(), "data");
+  reader.expect_end();
+  return x;
+}
+
+}  // namespace tenfuse
