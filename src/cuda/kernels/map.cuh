@@ -16,7 +16,8 @@ __forceinline__ Place locate(const MapSpace& space, const Operands& operands, in
   return place;
 }
 
-extern "C" __global__ __launch_bounds__(kThreads) void map(
+// Unless told that one block is enough, ptxas saves registers by moving loads behind arithmetic.
+extern "C" __global__ __launch_bounds__(kThreads, 1) void map(
     const __grid_constant__ MapSpace space, const __grid_constant__ Operands operands,
     const __grid_constant__ Program::Scalars scalars) {
   const int64 first = int64(blockIdx.x) * (kThreads * kUnroll) + threadIdx.x;

@@ -55,7 +55,7 @@ __forceinline__ void store_column_sums(const MapSpace& space, const Teams& teams
   }
 }
 
-extern "C" __global__ __launch_bounds__(kThreads) void map_sum(
+extern "C" __global__ __launch_bounds__(kThreads, 1) void map_sum(
     const __grid_constant__ MapSpace space, const __grid_constant__ Operands operands,
     const __grid_constant__ Program::Scalars scalars, const Teams teams) {
   const Member me(teams);

@@ -1,0 +1,141 @@
+// Every kernel family but the GEMMs compiles for every generation of cards, with no GPU.
+
+#include <gmock/gmock.h>
+
+#include <future>
+
+#include "cuda/indexing.hpp"
+#include "cuda/map.hpp"
+#include "cuda/programs.hpp"
+#include "cuda/reduce.hpp"
+#include "cuda/softmax.hpp"
+#include "cuda/support.hpp"
+
+namespace tenfuse::test {
+namespace {
+
+using cuda::MapKernel;
+using cuda::ReduceKernel;
+using cuda::Reducer;
+using cuda::SoftmaxKernel;
+using enum DType;
+
+void expect_clean(const std::string& source, const std::string& architecture = "sm_90a") {
+  const cuda::Cubin cubin = cuda::compile(source, architecture);
+  EXPECT_THAT(cubin.image, testing::StartsWith("\177ELF"));
+  EXPECT_GT(cubin.registers, 0) << cubin.log;
+  EXPECT_EQ(cubin.spill_bytes, 0) << source << cubin.log;
+  EXPECT_THAT(cubin.log, testing::Not(testing::HasSubstr("warning"))) << source;
+}
+
+using Compile = NeedsNvrtc;
+
+TEST_F(Compile, SpellsEveryOpOnFloats) {
+  Expr value = Expr::operand(0);
+  for (const UnaryOp op : all<UnaryOp>()) value = unary(op, value);
+  for (const BinaryOp op : all<BinaryOp>()) value = value + binary(op, value, Expr::operand(1));
+  for (const DType dtype : {Float64, Float32, BFloat16}) {
+    expect_clean(MapKernel{program_of({{value}}, {dtype, dtype})}.source());
+  }
+}
+
+TEST_F(Compile, SpellsEveryOpOnIntegers) {
+  Expr value = Expr::operand(0);
+  for (const UnaryOp op : {UnaryOp::Negative, UnaryOp::Abs, UnaryOp::Sign, UnaryOp::Relu}) {
+    value = unary(op, value);
+  }
+  for (const BinaryOp op : all<BinaryOp>()) {
+    if (op != BinaryOp::Divide) value = value + binary(op, value, Expr::operand(1));
+  }
+  for (const DType dtype : {Int64, Int32}) {
+    expect_clean(MapKernel{program_of({{value}}, {dtype, dtype})}.source());
+  }
+}
+
+TEST_F(Compile, ReadsAndWritesEveryDTypeOnEveryGeneration) {
+  const std::vector<DType> dtypes(kAllDTypes.begin(), kAllDTypes.end());
+  Results results;
+  for (int i = 0; i < std::ssize(dtypes); ++i) {
+    results.push_back({Expr::operand((i + 5) % static_cast<int>(dtypes.size())), dtypes[i]});
+  }
+  const Program program = program_of(results, dtypes);
+  for (const char* architecture : {"sm_80", "sm_89", "sm_90a"}) {
+    expect_clean(MapKernel{program, 2, 1, true}.source(), architecture);
+  }
+}
+
+TEST_F(Compile, MapTakesPositionsNumbersAndRandomNumbersInEveryLayout) {
+  using Kind = OperandType::Kind;
+  const auto [x, key, position] = operands<3>();
+  const Results results = {{where(random_uniform(key, position) < 0.5, x, 0)}};
+  const std::vector<OperandType> types = {
+      {Kind::Tensor, Float16}, {Kind::Number, Int64}, {Kind::Position, Int64}};
+  const Program program = compile(results, types);
+  expect_clean(MapKernel{program, 8, 2, true}.source());
+  expect_clean(MapKernel{program, 8, 1, true, 1}.source());
+  expect_clean(MapKernel{program, 8}.source());
+}
+
+TEST_F(Compile, MapSums) {
+  expect_clean(MapKernel{product_with_sums(BFloat16), 8, 2, true}.source());
+  expect_clean(MapKernel{product_with_sums(Float64), 4}.source(), "sm_80");
+}
+
+TEST_F(Compile, Reductions) {
+  const ReduceKernel kernels[] = {
+      {{Reducer::Sum, BFloat16, false, BFloat16}, 8, false},
+      {{Reducer::Sum, Bool, false, Int64}, 8, true},
+      {{Reducer::Max, Float8E4M3FN, false, Float8E4M3FN}},
+      {{Reducer::Min, Int64, false, Int64}, 2, true},
+      {{Reducer::Argmax, Float16, false, Int64}, 8, true},
+      {{Reducer::Argmax, Float64, true, Int64}},
+      {{Reducer::Exponentials, Float32, true, Float32}},
+  };
+  for (const ReduceKernel& kernel : kernels) expect_clean(kernel.source());
+  expect_clean(kernels[0].source(), "sm_80");
+}
+
+TEST_F(Compile, Softmax) {
+  for (const bool backward : {false, true}) {
+    expect_clean(SoftmaxKernel{BFloat16, backward, false, 8, 4}.source());
+    expect_clean(SoftmaxKernel{Float32, backward, true, 1, 16}.source());
+    expect_clean(SoftmaxKernel{Float64, backward, false, 2, 4}.source(), "sm_80");
+  }
+}
+
+TEST_F(Compile, Indexing) {
+  expect_clean(cuda::index_select_source(1), "sm_80");
+  expect_clean(cuda::index_select_source(16));
+  expect_clean(cuda::index_add_source(Float32));
+  expect_clean(cuda::index_add_source(Int64), "sm_80");
+}
+
+TEST_F(Compile, ReportsASpill) {
+  // A block of 1024 threads leaves each 64 registers.
+  const cuda::Cubin cubin = cuda::compile(R"(
+      extern "C" __global__ __launch_bounds__(1024) void hoard(volatile float* data) {
+        float kept[100];
+        _Pragma("unroll") for (int i = 0; i < 100; ++i) kept[i] = data[i];
+        _Pragma("unroll") for (int i = 0; i < 100; ++i) data[i] = kept[99 - i];
+      })",
+                                          "sm_80");
+  EXPECT_LE(cubin.registers, 64);
+  EXPECT_GE(cubin.stack_bytes, 4 * (100 - 64));
+  EXPECT_GE(cubin.spill_bytes, 2 * 4 * (100 - 64));
+}
+
+TEST_F(Compile, QuotesTheCompilersComplaint) {
+  EXPECT_FAILS(BackendUnavailable, cuda::compile("int x = undeclared;", "sm_80"), "NVRTC",
+               "undeclared");
+  EXPECT_FAILS(BackendUnavailable, cuda::compile("", "sm_1"), "sm_1");
+}
+
+TEST_F(Compile, GivesTheSameCubinOnSeveralThreadsAtOnce) {
+  const auto image = [] { return cuda::compile(cuda::index_select_source(4), "sm_80").image; };
+  auto other = std::async(std::launch::async, image);
+  const std::string own = image();
+  EXPECT_TRUE(own == other.get());
+}
+
+}  // namespace
+}  // namespace tenfuse::test
