@@ -88,8 +88,9 @@ std::function<void()> record(const Context& context, const std::function<void()>
   check_not_capturing("capture");
   Recording recording;
   {
-    const ScopedContext scoped(
-        {.stream = recording.stream(), .allocate = current_context().allocate});
+    ExecutionContext recorded = current_context();
+    recorded.stream = recording.stream();
+    const ScopedContext scoped(std::move(recorded));
     work();
   }
   const std::shared_ptr<GraphExecutableTag> executable(recording.finish(),
