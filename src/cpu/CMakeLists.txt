@@ -1,0 +1,6 @@
+tenfuse_add_layer(cpu USES backend PRIVATE tenfuse_highway Threads::Threads)
+
+# The compiler must not fuse a multiply and an add by itself: it might do so in a loop's body and
+# not in its tail, and an element's value would depend on where it lies.
+target_compile_options(tenfuse_cpu PRIVATE -ffp-contract=off -fno-math-errno -fno-trapping-math
+                                           -ftree-vectorize)

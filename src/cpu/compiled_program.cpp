@@ -1,0 +1,181 @@
+#include "cpu/compiled_program.hpp"
+
+#include <algorithm>
+#include <map>
+
+#include "core/fork_safe_mutex.hpp"
+#include "cpu/hardware.hpp"
+
+namespace tenfuse::cpu {
+namespace {
+
+/// Turns instructions into steps, some of which may turn out to be unused.
+class Lowering {
+ public:
+  explicit Lowering(const Program& program) : instructions_(program.instructions()) {
+    for (const Instruction& instruction : instructions_) {
+      const int stored = lower(instruction);
+      stored_.push_back(stored);
+      widened_.push_back(convert(stored, instruction.type));
+    }
+  }
+
+  int result_of(const ProgramOutput& output) {
+    if (output.sum != Sum::None) return widened_[output.instruction];
+    // A copy keeps its bits, and a cast is not rounded a second time.
+    if (steps_[stored_[output.instruction]].dtype == output.dtype)
+      return stored_[output.instruction];
+    return convert(widened_[output.instruction], output.dtype);
+  }
+
+  const std::vector<Step>& steps() const { return steps_; }
+
+ private:
+  int add(const Step& step) {
+    steps_.push_back(step);
+    return static_cast<int>(steps_.size()) - 1;
+  }
+
+  int convert(int source, DType dtype) {
+    if (steps_[source].dtype == dtype) return source;
+    const bool is_narrow_float = is_floating(dtype) && dtype != compute_type(dtype);
+    if (is_narrow_float && steps_[source].dtype != DType::Float32) {
+      source = convert(source, DType::Float32);
+    }
+    return add({.dtype = dtype,
+                .kernel = conversion_kernel(steps_[source].dtype, dtype),
+                .arguments = {source, -1, -1}});
+  }
+
+  int apply(const Instruction& instruction, ElementwiseKernel kernel) {
+    Step step = {.dtype = instruction.type, .kernel = kernel};
+    std::ranges::transform(instruction.arguments, step.arguments.begin(),
+                           [&](int argument) { return argument < 0 ? -1 : widened_[argument]; });
+    return add(step);
+  }
+
+  int lower(const Instruction& instruction) {
+    const auto leaf = [&](Step::Kind kind, DType dtype) {
+      return add({kind, dtype, instruction.slot, instruction.constant});
+    };
+    const int first = instruction.arguments[0];
+    switch (instruction.kind) {
+      case Instruction::Kind::Input:
+        return leaf(Step::Kind::Input, instruction.dtype);
+      case Instruction::Kind::Position:
+        return leaf(Step::Kind::Position, instruction.type);
+      case Instruction::Kind::Accumulator:
+        return leaf(Step::Kind::Accumulator, instruction.type);
+      case Instruction::Kind::Scalar:
+        return leaf(Step::Kind::Scalar, instruction.type);
+      case Instruction::Kind::Constant:
+        return leaf(Step::Kind::Constant, instruction.type);
+      case Instruction::Kind::Unary:
+        return apply(instruction, unary_kernel(instruction.unary, instruction.type));
+      case Instruction::Kind::Binary:
+        return apply(instruction, binary_kernel(instruction.binary, instructions_[first].type));
+      case Instruction::Kind::Select:
+        return apply(instruction, select_kernel(instruction.type));
+      case Instruction::Kind::Random:
+        return apply(instruction, random_kernel(instruction.type));
+      case Instruction::Kind::Cast:
+        break;
+    }
+    return convert(widened_[first], instruction.dtype);
+  }
+
+  std::span<const Instruction> instructions_;
+  std::vector<Step> steps_;
+  /// For each instruction, its step before and after it is widened to its type.
+  std::vector<int> stored_;
+  std::vector<int> widened_;
+};
+
+/// For each step, the last one that reads it: past the end for a result, and -1 if it is unused.
+std::vector<int> last_uses(const std::vector<Step>& steps, const std::vector<int>& results) {
+  const int count = static_cast<int>(steps.size());
+  std::vector<int> last(count, -1);
+  for (const int result : results) last[result] = count;
+  for (int index = count - 1; index >= 0; --index) {
+    for (const int argument : steps[index].arguments) {
+      if (last[index] >= 0 && argument >= 0) last[argument] = std::max(last[argument], index);
+    }
+  }
+  return last;
+}
+
+/// Keeps the steps that are used, and gives each the first buffer that is free.
+void schedule(const std::vector<Step>& steps, CompiledProgram& program) {
+  const std::vector<int> last_use = last_uses(steps, program.results);
+  std::vector<int> renumbered(steps.size());
+  std::vector<int> busy_until;
+  for (int index = 0; index < std::ssize(steps); ++index) {
+    if (last_use[index] < 0) continue;
+    Step step = steps[index];
+    for (int& argument : step.arguments) argument = argument < 0 ? -1 : renumbered[argument];
+    const auto free = std::ranges::find_if(busy_until, [&](int until) { return until < index; });
+    step.buffer = static_cast<int>(free - busy_until.begin());
+    if (free == busy_until.end()) busy_until.emplace_back();
+    busy_until[step.buffer] = last_use[index];
+    step.needs_copy = program.results.size() > 1 && last_use[index] == std::ssize(steps) &&
+                      step.kind == Step::Kind::Input;
+    renumbered[index] = static_cast<int>(program.steps.size());
+    program.steps.push_back(step);
+  }
+  for (int& result : program.results) result = renumbered[result];
+  program.buffers = static_cast<int>(busy_until.size()) + 1;
+}
+
+void size_buffers(CompiledProgram& program) {
+  int64_t widest = 1;
+  for (const Step& step : program.steps) widest = std::max(widest, itemsize(step.dtype));
+  const int64_t fitting = hardware().caches.level1 / 2 / (program.buffers * widest);
+  program.capacity = std::clamp<int64_t>(fitting / 256 * 256, 256, 2048);
+  program.buffer_bytes = program.capacity * widest;
+}
+
+double cycles_of(const Instruction& instruction) {
+  const bool is_long =
+      instruction.kind == Instruction::Kind::Random ||
+      (instruction.kind == Instruction::Kind::Unary && instruction.unary >= UnaryOp::Exp) ||
+      (instruction.kind == Instruction::Kind::Binary && instruction.binary == BinaryOp::Pow);
+  return (is_long ? 0.3 : 0.04) * static_cast<double>(itemsize(instruction.type));
+}
+
+CompiledProgram compile(const Program& source) {
+  CompiledProgram program;
+  Lowering lowering(source);
+  for (const ProgramOutput& output : source.outputs()) {
+    program.results.push_back(lowering.result_of(output));
+    program.has_sums = program.has_sums || output.sum != Sum::None;
+  }
+  schedule(lowering.steps(), program);
+  size_buffers(program);
+  for (int index = 0; index < std::ssize(program.results); ++index) {
+    const bool is_last = program.results[index] == std::ssize(program.steps) - 1;
+    if (is_last && source.outputs()[index].sum == Sum::None) program.direct_output = index;
+  }
+  for (const Instruction& instruction : source.instructions())
+    program.cycles += cycles_of(instruction);
+  return program;
+}
+
+const CompiledProgram& compile_once(const Program& program) {
+  static auto& mutex = *new ForkSafeMutex;
+  static auto& programs = *new std::map<uint32_t, CompiledProgram>;
+  CompiledProgram fresh = compile(program);
+  const std::lock_guard lock(mutex);
+  return programs.try_emplace(program.id(), std::move(fresh)).first->second;
+}
+
+}  // namespace
+
+const CompiledProgram& compiled(const Program& program) {
+  thread_local std::vector<const CompiledProgram*> known;
+  const uint32_t id = program.id();
+  if (id >= known.size()) known.resize(id + 1);
+  if (known[id] == nullptr) known[id] = &compile_once(program);
+  return *known[id];
+}
+
+}  // namespace tenfuse::cpu

@@ -1,0 +1,73 @@
+#pragma once
+
+#include "cpu/gemm/select.hpp"
+#include "cpu/interpreter.hpp"
+
+namespace tenfuse::cpu {
+
+/// One plane of a product, in the orientation of its Method.
+struct Operands {
+  Matrix a{};
+  Matrix b{};
+  /// All of B as `pack_whole_b` leaves it, or null.
+  const std::byte* packed_b = nullptr;
+  /// Where finished sums go: through `epilogue` if it is not null, else into the dense rows of
+  /// `result`.
+  Interpreter* epilogue = nullptr;
+  Matrix result{};
+};
+
+int64_t whole_b_bytes(const Method& method);
+void pack_whole_b(const Method& method, const Matrix& b, std::byte* target);
+
+/// Computes one cell of the output, over one part of k, on one thread.
+///
+/// For each block of k, B is packed a block of columns at a time, and the rows of A pass over it a
+/// strip at a time. Sums wait in scratch memory between blocks of k, because an output may also be
+/// an input of the epilogue. After the last block, each strip goes to the epilogue at once.
+class CellProduct {
+ public:
+  static int64_t scratch_bytes(const Method& method, const Blocking& blocking);
+
+  CellProduct(const Method& method, const Blocking& blocking, const Operands& operands,
+              std::byte* scratch);
+  CellProduct(const CellProduct&) = delete;
+  CellProduct& operator=(const CellProduct&) = delete;
+  ~CellProduct();
+
+  void run(const Region& cell, int64_t part);
+
+ private:
+  /// Panels of B, from the first column of a block.
+  struct Panels {
+    const std::byte* data;
+    int64_t panel_step;
+    int64_t row_step;
+  };
+
+  void multiply_block(const Region& block, const Region& cell);
+  Panels panels_of_b(const Region& block);
+  Matrix rows_of_a(const Region& strip, const Region& cell);
+  void multiply_strip(const Region& strip, const Matrix& a, const Panels& b);
+  void finish_tile(TileKernel multiply, const Region& tile, const Region& strip);
+
+  const Method& method_;
+  const Blocking& blocking_;
+  const MicroKernel& kernel_;
+  const Operands& operands_;
+  std::byte* packed_b_;
+  Matrix packed_a_;
+  Matrix strip_;
+  std::byte* partial_sums_;
+
+  /// The current block of k.
+  int64_t first_k_ = 0;
+  int64_t depth_ = 0;
+  bool is_first_ = false;
+  bool is_last_ = false;
+  /// Tiles come in the same order for every block of k, so their sums lie one after another.
+  std::byte* next_partial_ = nullptr;
+  Tile tile_{};
+};
+
+}  // namespace tenfuse::cpu

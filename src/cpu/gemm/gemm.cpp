@@ -1,0 +1,212 @@
+#include "cpu/gemm/gemm.hpp"
+
+#include <algorithm>
+#include <chrono>
+#include <optional>
+
+#include "core/fail.hpp"
+#include "cpu/gemm/cell_product.hpp"
+#include "cpu/gemm/lanes.hpp"
+#include "cpu/grid.hpp"
+#include "cpu/hardware.hpp"
+#include "cpu/thread_pool.hpp"
+#include "tenfuse/runtime.hpp"
+
+namespace tenfuse::cpu {
+namespace {
+
+Machine machine_for(DType dtype) {
+  return {&vector_micro_kernel(dtype), &dot_micro_kernel(dtype), amx_micro_kernel(dtype),
+          hardware().caches};
+}
+
+Method method_for(const GemmDesc& desc) {
+  const CompiledProgram& program = compiled(desc.program);
+  const Shape batch = desc.batch_shape();
+  const Problem problem = {.dtype = desc.a.dtype,
+                           .batch = batch.numel(),
+                           .last_batch = batch.empty() ? 1 : batch[-1],
+                           .m = desc.m(),
+                           .n = desc.n(),
+                           .k = desc.k(),
+                           .a_along_k = desc.a.strides[-1] == 1 || desc.k() <= 1,
+                           .b_along_k = desc.b.strides[-2] == 1 || desc.k() <= 1,
+                           .has_sums = program.has_sums,
+                           .epilogue_cycles = program.cycles};
+  return choose_method(problem, machine_for(problem.dtype));
+}
+
+Planes planes_of(const GemmDesc& desc) {
+  return {.row_axis = desc.a.shape.size() - 2, .column_axis = desc.a.shape.size() - 1};
+}
+
+/// One product, cut into cells and parts of k for the threads.
+class Launch {
+ public:
+  /// `packed_b` is one plane, or null.
+  Launch(const GemmDesc& desc, const Method& method, const std::byte* packed_b)
+      : desc_(desc),
+        method_(method),
+        problem_(method.problem),
+        packed_b_(packed_b),
+        bound_(desc, planes_of(desc)),
+        type_(compute_type(problem_.dtype)) {}
+
+  void run() {
+    const int threads = workers_for(cycles_of(method_), INT32_MAX);
+    const Blocking blocking = choose_blocking(method_, threads);
+    const Extent whole = {problem_.m, problem_.n};
+    std::optional<Sums> sums;
+    if (problem_.has_sums) {
+      const Extent cell = {method_.parts > 1 ? whole.rows : blocking.cell.rows, whole.columns};
+      bound_.sums = &sums.emplace(desc_.program, desc_.outputs, whole, cell);
+    }
+    if (method_.parts > 1) {
+      parts_ =
+          Scratch(problem_.batch * method_.parts, whole.rows * padded_columns() * itemsize(type_));
+    }
+
+    const Grid grid(problem_.batch * method_.parts, whole, blocking.cell);
+    const int workers = static_cast<int>(std::min<int64_t>(threads, grid.size()));
+    const Scratch scratch(workers, CellProduct::scratch_bytes(method_, blocking));
+    parallel_for(grid.size(), workers, [&](int64_t index, int worker) {
+      multiply_cell(blocking, grid[index], scratch[worker]);
+    });
+    if (method_.parts > 1) add_parts();
+    if (sums) sums->finish();
+  }
+
+ private:
+  Matrix oriented(const View& view, int64_t plane) const {
+    const Matrix matrix = bound_.planes.matrix(view, plane);
+    return method_.swapped ? matrix.transposed() : matrix;
+  }
+
+  int64_t padded_columns() const { return round_up(problem_.n, kChunk); }
+
+  Matrix part_sums(int64_t plane, int64_t part) const {
+    return Matrix::dense(parts_[plane * method_.parts + part], type_, padded_columns());
+  }
+
+  void multiply_cell(const Blocking& blocking, const Grid::Task& task, std::byte* scratch) const {
+    const int64_t plane = task.plane / method_.parts, part = task.plane % method_.parts;
+    Operands operands = {.packed_b = packed_b_};
+    if (problem_.k > 0) {
+      operands.a = oriented(method_.swapped ? desc_.b : desc_.a, plane);
+      operands.b = oriented(method_.swapped ? desc_.a : desc_.b, plane);
+    }
+    operands.result =
+        method_.parts > 1 ? part_sums(plane, part) : oriented(desc_.outputs[0], plane);
+    std::optional<Interpreter> epilogue;
+    if (method_.parts == 1 &&
+        !(bound_.program.stores_bare_accumulator() && operands.result.has_dense_rows())) {
+      operands.epilogue = &epilogue.emplace(bound_, plane);
+    }
+    CellProduct(method_, blocking, operands, scratch).run(task.region, part);
+  }
+
+  /// Adds the parts in order, and runs the epilogue. A task with sums takes whole columns.
+  void add_parts() const {
+    const Extent whole = {problem_.m, problem_.n};
+    const Extent cell = problem_.has_sums ? Extent{whole.rows, kChunk}
+                                          : Extent{round_up(ceil_div(2048, whole.columns), kChunk),
+                                                   padded_columns()};
+    const Grid grid(problem_.batch, whole, cell);
+    const ElementwiseKernel add = binary_kernel(BinaryOp::Add, type_);
+    const auto cycles =
+        static_cast<double>(problem_.batch * method_.parts * whole.rows * whole.columns);
+    parallel_for(grid.size(), workers_for(cycles, grid.size()), [&](int64_t index, int /*worker*/) {
+      const auto [plane, region] = grid[index];
+      const Matrix total = part_sums(plane, 0).at(region);
+      for (int64_t part = 1; part < method_.parts; ++part) {
+        const Matrix term = part_sums(plane, part).at(region);
+        add(total, {&total, &term}, {region.extent.rows, round_up(region.extent.columns, kChunk)});
+      }
+      Interpreter epilogue(bound_, plane);
+      if (method_.swapped) return epilogue.run(region.transposed(), total.transposed());
+      epilogue.run(region, total);
+    });
+  }
+
+  const GemmDesc& desc_;
+  const Method& method_;
+  const Problem& problem_;
+  const std::byte* packed_b_;
+  BoundProgram bound_;
+  DType type_;
+  Scratch parts_;
+};
+
+void launch(const GemmDesc& desc, const Method& method, const std::byte* packed_b) {
+  if (method.route == Route::Lanes) return multiply_in_lanes(desc, method);
+  Launch(desc, method, packed_b).run();
+}
+
+/// Whether all planes share one B, and the method would pack it. A swapped product reads B once,
+/// where it lies, and gains nothing.
+bool packs_one_b(const GemmDesc& desc, const Method& method) {
+  for (int64_t axis = 0; axis < desc.b.shape.size() - 2; ++axis) {
+    if (desc.b.shape[axis] > 1 && desc.b.strides[axis] != 0) return false;
+  }
+  return method.route != Route::Lanes && !method.swapped && desc.k() > 0;
+}
+
+class Prepared final : public PreparedGemm {
+ public:
+  Prepared(const GemmDesc& desc, bool constant_b) : method_(method_for(desc)) {
+    if (!constant_b || !packs_one_b(desc, method_)) return;
+    packed_b_ = Scratch(1, whole_b_bytes(method_));
+    pack_whole_b(method_, planes_of(desc).matrix(desc.b, 0), packed_b_[0]);
+  }
+
+  KernelChoice choice() const override {
+    const MicroKernel& kernel = *method_.kernel;
+    const GemmTile tile =
+        method_.route == Route::Lanes ? GemmTile{1, method_.problem.n, method_.problem.k}
+        : method_.swapped             ? GemmTile{kernel.columns(), kernel.rows, method_.depth}
+                                      : GemmTile{kernel.rows, kernel.columns(), method_.depth};
+    return {
+        .target = std::string(name(hardware().isa)),
+        .tile = tile,
+        .reason = describe(method_) + (packed_b_[0] != nullptr ? "\nb was packed in advance" : "")};
+  }
+
+  void run(const GemmDesc& desc) const override { launch(desc, method_, packed_b_[0]); }
+
+ private:
+  Method method_;
+  Scratch packed_b_;
+};
+
+}  // namespace
+
+void gemm(const GemmDesc& desc) { launch(desc, method_for(desc), nullptr); }
+
+std::unique_ptr<PreparedGemm> prepare_gemm(const GemmDesc& desc, bool constant_b) {
+  return std::make_unique<Prepared>(desc, constant_b);
+}
+
+double measure_peak_flops(DType dtype) {
+  if (dtype == DType::Bool)
+    fail<DTypeMismatch>("measure_peak_flops", "there are no products of bool");
+  const Machine machine = machine_for(dtype);
+  const MicroKernel& kernel = machine.tiles != nullptr ? *machine.tiles : *machine.vector;
+  const int threads = get_num_threads();
+  constexpr int64_t kTasksPerThread = 32, kRounds = 1 << 16, kTrials = 8;
+  double best = 0;
+  for (int trial = 0; trial < kTrials; ++trial) {
+    const auto start = std::chrono::steady_clock::now();
+    parallel_for(threads * kTasksPerThread, threads, [&](int64_t /*task*/, int /*worker*/) {
+      if (kernel.enter != nullptr) kernel.enter();
+      kernel.spin(kRounds / kernel.granule);
+      if (kernel.leave != nullptr) kernel.leave();
+    });
+    const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
+    best = std::max(best, 1 / time.count());
+  }
+  const int64_t per_round = kernel.rows * kernel.columns() * kernel.group * kernel.granule;
+  return best * 2 *
+         static_cast<double>(threads * kTasksPerThread * (kRounds / kernel.granule) * per_round);
+}
+
+}  // namespace tenfuse::cpu

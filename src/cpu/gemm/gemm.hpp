@@ -1,0 +1,14 @@
+#pragma once
+
+#include <memory>
+
+#include "tenfuse/backend.hpp"
+
+namespace tenfuse::cpu {
+
+void gemm(const GemmDesc& desc);
+std::unique_ptr<PreparedGemm> prepare_gemm(const GemmDesc& desc, bool constant_b);
+/// Of the instruction that a large product of `dtype` uses, on all threads.
+double measure_peak_flops(DType dtype);
+
+}  // namespace tenfuse::cpu

@@ -1,0 +1,75 @@
+#include "cpu/gemm/packing.hpp"
+
+#include <cstring>
+
+#include "cpu/kernels/kernels.hpp"
+#include "cpu/scratch.hpp"
+
+namespace tenfuse::cpu {
+namespace {
+
+int64_t word_bytes(const MicroKernel& kernel) { return itemsize(kernel.b_dtype) * kernel.group; }
+
+/// Packs rows of B into part of a panel whose words hold `group` rows each.
+void pack_words(const Matrix& b, Extent extent, int64_t group, const Matrix& words) {
+  int64_t done = extent.rows / group;
+  if (b.has_dense_columns() && done > 0) {
+    copy_block({b.data, words.dtype, itemsize(words.dtype), b.column_step}, words,
+               {done, extent.columns});
+  } else if (b.has_dense_rows()) {
+    movement_kernels().interleave(b, words, {done, extent.columns});
+  } else {
+    done = 0;
+  }
+  for (int64_t row = done * group; row < extent.rows; ++row) {
+    Matrix lane = words.at(row / group, 0);
+    lane = {lane.data + row % group * itemsize(b.dtype), b.dtype, 0, lane.column_step};
+    copy_block(b.at(row, 0), lane, {1, extent.columns});
+  }
+}
+
+}  // namespace
+
+int64_t words_of(const MicroKernel& kernel, int64_t depth) {
+  return round_up(ceil_div(depth, kernel.group), kernel.granule);
+}
+
+int64_t packed_row_bytes(const MicroKernel& kernel, int64_t depth) {
+  // An odd number of lines, so that the rows fall into different sets of the cache.
+  const int64_t bytes = words_of(kernel, depth) * kernel.group * itemsize(kernel.a_dtype);
+  return (ceil_div(bytes, kCacheLine) | 1) * kCacheLine;
+}
+
+void pack_a(const MicroKernel& kernel, const Matrix& a, Extent extent, const Matrix& target) {
+  const Extent limit = a.has_dense_rows() ? extent : Extent{256, 64};
+  for_each_piece({.extent = extent}, limit, [&](const Region& piece) {
+    copy_block(a.at(piece), target.at(piece), piece.extent);
+  });
+  const int64_t padding = words_of(kernel, extent.columns) * kernel.group - extent.columns;
+  for (int64_t row = 0; padding > 0 && row < extent.rows; ++row) {
+    std::memset(target.at(row, extent.columns).data, 0, padding * target.column_step);
+  }
+}
+
+int64_t panel_bytes(const MicroKernel& kernel, int64_t depth) {
+  return words_of(kernel, depth) * kernel.columns() * word_bytes(kernel);
+}
+
+void pack_b(const MicroKernel& kernel, const Matrix& b, Extent extent, std::byte* target) {
+  const int64_t width = kernel.columns(), bytes = panel_bytes(kernel, extent.rows);
+  const int64_t whole_bytes = extent.rows / kernel.group * width * word_bytes(kernel);
+  for (int64_t column = 0; column < extent.columns; column += width) {
+    const int64_t filled = column + width <= extent.columns ? whole_bytes : 0;
+    if (filled < bytes) std::memset(target + column / width * bytes + filled, 0, bytes - filled);
+  }
+  // Either way round, the source is read along a few long runs at a time.
+  const int64_t depth = b.has_dense_rows() && width > 1 ? 8 * kernel.group : extent.rows;
+  const DType word = kernel.group == 1 ? kernel.b_dtype : DType::Int32;
+  for_each_piece({.extent = extent}, {depth, width}, [&](const Region& piece) {
+    const Matrix panel = Matrix::dense(target + piece.column / width * bytes, word, width);
+    if (kernel.group == 1) return copy_block(b.at(piece), panel.at(piece.row, 0), piece.extent);
+    pack_words(b.at(piece), piece.extent, kernel.group, panel.at(piece.row / kernel.group, 0));
+  });
+}
+
+}  // namespace tenfuse::cpu

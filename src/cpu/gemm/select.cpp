@@ -1,0 +1,243 @@
+#include "cpu/gemm/select.hpp"
+
+#include <algorithm>
+#include <limits>
+
+#include "core/arithmetic.hpp"
+#include "core/fail.hpp"
+
+namespace tenfuse::cpu {
+namespace {
+
+/// These two bound a thread's scratch memory: partial sums, and packed rows of A.
+constexpr int64_t kMostBlockRows = 1056;
+constexpr int64_t kMostCellColumns = 1024;
+constexpr int64_t kMostDotColumns = 3;
+constexpr int64_t kMostStreamedRows = 18;
+constexpr int64_t kMostParts = 16;
+/// Each row of cells keeps totals of its own, so with sums their number is bounded.
+constexpr int64_t kMostSummedCells = 64;
+
+// Cycles for each word that is brought from the outer caches.
+constexpr double kReadCycles = 0.1;
+constexpr double kCopyCycles = 0.35;
+constexpr double kTransposeCycles = 0.6;
+
+int64_t word_bytes(const MicroKernel& kernel) { return itemsize(kernel.b_dtype) * kernel.group; }
+
+/// The size of the fewest equal pieces of at most about `limit`, as a multiple of `unit`.
+int64_t even_pieces(int64_t total, int64_t limit, int64_t unit) {
+  total = std::max<int64_t>(total, 1);
+  return round_up(ceil_div(total, ceil_div(total, std::max(limit / unit, int64_t{1}) * unit)),
+                  unit);
+}
+
+/// Tile registers are loaded slowly from rows that are far apart, so A is worth copying for them
+/// as soon as it is used a few times.
+bool can_read_a_in_place(const Problem& problem, const MicroKernel& kernel) {
+  return problem.a_along_k && problem.dtype == kernel.a_dtype &&
+         (kernel.granule == 1 || problem.n <= 2 * kernel.columns());
+}
+
+/// The cycles for one cell of the output, over all of k.
+double cell_cycles(const Problem& problem, const MicroKernel& kernel, Extent cell) {
+  const auto rows = static_cast<double>(round_up(cell.rows, kernel.granule));
+  const auto columns = static_cast<double>(round_up(cell.columns, kernel.lanes));
+  const auto words =
+      static_cast<double>(round_up(ceil_div(problem.k, kernel.group), kernel.granule));
+  // A tile of one vector has too few sums in flight to fill the pipeline.
+  const double speed =
+      kernel.speed * (cell.columns <= kernel.lanes && kernel.vectors > 1 ? 0.65 : 1);
+  const double a_cycles = can_read_a_in_place(problem, kernel) ? kReadCycles
+                          : problem.a_along_k                  ? kCopyCycles
+                                                               : kTransposeCycles;
+  const double b_cycles = problem.b_along_k ? kTransposeCycles : kCopyCycles;
+  return words * (rows * columns * static_cast<double>(kernel.group) / speed + rows * a_cycles +
+                  columns * b_cycles) +
+         rows * columns * problem.epilogue_cycles + 300;
+}
+
+double product_cycles(const Problem& problem, const MicroKernel& kernel) {
+  return cell_cycles(problem, kernel, {problem.m, problem.n});
+}
+
+double lanes_cycles(const Problem& problem) {
+  const auto m = static_cast<double>(problem.m), n = static_cast<double>(problem.n);
+  const auto k = static_cast<double>(problem.k);
+  return 0.4 * m * n * k + 1.5 * (m * k + k * n + m * n);
+}
+
+Method oriented(Route route, const Problem& problem, bool swapped, const MicroKernel* kernel) {
+  return {.route = route,
+          .swapped = swapped,
+          .problem = swapped ? problem.swapped() : problem,
+          .kernel = kernel};
+}
+
+/// Puts on the left whichever operand is cheaper to leave unpacked.
+Method cheapest_packed(const Problem& problem, const Machine& machine) {
+  Method best;
+  double least = std::numeric_limits<double>::infinity();
+  for (const MicroKernel* kernel : {machine.vector, machine.tiles}) {
+    for (const bool swapped : {false, true}) {
+      if (kernel == nullptr || (swapped && problem.has_sums)) continue;
+      Method method = oriented(Route::Packed, problem, swapped, kernel);
+      // The result then has to be transposed, and is written in short runs.
+      if (swapped) method.problem.epilogue_cycles += 4 * kTransposeCycles;
+      const double cycles = product_cycles(method.problem, *kernel);
+      if (cycles < least) best = method;
+      least = std::min(least, cycles);
+    }
+  }
+  return best;
+}
+
+Method choose_route(const Problem& problem, const Machine& machine) {
+  if (problem.last_batch >= 16 && problem.k > 0 && lanes_cycles(problem) < 400) {
+    return oriented(Route::Lanes, problem, false, machine.vector);
+  }
+  const bool is_wide = problem.m < problem.n && !problem.has_sums;
+  const Problem tall = is_wide ? problem.swapped() : problem;
+  if (tall.n <= kMostDotColumns && tall.a_along_k && tall.k >= 32) {
+    return oriented(Route::Dots, problem, is_wide, machine.dot);
+  }
+  const bool is_tall = problem.m > problem.n && !problem.has_sums;
+  const Problem wide = is_tall ? problem.swapped() : problem;
+  if (wide.m <= kMostStreamedRows && !wide.b_along_k && wide.n >= 256 &&
+      wide.k * wide.n * itemsize(wide.dtype) > machine.caches.level2) {
+    return oriented(Route::Streamed, problem, is_tall, machine.vector);
+  }
+  return cheapest_packed(problem, machine);
+}
+
+/// The most words of k to sum in registers.
+int64_t depth_limit(const Method& method, const platform::CacheSizes& caches) {
+  const MicroKernel& kernel = *method.kernel;
+  const int64_t word = word_bytes(kernel);
+  if (method.route == Route::Dots) return caches.level1 / 2 / word;
+  // Each row of B is a stream for the hardware's prefetcher, which follows only so many.
+  if (method.route == Route::Streamed) return 16;
+  // A's panel stays in the first-level cache while B's go by. If B is narrow there is little to
+  // stay for, and longer runs along A's rows matter more.
+  const int64_t resident = caches.level1 / (kernel.granule == 1 ? 2.0 : 1.5) / (kernel.rows * word);
+  const int64_t narrow = caches.level2 / 2 / (round_up(method.problem.n, kernel.columns()) * word);
+  return method.a_in_place
+             ? std::clamp<int64_t>(narrow, resident, std::max<int64_t>(resident, 4096))
+             : resident;
+}
+
+/// A small output cannot occupy many threads, so a long k is shared out too.
+int64_t choose_parts(const Problem& problem) {
+  const bool is_small =
+      std::max(problem.m, problem.n) <= 1024 && problem.batch * problem.m * problem.n <= 65536;
+  return is_small ? std::clamp<int64_t>(problem.k / 1024, 1, kMostParts) : 1;
+}
+
+/// Cuts the output in `rows` pieces one way, and the other way in as few as keep threads level.
+Extent cell_for(const Method& method, int64_t rows, int threads) {
+  const Problem& problem = method.problem;
+  const MicroKernel& kernel = *method.kernel;
+  // A packed A serves several blocks of B. One that is read in place has nothing to share.
+  const int64_t widest =
+      method.a_in_place ? method.block_columns : std::max(kMostCellColumns, method.block_columns);
+  const int64_t height = round_up(ceil_div(problem.m, rows), kernel.rows);
+  const int64_t others = problem.batch * method.parts * ceil_div(problem.m, height);
+  const int64_t tasks = others * ceil_div(problem.n, widest);
+  const int64_t columns = round_up(tasks, tasks < 8 * threads ? threads : 1) / others;
+  return {height, round_up(ceil_div(problem.n, columns), kernel.columns())};
+}
+
+Extent fastest_cell(const Method& method, int threads) {
+  const Problem& problem = method.problem;
+  const int64_t fewest = ceil_div(problem.m, kMostBlockRows);
+  Extent best;
+  double least = std::numeric_limits<double>::infinity();
+  for (int64_t rows = fewest; rows < fewest + std::min(threads, 64); ++rows) {
+    const Extent cell = cell_for(method, rows, threads);
+    const int64_t tasks = problem.batch * method.parts * ceil_div(problem.m, cell.rows) *
+                          ceil_div(problem.n, cell.columns);
+    const Extent used = {std::min(cell.rows, problem.m), std::min(cell.columns, problem.n)};
+    const double cycles =
+        static_cast<double>(ceil_div(tasks, threads)) * cell_cycles(problem, *method.kernel, used);
+    if (cycles < least) best = cell;
+    least = std::min(least, cycles);
+  }
+  return best;
+}
+
+/// About a thousand sums, which stay in the first-level cache. A swapped product's rows are the
+/// epilogue's columns, so it needs enough of them to fill vectors.
+Extent choose_strip(const Method& method, Extent cell) {
+  const MicroKernel& kernel = *method.kernel;
+  const int64_t width = std::min(cell.columns, method.block_columns);
+  const int64_t rows =
+      round_up(method.swapped ? 48 : std::max<int64_t>(512 / width, 1), kernel.rows);
+  return {rows, even_pieces(width, 2048 / rows, kernel.columns())};
+}
+
+}  // namespace
+
+Method choose_method(const Problem& problem, const Machine& machine) {
+  Method method = choose_route(problem, machine);
+  if (method.route == Route::Lanes) return method;
+  const MicroKernel& kernel = *method.kernel;
+  method.a_in_place = can_read_a_in_place(method.problem, kernel);
+
+  const int64_t part = ceil_div(problem.k, choose_parts(problem));
+  method.depth = even_pieces(part, depth_limit(method, machine.caches) * kernel.group,
+                             kWordsPerFetch * kernel.group);
+  method.part_depth = round_up(std::max<int64_t>(part, 1), method.depth);
+  method.parts = std::max<int64_t>(ceil_div(problem.k, method.part_depth), 1);
+
+  const int64_t fitting = machine.caches.level2 / 2 / (method.depth * itemsize(kernel.b_dtype));
+  const int64_t widest = method.route == Route::Streamed ? 2 * kMostCellColumns : kMostCellColumns;
+  method.block_columns = even_pieces(method.problem.n, std::min(fitting, widest), kernel.columns());
+  return method;
+}
+
+Blocking choose_blocking(const Method& method, int threads) {
+  const Problem& problem = method.problem;
+  Extent cell = fastest_cell(method, threads);
+  if (problem.has_sums) {
+    // Low enough for a narrow output to keep many threads busy.
+    const int64_t wanted = ceil_div(16, ceil_div(problem.n, 256));
+    const int64_t rows =
+        std::max(ceil_div(problem.m, kMostBlockRows), std::min(wanted, ceil_div(problem.m, 256)));
+    cell = cell_for(method, std::min(rows, kMostSummedCells), threads);
+  }
+  return {cell, even_pieces(cell.rows, kMostBlockRows, method.kernel->rows),
+          choose_strip(method, cell)};
+}
+
+double cycles_of(const Method& method) {
+  const double each = method.route == Route::Lanes ? lanes_cycles(method.problem)
+                                                   : product_cycles(method.problem, *method.kernel);
+  return each * static_cast<double>(method.problem.batch);
+}
+
+std::string describe(const Method& method) {
+  const char* left = method.swapped ? "b" : "a";
+  const char* right = method.swapped ? "a" : "b";
+  std::string text;
+  switch (method.route) {
+    case Route::Packed:
+      text = concat(right, " is packed in blocks of ", method.depth, " x ", method.block_columns,
+                    " for the second-level cache");
+      break;
+    case Route::Dots:
+      text = concat(right, " is a few vectors");
+      break;
+    case Route::Streamed:
+      text = concat(left, " is thin, so ", right, " is streamed once from memory");
+      break;
+    case Route::Lanes:
+      return "the products are tiny, so each lane of a vector computes one";
+  }
+  text += concat("; ", left, method.a_in_place ? " is read in place" : " is packed",
+                 "\nthe kernel uses ", method.kernel->instruction);
+  if (method.parts > 1)
+    text += concat("\nthe output is small, so k is cut into ", method.parts, " parts");
+  return text;
+}
+
+}  // namespace tenfuse::cpu

@@ -1,0 +1,89 @@
+#pragma once
+
+// How a product is computed: pure functions of the problem and the hardware.
+
+#include <string>
+
+#include "cpu/kernels/micro_kernel.hpp"
+#include "cpu/matrix.hpp"
+#include "platform/processor.hpp"
+
+namespace tenfuse::cpu {
+
+struct Problem {
+  DType dtype = DType::Float32;
+  int64_t batch = 1;
+  /// The size of the last batch axis.
+  int64_t last_batch = 1;
+  int64_t m = 0;
+  int64_t n = 0;
+  int64_t k = 0;
+  /// Whether the operand is dense along k.
+  bool a_along_k = true;
+  bool b_along_k = false;
+  bool has_sums = false;
+  /// The epilogue's, for each element.
+  double epilogue_cycles = 0;
+
+  /// The transposed product, `bᵀ @ aᵀ`.
+  Problem swapped() const {
+    return {dtype, batch, last_batch, n, m, k, b_along_k, a_along_k, has_sums, epilogue_cycles};
+  }
+};
+
+/// The kernels that a machine has for one dtype.
+struct Machine {
+  const MicroKernel* vector = nullptr;
+  const MicroKernel* dot = nullptr;
+  /// Null without AMX.
+  const MicroKernel* tiles = nullptr;
+  platform::CacheSizes caches{};
+};
+
+enum class Route : uint8_t {
+  /// A block of B is packed into the second-level cache, and A's rows pass over it.
+  Packed,
+  /// B has very few columns: dot products along the rows of A.
+  Dots,
+  /// A has few rows, and B is large and dense along n: a few of its rows at a time pass under A.
+  Streamed,
+  /// Many tiny products, one in each lane of a vector.
+  Lanes,
+};
+
+/// All that decides the order of additions. It does not depend on the thread count.
+struct Method {
+  Route route = Route::Packed;
+  /// Whether the transposed product is computed. What follows, and `Blocking`, then describe that.
+  bool swapped = false;
+  Problem problem{};
+  const MicroKernel* kernel = nullptr;
+  /// Elements of k that are summed in registers.
+  int64_t depth = 0;
+  /// Elements of k for a task: a multiple of `depth`. Several parts are added up afterwards.
+  int64_t part_depth = 0;
+  int64_t parts = 1;
+  /// Columns of B that are packed together.
+  int64_t block_columns = 0;
+  /// Whether the kernel reads A where it lies.
+  bool a_in_place = false;
+};
+
+/// How the output is shared among threads.
+struct Blocking {
+  /// A task's cell of the output.
+  Extent cell{};
+  /// Rows of a cell that are worked on together.
+  int64_t block_rows = 0;
+  /// Finished sums go to the epilogue in pieces of this size.
+  Extent strip{};
+};
+
+Method choose_method(const Problem& problem, const Machine& machine);
+/// With `has_sums`, the cell's rows do not depend on `threads`.
+Blocking choose_blocking(const Method& method, int threads);
+/// An estimate for one core.
+double cycles_of(const Method& method);
+std::string describe(const Method& method);
+
+}  // namespace tenfuse::cpu

@@ -1,0 +1,117 @@
+#include <algorithm>
+#include <cstring>
+
+#include "core/fail.hpp"
+#include "cpu/grid.hpp"
+#include "cpu/kernels/kernels.hpp"
+#include "cpu/operations.hpp"
+#include "cpu/planes.hpp"
+#include "cpu/thread_pool.hpp"
+
+namespace tenfuse::cpu {
+namespace {
+
+/// A plane for each outer index, and a row for each index along the middle axis.
+constexpr Planes kPlanes = {.row_axis = 1, .column_axis = 2};
+constexpr int64_t kTaskElements = 16384;
+
+/// One plane of indices into an axis of `extent`.
+struct Indices {
+  const char* op;
+  Matrix matrix;
+  int64_t extent;
+
+  int64_t at(int64_t row, int64_t column) const {
+    const Matrix element = matrix.at(row, column);
+    const int64_t index =
+        matrix.dtype == DType::Int64 ? *element.row<int64_t>(0) : *element.row<int32_t>(0);
+    if (index < 0 || index >= extent) {
+      fail<IndexOutOfRange>(op, "index ", index, " is outside an axis of size ", extent);
+    }
+    return index;
+  }
+  /// Whether whole rows move, and are long enough for a vector loop.
+  bool moves_rows(int64_t columns) const { return matrix.column_step == 0 && columns >= 8; }
+};
+
+template <class T>
+void select_elements(const Matrix& input, const Indices& indices, const Matrix& output,
+                     Extent extent) {
+  for (int64_t row = 0; row < extent.rows; ++row) {
+    for (int64_t column = 0; column < extent.columns; ++column) {
+      std::memcpy(output.at(row, column).data, input.at(indices.at(row, column), column).data,
+                  sizeof(T));
+    }
+  }
+}
+
+void select(const Matrix& input, const Indices& indices, const Matrix& output, Extent extent) {
+  if (indices.moves_rows(extent.columns)) {
+    for (int64_t row = 0; row < extent.rows; ++row) {
+      copy_block(input.at(indices.at(row, 0), 0), output.at(row, 0), {1, extent.columns});
+    }
+    return;
+  }
+  const int64_t size = itemsize(input.dtype);
+  if (size == 8) return select_elements<uint64_t>(input, indices, output, extent);
+  if (size == 4) return select_elements<uint32_t>(input, indices, output, extent);
+  if (size == 2) return select_elements<uint16_t>(input, indices, output, extent);
+  select_elements<uint8_t>(input, indices, output, extent);
+}
+
+/// `T` is unsigned for integers, which wrap.
+template <class T>
+void add_as(const Matrix& target, const Indices& indices, const Matrix& source, Extent extent) {
+  const bool by_rows =
+      indices.moves_rows(extent.columns) && target.has_dense_rows() && source.has_dense_rows();
+  const int64_t whole = by_rows ? extent.columns / kChunk * kChunk : 0;
+  const ElementwiseKernel add = binary_kernel(BinaryOp::Add, target.dtype);
+  for (int64_t row = 0; row < extent.rows; ++row) {
+    if (whole > 0) {
+      const Matrix sum = target.at(indices.at(row, 0), 0), term = source.at(row, 0);
+      add(sum, {&sum, &term}, {1, whole});
+    }
+    for (int64_t column = whole; column < extent.columns; ++column) {
+      *target.at(indices.at(row, column), column).row<T>(0) += *source.at(row, column).row<T>(0);
+    }
+  }
+}
+
+void add(const Matrix& target, const Indices& indices, const Matrix& source, Extent extent) {
+  if (target.dtype == DType::Float32) return add_as<float>(target, indices, source, extent);
+  if (target.dtype == DType::Float64) return add_as<double>(target, indices, source, extent);
+  if (target.dtype == DType::Int32) return add_as<uint32_t>(target, indices, source, extent);
+  add_as<uint64_t>(target, indices, source, extent);
+}
+
+/// Runs `move(indexed, indices, dense, extent)` over cells of the view that has the indices' shape.
+template <class Move>
+void for_each_cell(const char* op, const View& indexed, const View& indices, const View& dense,
+                   Extent cell, const Move& move) {
+  // An empty axis has no memory, and no index is inside it.
+  if (indexed.shape[1] == 0) Indices{op, kPlanes.matrix(indices, 0), 0}.at(0, 0);
+  const Grid grid(dense.shape[0], kPlanes.extent(dense.shape), cell);
+  const double cycles = static_cast<double>(dense.shape.numel()) * (dense.shape[2] < 8 ? 4 : 0.4);
+  parallel_for(grid.size(), workers_for(cycles, grid.size()), [&](int64_t index, int /*worker*/) {
+    const auto [plane, region] = grid[index];
+    move(kPlanes.matrix(indexed, plane).at(0, region.column),
+         Indices{op, kPlanes.matrix(indices, plane).at(region), indexed.shape[1]},
+         kPlanes.matrix(dense, plane).at(region), region.extent);
+  });
+}
+
+}  // namespace
+
+void index_select(const IndexSelectDesc& desc) {
+  const Extent cell = {ceil_div(kTaskElements, desc.output.shape[2]), kTaskElements};
+  for_each_cell(desc.op, desc.input, desc.indices, desc.output, cell, select);
+}
+
+void index_add(const IndexAddDesc& desc) {
+  // Two rows may have one index, so threads share out only the columns.
+  const int64_t columns = round_up(ceil_div(desc.source.shape[2], 16), 128);
+  for_each_cell(desc.op, desc.target, desc.indices, desc.source, {desc.source.shape[1], columns},
+                add);
+}
+
+}  // namespace tenfuse::cpu

@@ -1,0 +1,132 @@
+// Sums, extremes and their positions, as plain loops that the compiler vectorises. Floats are
+// folded in float64, so that no sum of float32 values needs a tree to stay accurate.
+
+#include "cpu/kernels/kernels.hpp"
+#include "cpu/kernels/targets.hpp"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/kernels/fold.cpp"
+#include "hwy/foreach_target.h"
+
+#include "cpu/kernels/pack-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace tenfuse::cpu::HWY_NAMESPACE {
+namespace {
+
+template <class T>
+using Total = std::conditional_t<std::is_floating_point_v<T>, double, int64_t>;
+
+template <class T>
+HWY_INLINE bool is_nan(T value) {
+  if constexpr (std::is_floating_point_v<T>) return __builtin_isnan(value);
+  return false;
+}
+
+template <ReduceOp kOp, class T>
+HWY_INLINE T combined(T total, T value) {
+  if constexpr (kOp != ReduceOp::Sum) {
+    const T extreme = (kOp == ReduceOp::Max ? value > total : value < total) ? value : total;
+    return is_nan(value) ? value : extreme;
+  } else if constexpr (std::is_integral_v<T>) {
+    return static_cast<T>(static_cast<uint64_t>(total) + static_cast<uint64_t>(value));
+  } else {
+    return total + value;
+  }
+}
+
+template <ReduceOp kOp, class Wide, class T>
+HWY_INLINE void fold_into(Wide* HWY_RESTRICT totals, const T* HWY_RESTRICT values, int64_t count) {
+  // Unrolled early, a loop of fixed length is no longer seen as one to vectorise.
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < count; ++i) totals[i] = combined<kOp, Wide>(totals[i], values[i]);
+}
+
+template <ReduceOp kOp, class T>
+void fold_down(const Matrix& values, Extent extent, void* totals) {
+  for (int64_t row = 0; row < extent.rows; ++row) {
+    fold_into<kOp>(static_cast<Total<T>*>(totals), values.row<T>(row), extent.columns);
+  }
+}
+
+template <ReduceOp kOp, class T>
+void fold_along(const Matrix& values, Extent extent, void* totals) {
+  using Wide = std::conditional_t<kOp == ReduceOp::Sum, Total<T>, T>;
+  constexpr int64_t kWidth = 32;
+  const int64_t whole = extent.columns / kWidth * kWidth;
+  for (int64_t row = 0; row < extent.rows; ++row) {
+    const T* line = values.row<T>(row);
+    Total<T> total = static_cast<Total<T>*>(totals)[row];
+    if (whole > 0) {
+      alignas(64) Wide lanes[kWidth];
+      for (int64_t i = 0; i < kWidth; ++i) lanes[i] = line[i];
+      for (int64_t i = kWidth; i < whole; i += kWidth) fold_into<kOp>(lanes, line + i, kWidth);
+      TENFUSE_UNROLL
+      for (int64_t half = kWidth / 2; half > 0; half /= 2)
+        fold_into<kOp>(lanes, lanes + half, half);
+      total = combined<kOp, Total<T>>(total, lanes[0]);
+    }
+    for (int64_t i = whole; i < extent.columns; ++i)
+      total = combined<kOp, Total<T>>(total, line[i]);
+    static_cast<Total<T>*>(totals)[row] = total;
+  }
+}
+
+template <class T>
+void argmax_down(const Matrix& values, Extent extent, int64_t first, void* best_values,
+                 int64_t* HWY_RESTRICT index) {
+  auto* HWY_RESTRICT best = static_cast<Total<T>*>(best_values);
+  for (int64_t i = 0; first == 0 && i < extent.columns; ++i) {
+    best[i] = values.row<T>(0)[i];
+    index[i] = 0;
+  }
+  for (int64_t row = 0; row < extent.rows; ++row) {
+    const T* HWY_RESTRICT line = values.row<T>(row);
+    for (int64_t i = 0; i < extent.columns; ++i) {
+      const Total<T> value = line[i];
+      const bool wins = !(value <= best[i]) & !is_nan(best[i]);
+      best[i] = wins ? value : best[i];
+      index[i] = wins ? first + row : index[i];
+    }
+  }
+}
+
+template <ReduceOp kOp>
+FoldKernels folds_for(DType type) {
+  if (type == DType::Float32) return {fold_down<kOp, float>, fold_along<kOp, float>};
+  if (type == DType::Float64) return {fold_down<kOp, double>, fold_along<kOp, double>};
+  if (type == DType::Int32) return {fold_down<kOp, int32_t>, fold_along<kOp, int32_t>};
+  return {fold_down<kOp, int64_t>, fold_along<kOp, int64_t>};
+}
+
+FoldKernels find_folds(ReduceOp op, DType type) {
+  switch (op) {
+    case ReduceOp::Max:
+      return folds_for<ReduceOp::Max>(type);
+    case ReduceOp::Min:
+      return folds_for<ReduceOp::Min>(type);
+    case ReduceOp::Sum:
+      break;
+  }
+  return folds_for<ReduceOp::Sum>(type);
+}
+
+ArgmaxKernel find_argmax(DType type) {
+  if (type == DType::Float32) return argmax_down<float>;
+  if (type == DType::Float64) return argmax_down<double>;
+  return type == DType::Int32 ? argmax_down<int32_t> : argmax_down<int64_t>;
+}
+
+}  // namespace
+}  // namespace tenfuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace tenfuse::cpu {
+
+FoldKernels fold_kernels(ReduceOp op, DType type) { return TENFUSE_DISPATCH(find_folds)(op, type); }
+
+ArgmaxKernel argmax_kernel(DType type) { return TENFUSE_DISPATCH(find_argmax)(type); }
+
+}  // namespace tenfuse::cpu
+#endif

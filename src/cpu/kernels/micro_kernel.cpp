@@ -1,0 +1,354 @@
+// The GEMM's micro-kernels. One loop serves every dtype; a `Step` says what a multiply-add is.
+
+#include <array>
+#include <utility>
+
+#include "cpu/kernels/micro_kernel.hpp"
+#include "cpu/kernels/targets.hpp"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/kernels/micro_kernel.cpp"
+#include "hwy/foreach_target.h"
+
+#include "cpu/kernels/pack-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace tenfuse::cpu::HWY_NAMESPACE {
+namespace {
+
+// 6 rows x 4 vectors: 24 accumulators, 4 of B and 1 broadcast of A fit the 32 registers of AVX-512
+// and NEON. 6 x 2 does the same for 16 registers.
+constexpr int kTileRows = 6;
+constexpr int kTileVectors = HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_SCALAR ? 2 : 4;
+
+template <class T>
+struct PlainStep {
+  using Word = T;
+  static constexpr int kRows = std::is_integral_v<T> ? 4 : kTileRows;
+  static constexpr int kVectors = std::is_integral_v<T> ? 2 : kTileVectors;
+  static HWY_INLINE Vector<T> multiply_add(Vector<T> a, Vector<T> b, Vector<T> sum) {
+    return hn::MulAdd(a, b, sum);
+  }
+};
+
+// The instructions below are beyond their target's baseline, so the compiler is not told of them.
+#if HWY_TARGET == HWY_AVX3
+struct Bfloat16Step {
+  using Word = float;
+  static constexpr int kRows = kTileRows, kVectors = kTileVectors;
+  static HWY_INLINE Vector<float> multiply_add(Vector<float> a, Vector<float> b,
+                                               Vector<float> sum) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+    return sum;
+  }
+};
+
+/// VNNI multiplies unsigned bytes by signed ones. Flipping B's top bit gives it the other
+/// signedness than A, and moves it by 128, which `correction` takes back out for a row of A.
+template <class Byte>
+struct NativeByteStep {
+  using Word = int32_t;
+  using V = Vector<int32_t>;
+  static constexpr int kRows = kTileRows, kVectors = kTileVectors;
+
+  static HWY_INLINE V prepare_b(V b) { return hn::Xor(b, hn::Set(Tag<Word>(), -0x7F7F7F80)); }
+  static HWY_INLINE V multiply_add(V a, V b, V sum) {
+    if constexpr (std::is_signed_v<Byte>) std::swap(a.raw, b.raw);
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+    return sum;
+  }
+  static HWY_INLINE V correction(const std::byte* a, int64_t depth) {
+    const Tag<Word> tag;
+    V sum = hn::Zero(tag);
+    for (int64_t i = 0; i < depth; i += kLanes<Word>) {
+      const V words = hn::LoadN(tag, reinterpret_cast<const Word*>(a) + i, depth - i);
+      sum = multiply_add(words, prepare_b(hn::Zero(tag)), sum);
+    }
+    return hn::Neg(hn::SumOfLanes(tag, sum));
+  }
+};
+#elif HWY_TARGET == HWY_NEON_WITHOUT_AES
+template <class Byte>
+struct NativeByteStep {
+  using Word = int32_t;
+  using V = Vector<int32_t>;
+  static constexpr int kRows = kTileRows, kVectors = kTileVectors;
+
+  static HWY_INLINE V multiply_add(V a, V b, V sum) {
+    if constexpr (std::is_signed_v<Byte>) {
+      asm(".arch_extension dotprod\n sdot %0.4s, %1.16b, %2.16b"
+          : "+w"(sum.raw)
+          : "w"(a.raw), "w"(b.raw));
+    } else {
+      asm(".arch_extension dotprod\n udot %0.4s, %1.16b, %2.16b"
+          : "+w"(sum.raw)
+          : "w"(a.raw), "w"(b.raw));
+    }
+    return sum;
+  }
+};
+#endif
+
+#if HWY_TARGET != HWY_SCALAR
+template <class Byte>
+struct ByteStep {
+  using Word = std::conditional_t<std::is_signed_v<Byte>, int32_t, uint32_t>;
+  using V = Vector<Word>;
+  static constexpr int kRows = 4, kVectors = 2;
+  static HWY_INLINE V multiply_add(V a, V b, V sum) {
+    const Tag<Byte> bytes;
+    return hn::SumOfMulQuadAccumulate(Tag<Word>(), hn::BitCast(bytes, a), hn::BitCast(bytes, b),
+                                      sum);
+  }
+};
+#endif
+
+/// A tile's sums. GCC keeps them in registers only if every loop over them is fully unrolled.
+template <class Step, int kRows, int kVectors>
+class Accumulators {
+ public:
+  using Word = typename Step::Word;
+  using V = Vector<Word>;
+  static constexpr bool kShiftsB = requires { &Step::prepare_b; };
+
+  HWY_INLINE explicit Accumulators(const Tile& tile) {
+    TENFUSE_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      V start = hn::Zero(Tag<Word>());
+      if constexpr (kShiftsB) start = Step::correction(tile.a + row * tile.a_step, tile.depth);
+      TENFUSE_UNROLL
+      for (int i = 0; i < kVectors; ++i) sums_[row][i] = start;
+    }
+  }
+
+  /// Adds the product of a column of A and a row of B.
+  HWY_INLINE void add_product(const std::byte* a, int64_t a_step, const std::byte* b) {
+    V right[kVectors];
+    TENFUSE_UNROLL
+    for (int i = 0; i < kVectors; ++i) {
+      right[i] = hn::LoadU(Tag<Word>(), reinterpret_cast<const Word*>(b) + i * kLanes<Word>);
+      if constexpr (kShiftsB) right[i] = Step::prepare_b(right[i]);
+    }
+    TENFUSE_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      Word word;
+      std::memcpy(&word, a + row * a_step, sizeof(word));
+      const V left = hn::Set(Tag<Word>(), word);
+      TENFUSE_UNROLL
+      for (int i = 0; i < kVectors; ++i)
+        sums_[row][i] = Step::multiply_add(left, right[i], sums_[row][i]);
+    }
+  }
+
+  HWY_INLINE void add(const std::byte* partial, int64_t step) {
+    TENFUSE_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const auto* words = reinterpret_cast<const Word*>(partial + row * step);
+      TENFUSE_UNROLL
+      for (int i = 0; i < kVectors; ++i) {
+        sums_[row][i] = hn::Add(sums_[row][i], hn::LoadU(Tag<Word>(), words + i * kLanes<Word>));
+      }
+    }
+  }
+
+  HWY_INLINE void store(std::byte* result, int64_t step) const {
+    TENFUSE_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      auto* words = reinterpret_cast<Word*>(result + row * step);
+      TENFUSE_UNROLL
+      for (int i = 0; i < kVectors; ++i)
+        hn::StoreU(sums_[row][i], Tag<Word>(), words + i * kLanes<Word>);
+    }
+  }
+
+ private:
+  V sums_[kRows][kVectors];
+};
+
+template <int kRows, int kBytes = 1>
+HWY_INLINE void prefetch_rows(const std::byte* first, int64_t step) {
+  TENFUSE_UNROLL
+  for (int row = 0; row < kRows; ++row) {
+    TENFUSE_UNROLL
+    for (int offset = 0; offset < kBytes; offset += 64)
+      __builtin_prefetch(first + row * step + offset, 0, 2);
+  }
+}
+
+template <class Step, int kRows, int kVectors>
+HWY_FLATTEN void multiply_tile(const Tile& tile) {
+  constexpr int64_t kWord = sizeof(typename Step::Word);
+  constexpr int kRowBytes = kVectors * sizeof(Vector<typename Step::Word>);
+  const int64_t a_step = tile.a_step, b_step = tile.b_step;
+  const std::byte *a = tile.a, *b = tile.b, *ahead = tile.ahead;
+  Accumulators<Step, kRows, kVectors> sums(tile);
+  prefetch_rows<kRows, kRowBytes>(tile.result, tile.result_step);
+  if (tile.partial != nullptr) prefetch_rows<kRows, kRowBytes>(tile.partial, tile.partial_step);
+
+  for (int64_t runs = tile.depth / kWordsPerFetch; runs > 0; --runs) {
+    prefetch_rows<kRows>(ahead, tile.ahead_step);
+    ahead += tile.ahead_advance;
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < kWordsPerFetch; ++i, a += kWord, b += b_step)
+      sums.add_product(a, a_step, b);
+  }
+#pragma GCC unroll 1
+  for (int64_t rest = tile.depth % kWordsPerFetch; rest > 0; --rest, a += kWord, b += b_step) {
+    sums.add_product(a, a_step, b);
+  }
+  if (tile.partial != nullptr) sums.add(tile.partial, tile.partial_step);
+  sums.store(tile.result, tile.result_step);
+}
+
+template <class Step>
+HWY_FLATTEN void spin(int64_t rounds) {
+  using Word = typename Step::Word;
+  constexpr int kCount = Step::kRows * Step::kVectors;
+  static const volatile Word unknown =
+      std::is_integral_v<Word> ? Word{3} : static_cast<Word>(1e-30);
+  const Vector<Word> factor = hn::Set(Tag<Word>(), Word{unknown});
+  Vector<Word> sums[kCount];
+  TENFUSE_UNROLL
+  for (int i = 0; i < kCount; ++i) sums[i] = hn::Iota(Tag<Word>(), static_cast<Word>(i + 1));
+  for (int64_t round = 0; round < rounds; ++round) {
+    TENFUSE_UNROLL
+    for (int i = 0; i < kCount; ++i) sums[i] = Step::multiply_add(sums[i], factor, sums[i]);
+  }
+  TENFUSE_UNROLL
+  for (int i = 1; i < kCount; ++i) sums[0] = hn::Add(sums[0], sums[i]);
+  [[maybe_unused]] const volatile Word used = hn::ReduceSum(Tag<Word>(), sums[0]);
+}
+
+template <class Step, size_t... kIndex>
+constexpr std::array<TileKernel, sizeof...(kIndex)> tiles_of(std::index_sequence<kIndex...>) {
+  return {multiply_tile<Step, kIndex / Step::kVectors + 1, kIndex % Step::kVectors + 1>...};
+}
+
+/// `per_cycle` is how many steps a core does in a cycle.
+template <class Step, DType kDType>
+const MicroKernel& family(const char* instruction, double per_cycle) {
+  using Word = typename Step::Word;
+  constexpr int kGroup = sizeof(Word) / itemsize(kDType);
+  static constexpr auto kTiles =
+      tiles_of<Step>(std::make_index_sequence<Step::kRows * Step::kVectors>());
+  static const MicroKernel kernel = {.instruction = instruction,
+                                     .a_dtype = kDType,
+                                     .b_dtype = kDType,
+                                     .group = kGroup,
+                                     .rows = Step::kRows,
+                                     .vectors = Step::kVectors,
+                                     .lanes = kLanes<Word>,
+                                     .speed = per_cycle * kLanes<Word> * kGroup,
+                                     .tiles = kTiles.data(),
+                                     .spin = spin<Step>};
+  return kernel;
+}
+
+template <class Byte>
+const MicroKernel& byte_family() {
+  [[maybe_unused]] constexpr DType kDType = dtype_of<Byte>;
+#if HWY_TARGET == HWY_AVX3
+  if (hardware().features.avx512_vnni) return family<NativeByteStep<Byte>, kDType>("vpdpbusd", 1.7);
+#elif HWY_TARGET == HWY_NEON_WITHOUT_AES
+  if (hardware().features.neon_dot) return family<NativeByteStep<Byte>, kDType>("dot", 2);
+#endif
+#if HWY_TARGET == HWY_SCALAR
+  return family<PlainStep<uint32_t>, DType::Int32>("multiply", 1);
+#else
+  return family<ByteStep<Byte>, kDType>("widening multiply", 0.6);
+#endif
+}
+
+const MicroKernel& find_vector_kernel(DType dtype) {
+#if HWY_TARGET == HWY_AVX3
+  if (dtype == DType::BFloat16 && hardware().features.avx512_bf16) {
+    return family<Bfloat16Step, DType::BFloat16>("vdpbf16ps", 2);
+  }
+#endif
+  if (dtype == DType::Int8) return byte_family<int8_t>();
+  if (dtype == DType::UInt8) return byte_family<uint8_t>();
+  if (dtype == DType::Int32) return family<PlainStep<uint32_t>, DType::Int32>("multiply", 1);
+  if (dtype == DType::Int64) return family<PlainStep<uint64_t>, DType::Int64>("multiply", 0.3);
+  if (dtype == DType::Float64) return family<PlainStep<double>, DType::Float64>("multiply-add", 2);
+  return family<PlainStep<float>, DType::Float32>("multiply-add", 2);
+}
+
+constexpr int kDotRows = 4;
+
+/// A tile of one column, whose B is dense along k. A is widened in registers.
+template <class Stored, int kRows>
+HWY_FLATTEN void multiply_dots(const Tile& tile) {
+  using T = Computed<Stored>;
+  using P = Pack<T, 2>;
+  const auto* b = reinterpret_cast<const T*>(tile.b);
+  const Stored* a[kRows];
+  P sums[kRows];
+  TENFUSE_UNROLL
+  for (int row = 0; row < kRows; ++row) {
+    a[row] = reinterpret_cast<const Stored*>(tile.a + row * tile.a_step);
+    sums[row] = splat<P>(0);
+  }
+  const int64_t whole = tile.depth / P::kSize * P::kSize, rest = tile.depth - whole;
+  for (int64_t i = 0; i < whole; i += P::kSize) {
+    const P right = load<P>(b + i);
+    TENFUSE_UNROLL
+    for (int row = 0; row < kRows; ++row) sums[row] = fma(load<P>(a[row] + i), right, sums[row]);
+  }
+  if (rest > 0) {
+    const P right = load_first<P>(b + whole, rest, 0);
+    TENFUSE_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      sums[row] = fma(load_first<P>(a[row] + whole, rest, 0), right, sums[row]);
+    }
+  }
+  TENFUSE_UNROLL
+  for (int row = 0; row < kRows; ++row) {
+    T sum = hn::ReduceSum(Tag<T>(), hn::Add(sums[row].part[0], sums[row].part[1]));
+    if (tile.partial != nullptr)
+      sum += *reinterpret_cast<const T*>(tile.partial + row * tile.partial_step);
+    *reinterpret_cast<T*>(tile.result + row * tile.result_step) = sum;
+  }
+}
+
+template <class Stored, DType kDType>
+const MicroKernel& dot_family() {
+  static constexpr TileKernel kTiles[kDotRows] = {
+      multiply_dots<Stored, 1>, multiply_dots<Stored, 2>, multiply_dots<Stored, 3>,
+      multiply_dots<Stored, 4>};
+  static constexpr MicroKernel kKernel = {.instruction = "dot products",
+                                          .a_dtype = kDType,
+                                          .b_dtype = compute_type(kDType),
+                                          .rows = kDotRows,
+                                          .vectors = 1,
+                                          .lanes = 1,
+                                          .speed = kLanes<Computed<Stored>>,
+                                          .tiles = kTiles};
+  return kKernel;
+}
+
+const MicroKernel& find_dot_kernel(DType dtype) {
+  if (dtype == DType::Float16) return dot_family<hwy::float16_t, DType::Float16>();
+  if (dtype == DType::BFloat16) return dot_family<hwy::bfloat16_t, DType::BFloat16>();
+  if (dtype == DType::Float64) return dot_family<double, DType::Float64>();
+  if (dtype == DType::Int64) return dot_family<uint64_t, DType::Int64>();
+  return is_floating(dtype) ? dot_family<float, DType::Float32>()
+                            : dot_family<uint32_t, DType::Int32>();
+}
+
+}  // namespace
+}  // namespace tenfuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace tenfuse::cpu {
+
+const MicroKernel& vector_micro_kernel(DType dtype) {
+  return TENFUSE_DISPATCH(find_vector_kernel)(dtype);
+}
+
+const MicroKernel& dot_micro_kernel(DType dtype) {
+  return TENFUSE_DISPATCH(find_dot_kernel)(dtype);
+}
+
+}  // namespace tenfuse::cpu
+#endif

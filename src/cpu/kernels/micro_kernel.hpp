@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "tenfuse/dtype.hpp"
+
+namespace tenfuse::cpu {
+
+/// One call of a micro-kernel: `result = partial + a @ b` for a tile that fits in registers.
+///
+/// The operands are made of words. A word is one element, or 2 bfloat16 or 4 bytes that are
+/// neighbours along k. Steps are in bytes, from row to row; rows are dense.
+struct Tile {
+  /// [rows, depth]
+  const std::byte* a;
+  int64_t a_step;
+  /// [depth, columns], in whole vectors.
+  const std::byte* b;
+  int64_t b_step;
+  int64_t depth;
+  /// Null for zeros. It may be `result`.
+  const std::byte* partial;
+  int64_t partial_step;
+  std::byte* result;
+  int64_t result_step;
+  /// Rows to fetch into the cache meanwhile, as many as the tile has, and the bytes to go along
+  /// them for each `kWordsPerFetch` of depth.
+  const std::byte* ahead;
+  int64_t ahead_step;
+  int64_t ahead_advance;
+};
+
+inline constexpr int64_t kWordsPerFetch = 16;
+
+using TileKernel = void (*)(const Tile& tile);
+
+/// A family of tile kernels for one dtype: one for each size up to `rows` by `vectors`.
+struct MicroKernel {
+  const char* instruction;
+  /// The dtypes that it reads; anything else is converted while it is packed.
+  DType a_dtype;
+  DType b_dtype;
+  /// Elements in a word.
+  int64_t group = 1;
+  int64_t rows;
+  int64_t vectors;
+  int64_t lanes;
+  /// It reads and writes rows, and reads words of depth, in multiples of this.
+  int64_t granule = 1;
+  /// About how many multiply-adds it does in a cycle.
+  double speed;
+  /// Indexed by `(rows / granule - 1) * vectors + vectors - 1`.
+  const TileKernel* tiles;
+  /// Does the arithmetic of a whole tile of depth `rounds * granule`, and touches no memory.
+  void (*spin)(int64_t rounds) = nullptr;
+  /// To be called before and after a thread uses the kernels, unless null.
+  void (*enter)() = nullptr;
+  void (*leave)() = nullptr;
+
+  int64_t columns() const { return vectors * lanes; }
+};
+
+/// The best outer-product kernels that keep to vector registers.
+const MicroKernel& vector_micro_kernel(DType dtype);
+/// Kernels of one column that run along k, for a product with a vector.
+const MicroKernel& dot_micro_kernel(DType dtype);
+/// Null unless AMX is in use and has the dtype.
+const MicroKernel* amx_micro_kernel(DType dtype);
+
+}  // namespace tenfuse::cpu

@@ -1,0 +1,233 @@
+// Softmax and its gradient, along dense rows or down the columns of a tile.
+
+#include <algorithm>
+#include <cmath>
+
+#include "cpu/kernels/kernels.hpp"
+#include "cpu/kernels/targets.hpp"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/kernels/softmax.cpp"
+#include "hwy/foreach_target.h"
+
+#include "cpu/kernels/math-inl.hpp"
+#include "hwy/contrib/math/math-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace tenfuse::cpu::HWY_NAMESPACE {
+namespace {
+
+/// A sum runs in the compute type for this many steps, and is then added to a wider total.
+constexpr int64_t kStepsPerSum = 128;
+
+template <class P>
+HWY_INLINE double sum_of_lanes(const P& pack) {
+  auto sum = pack.part[0];
+  for (int i = 1; i < P::kParts; ++i) sum = hn::Add(sum, pack.part[i]);
+  return hn::ReduceSum(Tag<typename P::Lane>(), sum);
+}
+
+/// A dense row, taken a pack at a time. The last pack may reach past its end.
+template <class Stored>
+struct Row {
+  using T = Computed<Stored>;
+  using P = WidePack<T>;
+  static_assert(kSoftmaxPadding % P::kSize == 0);
+
+  HWY_INLINE Row(const Matrix& matrix, Extent extent, int64_t row)
+      : data(matrix.row<Stored>(row)),
+        next(matrix.row<Stored>(std::min(row + 1, extent.rows - 1))),
+        size(extent.columns) {}
+
+  HWY_INLINE P read(int64_t i, T padding) const {
+    if (HWY_LIKELY(i + P::kSize <= size)) return load<P>(data + i);
+    return load_first<P>(data + i, size - i, padding);
+  }
+
+  HWY_INLINE void write(int64_t i, const P& value) const {
+    if (HWY_LIKELY(i + P::kSize <= size)) return store(value, data + i);
+    store_first(value, data + i, size - i);
+  }
+
+  /// Memory is busy only in a row's first and last pass, unless the others fetch ahead.
+  static HWY_INLINE void prefetch(const Stored* pack) {
+    for (size_t offset = 0; offset < P::kSize * sizeof(Stored); offset += 64) {
+      __builtin_prefetch(reinterpret_cast<const std::byte*>(pack) + offset, 0, 2);
+    }
+  }
+
+  Stored* data;
+  const Stored* next;
+  int64_t size;
+};
+
+/// A NaN may be missed here; it spoils the sum all the same.
+template <class Stored>
+HWY_INLINE Computed<Stored> largest_of(const Row<Stored>& row) {
+  using P = typename Row<Stored>::P;
+  constexpr auto kLowest = -std::numeric_limits<typename P::Lane>::infinity();
+  P largest = splat<P>(kLowest);
+  for (int64_t i = 0; i < row.size; i += P::kSize) largest = larger(largest, row.read(i, kLowest));
+  auto vector = largest.part[0];
+  for (int i = 1; i < P::kParts; ++i) vector = hn::Max(vector, largest.part[i]);
+  return hn::ReduceMax(Tag<typename P::Lane>(), vector);
+}
+
+template <class Stored, bool kLog>
+HWY_FLATTEN void forward_along(const Matrix& result, const Arguments& arguments, Extent extent,
+                               void* buffer) {
+  using T = Computed<Stored>;
+  using P = WidePack<T>;
+  T* kept = static_cast<T*>(buffer);
+  for (int64_t row = 0; row < extent.rows; ++row) {
+    const Row<Stored> input(*arguments[0], extent, row), output(result, extent, row);
+    const T largest = largest_of(input);
+    double total = 0;
+    for (int64_t i = 0; i < input.size;) {
+      P sum = splat<P>(0);
+      for (const int64_t end = std::min(input.size, i + kStepsPerSum * P::kSize); i < end;
+           i += P::kSize) {
+        input.prefetch(input.next + i);
+        output.prefetch(output.data + i);
+        const P shifted = input.read(i, -std::numeric_limits<T>::infinity()) - largest;
+        const P power = exp_flushed(shifted);
+        store(kLog ? shifted : power, kept + i);
+        sum = sum + power;
+      }
+      total += sum_of_lanes(sum);
+    }
+    const auto scale = static_cast<T>(kLog ? std::log(total) : 1 / total);
+    for (int64_t i = 0; i < input.size; i += P::kSize) {
+      output.write(i, kLog ? load<P>(kept + i) - scale : load<P>(kept + i) * scale);
+    }
+  }
+}
+
+template <bool kLog, class P, class Total>
+HWY_INLINE P gradient(const P& grad, const P& output, const Total& total) {
+  return kLog ? grad - exp_flushed(output) * total : output * (grad - total);
+}
+
+template <class Stored, bool kLog>
+HWY_FLATTEN void backward_along(const Matrix& result, const Arguments& arguments, Extent extent,
+                                void* /*buffer*/) {
+  using T = Computed<Stored>;
+  using P = WidePack<T>;
+  for (int64_t row = 0; row < extent.rows; ++row) {
+    const Row<Stored> grad(*arguments[0], extent, row), output(*arguments[1], extent, row);
+    const Row<Stored> target(result, extent, row);
+    double total = 0;
+    for (int64_t i = 0; i < grad.size;) {
+      P sum = splat<P>(0);
+      for (const int64_t end = std::min(grad.size, i + kStepsPerSum * P::kSize); i < end;
+           i += P::kSize) {
+        sum = kLog ? sum + grad.read(i, 0) : fma(grad.read(i, 0), output.read(i, 0), sum);
+      }
+      total += sum_of_lanes(sum);
+    }
+    for (int64_t i = 0; i < grad.size; i += P::kSize) {
+      grad.prefetch(grad.next + i);
+      output.prefetch(output.next + i);
+      target.write(i, gradient<kLog>(grad.read(i, 0), output.read(i, 0), static_cast<T>(total)));
+    }
+  }
+}
+
+template <class T>
+using ColumnPack = Pack<T, HWY_MIN(4, kChunk / kLanes<T>)>;
+
+/// Adds up each lane, with Kahan's compensation between the runs of `kStepsPerSum`.
+template <class P>
+class ColumnSums {
+ public:
+  HWY_INLINE ColumnSums() : run_(splat<P>(0)), total_(run_) {}
+
+  HWY_INLINE void add(const P& value, int64_t row) {
+    run_ = run_ + value;
+    if (row % kStepsPerSum != kStepsPerSum - 1) return;
+    const P sum = total_ + run_;
+    const P lost = run_ - (sum - total_);
+    run_ = where_less(abs(sum), std::numeric_limits<typename P::Lane>::infinity(), lost, 0);
+    total_ = sum;
+  }
+  HWY_INLINE P total() const { return total_ + run_; }
+
+ private:
+  P run_;
+  P total_;
+};
+
+TENFUSE_PACK_FUNCTION(log_of_sum, hn::IfThenElse(hn::Eq(a, a), hn::Log(tag, a), a))
+
+template <class T, bool kLog>
+HWY_FLATTEN void forward_down(const Matrix& result, const Arguments& /*arguments*/, Extent extent) {
+  using P = ColumnPack<T>;
+  for (int64_t column = 0; column < extent.columns; column += P::kSize) {
+    const Matrix tile = result.at(0, column);
+    P largest = load<P>(tile.row<T>(0));
+    for (int64_t row = 1; row < extent.rows; ++row)
+      largest = larger(largest, load<P>(tile.row<T>(row)));
+    ColumnSums<P> sums;
+    for (int64_t row = 0; row < extent.rows; ++row) {
+      const P shifted = load<P>(tile.row<T>(row)) - largest;
+      const P power = exp_flushed(shifted);
+      store(kLog ? shifted : power, tile.row<T>(row));
+      sums.add(power, row);
+    }
+    const P scale = kLog ? log_of_sum(sums.total()) : splat<P>(1) / sums.total();
+    for (int64_t row = 0; row < extent.rows; ++row) {
+      const P kept = load<P>(tile.row<T>(row));
+      store(kLog ? kept - scale : kept * scale, tile.row<T>(row));
+    }
+  }
+}
+
+template <class T, bool kLog>
+HWY_FLATTEN void backward_down(const Matrix& result, const Arguments& arguments, Extent extent) {
+  using P = ColumnPack<T>;
+  for (int64_t column = 0; column < extent.columns; column += P::kSize) {
+    const Matrix grad = result.at(0, column), output = arguments[1]->at(0, column);
+    ColumnSums<P> sums;
+    for (int64_t row = 0; row < extent.rows; ++row) {
+      const P value = load<P>(grad.row<T>(row));
+      sums.add(kLog ? value : value * load<P>(output.row<T>(row)), row);
+    }
+    const P total = sums.total();
+    for (int64_t row = 0; row < extent.rows; ++row) {
+      store(gradient<kLog>(load<P>(grad.row<T>(row)), load<P>(output.row<T>(row)), total),
+            grad.row<T>(row));
+    }
+  }
+}
+
+template <class Stored, bool kLog>
+SoftmaxKernels kernels_for(bool backward) {
+  if (backward) return {backward_along<Stored, kLog>, backward_down<Computed<Stored>, kLog>};
+  return {forward_along<Stored, kLog>, forward_down<Computed<Stored>, kLog>};
+}
+
+template <class Stored>
+SoftmaxKernels kernels_for(bool backward, bool log) {
+  return log ? kernels_for<Stored, true>(backward) : kernels_for<Stored, false>(backward);
+}
+
+SoftmaxKernels find_kernels(DType dtype, bool backward, bool log) {
+  if (dtype == DType::Float64) return kernels_for<double>(backward, log);
+  if (dtype == DType::Float16) return kernels_for<hwy::float16_t>(backward, log);
+  if (dtype == DType::BFloat16) return kernels_for<hwy::bfloat16_t>(backward, log);
+  return kernels_for<float>(backward, log);
+}
+
+}  // namespace
+}  // namespace tenfuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace tenfuse::cpu {
+
+SoftmaxKernels softmax_kernels(DType dtype, bool backward, bool log) {
+  return TENFUSE_DISPATCH(find_kernels)(dtype, backward, log);
+}
+
+}  // namespace tenfuse::cpu
+#endif

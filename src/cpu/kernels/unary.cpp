@@ -1,0 +1,151 @@
+// Each UnaryOp, spelled once.
+
+#include <cmath>
+
+#include "cpu/kernels/kernels.hpp"
+#include "cpu/kernels/targets.hpp"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/kernels/unary.cpp"
+#include "hwy/foreach_target.h"
+
+#include "cpu/kernels/math-inl.hpp"
+#include "hwy/contrib/math/math-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace tenfuse::cpu::HWY_NAMESPACE {
+namespace {
+
+template <class P, class Formula, class T>
+HWY_INLINE int64_t apply_while_whole(const T* source, T* target, int64_t column, int64_t columns) {
+  for (; column + P::kSize <= columns; column += P::kSize) {
+    store(Formula{}(load<P>(source + column)), target + column);
+  }
+  return column;
+}
+
+template <class T, class Formula>
+HWY_FLATTEN void apply(const Matrix& result, const Arguments& arguments, Extent extent) {
+  const Matrix& source = *arguments[0];
+  if (source.row_step == result.row_step &&
+      result.row_step == extent.columns * int64_t{sizeof(T)}) {
+    extent = {1, extent.rows * extent.columns};
+  }
+  for (int64_t row = 0; row < extent.rows; ++row) {
+    const T* from = source.row<T>(row);
+    T* to = result.row<T>(row);
+    const int64_t done = apply_while_whole<WidePack<T>, Formula>(from, to, 0, extent.columns);
+    if constexpr (kChunk % WidePack<T>::kSize != 0) {
+      apply_while_whole<Pack<T, kChunk / kLanes<T>>, Formula>(from, to, done, extent.columns);
+    }
+  }
+}
+
+template <class T, class Formula>
+ElementwiseKernel kernel_of(Formula /*formula*/) {
+  return &apply<T, Formula>;
+}
+
+#define TENFUSE_SPELL(formula) kernel_of<T>([](auto x) HWY_ATTR { return formula; })
+
+TENFUSE_PACK_FUNCTION(positive_log, hn::Log(tag, a))
+TENFUSE_PACK_FUNCTION(bounded_sin, hn::Sin(tag, a))
+TENFUSE_PACK_FUNCTION(bounded_cos, hn::Cos(tag, a))
+
+template <class P>
+HWY_INLINE P log(const P& x) {
+  using Limits = std::numeric_limits<typename P::Lane>;
+  const P finite = where_less(x, 0, Limits::quiet_NaN(), positive_log(x));
+  return where_less(abs(x), Limits::denorm_min(), -Limits::infinity(),
+                    where_less(x, Limits::infinity(), finite, x));
+}
+
+/// Highway reduces angles up to a limit. The C library takes the rest, lane by lane.
+template <bool kCosine, class T>
+void sine(const Matrix& result, const Arguments& arguments, Extent extent) {
+  constexpr T kLimit = 1000;
+  using P = Pack<T, 1>;
+  for (int64_t row = 0; row < extent.rows; ++row) {
+    for (int64_t column = 0; column < extent.columns; column += P::kSize) {
+      const P x = load<P>(arguments[0]->row<T>(row) + column);
+      T* target = result.row<T>(row) + column;
+      const P bounded = where_less(abs(x), kLimit, x, 0);
+      store(kCosine ? bounded_cos(bounded) : bounded_sin(bounded), target);
+      if (hn::AllTrue(Tag<T>(), hn::Eq(bounded.part[0], x.part[0]))) continue;
+      T angles[P::kSize];
+      store(x, angles);
+      for (int64_t lane = 0; lane < P::kSize; ++lane) {
+        if (std::abs(angles[lane]) < kLimit) continue;
+        target[lane] = kCosine ? std::cos(angles[lane]) : std::sin(angles[lane]);
+      }
+    }
+  }
+}
+
+template <class T>
+ElementwiseKernel exact_kernel(UnaryOp op) {
+  if (op == UnaryOp::Negative) return TENFUSE_SPELL(negative(x));
+  if (op == UnaryOp::Abs) return TENFUSE_SPELL(abs(x));
+  if (op == UnaryOp::Relu) return TENFUSE_SPELL(at_least(x, 0));
+  return TENFUSE_SPELL(where_less(x, 0, -1, where_less(splat<decltype(x)>(0), x, 1, 0)));
+}
+
+template <class T>
+ElementwiseKernel float_kernel(UnaryOp op) {
+  switch (op) {
+    case UnaryOp::Exp:
+      return TENFUSE_SPELL(exp(x));
+    case UnaryOp::Log:
+      return TENFUSE_SPELL(log(x));
+    case UnaryOp::Sqrt:
+      return TENFUSE_SPELL(sqrt(x));
+    case UnaryOp::Sin:
+      return &sine<false, T>;
+    case UnaryOp::Cos:
+      return &sine<true, T>;
+    case UnaryOp::Tanh:
+      return TENFUSE_SPELL(tanh(x));
+    case UnaryOp::Erf:
+      return TENFUSE_SPELL(erf(x));
+    case UnaryOp::Gelu:
+      return TENFUSE_SPELL(gelu(x));
+    case UnaryOp::GeluTanh:
+      return TENFUSE_SPELL(gelu_tanh(x));
+    case UnaryOp::Sigmoid:
+      return TENFUSE_SPELL(over_one_plus_exp(splat<decltype(x)>(1), negative(x)));
+    case UnaryOp::Silu:
+      return TENFUSE_SPELL(over_one_plus_exp(x, negative(x)));
+    case UnaryOp::GeluSlope:
+      return TENFUSE_SPELL(gelu_slope(x));
+    case UnaryOp::GeluTanhSlope:
+      return TENFUSE_SPELL(gelu_tanh_slope(x));
+    case UnaryOp::SiluSlope:
+      return TENFUSE_SPELL(gate_slope(x, x));
+    case UnaryOp::Negative:
+    case UnaryOp::Abs:
+    case UnaryOp::Sign:
+    case UnaryOp::Relu:
+      break;
+  }
+  return exact_kernel<T>(op);
+}
+
+ElementwiseKernel find_kernel(UnaryOp op, DType type) {
+  if (type == DType::Float32) return float_kernel<float>(op);
+  if (type == DType::Float64) return float_kernel<double>(op);
+  return type == DType::Int32 ? exact_kernel<int32_t>(op) : exact_kernel<int64_t>(op);
+}
+
+}  // namespace
+}  // namespace tenfuse::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace tenfuse::cpu {
+
+ElementwiseKernel unary_kernel(UnaryOp op, DType type) {
+  return TENFUSE_DISPATCH(find_kernel)(op, type);
+}
+
+}  // namespace tenfuse::cpu
+#endif

@@ -1,0 +1,89 @@
+#include <algorithm>
+#include <cstdlib>
+#include <optional>
+
+#include "cpu/grid.hpp"
+#include "cpu/interpreter.hpp"
+#include "cpu/operations.hpp"
+#include "cpu/thread_pool.hpp"
+
+namespace tenfuse::cpu {
+namespace {
+
+constexpr int64_t kMostTasks = 256;
+/// The most cells along an axis that is summed; each has a set of totals.
+constexpr int64_t kMostSummedCells = 32;
+
+/// The axis other than `except` along which some input is dense, if any.
+std::optional<int64_t> dense_axis(const MapDesc& desc, int64_t except) {
+  for (int64_t axis = 0; axis < desc.shape.size(); ++axis) {
+    if (axis == except || desc.shape[axis] < 8) continue;
+    for (const View& input : desc.inputs) {
+      if (input.strides[axis] == 1 && std::abs(input.strides[except]) > 1) return axis;
+    }
+  }
+  return std::nullopt;
+}
+
+/// Columns are the last axis, unless it would fill little of a vector. Rows are the axis that makes
+/// a block a plain transposition, else the nearest one that is not short.
+Planes choose_planes(const MapDesc& desc, bool has_sums) {
+  const Shape& shape = desc.shape;
+  const int64_t last = shape.size() - 1;
+  if (last == 0) return {Planes::kNoAxis, 0};
+  if (has_sums) return {0, 1};
+  int64_t other = last - 1;
+  for (int64_t axis = last - 2; axis >= 0; --axis) {
+    if (shape[other] * shape[last] < 2048 && shape[axis] > shape[other]) other = axis;
+  }
+  if (shape[last] < 8 && shape[other] > shape[last]) return {last, other};
+  return {dense_axis(desc, last).value_or(other), last};
+}
+
+/// Depends on the problem alone, as sums need.
+Extent choose_cell(const BoundProgram& bound, Extent whole, int64_t planes) {
+  const int64_t elements = std::max(static_cast<int64_t>(kCyclesPerShare / bound.program.cycles),
+                                    planes * whole.rows * whole.columns / kMostTasks);
+  const int64_t least_rows = std::min(whole.rows, kChunk);
+  const int64_t across = ceil_div(whole.columns, ceil_div(elements, least_rows));
+  Extent cell = {0, round_up(ceil_div(whole.columns, across), kCacheLine)};
+  cell.rows = round_up(ceil_div(elements, std::min(cell.columns, whole.columns)), kChunk);
+  for (const ProgramOutput& output : bound.kinds) {
+    if (output.sum == Sum::OverRows) {
+      cell.rows = std::max({cell.rows, 4 * kChunk, ceil_div(whole.rows, kMostSummedCells)});
+    } else if (output.sum == Sum::OverColumns) {
+      cell.columns = std::max(cell.columns, round_up(whole.columns / kMostSummedCells + 1, 1024));
+    }
+  }
+  return cell;
+}
+
+void map_in_cells(const MapDesc& desc, BoundProgram& bound, Extent whole, int64_t planes,
+                  double cycles) {
+  const Extent cell = choose_cell(bound, whole, planes);
+  std::optional<Sums> sums;
+  if (bound.program.has_sums) bound.sums = &sums.emplace(desc.program, desc.outputs, whole, cell);
+  const Grid grid(planes, whole, cell);
+  parallel_for(grid.size(), workers_for(cycles, grid.size()), [&](int64_t index, int /*worker*/) {
+    const Grid::Task task = grid[index];
+    Interpreter(bound, task.plane).run(task.region);
+  });
+  if (sums) sums->finish();
+}
+
+}  // namespace
+
+void map(const MapDesc& desc) {
+  BoundProgram bound(desc, {});
+  bound.planes = choose_planes(desc, bound.program.has_sums);
+  const Extent whole = bound.planes.extent(desc.shape);
+  const int64_t planes = bound.planes.count(desc.shape);
+  const double cycles =
+      bound.program.cycles * static_cast<double>(planes * whole.rows * whole.columns);
+  if (planes == 1 && cycles < kCyclesPerShare && !bound.program.has_sums) {
+    return Interpreter(bound, 0).run({.extent = whole});
+  }
+  map_in_cells(desc, bound, whole, planes, cycles);
+}
+
+}  // namespace tenfuse::cpu

@@ -1,0 +1,17 @@
+#pragma once
+
+// The CPU's side of each kernel method of Backend, but for the GEMM.
+
+#include "tenfuse/descriptors.hpp"
+
+namespace tenfuse::cpu {
+
+void map(const MapDesc& desc);
+void reduce(const ReduceDesc& desc);
+void argmax(const ArgmaxDesc& desc);
+void softmax(const SoftmaxDesc& desc);
+void softmax_backward(const SoftmaxBackwardDesc& desc);
+void index_select(const IndexSelectDesc& desc);
+void index_add(const IndexAddDesc& desc);
+
+}  // namespace tenfuse::cpu

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "backend/provider.hpp"
+
+namespace tenfuse::cpu {
+
+Provider provider();
+
+}  // namespace tenfuse::cpu
