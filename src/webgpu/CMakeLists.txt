@@ -1,0 +1,8 @@
+tenfuse_add_layer(webgpu USES backend PRIVATE tenfuse_wgpu)
+tenfuse_embed_kernels(webgpu *.wgsl)
+
+# The backend looks for wgpu-native beside libtenfuse.
+if(TENFUSE_WGPU_LIBRARY)
+  configure_file(${TENFUSE_WGPU_LIBRARY} ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/${tenfuse_wgpu_library}
+                 COPYONLY)
+endif()

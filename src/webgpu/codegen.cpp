@@ -1,0 +1,136 @@
+#include "webgpu/codegen.hpp"
+
+#include "core/fail.hpp"
+
+namespace tenfuse::webgpu {
+namespace {
+
+std::string value_name(int instruction) { return concat("v", instruction); }
+
+/// Floats go by their bits: that is exact, and the only way to write NaN or infinity.
+std::string constant(const Scalar& value, DType type) {
+  const auto [low, high] = scalar_words(value, type);
+  if (type == DType::Int64) return concat("Int64(", low, "u, ", high, "u)");
+  return concat("decode_", name(type), "(", low, "u) /* ", value, " */");
+}
+
+std::string binary(BinaryOp op, const char* type, const std::string& a, const std::string& b) {
+  const auto call = [&](std::string_view function, const auto& first, const auto& second) {
+    return concat(function, "_", type, "(", first, ", ", second, ")");
+  };
+  switch (op) {
+    case BinaryOp::Add:
+    case BinaryOp::Subtract:
+    case BinaryOp::Multiply:
+    case BinaryOp::Divide:
+    case BinaryOp::Pow:
+    case BinaryOp::Maximum:
+    case BinaryOp::Minimum:
+      break;
+    case BinaryOp::Equal:
+    case BinaryOp::Less:
+    case BinaryOp::LessEqual:
+      return concat("i32(", call(name(op), a, b), ")");
+    case BinaryOp::NotEqual:
+      // WGSL's != may be false for NaN.
+      return concat("i32(!", call("equal", a, b), ")");
+    case BinaryOp::Greater:
+      return concat("i32(", call("less", b, a), ")");
+    case BinaryOp::GreaterEqual:
+      return concat("i32(", call("less_equal", b, a), ")");
+  }
+  return call(name(op), a, b);
+}
+
+std::string cast(const std::string& value, const char* from, DType to) {
+  if (to == DType::Bool) return concat("i32(!equal_", from, "(", value, ", Value_", from, "()))");
+  std::string converted = concat(type_suffix(to), "_from_", from, "(", value, ")");
+  if (to == compute_type(to)) return converted;
+  return concat("decode_", name(to), "(encode_", name(to), "(", converted, "))");
+}
+
+std::string formula(const Instruction& step, std::span<const Instruction> steps) {
+  const char* type = type_suffix(step.type);
+  const auto argument = [&](int index) { return value_name(step.arguments[index]); };
+  const auto argument_type = [&] { return type_suffix(steps[step.arguments[0]].type); };
+  switch (step.kind) {
+    case Instruction::Kind::Input:
+    case Instruction::Kind::Position:
+      return input_name(step.slot);
+    case Instruction::Kind::Accumulator:
+      return "accumulator";
+    case Instruction::Kind::Scalar:
+      return concat("decode_", name(step.type), "(args.", scalar_name(step.slot),
+                    step.type == DType::Int64 ? ")" : ".x)");
+    case Instruction::Kind::Constant:
+      return constant(step.constant, step.type);
+    case Instruction::Kind::Unary:
+      return concat(name(step.unary), "_", type, "(", argument(0), ")");
+    case Instruction::Kind::Binary:
+      return binary(step.binary, argument_type(), argument(0), argument(1));
+    case Instruction::Kind::Select:
+      return concat("select(", argument(2), ", ", argument(1), ", ", argument(0), " != 0)");
+    case Instruction::Kind::Cast:
+      return cast(argument(0), argument_type(), step.dtype);
+    case Instruction::Kind::Random:
+      break;
+  }
+  return concat("random_f32(", argument(0), ", ", argument(1), ")");
+}
+
+}  // namespace
+
+void require_supported(DType dtype) {
+  if (dtype == DType::Float64) {
+    fail<DTypeMismatch>("webgpu",
+                        "WebGPU has no float64; use float32, converting with astype before the "
+                        "tensor is moved to the device");
+  }
+}
+
+const char* type_suffix(DType dtype) {
+  require_supported(dtype);
+  if (dtype == DType::Int64) return "i64";
+  return is_floating(dtype) ? "f32" : "i32";
+}
+
+std::string input_name(size_t slot) { return "in" + std::to_string(slot); }
+std::string output_name(size_t slot) { return "out" + std::to_string(slot); }
+std::string scalar_name(size_t slot) { return "scalar" + std::to_string(slot); }
+
+std::string evaluate_source(const Program& program, DType accumulator) {
+  std::string text = "struct Results {\n";
+  std::string results;
+  for (size_t slot = 0; slot < program.outputs().size(); ++slot) {
+    const ProgramOutput& output = program.outputs()[slot];
+    text += concat("  ", output_name(slot), ": Value_", type_suffix(output.dtype), ",\n");
+    results += concat(slot == 0 ? "" : ", ", value_name(output.instruction));
+  }
+  text += concat("}\n\nfn evaluate(accumulator: Value_", type_suffix(accumulator));
+  for (size_t slot = 0; slot < program.inputs().size(); ++slot) {
+    const ProgramArgument& input = program.inputs()[slot];
+    text += concat(", ", input_name(slot), ": Value_",
+                   type_suffix(input.is_position ? DType::Int64 : input.dtype));
+  }
+  text += ") -> Results {\n";
+  const std::span<const Instruction> steps = program.instructions();
+  for (int index = 0; index < std::ssize(steps); ++index) {
+    text += concat("  let ", value_name(index), " = ", formula(steps[index], steps), ";\n");
+  }
+  return concat(text, "  return Results(", results, ");\n}\n");
+}
+
+std::string identity_source(DType accumulator) {
+  const char* type = type_suffix(accumulator);
+  return concat("struct Results { ", output_name(0), ": Value_", type, " }\n",
+                "fn evaluate(accumulator: Value_", type,
+                ") -> Results { return Results(accumulator); }\n");
+}
+
+std::array<uint32_t, 2> scalar_words(const Scalar& value, DType type) {
+  std::array<uint32_t, 2> words{};
+  value.store(words.data(), type);
+  return words;
+}
+
+}  // namespace tenfuse::webgpu

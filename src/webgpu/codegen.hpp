@@ -1,0 +1,28 @@
+#pragma once
+
+#include <string>
+
+#include "tenfuse/program.hpp"
+
+namespace tenfuse::webgpu {
+
+/// Throws DTypeMismatch for float64.
+void require_supported(DType dtype);
+/// "f32", "i32" or "i64": the suffix of the WGSL functions on `compute_type(dtype)`. Throws as
+/// `require_supported` does.
+const char* type_suffix(DType dtype);
+
+/// The names that generated code gives to a program's tensors and numbers.
+std::string input_name(size_t slot);
+std::string output_name(size_t slot);
+std::string scalar_name(size_t slot);
+
+/// `struct Results`, and `fn evaluate(accumulator, inputs...) -> Results` for one element.
+std::string evaluate_source(const Program& program, DType accumulator);
+/// The same for a bare product, whose one result is its accumulator.
+std::string identity_source(DType accumulator);
+
+/// The words in which `value` reaches a kernel as a `type`, low one first.
+std::array<uint32_t, 2> scalar_words(const Scalar& value, DType type);
+
+}  // namespace tenfuse::webgpu

@@ -1,0 +1,221 @@
+#include "webgpu/gemm.hpp"
+
+#include <algorithm>
+
+#include "core/arithmetic.hpp"
+#include "webgpu/codegen.hpp"
+#include "webgpu/map.hpp"
+#include "webgpu/program_operands.hpp"
+#include "webgpu/rows.hpp"
+
+namespace tenfuse::webgpu {
+namespace {
+
+// A GPU does about this many multiply-adds in the time that it moves an element.
+constexpr int64_t kMultiplyAddsPerElement = 32;
+
+// Boxes are parts of [batch..., m, n, k].
+constexpr int64_t kRows = -3;
+constexpr int64_t kColumns = -2;
+constexpr int64_t kSteps = -1;
+
+Box without_axis(Box box, int64_t axis) {
+  box.origin.erase(box.origin.size() + axis);
+  box.shape.erase(box.shape.size() + axis);
+  return box;
+}
+
+Box box_of_b(const Box& box) {
+  Box part = without_axis(box, kRows);
+  std::swap(part.origin[-2], part.origin[-1]);
+  std::swap(part.shape[-2], part.shape[-1]);
+  return part;
+}
+
+/// The kernels have an axis for the chunks of k, just before the rows.
+void insert_chunk_axis(View& view, int64_t chunks = 1, int64_t stride = 0) {
+  view.shape.insert(view.shape.size() - 2, chunks);
+  view.strides.insert(view.strides.size() - 2, stride);
+}
+
+/// How the tiled kernel copies one of its operands.
+struct Side {
+  bool along_k;
+  bool packed;
+};
+
+Side plan_side(const View& view, int64_t outer_axis, int64_t k_axis, int64_t chunk) {
+  const bool along_k = std::abs(view.strides[k_axis]) < std::abs(view.strides[outer_axis]);
+  return {along_k,
+          along_k ? chunk % 4 == 0 && is_packed(view, k_axis) : is_packed(view, outer_axis)};
+}
+
+/// The last two operands are `a` and `b`.
+void use_tile(Launch& launch, const Tile& tile, const GemmKernel& kernel, bool may_pack) {
+  Operand& a = launch.operands.end()[-2];
+  Operand& b = launch.operands.end()[-1];
+  const Side a_side = plan_side(a.view, -2, -1, kernel.chunk);
+  const Side b_side = plan_side(b.view, -1, -2, kernel.chunk);
+  a.packed = may_pack && a_side.packed;
+  b.packed = may_pack && b_side.packed;
+  const int64_t blocks = (tile.m + tile.n) / 4 * (tile.k / 4);
+  launch.files = {"gemm_tiled.wgsl"};
+  launch.settings.insert(launch.settings.end(), {{"tile_m", tile.m},
+                                                 {"tile_n", tile.n},
+                                                 {"tile_k", tile.k},
+                                                 {"k_quads", tile.k / 4},
+                                                 {"quads_m", tile.quads_m},
+                                                 {"quads_n", tile.quads_n},
+                                                 {"stages", tile.stages},
+                                                 {"threads", tile.threads()},
+                                                 {"copy_turns", ceil_div(blocks, tile.threads())},
+                                                 {"unrolled", kernel.unrolled},
+                                                 {"a_transposes", a.packed && a_side.along_k},
+                                                 {"b_transposes", b.packed && b_side.along_k}});
+  launch.arguments.insert(launch.arguments.end(), {{"m", launch.grid[-2]},
+                                                   {"n", launch.grid[-1]},
+                                                   {"a_along_k", a_side.along_k},
+                                                   {"b_along_k", b_side.along_k}});
+  launch.grid[-2] = ceil_div(launch.grid[-2], tile.m);
+  launch.grid[-1] = ceil_div(launch.grid[-1], tile.n);
+  launch.workgroups = launch.grid.numel();
+}
+
+/// The launches of one product.
+class Product {
+ public:
+  Product(Runner& runner, const GemmDesc& desc, const GemmKernel& kernel)
+      : runner_(runner),
+        desc_(desc),
+        kernel_(kernel),
+        accumulator_(compute_type(desc.a.dtype)),
+        epilogue_{desc.program, desc.outputs[0].shape, desc.inputs, desc.scalars, desc.outputs},
+        space_(epilogue_.shape) {
+    space_.push_back(desc.k());
+  }
+
+  void run() {
+    if (desc_.k() == 0) return map(runner_, epilogue_, accumulator_);
+    if (can_fuse()) return run_fused();
+    const Scratch product = run_bare();
+    map(runner_, epilogue_, accumulator_, &product.view);
+  }
+
+ private:
+  /// A tile's rows of partial sums are never cut apart.
+  int64_t row_granule() const {
+    return kernel_.tile && has_sum(desc_.program, Sum::OverRows) ? kernel_.tile->m : 1;
+  }
+
+  bool can_fuse() const {
+    const Hardware& hardware = runner_.hardware();
+    if (desc_.k() > kernel_.chunk) return false;
+    if (std::ssize(desc_.inputs) + std::ssize(desc_.outputs) + 2 > hardware.storage_bindings) {
+      return false;
+    }
+    // `a` gives half its binding to k, so the rows get a quarter.
+    const auto rows_fit = [&](const View& view) {
+      return row_granule() == 1 || 2 * row_granule() <= longest_run(view, -2, hardware);
+    };
+    return rows_fit(desc_.a) && rows_fit({.dtype = DType::Int64, .strides = {desc_.n(), 1}}) &&
+           std::ranges::all_of(desc_.inputs, rows_fit) &&
+           std::ranges::all_of(desc_.outputs, rows_fit);
+  }
+
+  bool may_pack(const Box& box) const {
+    return kernel_.tile && box.shape.numel() >= kFewElements * kMultiplyAddsPerElement;
+  }
+
+  Shape granules(int64_t rows) const {
+    Shape granules = Shape::filled(space_.size(), 1);
+    granules[kRows] = rows;
+    granules[kSteps] = kernel_.chunk;
+    return granules;
+  }
+
+  /// Completes a launch that has its epilogue.
+  void add_multiplication(Launch& launch, const Box& box) const {
+    launch.operands.push_back({"a", slice(desc_.a, without_axis(box, kColumns))});
+    launch.operands.push_back({"b", slice(desc_.b, box_of_b(box))});
+    for (Operand& operand : launch.operands) {
+      if (operand.view.shape.size() < space_.size()) insert_chunk_axis(operand.view);
+    }
+    launch.accumulator = accumulator_;
+    launch.arguments = {{"k", box.shape[kSteps]}, {"chunk", kernel_.chunk}};
+    launch.work = box.shape.numel() / kMultiplyAddsPerElement;
+    launch.grid = without_axis(box, kSteps).shape;
+    launch.grid.insert(launch.grid.size() - 2, ceil_div(box.shape[kSteps], kernel_.chunk));
+    if (kernel_.tile) {
+      use_tile(launch, *kernel_.tile, kernel_, may_pack(box));
+    } else {
+      launch.files = {"gemm_direct.wgsl"};
+      launch.one_thread_per_place();
+    }
+  }
+
+  void run_fused() {
+    const int64_t band_rows = kernel_.tile ? 4 * kernel_.tile->quads_m : 1;
+    const ProgramOperands operands(runner_, epilogue_, band_rows,
+                                   round_up(desc_.m(), row_granule()) / band_rows);
+    runner_.run(space_, granules(row_granule()), [&](const Box& box) {
+      Launch launch;
+      operands.add_to(launch, without_axis(box, kSteps), may_pack(box));
+      add_multiplication(launch, box);
+      return launch;
+    });
+    operands.add_up_sums();
+  }
+
+  /// The product alone, in the accumulator's type.
+  Scratch run_bare() {
+    const int64_t chunks = ceil_div(desc_.k(), kernel_.chunk);
+    const int64_t results = epilogue_.shape.numel();
+    Scratch parts = runner_.scratch(accumulator_, {1, chunks, results});
+    View first_part = parts.view;
+    first_part.shape = epilogue_.shape;
+    first_part.strides = contiguous_strides(epilogue_.shape);
+
+    runner_.run(space_, granules(1), [&](const Box& box) {
+      const Box steps = box.in_chunks(kSteps, kernel_.chunk);
+      View part = slice(first_part, without_axis(box, kSteps));
+      part.byte_offset += steps.origin[kSteps] * results * itemsize(accumulator_);
+      insert_chunk_axis(part, steps.shape[kSteps], results);
+      const bool is_wide = may_pack(box) && is_packed(part, -1);
+      Launch launch{.operands = {{output_name(0), part, Role::Write, is_wide}}};
+      launch.set_width(is_wide ? 4 : 1);
+      add_multiplication(launch, box);
+      return launch;
+    });
+    if (chunks == 1) return {parts.storage, first_part};
+
+    Scratch total = runner_.scratch(accumulator_, {1, 1, results});
+    reduce(runner_, {.op = ReduceOp::Sum, .input = parts.view, .output = total.view});
+    first_part.storage = total.storage.get();
+    return {total.storage, first_part};
+  }
+
+  Runner& runner_;
+  const GemmDesc& desc_;
+  const GemmKernel& kernel_;
+  DType accumulator_;
+  MapDesc epilogue_;
+  Shape space_;
+};
+
+}  // namespace
+
+GemmProblem problem_of(const GemmDesc& desc, const Hardware& hardware) {
+  return {.batch = desc.batch_shape().numel(),
+          .m = desc.m(),
+          .n = desc.n(),
+          .k = desc.k(),
+          .dtype = desc.a.dtype,
+          .longest_chunk =
+              std::min(longest_run(desc.a, -1, hardware), longest_run(desc.b, -2, hardware))};
+}
+
+void gemm(Runner& runner, const GemmDesc& desc, const GemmKernel& kernel) {
+  Product(runner, desc, kernel).run();
+}
+
+}  // namespace tenfuse::webgpu

@@ -1,0 +1,128 @@
+#include "webgpu/indexing.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "core/fail.hpp"
+#include "webgpu/codegen.hpp"
+
+namespace tenfuse::webgpu {
+namespace {
+
+// Where `Indexer::describe` puts them.
+constexpr size_t kTable = 0;
+constexpr size_t kSelected = 1;
+
+// A thread of index_add.wgsl scans every index of its launch.
+constexpr int64_t kIndicesPerLaunch = 16384;
+
+struct Record {
+  uint32_t is_set;
+  uint32_t op;
+  int64_t index;
+  int64_t extent;
+};
+static_assert(sizeof(Record) == Indexer::kRecordBytes);
+
+/// Copying needs only the size of an element, so dtypes can share a kernel.
+View as_bits(View view) {
+  if (itemsize(view.dtype) == 4) view.dtype = DType::Int32;
+  if (itemsize(view.dtype) == 1) view.dtype = DType::UInt8;
+  return view;
+}
+
+}  // namespace
+
+Indexer::Indexer(Runner& runner, Queue& queue, Device device, Buffer record)
+    : runner_(runner),
+      queue_(queue),
+      record_(device, std::move(record), kRecordBytes, Storage::Kind::Borrowed) {}
+
+Launch Indexer::describe(const char* op, const View& table, const View& indices,
+                         const View& selected, const Box& box) {
+  const Box items = box.on_axes({0, 1, 2});
+  const int64_t extent = table.shape[1];
+  const View record{&record_, 0, DType::Int32, {kRecordBytes / 4}, {1}};
+  // With no rows every index is bad, so any buffer can stand in for the table, which has none.
+  const View rows = extent > 0 ? slice(table, box.on_axes({0, 3, 2}))
+                               : View{selected.storage, 0, table.dtype, {1}, {0}};
+  return {.files = {"indices.wgsl"},
+          .settings = {{.name = "index_type", .text = type_suffix(indices.dtype)},
+                       {.name = "value_type", .text = type_suffix(table.dtype)}},
+          .arguments = {{"op", op_number(op)},
+                        {"index_count", box.shape[1]},
+                        {"extent_low", extent},
+                        {"extent_high", extent >> 32},
+                        {"window_low", box.origin[3]},
+                        {"window_high", box.origin[3] >> 32},
+                        {"window_size", box.shape[3]}},
+          .operands = {{"table", rows},
+                       {"selected", slice(selected, items)},
+                       {"indices", slice(indices, items)},
+                       {"fault", record, Role::Atomic}},
+          .grid = items.shape,
+          .work = items.shape.numel()};
+}
+
+void Indexer::select(const IndexSelectDesc& desc) {
+  Shape shape = desc.output.shape;
+  shape.push_back(desc.input.shape[1]);
+  runner_.run(shape, {}, [&](const Box& box) {
+    Launch launch = describe(desc.op, as_bits(desc.input), desc.indices, as_bits(desc.output), box);
+    launch.files[1] = "index_select.wgsl";
+    Operand& table = launch.operands[kTable];
+    Operand& selected = launch.operands[kSelected];
+    selected.role = Role::Write;
+    table.packed = selected.packed = launch.work >= kFewElements && desc.indices.strides[2] == 0 &&
+                                     is_packed(table.view, -1) && is_packed(selected.view, -1);
+    const int width = table.packed ? 4 : 1;
+    launch.set_width(width);
+    launch.grid[-1] /= width;
+    launch.one_thread_per_place();
+    return launch;
+  });
+  has_run_ = true;
+}
+
+void Indexer::add(const IndexAddDesc& desc) {
+  Shape shape = desc.source.shape;
+  const int64_t count = shape[1];
+  shape.push_back(desc.target.shape[1]);
+  for (int64_t first = 0; first < count; first += kIndicesPerLaunch) {
+    shape[1] = std::min(kIndicesPerLaunch, count - first);
+    runner_.run(shape, {}, [&](Box box) {
+      box.origin[1] += first;
+      Launch launch = describe(desc.op, desc.target, desc.indices, desc.source, box);
+      launch.files[1] = "index_add.wgsl";
+      launch.operands[kTable].role = Role::Write;
+      // Every owner scans all the indices, so there are only as many as run at once.
+      const int64_t owners = std::min(
+          runner_.hardware().busy_threads() / 4 / (box.shape[0] * box.shape[2]), box.shape[3]);
+      launch.grid[1] = static_cast<int64_t>(std::bit_floor<uint64_t>(std::max<int64_t>(owners, 1)));
+      launch.one_thread_per_place();
+      return launch;
+    });
+  }
+  has_run_ = true;
+}
+
+void Indexer::check() {
+  if (!has_run_.exchange(false)) return;
+  Block& block = *static_cast<Block*>(record_.handle());
+  const std::lock_guard lock(mutex_);
+  Record record{};
+  queue_.download(block, 0, reinterpret_cast<std::byte*>(&record), sizeof(record));
+  if (record.is_set == 0) return;
+  const Record cleared{};
+  queue_.upload(reinterpret_cast<const std::byte*>(&cleared), block, 0, sizeof(cleared), false);
+  fail<IndexOutOfRange>(ops_[record.op], "index ", record.index,
+                        " is out of range for an axis of size ", record.extent);
+}
+
+int64_t Indexer::op_number(const char* op) {
+  const std::lock_guard lock(mutex_);
+  if (std::ranges::count(ops_, op) == 0) ops_.push_back(op);
+  return std::ranges::find(ops_, op) - ops_.begin();
+}
+
+}  // namespace tenfuse::webgpu

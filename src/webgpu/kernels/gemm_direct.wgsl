@@ -1,0 +1,26 @@
+// One thread per element of the product, for matrices too small to fill a tile. The axes are those
+// of gemm_tiled.wgsl.
+
+@compute @workgroup_size($threads)
+fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(num_workgroups) count: vec3<u32>,
+        @builtin(local_invocation_index) thread: u32) {
+  let index = workgroup_index(id, count) * $threads + thread;
+  if index >= args.items { return; }
+  let at = unravel(index);
+  let first = at[0].z * args.chunk;
+  var a_at = at;
+  a_at[0].x = first;
+  var b_at = at;
+  b_at[0].y = first;
+  var a_offset = locate(args.a, a_at);
+  var b_offset = locate(args.b, b_at);
+
+  var sum = Accumulator();
+  for (var left = min(args.chunk, args.k - first); left != 0u; left--) {
+    sum = add_$accumulator(sum, multiply_$accumulator(load_a(a_offset), load_b(b_offset)));
+    a_offset += args.a.strides[0].x;
+    b_offset += args.b.strides[0].y;
+  }
+  apply(at, sum);
+  store_sums(at);
+}

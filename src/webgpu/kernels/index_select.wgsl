@@ -1,0 +1,18 @@
+// A thread copies one element, or four neighbours that share an index.
+
+@compute @workgroup_size($threads)
+fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(num_workgroups) count: vec3<u32>,
+        @builtin(local_invocation_index) thread: u32) {
+  let index = workgroup_index(id, count) * $threads + thread;
+  if index >= args.items { return; }
+  var at = unravel(index);
+  at[0].x *= $width;
+  let row = row_in_window(at);
+  if row == NOT_HERE { return; }
+#if wide
+  let spacing = vec4(1u, 0u, 0u, 0u);
+  write_selected(Run(at, spacing, 4u), read_table(Run(on_row(at, row), spacing, 4u)));
+#else
+  put_selected(at, get_table(on_row(at, row)));
+#end
+}

@@ -1,0 +1,29 @@
+// Reads `indices`, which point along the middle axis of the `table`. A launch binds `window_size`
+// rows of that table, from `window` on, and leaves the other indices to other launches.
+
+const NOT_HERE = 0xffffffffu;
+
+// The first bad index leaves its op, its value and the extent, for the host's next read.
+fn report(index: Int64, extent: Int64) {
+  if atomicExchange(&fault_memory[0], 1u) != 0u { return; }
+  atomicStore(&fault_memory[1], args.op);
+  atomicStore(&fault_memory[2], index.x);
+  atomicStore(&fault_memory[3], index.y);
+  atomicStore(&fault_memory[4], extent.x);
+  atomicStore(&fault_memory[5], extent.y);
+}
+
+// The row within the window that the index at `at` names, or NOT_HERE.
+fn row_in_window(at: Place) -> u32 {
+  let index = i64_from_$index_type(get_indices(at));
+  let extent = Int64(args.extent_low, args.extent_high);
+  if index.y >= SIGN_BIT || !less_i64(index, extent) { report(index, extent); }
+  let row = subtract_i64(index, Int64(args.window_low, args.window_high));
+  return select(NOT_HERE, row.x, row.y == 0u && row.x < args.window_size);
+}
+
+fn on_row(at: Place, row: u32) -> Place {
+  var place = at;
+  place[0].y = row;
+  return place;
+}

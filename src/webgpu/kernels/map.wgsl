@@ -1,0 +1,33 @@
+// A thread applies the program to `width` neighbours; with a sum over rows, in each of a band of
+// rows. `product`, where there is one, holds the accumulators of a GEMM that ran apart.
+
+fn accumulator_at(at: Place) -> Accumulator {
+#if has_product
+#if wide
+  return read_product(run_from(at));
+#else
+  return get_product(at);
+#end
+#else
+  return Accumulator();
+#end
+}
+
+@compute @workgroup_size($threads)
+fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(num_workgroups) count: vec3<u32>,
+        @builtin(local_invocation_index) thread: u32) {
+  let index = workgroup_index(id, count) * $threads + thread;
+  if index >= args.items { return; }
+  var at = unravel(index);
+  at[0].x *= $width;
+#if sums
+  let band = at;
+  let end = min((band[0].y + 1u) * args.band_rows, args.rows);
+  for (at[0].y = band[0].y * args.band_rows; at[0].y < end; at[0].y++) {
+    apply(at, accumulator_at(at));
+  }
+  store_sums(band);
+#else
+  apply(at, accumulator_at(at));
+#end
+}

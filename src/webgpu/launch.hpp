@@ -1,0 +1,89 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tenfuse/descriptors.hpp"
+
+namespace tenfuse::webgpu {
+
+enum class Role : uint8_t {
+  Read,
+  Write,
+  /// Words that the kernel itself reaches, as `<name>_memory`.
+  Atomic,
+  /// Strides with no memory. `byte_offset` holds the offset of the first element, in elements.
+  Position,
+};
+
+/// A tensor, under the name by which a kernel knows it (see operands.wgsl).
+struct Operand {
+  std::string name;
+  View view;
+  Role role = Role::Read;
+  /// Whether the kernel only touches runs of four aligned neighbours.
+  bool packed = false;
+};
+
+/// A word of a kernel's template: a number, or text that lives as long as the process.
+struct Setting {
+  const char* name;
+  int64_t number = 0;
+  const char* text = nullptr;
+};
+
+/// A run-time argument, `args.<name>`. Its low 32 bits are passed.
+struct Argument {
+  const char* name;
+  int64_t value;
+};
+
+/// One run of a kernel. Its code depends on the files, the program, the settings and the operands'
+/// dtypes and packing. The files fix which settings and arguments there are, and their order.
+struct Launch {
+  /// Names in kernels/, as literals. The second is optional.
+  std::array<const char*, 2> files{};
+  /// Without a program, `apply` copies the accumulator, of this type, to "out0". Without either
+  /// there is no `apply`.
+  std::optional<DType> accumulator{};
+  std::optional<Program> program{};
+  std::span<const Scalar> scalars{};
+  std::vector<Setting> settings{};
+  std::vector<Argument> arguments{};
+  std::vector<Operand> operands{};
+  /// What `unravel` walks. The operands have its rank, or less.
+  Shape grid{};
+  int64_t workgroups = 0;
+  /// See `Dispatch::work`.
+  int64_t work = 0;
+
+  /// Gives each place of `grid` a thread of its own, and passes their count as `args.items`.
+  void one_thread_per_place();
+  /// Sets the words `width` and `wide`.
+  void set_width(int width);
+};
+
+/// A part of an iteration space.
+struct Box {
+  Shape origin;
+  Shape shape;
+
+  /// The part on some of the axes, in the order given.
+  Box on_axes(std::initializer_list<int64_t> axes) const;
+  /// The same part, with `axis` counted in whole chunks.
+  Box in_chunks(int64_t axis, int64_t chunk) const;
+};
+
+/// The part of `view` that `box` covers.
+View slice(const View& view, const Box& box);
+Operand slice(const Operand& operand, const Box& box);
+
+/// Whether `view` is made of runs of four aligned neighbours along `axis`.
+bool is_packed(const View& view, int64_t axis);
+
+/// Below this many elements a launch's cost is its overhead, so the simplest kernel serves, and no
+/// vector variant is compiled.
+inline constexpr int64_t kFewElements = 16384;
+
+}  // namespace tenfuse::webgpu

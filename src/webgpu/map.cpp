@@ -1,0 +1,61 @@
+#include "webgpu/map.hpp"
+
+#include <algorithm>
+
+#include "core/arithmetic.hpp"
+#include "webgpu/program_operands.hpp"
+
+namespace tenfuse::webgpu {
+namespace {
+
+/// The rows that one thread adds up, if the program sums over rows.
+int64_t band_rows(const MapDesc& desc, const View* product, const Hardware& hardware) {
+  constexpr int64_t kBandRows = 16;
+  // Scratch for the other kind of sum has rows of up to 8 bytes an element.
+  const View widest{.dtype = DType::Int64, .strides = {desc.shape[1], 1}};
+  int64_t rows = std::min(kBandRows, longest_run(widest, 0, hardware));
+  for (const auto views : {desc.inputs, desc.outputs, {product, product != nullptr ? 1U : 0U}}) {
+    for (const View& view : views) rows = std::min(rows, longest_run(view, 0, hardware));
+  }
+  return rows;
+}
+
+}  // namespace
+
+void map(Runner& runner, const MapDesc& desc, DType accumulator, const View* product) {
+  const bool sums_rows = has_sum(desc.program, Sum::OverRows);
+  const int64_t band = sums_rows ? band_rows(desc, product, runner.hardware()) : 1;
+  const ProgramOperands operands(runner, desc, band, ceil_div(desc.shape[0], band));
+
+  const auto describe = [&](const Box& box) {
+    Launch launch{.files = {"map.wgsl"},
+                  .accumulator = accumulator,
+                  .settings = {{"has_product", product != nullptr}},
+                  .arguments = {{"band_rows", band}, {"rows", box.shape[0]}},
+                  .grid = box.in_chunks(0, band).shape,
+                  .work = box.shape.numel()};
+    const int width = operands.add_to(launch, box, launch.work >= kFewElements);
+    if (product != nullptr) {
+      const View part = slice(*product, box);
+      launch.operands.push_back({"product", part, Role::Read, width > 1 && is_packed(part, -1)});
+    }
+    launch.grid[-1] /= width;
+    launch.one_thread_per_place();
+    return launch;
+  };
+
+  const int64_t leftover = desc.shape[0] % 4;
+  if (desc.shape.size() == 1 && desc.shape[0] > 64 * kFewElements && leftover != 0) {
+    // A long vector is worth a second launch for the elements that fill no quad.
+    const int64_t quads = desc.shape[0] - leftover;
+    runner.run({quads}, {}, describe);
+    runner.run({leftover}, {}, [&](const Box& box) {
+      return describe({{quads + box.origin[0]}, box.shape});
+    });
+  } else {
+    runner.run(desc.shape, sums_rows ? Shape{band, 1} : Shape{}, describe);
+  }
+  operands.add_up_sums();
+}
+
+}  // namespace tenfuse::webgpu

@@ -1,0 +1,83 @@
+#include "webgpu/program_operands.hpp"
+
+#include <algorithm>
+
+#include "webgpu/codegen.hpp"
+#include "webgpu/rows.hpp"
+
+namespace tenfuse::webgpu {
+namespace {
+
+/// A matrix as [outer, extent, inner], where `axis` is the extent.
+View rows_along(View matrix, int64_t axis) {
+  matrix.shape.insert(axis == 0 ? 0 : 2, 1);
+  matrix.strides.insert(axis == 0 ? 0 : 2, 0);
+  return matrix;
+}
+
+}  // namespace
+
+bool has_sum(const Program& program, Sum sum) {
+  return std::ranges::count(program.outputs(), sum, &ProgramOutput::sum) > 0;
+}
+
+ProgramOperands::ProgramOperands(Runner& runner, const MapDesc& desc, int64_t band_rows,
+                                 int64_t bands)
+    : runner_(runner), desc_(desc), band_rows_(band_rows), bands_(bands) {
+  for (size_t slot = 0; slot < desc.outputs.size(); ++slot) {
+    const ProgramOutput& output = desc.program.outputs()[slot];
+    if (output.sum == Sum::None) continue;
+    partial_sums_.resize(desc.outputs.size());
+    const int64_t rows = output.sum == Sum::OverRows ? bands : desc.shape[0];
+    partial_sums_[slot] = runner.scratch(compute_type(output.dtype), {rows, desc.shape[1]});
+  }
+}
+
+int ProgramOperands::add_to(Launch& launch, const Box& box, bool may_widen) const {
+  launch.program = desc_.program;
+  launch.scalars = desc_.scalars;
+  const size_t first = launch.operands.size();
+  launch.operands.reserve(first + desc_.inputs.size() + desc_.outputs.size() + 2);
+  for (size_t slot = 0; slot < desc_.inputs.size(); ++slot) {
+    Operand input{input_name(slot), desc_.inputs[slot]};
+    if (desc_.program.inputs()[slot].is_position) {
+      input.role = Role::Position;
+      input.view.byte_offset = 0;
+    }
+    launch.operands.push_back(slice(input, box));
+  }
+  for (size_t slot = 0; slot < desc_.outputs.size(); ++slot) {
+    const Sum sum = desc_.program.outputs()[slot].sum;
+    Box part = box;
+    if (sum == Sum::OverRows) {
+      part = box.in_chunks(0, band_rows_);
+      // A GEMM's last tile also writes the bands that lie past the last row.
+      if (box.origin[0] + box.shape[0] == desc_.shape[0]) part.shape[0] = bands_ - part.origin[0];
+    }
+    const View& view = sum == Sum::None ? desc_.outputs[slot] : partial_sums_[slot].view;
+    launch.operands.push_back({output_name(slot), slice(view, part), Role::Write});
+  }
+
+  const bool is_wide =
+      may_widen && is_packed(launch.operands[first + desc_.inputs.size()].view, -1);
+  for (Operand& operand : std::span(launch.operands).subspan(first)) {
+    operand.packed = is_wide && operand.role != Role::Position && is_packed(operand.view, -1);
+  }
+  launch.set_width(is_wide ? 4 : 1);
+  return is_wide ? 4 : 1;
+}
+
+void ProgramOperands::add_up_sums() const {
+  for (size_t slot = 0; slot < partial_sums_.size(); ++slot) {
+    const Sum sum = desc_.program.outputs()[slot].sum;
+    if (sum == Sum::None) continue;
+    const int64_t axis = sum == Sum::OverRows ? 0 : 1;
+    View total = desc_.outputs[slot];
+    total.shape[axis] = 1;
+    reduce(runner_, {.op = ReduceOp::Sum,
+                     .input = rows_along(partial_sums_[slot].view, axis),
+                     .output = rows_along(total, axis)});
+  }
+}
+
+}  // namespace tenfuse::webgpu

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "webgpu/runner.hpp"
+
+namespace tenfuse::webgpu {
+
+/// The tensors of a `map` or of an epilogue. A summed output goes to scratch memory as partial
+/// sums, which `add_up_sums` reduces.
+class ProgramOperands {
+ public:
+  /// Each thread sums `band_rows` rows, and there are `bands` rows of such sums.
+  ProgramOperands(Runner& runner, const MapDesc& desc, int64_t band_rows, int64_t bands);
+
+  /// Adds the program and its tensors within `box` to `launch`, and returns how many neighbours
+  /// `apply` serves: four if `may_widen` and the tensors allow it, else one.
+  int add_to(Launch& launch, const Box& box, bool may_widen) const;
+  void add_up_sums() const;
+
+ private:
+  Runner& runner_;
+  const MapDesc& desc_;
+  int64_t band_rows_;
+  int64_t bands_;
+  /// By output, if there is any sum.
+  std::vector<Scratch> partial_sums_;
+};
+
+bool has_sum(const Program& program, Sum sum);
+
+}  // namespace tenfuse::webgpu

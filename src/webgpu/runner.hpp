@@ -1,0 +1,55 @@
+#pragma once
+
+#include <functional>
+#include <mutex>
+#include <unordered_map>
+
+#include "webgpu/launch.hpp"
+#include "webgpu/queue.hpp"
+#include "webgpu/shader.hpp"
+
+namespace tenfuse::webgpu {
+
+/// Memory for the steps within one op.
+struct Scratch {
+  std::shared_ptr<Storage> storage;
+  /// Contiguous.
+  View view;
+};
+
+/// Compiles launches on first use, and queues them.
+class Runner {
+ public:
+  Runner(Device device, const Hardware& hardware, Gpu& gpu, Queue& queue)
+      : device_(device), hardware_(hardware), gpu_(gpu), queue_(queue) {}
+
+  const Hardware& hardware() const { return hardware_; }
+  Scratch scratch(DType dtype, const Shape& shape) const;
+
+  /// Runs `describe(box)` over boxes that cover `shape`, in order along each axis. That is one box,
+  /// unless an operand spans more than a binding can: then boxes are halved until each fits, and
+  /// cut only at multiples of `granules` (1 for each axis, if it is empty).
+  void run(const Shape& shape, const Shape& granules,
+           const std::function<Launch(const Box&)>& describe);
+
+ private:
+  void run_box(const Box& box, const Shape& granules,
+               const std::function<Launch(const Box&)>& describe);
+  /// By how much a launch is too large; 0 if it fits.
+  int64_t excess(const Launch& launch, const Box& box) const;
+  void dispatch(const Launch& launch);
+  const Pipeline& pipeline(const Launch& launch, const std::vector<Access>& access);
+
+  Device device_;
+  Hardware hardware_;
+  Gpu& gpu_;
+  Queue& queue_;
+  std::mutex mutex_;
+  std::unordered_map<std::string, Pipeline> pipelines_;
+};
+
+/// The most elements along `axis` that leave half a binding for the other axes. No granule may be
+/// longer.
+int64_t longest_run(const View& view, int64_t axis, const Hardware& hardware);
+
+}  // namespace tenfuse::webgpu

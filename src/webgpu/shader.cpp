@@ -1,0 +1,230 @@
+#include "webgpu/shader.hpp"
+
+#include <algorithm>
+
+#include "backend/embedded_file.hpp"
+#include "core/arithmetic.hpp"
+#include "core/fail.hpp"
+#include "webgpu/codegen.hpp"
+#include "webgpu/text_template.hpp"
+
+namespace tenfuse::webgpu {
+
+std::span<const EmbeddedFile> embedded_files();
+
+namespace {
+
+// No adapter asks for more.
+constexpr int64_t kBindingAlignment = 256;
+// The largest element of a binding's array.
+constexpr int64_t kVectorBytes = 16;
+
+std::string_view kernel_file(std::string_view file) {
+  for (const EmbeddedFile& each : embedded_files()) {
+    if (each.name == file) return each.text;
+  }
+  fail<InvalidArgument>("webgpu", "no kernel file is named ", file);
+}
+
+/// A Place holds its axes in fours.
+int64_t axis_groups(const Launch& launch) { return ceil_div(launch.grid.size(), 4); }
+
+bool is_same_view(const Operand& a, const Operand& b) {
+  return a.view.byte_offset == b.view.byte_offset && a.view.dtype == b.view.dtype &&
+         a.view.shape == b.view.shape && a.view.strides == b.view.strides && a.packed == b.packed;
+}
+
+const char* flag(bool value) { return value ? "1" : "0"; }
+
+Scope named(const std::string& name) { return {.words = {{"name", name}}}; }
+
+/// The element type of the operand's binding.
+std::string word_type(const Operand& operand) {
+  const int64_t bytes = itemsize(operand.view.dtype);
+  if (operand.packed) return concat("Packed_", bytes);
+  if (bytes == 8) return "Int64";
+  const bool is_atomic = operand.role == Role::Atomic || (bytes < 4 && operand.role == Role::Write);
+  return is_atomic ? "atomic<u32>" : "u32";
+}
+
+void add_operands(const Launch& launch, const std::vector<Access>& access, Scope& scope) {
+  for (size_t index = 0; index < launch.operands.size(); ++index) {
+    const Operand& operand = launch.operands[index];
+    const Operand& owner = launch.operands[access[index].owner];
+    scope.lists["placements"].push_back(named(operand.name));
+    if (operand.role == Role::Position) {
+      scope.lists["placements"].push_back(named(operand.name + "_high"));
+      continue;
+    }
+    if (access[index].binds) {
+      std::vector<Scope>& bindings = scope.lists["bindings"];
+      bindings.push_back({.words = {{"name", operand.name},
+                                    {"binding", std::to_string(bindings.size() + 1)},
+                                    {"access", access[index].writable ? "read_write" : "read"},
+                                    {"word", word_type(operand)}}});
+    }
+    if (operand.role == Role::Atomic) continue;
+    const DType dtype = operand.view.dtype;
+    scope.lists["tensors"].push_back({.words = {{"name", operand.name},
+                                                {"owner", owner.name},
+                                                {"dtype", std::string(name(dtype))},
+                                                {"type", type_suffix(dtype)},
+                                                {"bytes", std::to_string(itemsize(dtype))},
+                                                {"narrow", flag(itemsize(dtype) < 4)},
+                                                {"packed", flag(operand.packed)},
+                                                {"written", flag(owner.role == Role::Write)}}});
+  }
+}
+
+void add_output(size_t slot, DType dtype, Sum sum, Scope& scope) {
+  scope.lists[sum == Sum::OverRows ? "sums" : "outputs"].push_back(
+      {.words = {{"name", output_name(slot)}, {"type", type_suffix(dtype)}}});
+}
+
+void add_program(const Program& program, Scope& scope) {
+  for (size_t slot = 0; slot < program.inputs().size(); ++slot) {
+    scope.lists["inputs"].push_back(
+        {.words = {{"name", input_name(slot)},
+                   {"position", flag(program.inputs()[slot].is_position)}}});
+  }
+  for (size_t slot = 0; slot < program.scalars().size(); ++slot) {
+    scope.lists["scalars"].push_back(named(scalar_name(slot)));
+  }
+  for (size_t slot = 0; slot < program.outputs().size(); ++slot) {
+    add_output(slot, program.outputs()[slot].dtype, program.outputs()[slot].sum, scope);
+  }
+}
+
+/// Adds what `program.wgsl` needs to `scope`, and returns the `evaluate` that it calls.
+std::string add_evaluate(const Launch& launch, DType accumulator, Scope& scope) {
+  scope.words["accumulator"] = type_suffix(accumulator);
+  if (!launch.program) {
+    add_output(0, accumulator, Sum::None, scope);
+    return identity_source(accumulator);
+  }
+  add_program(*launch.program, scope);
+  return evaluate_source(*launch.program, accumulator);
+}
+
+template <class T>
+void append_bytes(std::string& key, T value) {
+  key.append(reinterpret_cast<const char*>(&value), sizeof(T));
+}
+
+}  // namespace
+
+std::vector<Access> plan_access(const Launch& launch) {
+  const std::vector<Operand>& operands = launch.operands;
+  std::vector<Access> plan(operands.size());
+  for (size_t index = 0; index < operands.size(); ++index) {
+    const Operand& operand = operands[index];
+    Access& access = plan[index];
+    access = {.owner = static_cast<uint8_t>(index),
+              .binds = operand.role != Role::Position,
+              .writable = operand.role == Role::Write || operand.role == Role::Atomic};
+    if (operand.role != Role::Read) continue;
+    for (size_t other = 0; other < operands.size(); ++other) {
+      const Operand& output = operands[other];
+      if (output.role != Role::Write) continue;
+      if (output.view.storage->handle() != operand.view.storage->handle()) continue;
+      access.writable = true;
+      if (is_same_view(operand, output)) access = {.owner = static_cast<uint8_t>(other)};
+    }
+  }
+  return plan;
+}
+
+std::string shader_key(const Launch& launch, const std::vector<Access>& access) {
+  std::string key;
+  key.reserve(256);
+  const auto append_text = [&](const char* text) { (key += text != nullptr ? text : "") += ' '; };
+  for (const char* file : launch.files) append_text(file);
+  append_bytes(key, launch.program ? int64_t{launch.program->id()} : -1);
+  append_bytes(key, launch.accumulator.value_or(DType::Bool));
+  append_bytes(key, static_cast<uint8_t>(axis_groups(launch)));
+  for (const Setting& setting : launch.settings) {
+    append_bytes(key, static_cast<int32_t>(setting.number));
+    append_text(setting.text);
+  }
+  for (size_t index = 0; index < access.size(); ++index) {
+    append_bytes(key, launch.operands[index].view.dtype);
+    append_bytes(key, launch.operands[index].packed);
+    append_bytes(key, access[index]);
+  }
+  return key;
+}
+
+std::string shader_source(const Launch& launch, const std::vector<Access>& access) {
+  Scope scope{.words = {{"axis_groups", std::to_string(axis_groups(launch))}}};
+  for (const Setting& setting : launch.settings) {
+    scope.words[setting.name] =
+        setting.text != nullptr ? setting.text : std::to_string(setting.number);
+  }
+  for (const Argument& argument : launch.arguments) {
+    scope.lists["numbers"].push_back(named(argument.name));
+  }
+  add_operands(launch, access, scope);
+
+  std::vector<const char*> files = {"numbers.wgsl", "dtypes.wgsl", "scalar_ops.wgsl",
+                                    "operands.wgsl"};
+  std::string source;
+  if (launch.accumulator) {
+    source = add_evaluate(launch, *launch.accumulator, scope);
+    files.push_back("program.wgsl");
+  }
+  files.insert(files.end(), launch.files.begin(), launch.files.end());
+  for (const char* file : files) {
+    if (file != nullptr) source += expand(kernel_file(file), scope);
+  }
+  return source;
+}
+
+Window window_of(const View& view) {
+  int64_t first = view.byte_offset;
+  int64_t last = view.byte_offset;
+  for (int64_t axis = 0; axis < view.shape.size(); ++axis) {
+    const int64_t reach = (view.shape[axis] - 1) * view.strides[axis] * itemsize(view.dtype);
+    (reach < 0 ? first : last) += reach;
+  }
+  const int64_t start = first / kBindingAlignment * kBindingAlignment;
+  return {start, round_up(last + itemsize(view.dtype), kVectorBytes) - start};
+}
+
+std::vector<uint32_t> argument_words(const Launch& launch) {
+  std::vector<uint32_t> words;
+  words.reserve(128);
+  const auto push = [&](int64_t value) { words.push_back(static_cast<uint32_t>(value)); };
+  const int64_t axes = 4 * axis_groups(launch);
+  const auto push_place = [&](const Shape& values, int64_t absent, int shift) {
+    for (int64_t axis = 0; axis < axes; ++axis) {
+      push(axis < values.size() ? values[-1 - axis] >> shift : absent);
+    }
+  };
+  const auto push_placement = [&](const Strides& strides, int64_t offset, int shift) {
+    push_place(strides, 0, shift);
+    push(offset >> shift);
+    words.resize(words.size() + 3);
+  };
+
+  push_place(launch.grid, 1, 0);
+  for (const Operand& operand : launch.operands) {
+    const View& view = operand.view;
+    if (operand.role == Role::Position) {
+      for (const int shift : {0, 32}) push_placement(view.strides, view.byte_offset, shift);
+    } else {
+      const int64_t bytes = view.byte_offset - window_of(view).start;
+      push_placement(view.strides, bytes / itemsize(view.dtype), 0);
+    }
+  }
+  if (launch.program) {
+    for (size_t slot = 0; slot < launch.scalars.size(); ++slot) {
+      const DType type = compute_type(launch.program->scalars()[slot].dtype);
+      for (const uint32_t word : scalar_words(launch.scalars[slot], type)) push(word);
+    }
+  }
+  for (const Argument& argument : launch.arguments) push(argument.value);
+  push(launch.workgroups);
+  return words;
+}
+
+}  // namespace tenfuse::webgpu

@@ -1,0 +1,114 @@
+// Every GEMM kernel, whether or not the selector would choose it on this adapter.
+
+#include "support/formula.hpp"
+#include "webgpu/adapter_test.hpp"
+
+namespace tenfuse::test {
+namespace {
+
+using webgpu::GemmKernel;
+using webgpu::Tile;
+
+constexpr int64_t kUnsplit = 1024;
+
+std::vector<std::optional<Tile>> every_kernel() {
+  std::vector<std::optional<Tile>> kernels(webgpu::tiles().begin(), webgpu::tiles().end());
+  kernels.emplace_back();
+  return kernels;
+}
+
+class GemmKernels : public AdapterTest, public testing::WithParamInterface<std::optional<Tile>> {
+ protected:
+  void SetUp() override {
+    AdapterTest::SetUp();
+    if (IsSkipped()) return;
+    const std::optional<Tile>& tile = GetParam();
+    if (tile && tile->workgroup_bytes() > hardware().workgroup_bytes) {
+      GTEST_SKIP() << "the adapter has too little workgroup memory for this tile";
+    }
+  }
+
+  static Inputs pin(int64_t chunk, DType dtype = DType::Float32, bool unrolled = is_real()) {
+    static TestBackend& backend = TestBackend::start(hardware());
+    backend.pin(GemmKernel{GetParam(), chunk, unrolled});
+    return Inputs(dtype, backend.device());
+  }
+
+  static bool is_real() { return hardware().kind != webgpu::AdapterKind::Software; }
+};
+
+INSTANTIATE_TEST_SUITE_P(, GemmKernels, testing::ValuesIn(every_kernel()), [](const auto& info) {
+  const std::optional<Tile>& tile = info.param;
+  return tile ? std::to_string(tile->m) + "x" + std::to_string(tile->n) : "direct";
+});
+
+AssertionResult layer_matches(const Tensor& a, const Tensor& b, const Tensor& bias) {
+  return matches(matmul_bias_activation(a, b, bias, Activation::Gelu),
+                 activate(Activation::Gelu, matmul(host(a), host(b)) + host(bias)));
+}
+
+TEST_P(GemmKernels, RaggedEdgesInAnyLayout) {
+  Inputs inputs = pin(kUnsplit);
+  for (const Layout layout : kLayouts) {
+    for (const auto [m, n, k] : {std::array{1, 1, 1}, {129, 127, 17}, {15, 131, 49}, {65, 3, 31}}) {
+      EXPECT_TRUE(layer_matches(inputs.normal({m, k}, {.layout = layout}),
+                                inputs.normal({k, n}, {.layout = layout}), inputs.normal({n})))
+          << name(layout) << ", " << m << " x " << n << " x " << k;
+    }
+  }
+}
+
+TEST_P(GemmKernels, VectorLoadsAlongEitherAxis) {
+  Inputs inputs = pin(kUnsplit);
+  for (const Layout layout : {Layout::Dense, Layout::Transposed}) {
+    EXPECT_TRUE(layer_matches(inputs.normal({2, 132, 52}, {.layout = layout}),
+                              inputs.normal({2, 52, 140}, {.layout = layout}),
+                              inputs.normal({140})))
+        << name(layout);
+  }
+}
+
+TEST_P(GemmKernels, UnrolledStepsAndASplitOfK) {
+  Inputs inputs = pin(24, DType::Float32, true);
+  EXPECT_TRUE(layer_matches(inputs.normal({2, 132, 52}), inputs.normal({2, 52, 140}),
+                            inputs.normal({140})));
+}
+
+TEST_P(GemmKernels, Int8IsExact) {
+  Inputs inputs = pin(kUnsplit, DType::Int8);
+  const Tensor a = inputs.normal({132, 52});
+  const Tensor b = inputs.normal({52, 140});
+  EXPECT_TRUE(equals(matmul(a, b), matmul(host(a), host(b))));
+}
+
+TEST_P(GemmKernels, TheEpilogueSumsOverRows) {
+  Inputs inputs = pin(kUnsplit);
+  const Tensor a = inputs.normal({132, 52});
+  const Tensor b = inputs.normal({52, 140});
+  const Tensor bias = inputs.normal({140});
+  const Tensor grad = inputs.normal({132, 140});
+  const Array d_z = host(grad) * slope(Activation::Silu, matmul(host(a), host(b)) + host(bias));
+  EXPECT_TRUE(matches(matmul_bias_activation_bwd(grad, a, b, bias, Activation::Silu).d_bias,
+                      sum(d_z, {0})));
+}
+
+using Gemm = AdapterTest;
+
+TEST_F(Gemm, AnEpilogueThatLeavesNoBindingsRunsApart) {
+  webgpu::Hardware few = hardware();
+  few.storage_bindings = 4;
+  Inputs inputs(DType::Float32, TestBackend::start(few).device());
+  const Formula formula = [](const auto& x) {
+    return linear(x[0], x[1], x[2], Activation::Tanh, x[3]);
+  };
+  EXPECT_TRUE(values_match(formula, {inputs.normal({5, 7}), inputs.normal({3, 7}),
+                                     inputs.normal({3}), inputs.normal({5, 3})}));
+}
+
+TEST_F(Gemm, AVeryLongInnerDimensionIsSummedToTheEnd) {
+  const Tensor x = ones({200001}, {.device = device()});
+  EXPECT_TRUE(has_values(matmul(x, x), {200001}));
+}
+
+}  // namespace
+}  // namespace tenfuse::test
