@@ -1,0 +1,157 @@
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <csignal>
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "commands.hpp"
+
+namespace tenfuse::cli {
+namespace {
+
+constexpr int kFailure = 1;
+constexpr int kBadUsage = 2;
+
+using Command = std::function<Json(std::ostream&)>;
+
+CLI::Validator positive() {
+  const auto check = [](const std::string& text) {
+    return std::strtod(text.c_str(), nullptr) > 0 ? "" : text + " is not a number above 0";
+  };
+  return {check, ""};
+}
+
+void add_device(CLI::App& app, std::string& device) {
+  app.add_option("--device", device,
+                 "cpu, cuda[:N], webgpu[:N], metal[:N], or auto for the best real GPU");
+}
+
+void add_data(CLI::App& app, std::string& data) {
+  app.add_option("--data", data, "A folder of IDX files under MNIST's names, gzipped or plain")
+      ->required()
+      ->type_name("DIR");
+}
+
+void add_layer(CLI::App& app, std::string& dtype, std::string& activation) {
+  app.add_option("--dtype", dtype, "float32, float64, float16 or bfloat16");
+  app.add_option("--activation", activation, "none, relu, gelu, gelu_tanh, silu, sigmoid or tanh");
+}
+
+void add_options(CLI::App& app, TrainOptions& options) {
+  add_data(app, options.data);
+  add_device(app, options.device);
+  add_layer(app, options.dtype, options.activation);
+  app.add_option("--hidden", options.hidden, "The hidden layers' widths")
+      ->delimiter(',')
+      ->check(positive());
+  app.add_option("--epochs", options.epochs, "Passes over the data")->check(positive());
+  app.add_option("--batch-size", options.batch_size, "Images per step")->check(positive());
+  app.add_option("--lr", options.lr, "AdamW's highest learning rate")->check(positive());
+  app.add_option("--seed", options.seed,
+                 "One seed gives one model file, whatever the thread count");
+  app.add_option("--out", options.out, "The safetensors file to write")->type_name("FILE");
+}
+
+void add_options(CLI::App& app, EvalOptions& options) {
+  add_data(app, options.data);
+  app.add_option("--model", options.model, "A file from `tenfuse train`")
+      ->required()
+      ->type_name("FILE");
+  add_device(app, options.device);
+}
+
+void add_options(CLI::App& app, BenchOptions& options) {
+  add_device(app, options.device);
+  add_layer(app, options.dtype, options.activation);
+  app.add_option("--shapes", options.shapes,
+                 "Products to time; by default a few that suit the device")
+      ->delimiter(',')
+      ->type_name("MxNxK")
+      ->default_str("");
+}
+
+void add_options(CLI::App& app, ExplainOptions& options) {
+  app.add_option("shape,--shape", options.shape, "The product")->required()->type_name("MxNxK");
+  app.add_option("--batch", options.batch, "How many such products")->check(positive());
+  add_device(app, options.device);
+  app.add_option("--dtype", options.dtype, "The operands' dtype");
+  app.add_option("--layout", options.layout, "Rrr, Rcr (as in linear), Crr or Ccr");
+  app.add_option("--epilogue", options.epilogue,
+                 "Identity, Bias, BiasRelu, BiasGelu, ..., BiasResidual");
+  app.add_option("--arch", options.arch, "Pins the CUDA kernel family: Sm80, Sm89 or Sm90a");
+  app.add_flag("--tf32", options.tf32, "Allows TF32 for float32");
+}
+
+/// The command line. Parsing it sets `command`.
+struct Parser {
+  CLI::App app{"Tensors with fused matrix products, forward and backward.", "tenfuse"};
+  Command command;
+
+  Parser() {
+    app.option_defaults()->always_capture_default();
+    app.set_version_flag("--version", std::string(version()));
+    app.require_subcommand(0, 1);
+    add("doctor", "Show and test each device, or say what it lacks", doctor);
+    add("train", "Train a classifier on MNIST-style images", train);
+    add("eval", "Measure a trained classifier's test accuracy", eval);
+    add("bench", "Time a fused layer against the unfused one and the device's limit", bench);
+    add("explain", "Show which kernel a product gets, and why", explain);
+  }
+
+  CLI::App& add(const char* name, const char* summary, const Command& run) {
+    CLI::App& subcommand = *app.add_subcommand(name, summary);
+    subcommand.add_flag("--json", "Print one JSON object; other text goes to standard error");
+    subcommand.callback([this, run] { command = run; });
+    return subcommand;
+  }
+
+  template <class Options>
+  void add(const char* name, const char* summary, Json (*run)(const Options&, std::ostream&)) {
+    const auto options = std::make_shared<Options>();
+    add_options(
+        add(name, summary, [options, run](std::ostream& out) { return run(*options, out); }),
+        *options);
+  }
+};
+
+void print(const Json& result) {
+  // A path need not be UTF-8.
+  std::cout << result.dump(2, ' ', false, Json::error_handler_t::replace) << '\n';
+}
+
+int report_error(std::string message, bool as_json, int status) {
+  std::ranges::replace(message, '\n', ' ');
+  std::cerr << "tenfuse: " << message << '\n';
+  if (as_json) print({{"error", message}});
+  return status;
+}
+
+int run(std::span<char*> arguments) {
+  const bool as_json = std::ranges::count(arguments, std::string_view("--json")) > 0;
+  Parser parser;
+  try {
+    parser.app.parse(static_cast<int>(arguments.size()), arguments.data());
+    if (parser.command == nullptr) {
+      std::cerr << parser.app.help();
+      return kBadUsage;
+    }
+    const Json result = parser.command(as_json ? std::cerr : std::cout);
+    if (as_json) print(result);
+    return result.value("ok", true) && std::cout.flush() ? 0 : kFailure;
+  } catch (const CLI::Success& request) {
+    return parser.app.exit(request);
+  } catch (const CLI::ParseError& error) {
+    return report_error(std::string(error.what()) + " (see --help)", as_json, kBadUsage);
+  } catch (const std::exception& error) {
+    return report_error(error.what(), as_json, kFailure);
+  }
+}
+
+}  // namespace
+}  // namespace tenfuse::cli
+
+int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): `run` reports every error.
+  // A file size limit then fails the write, which is reported, instead of killing the process.
+  std::signal(SIGXFSZ, SIG_IGN);
+  return tenfuse::cli::run({argv, static_cast<size_t>(argc)});
+}
