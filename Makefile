@@ -1,0 +1,62 @@
+# A thin front over CMake's presets. `make help` lists the targets.
+
+PRESET ?= release
+DATA ?= /usr/share/datasets/fashion-mnist
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+CMAKE_FLAGS ?=
+
+BUILD := build/$(PRESET)
+CONFIGURE := cmake --preset $(PRESET) $(CMAKE_FLAGS)
+DEVELOPMENT := -DTENFUSE_BUILD_TESTS=ON -DTENFUSE_BUILD_PYTHON=ON \
+               -DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python
+CTEST := ctest --test-dir $(BUILD) --output-on-failure --parallel $(JOBS)
+
+.PHONY: build demo develop test test-full test-arm sanitize lint format clean help
+
+build: ## Build the library and the tenfuse command
+	@scripts/setup.sh build
+	@test -f $(BUILD)/build.ninja || $(CONFIGURE)
+	cmake --build $(BUILD) --parallel $(JOBS) --target tenfuse_cli
+
+demo: build ## Train on Fashion-MNIST; ARGS="--device cuda" passes options
+	@test -d $(DATA) || scripts/setup.sh data
+	$(BUILD)/bin/tenfuse train --data $(DATA) --out build/fashion-mnist.safetensors $(ARGS)
+
+develop: ## Build everything: the tests, the examples and the Python package too
+	@scripts/setup.sh build test
+	$(CONFIGURE) $(DEVELOPMENT)
+	cmake --build $(BUILD) --parallel $(JOBS)
+
+test: develop ## Run the tests, on each device that this machine has
+	$(CTEST)
+
+test-full: develop ## Also the multi-gigabyte cases, the demo, the installs, Arm and the sanitizers
+	@test -d $(DATA) || scripts/setup.sh data
+	TENFUSE_TEST_FULL=1 TENFUSE_TEST_DATA=$(DATA) $(CTEST)
+	scripts/test-install.sh
+	$(MAKE) test-arm sanitize
+
+test-arm: ## Cross-compile, and run the conformance suite on NEON under qemu; ARGS=--short for a part
+	@scripts/setup.sh build arm
+	scripts/test-arm.sh $(ARGS)
+
+sanitize: ## Run the C++ tests on the CPU under ASan and UBSan
+	@scripts/setup.sh build test
+	cmake --preset asan $(CMAKE_FLAGS) -DTENFUSE_BUILD_TESTS=ON
+	cmake --build build/asan --parallel $(JOBS)
+	ctest --test-dir build/asan --output-on-failure --parallel $(JOBS) --exclude-regex 'cuda|webgpu'
+
+lint: develop ## Check with clang-format, clang-tidy, ruff and mypy
+	@scripts/setup.sh lint
+	scripts/lint.sh $(BUILD) $(JOBS)
+
+format: ## Format the C++, CUDA and Python sources
+	@scripts/setup.sh test lint
+	git ls-files -z '*.cpp' '*.hpp' '*.cuh' | xargs -0 clang-format -i
+	.venv/bin/ruff format
+
+clean: ## Remove what was built; .deps and .venv stay
+	rm -rf build
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)

@@ -1,0 +1,5 @@
+if(TENFUSE_BUILD_CLI AND TENFUSE_BUILD_PYTHON)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  add_test(NAME cli COMMAND ${Python_EXECUTABLE} -m pytest -q ${CMAKE_CURRENT_SOURCE_DIR})
+  set_tests_properties(cli PROPERTIES ENVIRONMENT TENFUSE_COMMAND=$<TARGET_FILE:tenfuse_cli>)
+endif()
