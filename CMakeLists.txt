@@ -3,6 +3,7 @@ project(tenfuse VERSION 0.1.0 LANGUAGES CXX
         DESCRIPTION "Tensors with fused matrix products, forward and backward")
 
 option(TENFUSE_BUILD_CLI "Build the tenfuse command" ${PROJECT_IS_TOP_LEVEL})
+option(TENFUSE_BUILD_PYTHON "Build the Python package" OFF)
 option(TENFUSE_BUILD_TESTS "Build the tests and examples" OFF)
 option(TENFUSE_WARNINGS_AS_ERRORS "Fail on a compiler warning" OFF)
 
@@ -32,4 +33,8 @@ endif()
 if(TENFUSE_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
+  add_subdirectory(examples)
+endif()
+if(TENFUSE_BUILD_PYTHON)
+  add_subdirectory(python)
 endif()

@@ -1,0 +1,57 @@
+# The package is assembled in this folder of the build tree, so PYTHONPATH=build/release/python
+# imports it. A wheel holds the same layout: the sources, the extension, lib/ and bin/.
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+find_package(nanobind CONFIG)
+if(NOT nanobind_FOUND)
+  message(FATAL_ERROR "The Python package needs nanobind: ${Python_EXECUTABLE} -m pip install nanobind")
+endif()
+
+set(package ${CMAKE_CURRENT_BINARY_DIR}/tenfuse)
+
+file(GLOB sources CONFIGURE_DEPENDS bindings/*.cpp)
+nanobind_add_module(tenfuse_extension NB_SUPPRESS_WARNINGS NB_DOMAIN tenfuse ${sources})
+target_link_libraries(tenfuse_extension PRIVATE tenfuse tenfuse_dlpack)
+set_target_properties(tenfuse_extension PROPERTIES OUTPUT_NAME _core
+                      LIBRARY_OUTPUT_DIRECTORY $<1:${package}>)
+
+# Links, so that an edit to the sources needs no build.
+file(GLOB_RECURSE modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/tenfuse
+     tenfuse/*.py tenfuse/py.typed)
+file(GLOB_RECURSE earlier_links ${package}/*.py)
+file(REMOVE ${package}/py.typed ${earlier_links})
+file(MAKE_DIRECTORY ${package}/torch)
+foreach(module IN LISTS modules)
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/tenfuse/${module} ${package}/${module} SYMBOLIC)
+endforeach()
+file(CREATE_LINK ${CMAKE_RUNTIME_OUTPUT_DIRECTORY} ${package}/bin SYMBOLIC)
+
+nanobind_add_stub(tenfuse_python MODULE tenfuse._core OUTPUT ${package}/_core.pyi INCLUDE_PRIVATE
+                  PYTHON_PATH ${CMAKE_CURRENT_BINARY_DIR} DEPENDS tenfuse_extension)
+
+if(SKBUILD)
+  if(APPLE)
+    set(origin @loader_path)
+  else()
+    set(origin $ORIGIN)
+  endif()
+  set_target_properties(tenfuse_extension PROPERTIES INSTALL_RPATH ${origin}/lib)
+  set_target_properties(tenfuse_cli PROPERTIES INSTALL_RPATH ${origin}/../lib)
+  install(TARGETS tenfuse_extension LIBRARY DESTINATION tenfuse COMPONENT python)
+  install(TARGETS tenfuse LIBRARY DESTINATION tenfuse/lib COMPONENT python)
+  install(TARGETS tenfuse_cli RUNTIME DESTINATION tenfuse/bin COMPONENT python)
+  install(FILES ${package}/_core.pyi DESTINATION tenfuse COMPONENT python)
+  if(TENFUSE_WGPU_LIBRARY)
+    install(FILES ${TENFUSE_WGPU_LIBRARY} DESTINATION tenfuse/lib COMPONENT python)
+  endif()
+endif()
+
+if(TENFUSE_BUILD_TESTS)
+  add_test(NAME python COMMAND ${Python_EXECUTABLE} -m pytest -q
+           WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set(environment PYTHONPATH=${CMAKE_CURRENT_BINARY_DIR} TENFUSE_BUILD_DIR=${PROJECT_BINARY_DIR}
+                  CXX=${CMAKE_CXX_COMPILER})
+  set_tests_properties(python PROPERTIES ENVIRONMENT "${environment}")
+endif()

@@ -1,0 +1,25 @@
+#pragma once
+
+// The parts of the extension module, each in the file of its name.
+
+#include "arguments.hpp"
+
+namespace tenfuse::python {
+
+void bind_errors();
+nb::class_<Tensor> bind_tensor(nb::module_& module);
+void bind_operators(nb::class_<Tensor>& tensor);
+void bind_subscripts(nb::class_<Tensor>& tensor);
+void bind_dlpack(nb::module_& module, nb::class_<Tensor>& tensor);
+void bind_creation(nb::module_& module);
+void bind_ops(nb::module_& module);
+void bind_products(nb::module_& module);
+void bind_epilogue(nb::module_& module);
+void bind_plans(nb::module_& module);
+void bind_training(nb::module_& module);
+void bind_files(nb::module_& module);
+void bind_runtime(nb::module_& module);
+void bind_layer_steps(nb::module_& module);
+void bind_torch_bridge(nb::module_& module);
+
+}  // namespace tenfuse::python

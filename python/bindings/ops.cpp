@@ -1,0 +1,145 @@
+// The ops on tensors, but for the matrix products.
+
+#include "bindings.hpp"
+#include "tenfuse/ops/copy.hpp"
+#include "tenfuse/ops/elementwise.hpp"
+#include "tenfuse/ops/indexing.hpp"
+#include "tenfuse/ops/softmax.hpp"
+#include "tenfuse/ops/views.hpp"
+
+namespace tenfuse::python {
+namespace {
+
+/// The public functions are in Python, where they also serve expressions.
+void bind_elementwise(nb::module_& module) {
+  module.def("_unary", [](const char* op, Given<Tensor> x) {
+    return without_gil(
+        [kind = convert<UnaryOp>("unary", nb::str(op)), x = x.as(op)] { return unary(kind, x); });
+  });
+  module.def("_binary", [](const char* op, Given<Operand> a, Given<Operand> b) {
+    return without_gil([kind = convert<BinaryOp>("binary", nb::str(op)), a = a.as(op),
+                        b = b.as(op)] { return binary(kind, a, b); });
+  });
+  module.def("_where", [](Given<Tensor> condition, Given<Operand> a, Given<Operand> b) {
+    return without_gil([condition = condition.as("where"), a = a.as("where"), b = b.as("where")] {
+      return where(condition, a, b);
+    });
+  });
+  module.def("_clip", [](Given<Tensor> x, Given<Operand> low, Given<Operand> high) {
+    return without_gil([x = x.as("clip"), low = low.as("clip"), high = high.as("clip")] {
+      return clip(x, low, high);
+    });
+  });
+}
+
+/// For `tenfuse.scalar_op`.
+void bind_scalar_ops(nb::module_& module) {
+  module.def("_scalar_op_names", [] {
+    const auto names = [](auto ops) {
+      std::vector<std::string_view> list;
+      for (const auto op : ops) list.push_back(name(op));
+      return list;
+    };
+    return std::tuple(names(all<UnaryOp>()), names(all<BinaryOp>()), names(all<ReduceOp>()),
+                      names(all<Activation>()));
+  });
+  define(module, "_eval_unary", static_cast<double (*)(UnaryOp, double)>(&eval));
+  define(module, "_eval_binary", static_cast<double (*)(BinaryOp, double, double)>(&eval));
+  define(module, "_identity", &identity);
+  define(module, "_combine", &combine);
+}
+
+void bind_copies(nb::module_& module) {
+  define(module, "contiguous", &contiguous, "x"_a, "`x` if it is row-major, else such a copy.");
+  define(module, "clone", &clone, "x"_a, "A row-major copy.");
+  define(module, "assign", &assign, "target"_a, "source"_a,
+         "Writes `source` into `target`, broadcast and converted; it may overlap `target` or be\n"
+         "on another device. Where a gradient would be lost this raises InvalidArgument: use\n"
+         "`no_grad`, or `where`. So does a read-only or broadcast `target`.");
+}
+
+void bind_views(nb::module_& module) {
+  define(module, "reshape", &reshape, "x"_a, "shape"_a,
+         "The same elements in row-major order; one size may be -1. A view where strides allow.");
+  define(module, "permute_dims", &permute_dims, "x"_a, "axes"_a,
+         "A view whose axis `i` is axis `axes[i]` of `x`.");
+  define(module, "transpose", &transpose, "x"_a, "axis0"_a, "axis1"_a,
+         "A view with two axes swapped.");
+  define(module, "matrix_transpose", &matrix_transpose, "x"_a,
+         "A view with the last two axes swapped.");
+  define(module, "slice", &slice, "x"_a, "axis"_a, "start"_a = nb::none(), "stop"_a = nb::none(),
+         "step"_a = 1, "The view `start:stop:step` along `axis`; `step` may be negative.");
+  define(module, "select", static_cast<Tensor (*)(const Tensor&, int64_t, int64_t)>(&select), "x"_a,
+         "axis"_a, "index"_a, "A view of entry `index` along `axis`, which is dropped.");
+  define(module, "broadcast_to", &broadcast_to, "x"_a, "shape"_a,
+         "A view that repeats `x` by zero strides.");
+  define(module, "expand_dims", &expand_dims, "x"_a, "axis"_a = 0,
+         "A view with a new axis of size 1.");
+  define(module, "squeeze", &squeeze, "x"_a, "axis"_a, "A view without an axis of size 1.");
+}
+
+void bind_reductions(nb::module_& module) {
+  const auto reduction = [&](const char* op, auto function, const char* doc) {
+    define(module, op, function, "x"_a, "axis"_a = nb::none(), "keepdims"_a = false, doc);
+  };
+  reduction("sum", &sum,
+            "The sum over one axis, several, or with None all; an empty tuple reduces nothing.\n"
+            "Halves add up in float32, and integers and bools in int64. An empty sum is 0.");
+  reduction("mean", &mean, "The mean of a floating tensor; axes are as for `sum`. Empty is NaN.");
+  reduction("max", &max,
+            "The largest; axes are as for `sum`. NaN wins, and ties share the gradient evenly.\n"
+            "An empty axis raises InvalidArgument.");
+  reduction("min", &min, "The smallest; otherwise as `max`.");
+  reduction("argmax", &argmax,
+            "The int64 index of the first NaN, else of the first largest; with no axis, in\n"
+            "row-major order.");
+  define(module, "reduce", &reduce, "op"_a, "x"_a, "axis"_a = nb::none(), "keepdims"_a = false,
+         "`sum`, `max` or `min`, by name.");
+}
+
+void bind_rows(nb::module_& module) {
+  define(module, "softmax", &softmax, "x"_a, "axis"_a = -1,
+         "exp(x) / sum(exp(x)) along `axis`. A row that is all -inf gives NaN.");
+  define(module, "log_softmax", &log_softmax, "x"_a, "axis"_a = -1,
+         "The logarithm of `softmax`, without its underflow.");
+  define(module, "softmax_bwd", &softmax_bwd, "grad"_a, "output"_a, "axis"_a = -1,
+         "`output * (grad - sum(grad * output))` along `axis`, in one kernel.");
+  define(module, "cross_entropy", &cross_entropy, "logits"_a, "target"_a, "reduction"_a = "mean",
+         "`-log_softmax(logits)[target]`, with the classes along axis 1 (axis 0 of a vector).\n"
+         "`reduction` is \"mean\", \"sum\" or \"none\". A bad class raises IndexOutOfRange.");
+  define(module, "index_select", &index_select, "x"_a, "axis"_a, "index"_a,
+         "The entries `index`, an integer tensor of one axis, of `x` along `axis`.");
+  define(module, "index_add", &index_add, "x"_a, "axis"_a, "index"_a, "source"_a,
+         "A copy of `x` with entry `j` of `source` added to entry `index[j]` along `axis`.");
+}
+
+void bind_type_rules(nb::module_& module) {
+  define(module, "itemsize", &itemsize, "dtype"_a, "Bytes per element.");
+  define(module, "is_floating", &is_floating, "dtype"_a, "Whether `dtype` is floating-point.");
+  define(module, "is_integer", &is_integer, "dtype"_a, "Whether it is neither floating nor bool.");
+  define(module, "compute_type", &compute_type, "dtype"_a,
+         "The type that arithmetic on `dtype` runs in: float64, float32, int64 or int32.");
+  define(module, "promote_types", &promote_types, "a"_a, "b"_a,
+         "The dtype of `a + b`, by PyTorch's rules.");
+  define(module, "contiguous_strides", &contiguous_strides, "shape"_a,
+         "The strides of a row-major tensor, in elements.");
+  define(
+      module, "broadcast_shapes",
+      +[](const Shape& a, const Shape& b) { return broadcast_shapes(a, b); }, "a"_a, "b"_a,
+      "The shape of `a + b`. Raises BroadcastIncompatible.");
+  module.attr("MAX_RANK") = kMaxRank;
+}
+
+}  // namespace
+
+void bind_ops(nb::module_& module) {
+  bind_elementwise(module);
+  bind_scalar_ops(module);
+  bind_copies(module);
+  bind_views(module);
+  bind_reductions(module);
+  bind_rows(module);
+  bind_type_rules(module);
+}
+
+}  // namespace tenfuse::python

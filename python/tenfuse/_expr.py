@@ -1,0 +1,233 @@
+"""The values that a fused function sees while it is traced.
+
+This is plain Python, so that `torch.compile` can follow a trace. The result is a short text, which
+the compiled part turns into an expression: steps such as "add 0 1", each defining the next value.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from tenfuse._core import MAX_EXPR_NODES
+from tenfuse._dtype import dtype_name
+from tenfuse._errors import TraceError
+
+__all__ = ["Expr"]
+
+_REDUCTIONS = (
+    *("sum", "mean", "prod", "max", "min", "amax", "amin", "argmax", "argmin", "reduce"),
+    *("std", "var", "norm", "any", "all", "cumsum", "softmax", "log_softmax", "logsumexp"),
+)
+
+_NUMPY_OPERATORS = {
+    "power": "pow",
+    **{op: op for op in ("add", "subtract", "multiply", "divide", "equal", "not_equal")},
+    **{op: op for op in ("less", "less_equal", "greater", "greater_equal")},
+}
+
+# PyTorch's names for the elementwise functions, which `tenfuse.torch` fills in. They serve as
+# `torch.tanh(x)` and as `x.tanh()`.
+TORCH_SPELLINGS: dict[str, Callable[..., Expr]] = {}
+
+
+def _misuse(what: str, advice: str) -> TraceError:
+    return TraceError(f"a fused function cannot {what}: {advice}")
+
+
+def not_elementwise(op: str) -> TraceError:
+    """The error for an op that needs more than one element."""
+    if op in _REDUCTIONS:
+        advice = "it sees one element at a time, so reduce its result afterwards"
+        if op in ("max", "min"):
+            advice += f", or compare two values with tenfuse.{op}imum(a, b)"
+        return _misuse(f"reduce with {op}", advice)
+    return _misuse(
+        f"call {op}",
+        "it sees one element at a time, and has tenfuse's elementwise functions, where, clip and "
+        "astype; do the rest to its operands or its result",
+    )
+
+
+def _calls_numpy(name: str) -> TraceError:
+    return _misuse(
+        f"call NumPy's {name}",
+        "use tenfuse's elementwise functions, such as tenfuse.tanh and tenfuse.where",
+    )
+
+
+def _captures_a_tensor() -> TraceError:
+    return _misuse(
+        "capture a tensor or an array",
+        "give the function another parameter, and pass the tensor as an operand, as in "
+        "fused_matmul(a, b, lambda acc, bias: acc + bias, bias)",
+    )
+
+
+def python_number(value: Any) -> float | None:
+    """`value` as a bool, an int or a float, if it is a number of Python or NumPy."""
+    if type(value) is float or isinstance(value, int):
+        number: float = value
+        return number
+    numpy = sys.modules.get("numpy")
+    if numpy and isinstance(value, numpy.generic | numpy.ndarray) and value.ndim == 0:
+        return python_number(value.item()) if value.dtype.kind in "biuf" else None
+    return float(value) if isinstance(value, float) else None
+
+
+def _captured(value: Any) -> float:
+    """`value` as a number, which is all that a function may capture."""
+    number = python_number(value)
+    if number is not None:
+        return number
+    if hasattr(value, "__dlpack__"):
+        raise _captures_a_tensor()
+    raise _misuse(f"compute with a {type(value).__name__}", "use its parameters, and numbers")
+
+
+class Trace:
+    """The steps that one call of a function has taken."""
+
+    def __init__(self) -> None:
+        self.steps: list[str] = []
+        self.numbers: list[float] = []
+        self.operations = 0
+
+    def append(self, step: str) -> Expr:
+        self.steps.append(step)
+        return Expr(self, len(self.steps) - 1)
+
+    def index_of(self, value: Any) -> int:
+        """Which step gives `value`; a number gets one now."""
+        if not isinstance(value, Expr):
+            self.numbers.append(_captured(value))
+            value = self.append(f"number {len(self.numbers) - 1}")
+        if value._trace is not self:
+            raise _misuse("use a value of another function's trace", "pass it as an operand")
+        return int(value._index)
+
+    def record(self, op: str, arguments: tuple[Any, ...], dtype: str = "") -> Expr:
+        self.operations += 1
+        if self.operations > MAX_EXPR_NODES:
+            raise _misuse(
+                f"have more than {MAX_EXPR_NODES} operations",
+                "split it over several fused_map calls",
+            )
+        words = [op, *[str(self.index_of(argument)) for argument in arguments]]
+        return self.append(" ".join([*words, dtype] if dtype else words))
+
+
+def record(op: str, *arguments: Any, dtype: str = "") -> Expr:
+    """Adds a step to the trace that the arguments belong to."""
+    for argument in arguments:
+        if isinstance(argument, Expr):
+            return argument._trace.record(op, arguments, dtype)
+    raise TraceError(f"{op}: no argument is a parameter of a fused function, or computed from one")
+
+
+def _operator(op: str, reflected: bool = False) -> Callable[[Expr, Expr | float], Expr]:
+    def method(self: Expr, other: Expr | float) -> Expr:
+        return self._trace.record(op, (other, self) if reflected else (self, other))
+
+    return method
+
+
+class Expr:
+    """One element of an operand, or something computed from such, inside a fused function.
+
+    It has the arithmetic and comparison operators, and the elementwise functions take it in place
+    of a tensor. It gets its type when the function meets its operands.
+    """
+
+    def __init__(self, trace: Trace, index: int) -> None:
+        self._trace = trace
+        self._index = index
+
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
+    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
+    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", True)
+    __lt__, __le__ = _operator("less"), _operator("less_equal")
+    __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
+    __hash__ = object.__hash__
+
+    def __neg__(self) -> Expr:
+        return record("negative", self)
+
+    def __pos__(self) -> Expr:
+        return self
+
+    def __abs__(self) -> Expr:
+        return record("abs", self)
+
+    def astype(self, dtype: object) -> Expr:
+        """Rounds to `dtype`."""
+        return record("astype", self, dtype=dtype_name("astype", dtype))
+
+    def __repr__(self) -> str:
+        return f"<tenfuse.Expr: {self._trace.steps[self._index]}>"
+
+    def __bool__(self) -> NoReturn:
+        raise _misuse(
+            "branch on a value (if, and, or, not, max, min)",
+            "use tenfuse.where(condition, a, b), tenfuse.maximum or tenfuse.minimum",
+        )
+
+    def __float__(self) -> NoReturn:
+        raise _misuse(
+            "turn a value into a Python number, as the math module does",
+            "use tenfuse's elementwise functions, such as tenfuse.exp, and astype",
+        )
+
+    __int__ = __index__ = __float__
+
+    def _logic(self, other: object = None) -> NoReturn:
+        raise _misuse("use &, | or ~", "for masks, write a * b, tenfuse.maximum(a, b) and a == 0")
+
+    __and__ = __rand__ = __or__ = __ror__ = __invert__ = _logic
+
+    def __getitem__(self, key: object) -> NoReturn:
+        raise _misuse(
+            "index a value or reduce over it",
+            "it sees one element at a time; index or reshape the operand before the call",
+        )
+
+    def __matmul__(self, other: object) -> NoReturn:
+        raise not_elementwise("matmul")
+
+    __rmatmul__ = __matmul__
+
+    def __getattr__(self, name: str) -> Callable[..., Expr]:
+        if name in TORCH_SPELLINGS:
+            return lambda *rest, **keywords: TORCH_SPELLINGS[name](self, *rest, **keywords)
+        if name in _REDUCTIONS:
+            raise not_elementwise(name)
+        raise AttributeError(f"a value in a fused function is one element, and has no {name!r}")
+
+    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
+        raise _calls_numpy("functions")
+
+    def __array_function__(self, function: Any, *rest: object) -> NoReturn:
+        raise _calls_numpy(function.__name__)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **keywords: Any) -> Expr:
+        # `numpy.sqrt(2) * acc` comes here too, since NumPy's operator is asked first.
+        op = _NUMPY_OPERATORS.get(ufunc.__name__)
+        if op is None or method != "__call__" or isinstance(inputs[0], Expr):
+            raise _calls_numpy(ufunc.__name__)
+        return record(op, *inputs)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Expr:
+        for argument in args:
+            if not isinstance(argument, Expr) and hasattr(argument, "__dlpack__"):
+                raise _captures_a_tensor()
+        name = function.__name__
+        if name not in TORCH_SPELLINGS:
+            raise not_elementwise(name)
+        return TORCH_SPELLINGS[name](*args, **(kwargs or {}))

@@ -1,0 +1,185 @@
+"""Tensors from and to other libraries' arrays, Python's lists, and pickles.
+
+NumPy is imported on first use, because it takes longer than all the rest of `import tenfuse`.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from tenfuse import _core, _dtype, _expr
+from tenfuse._core import Tensor
+from tenfuse._device import Device
+from tenfuse._errors import DTypeMismatch, InvalidArgument
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from tenfuse._hints import DTypeLike
+
+__all__ = ["asarray", "from_dlpack"]
+
+_DLPACK_CUDA_DEVICES = (2, 13)
+_DLPACK_DEFAULT_STREAM = 1
+# NumPy has these only through the ml_dtypes package, and cannot export them.
+_NOT_IN_NUMPY = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
+
+
+def from_dlpack(x: Any, *, device: str | None = None, copy: bool | None = None) -> Tensor:
+    """A tensor on the memory of `x`, any CPU or CUDA array that has `__dlpack__`.
+
+    On CUDA, later ops wait for the work that the producer has queued. Read-only memory is never
+    written. Another `device`, or `copy=True`, gives a copy.
+    """
+    if isinstance(x, Tensor):
+        tensor = x.detach()
+    elif hasattr(x, "__dlpack__"):
+        on_cuda = x.__dlpack_device__()[0] in _DLPACK_CUDA_DEVICES
+        stream = {"stream": _core._stream() or _DLPACK_DEFAULT_STREAM} if on_cuda else {}
+        try:
+            capsule = x.__dlpack__(max_version=(1, 0), **stream)
+        except TypeError:  # The producer is older than DLPack 1.0.
+            capsule = x.__dlpack__(**stream)
+        tensor = _core._from_capsule(capsule)
+    else:
+        tensor = _core._from_capsule(x)
+    return _converted("from_dlpack", tensor, None, device, copy)
+
+
+def asarray(
+    x: Any,
+    dtype: DTypeLike | None = None,
+    device: str | None = None,
+    requires_grad: bool = False,
+    *,
+    copy: bool | None = None,
+) -> Tensor:
+    """A tensor with the values of a number, nested lists, an array of any library, or a tensor.
+
+    Python's floats give float32, and arrays keep their dtype. Another library's array is copied,
+    unless `copy` is False. A tensor is returned as it is if nothing has to change. With
+    `requires_grad` the result is a new leaf.
+    """
+    if isinstance(x, Tensor):
+        tensor = _converted("asarray", x.detach() if requires_grad else x, dtype, device, copy)
+    else:
+        source, default = _source_of(x, dtype, may_copy=copy is not False)
+        wanted = default if dtype is None else dtype
+        tensor = _converted("asarray", source, wanted, device, copy is not False)
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+def _source_of(x: Any, dtype: DTypeLike | None, may_copy: bool) -> tuple[Tensor, str]:
+    """A tensor that may share the memory of `x`, and the dtype that suits its values."""
+    import numpy as np
+
+    if isinstance(x, _expr.Expr):
+        raise _expr.not_elementwise("asarray")
+    is_numpy = isinstance(x, np.ndarray | np.generic)
+    if not is_numpy and hasattr(x, "__dlpack__"):
+        tensor = from_dlpack(x)
+        return tensor, tensor.dtype
+    if not may_copy and not (isinstance(x, np.ndarray) and _is_shareable(x)):
+        raise InvalidArgument("asarray: these values need a copy, which copy=False forbids")
+    try:
+        array = np.asarray(x)
+    except ValueError as error:
+        raise InvalidArgument(f"asarray: the lists are ragged or too deep: {error}") from None
+    if dtype is not None and array.dtype.name not in _dtype.NAMES and array.dtype.kind in "iuf":
+        is_floating = array.dtype.kind == "f" or _core.is_floating(dtype)
+        array = array.astype(np.float64 if is_floating else np.int64)
+    tensor = _view_of_numpy("asarray", array)
+    is_python_float = tensor.dtype == "float64" and not is_numpy and not hasattr(x, "__array__")
+    return tensor, "float32" if is_python_float else tensor.dtype
+
+
+def _is_shareable(array: NDArray[Any]) -> bool:
+    whole_steps = all(stride % max(array.itemsize, 1) == 0 for stride in array.strides)
+    return array.flags.aligned and array.dtype.isnative and whole_steps
+
+
+def _view_of_numpy(op: str, array: NDArray[Any]) -> Tensor:
+    name = array.dtype.name
+    if name not in _dtype.NAMES:
+        raise DTypeMismatch(
+            f"{op}: the values are of type {name}; tenfuse has {', '.join(_dtype.NAMES)}"
+        )
+    if not _is_shareable(array):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    if name in _NOT_IN_NUMPY:
+        array = array.view(f"uint{8 * array.itemsize}")
+    return _core._from_capsule(array.__dlpack__(max_version=(1, 0)), name)
+
+
+def _converted(
+    op: str, x: Tensor, dtype: DTypeLike | None, device: str | None, copy: bool | None
+) -> Tensor:
+    converts = dtype is not None and _dtype.dtype_name(op, dtype) != x.dtype
+    moves = device is not None and Device(device) != x.device
+    if copy is False and (converts or moves):
+        raise InvalidArgument(f"{op}: another dtype or device needs a copy, and copy is False")
+    # A GPU may lack the source's dtype, and the CPU has them all.
+    if device is not None and moves and Device(device) == "cpu":
+        x = x.to(device)
+    if dtype is not None and converts:
+        x = x.astype(dtype)
+    if device is not None and moves:
+        x = x.to(device)
+    return x.clone() if copy and not (converts or moves) else x
+
+
+def tensor_argument(op: str, x: object) -> Tensor:
+    """Serves a function that wants a tensor and was given something else."""
+    import numpy as np
+
+    if isinstance(x, np.ndarray | np.generic):
+        return _view_of_numpy(op, np.asarray(x))
+    if isinstance(x, _expr.Expr):
+        raise _expr.not_elementwise(op)
+    is_torch = type(x).__module__.partition(".")[0] == "torch"
+    advice = "use tenfuse.torch, or from_dlpack" if is_torch else "make one with tenfuse.asarray"
+    kind = f"{'torch.' if is_torch else ''}{type(x).__name__}"
+    raise TypeError(f"{op}: expected a tensor or a NumPy array, got {kind}; {advice}")
+
+
+def to_numpy(x: Tensor, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+    """Serves `Tensor.numpy` and `Tensor.__array__`."""
+    import numpy as np
+
+    host = x.detach().to("cpu")
+    if host.dtype in _NOT_IN_NUMPY:
+        host = host.astype("float32")
+    is_copy = host.dtype != x.dtype or x.device != "cpu"
+    # Autograd cannot see a write through NumPy, so it must not reach what backward reads.
+    if copy is False and (is_copy or x.requires_grad):
+        raise InvalidArgument("numpy: this tensor needs a copy, which copy=False forbids")
+    if not is_copy and (copy or x.requires_grad):
+        host = host.clone()
+    return np.asarray(
+        np.from_dlpack(host, copy=False), dtype, copy=False if copy is False else None
+    )
+
+
+def to_list(x: Tensor) -> Any:
+    """Serves `Tensor.tolist`."""
+    return to_numpy(x.detach()).tolist()
+
+
+def pickled(x: Tensor) -> tuple[Any, ...]:
+    """Serves `Tensor.__reduce__`."""
+    return unpickled, (x.tobytes(), str(x.dtype), x.shape, str(x.device), x.requires_grad)
+
+
+def unpickled(
+    data: bytes, dtype: str, shape: tuple[int, ...], device: str, requires_grad: bool
+) -> Tensor:
+    """The inverse of `pickled`. Pickles name this function, so it must stay where it is."""
+    return asarray(_core._from_bytes(data, dtype, shape), None, device, requires_grad)
+
+
+def deep_copy(x: Tensor, memo: dict[int, Any]) -> Tensor:
+    """Serves `Tensor.__deepcopy__`."""
+    copy = asarray(x.detach(), requires_grad=x.requires_grad, copy=True)
+    if x.is_leaf and x.grad is not None:
+        copy.grad = x.grad.detach().clone()
+    return copy

@@ -1,0 +1,26 @@
+"""tenfuse's fused layers on `torch.Tensor`, under PyTorch's autograd.
+
+They follow `autocast` and `no_grad`, work in `torch.compile` and in CUDA graphs, run on the current
+stream, and take their memory from PyTorch's allocator.
+"""
+
+from tenfuse import Epilogue
+from tenfuse.torch import _spellings
+from tenfuse.torch._bridge import run
+from tenfuse.torch._functional import fused_map, fused_matmul, gated_mlp, linear, mlp, softmax
+from tenfuse.torch._modules import Linear, fuse_modules
+
+__all__ = [
+    "Epilogue",
+    "Linear",
+    "fuse_modules",
+    "fused_map",
+    "fused_matmul",
+    "gated_mlp",
+    "linear",
+    "mlp",
+    "run",
+    "softmax",
+]
+
+_spellings.register()

@@ -1,0 +1,138 @@
+"""The public functions: they check their arguments, follow autocast, and apply a layer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tenfuse import Epilogue
+from tenfuse._elementwise import checked_activation
+from tenfuse._expr import python_number
+from tenfuse._fused import traced
+from tenfuse.torch import _layers
+from tenfuse.torch._layers import Layer, Values
+from tenfuse.torch._tape import apply
+
+
+def _check(op: str, required: Values, optional: Values = ()) -> None:
+    for value in (*required, *[each for each in optional if each is not None]):
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{op}: expected a torch.Tensor, got {type(value).__name__}")
+
+
+def _autocast_dtype(x: Tensor) -> torch.dtype | None:
+    device = "cuda" if x.is_cuda else "cpu"
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def _cast(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    is_eligible = x is not None and x.dtype in (torch.float32, torch.float16, torch.bfloat16)
+    return x.to(dtype) if x is not None and is_eligible else x
+
+
+def _dense(layer: Layer, inputs: Values, residual: Tensor | None) -> Tensor:
+    result: Tensor
+    if (dtype := _autocast_dtype(inputs[0])) is not None:
+        inputs = [_cast(x, dtype) for x in inputs]
+        if residual is not None and residual.dtype != inputs[0].dtype:
+            # Autocast keeps a float32 residual stream in float32, and so must this.
+            result = apply(layer, (*inputs, None))[0]
+            return result + residual
+    result = apply(layer, (*inputs, residual))[0]
+    return result
+
+
+def linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str = "none",
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`activation(x @ weight.T + bias) + residual` in one kernel.
+
+    `activation` is "none", "relu", "gelu" (the erf form), "gelu_tanh", "silu", "sigmoid" or "tanh".
+    """
+    _check("linear", (x, weight), (bias, residual))
+    layer = _layers.Linear(checked_activation("linear", activation))
+    return _dense(layer, (x, weight, bias), residual)
+
+
+def mlp(
+    x: Tensor,
+    w1: Tensor,
+    b1: Tensor | None,
+    w2: Tensor,
+    b2: Tensor | None,
+    activation: str,
+    residual: Tensor | None = None,
+    recompute: bool = False,
+) -> Tensor:
+    """`linear(linear(x, w1, b1, activation), w2, b2) + residual`, fused across in backward.
+
+    With `recompute`, nothing of the hidden size is kept for backward, which computes it again.
+    """
+    _check("mlp", (x, w1, w2), (b1, b2, residual))
+    layer = _layers.Mlp(checked_activation("mlp", activation), recompute)
+    return _dense(layer, (x, w1, b1, w2, b2), residual)
+
+
+def gated_mlp(
+    x: Tensor,
+    w_gate: Tensor,
+    w_up: Tensor,
+    w_down: Tensor,
+    activation: str = "silu",
+    residual: Tensor | None = None,
+    recompute: bool = False,
+) -> Tensor:
+    """`linear(activation(linear(x, w_gate)) * linear(x, w_up), w_down) + residual`.
+
+    This is SwiGLU, or GeGLU with "gelu". With `recompute`, nothing of the hidden size is kept.
+    """
+    _check("gated_mlp", (x, w_gate, w_up, w_down), (residual,))
+    layer = _layers.GatedMlp(checked_activation("gated_mlp", activation), recompute)
+    return _dense(layer, (x, w_gate, w_up, w_down), residual)
+
+
+def softmax(x: Tensor, axis: int = -1, *, dim: int | None = None) -> Tensor:
+    """exp(x) / sum(exp(x)) along `axis`, which may also be given as `dim`."""
+    _check("softmax", (x,))
+    is_widened = x.is_cuda and _autocast_dtype(x) is not None
+    source = _cast(x, torch.float32) if is_widened else x
+    result: Tensor = apply(_layers.Softmax(axis if dim is None else dim), (source,))[0]
+    return result
+
+
+def _fused(op: str, fn: Any, a: Tensor | None, b: Tensor | None, operands: Values) -> Any:
+    values = []
+    for operand in operands:
+        value = operand if isinstance(operand, Tensor) else python_number(operand)
+        if value is None:
+            raise TypeError(f"{op}: an operand is a torch.Tensor or a number, not {type(operand)}")
+        values.append(value)
+    epilogue = traced(op, fn, len(values), product=a is not None)
+    return epilogue._shaped(apply(_layers.Fused(epilogue), (a, b, *values)))
+
+
+def fused_matmul(
+    a: Tensor, b: Tensor, fn: Callable[..., Any] | Epilogue, *operands: Tensor | float
+) -> Any:
+    """`fn(a @ b, *operands)` in one kernel, with a derived backward.
+
+    `fn` uses tenfuse's elementwise functions, or PyTorch's of the same names. Operands are numbers,
+    or tensors that broadcast to the product. Autocast converts `a` and `b` alone.
+    """
+    _check("fused_matmul", (a, b))
+    dtype = _autocast_dtype(a)
+    if dtype is not None:
+        return _fused("fused_matmul", fn, _cast(a, dtype), _cast(b, dtype), operands)
+    return _fused("fused_matmul", fn, a, b, operands)
+
+
+def fused_map(fn: Callable[..., Any] | Epilogue, *operands: Tensor | float) -> Any:
+    """`fn(*operands)` in one kernel, with a derived backward. The operands broadcast together."""
+    return _fused("fused_map", fn, None, None, operands)

@@ -1,0 +1,235 @@
+"""Each fused op as a forward step and a backward step on tenfuse's tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+
+import tenfuse as tn
+from tenfuse import _core
+
+# Tensors, numbers, and None for what is absent.
+Values = Sequence[Any]
+Flags = Sequence[bool]
+Shape = tuple[Any, ...]
+
+
+class Layer:
+    """An op with its settings. Its outputs are its results, then what it keeps for backward."""
+
+    name: ClassVar[str]
+    has_residual: ClassVar[bool] = False
+    """Whether the last input is added to the result. Its gradient needs no kernel."""
+    has_differentiable_backward: ClassVar[bool] = False
+    """Whether `backward` reads no kept tensor, and is made of differentiable ops."""
+    result_count = 1
+
+    def settings(self) -> tuple[str, Sequence[float]]:
+        """What `restored` needs, in types that an operator's schema has."""
+        raise NotImplementedError
+
+    @classmethod
+    def restored(cls, text: str, numbers: Sequence[float]) -> Layer:
+        raise NotImplementedError
+
+    def results(self, inputs: Values) -> Values:
+        """The op by tenfuse's public function, which keeps nothing for PyTorch."""
+        raise NotImplementedError
+
+    def forward(self, inputs: Values, wanted: Flags) -> Values:
+        """The outputs, given which inputs want a gradient."""
+        raise NotImplementedError
+
+    def saved(self, inputs: Values, outputs: Values, wanted: Flags) -> Values:
+        """What `backward` gets as its `inputs`, and then as `saved`."""
+        raise NotImplementedError
+
+    def backward(self, grads: Values, inputs: Values, saved: Values, wanted: Flags) -> Values:
+        """For each input but the residual: its gradient, None, or its index among `grads`."""
+        raise NotImplementedError
+
+    def shapes(self, inputs: Values) -> tuple[Shape, Shape]:
+        """The shape of each result, and of each kept tensor."""
+        raise NotImplementedError
+
+
+class Dense(Layer):
+    """Linear layers with an activation, whose first two inputs are `x` and a weight."""
+
+    has_residual = True
+    last_weight: ClassVar[int]
+
+    def __init__(self, activation: str, recompute: bool = False) -> None:
+        self.activation = activation
+        self.recompute = recompute
+
+    def settings(self) -> tuple[str, Sequence[float]]:
+        return self.activation, [self.recompute]
+
+    @classmethod
+    def restored(cls, text: str, numbers: Sequence[float]) -> Layer:
+        return cls(text, bool(numbers[0]))
+
+    def saved(self, inputs: Values, outputs: Values, wanted: Flags) -> Values:
+        return [*inputs[:-1], None, *outputs[1:]]
+
+    def shapes(self, inputs: Values) -> tuple[Shape, Shape]:
+        rows = inputs[0].shape[:-1]
+        return (*rows, *inputs[self.last_weight].shape[:-1]), (*rows, *inputs[1].shape[:-1])
+
+
+class Linear(Dense):
+    """Inputs: x, weight, bias, residual."""
+
+    name = "linear"
+    last_weight = 1
+
+    def results(self, inputs: Values) -> Values:
+        x, weight, bias, residual = inputs
+        return [tn.linear(x, weight, bias, self.activation, residual)]
+
+    def forward(self, inputs: Values, wanted: Flags) -> Values:
+        x, weight, bias, residual = inputs
+        return _core._linear_forward(x, weight, bias, self.activation, residual)
+
+    def saved(self, inputs: Values, outputs: Values, wanted: Flags) -> Values:
+        # The last output is the kept tensor, or the result where that serves.
+        return [*inputs[:-1], None, None if self.activation == "none" else outputs[-1]]
+
+    def backward(self, grads: Values, inputs: Values, saved: Values, wanted: Flags) -> Values:
+        x, weight = inputs[:2]
+        return _core._linear_backward(grads[0], x, weight, saved[0], self.activation, wanted)
+
+
+class Mlp(Dense):
+    """Inputs: x, w1, b1, w2, b2, residual."""
+
+    name = "mlp"
+    last_weight = 3
+
+    def results(self, inputs: Values) -> Values:
+        x, w1, b1, w2, b2, residual = inputs
+        return [tn.mlp(x, w1, b1, w2, b2, self.activation, residual)]
+
+    def forward(self, inputs: Values, wanted: Flags) -> Values:
+        if self.recompute:
+            return self.results(inputs)
+        x, w1, b1, w2, b2, residual = inputs
+        return _core._mlp_forward(x, w1, b1, w2, b2, self.activation, residual)
+
+    def backward(self, grads: Values, inputs: Values, saved: Values, wanted: Flags) -> Values:
+        x, w1, b1, w2 = inputs[:4]
+        hidden, kept = (*saved, None, None)[:2]
+        return _core._mlp_backward(grads[0], x, w1, b1, w2, hidden, kept, self.activation, wanted)
+
+
+class GatedMlp(Dense):
+    """Inputs: x, w_gate, w_up, w_down, residual."""
+
+    name = "gated_mlp"
+    last_weight = 3
+
+    def results(self, inputs: Values) -> Values:
+        x, w_gate, w_up, w_down, residual = inputs
+        return [tn.gated_mlp(x, w_gate, w_up, w_down, self.activation, residual)]
+
+    def forward(self, inputs: Values, wanted: Flags) -> Values:
+        if self.recompute:
+            return self.results(inputs)
+        x, w_gate, w_up, w_down, residual = inputs
+        return _core._gated_mlp_forward(x, w_gate, w_up, w_down, self.activation, residual)
+
+    def backward(self, grads: Values, inputs: Values, saved: Values, wanted: Flags) -> Values:
+        x, w_gate, w_up, w_down = inputs[:4]
+        gate, up = saved or (None, None)
+        return _core._gated_mlp_backward(
+            grads[0], x, w_gate, w_up, w_down, gate, up, self.activation, wanted
+        )
+
+
+class Softmax(Layer):
+    """Inputs: x."""
+
+    name = "softmax"
+    has_differentiable_backward = True
+
+    def __init__(self, axis: int) -> None:
+        self.axis = axis
+
+    def settings(self) -> tuple[str, Sequence[float]]:
+        return "", [self.axis]
+
+    @classmethod
+    def restored(cls, text: str, numbers: Sequence[float]) -> Layer:
+        return cls(int(numbers[0]))
+
+    def results(self, inputs: Values) -> Values:
+        return [tn.softmax(inputs[0], self.axis)]
+
+    def forward(self, inputs: Values, wanted: Flags) -> Values:
+        return self.results(inputs)
+
+    def saved(self, inputs: Values, outputs: Values, wanted: Flags) -> Values:
+        # The result has the shape and dtype of `x`, and takes its place.
+        return outputs
+
+    def backward(self, grads: Values, inputs: Values, saved: Values, wanted: Flags) -> Values:
+        return [tn.softmax_bwd(grads[0], inputs[0], self.axis)]
+
+    def shapes(self, inputs: Values) -> tuple[Shape, Shape]:
+        return inputs[0].shape, ()
+
+
+class Fused(Layer):
+    """Inputs: a and b, which are None where there is no product, then the operands."""
+
+    name = "fused"
+
+    def __init__(self, epilogue: tn.Epilogue) -> None:
+        self.epilogue = epilogue
+        self.result_count = epilogue.result_count
+
+    def settings(self) -> tuple[str, Sequence[float]]:
+        return self.epilogue._text, self.epilogue._numbers
+
+    @classmethod
+    def restored(cls, text: str, numbers: Sequence[float]) -> Layer:
+        return cls(tn.Epilogue._restored(text, numbers))
+
+    def results(self, inputs: Values) -> Values:
+        a, b, *operands = inputs
+        native = self.epilogue._native
+        return native.map(operands) if a is None else native.matmul(a, b, operands)
+
+    def forward(self, inputs: Values, wanted: Flags) -> Values:
+        a, b, *operands = inputs
+        return _core._fused_forward(self.epilogue._native, a, b, operands, wanted)
+
+    def saved(self, inputs: Values, outputs: Values, wanted: Flags) -> Values:
+        return [*inputs, *outputs]
+
+    def backward(self, grads: Values, inputs: Values, saved: Values, wanted: Flags) -> Values:
+        a, b, *operands = inputs
+        results, kept = saved[: self.result_count], saved[self.result_count :]
+        native = self.epilogue._native
+        found = _core._fused_backward(native, grads, a, b, operands, results, kept, wanted)
+        given = {_identity(grad): index for index, grad in enumerate(grads) if grad is not None}
+        return [None if each is None else given.get(_identity(each), each) for each in found]
+
+    def shapes(self, inputs: Values) -> tuple[Shape, Shape]:
+        a, b, *operands = inputs
+        if a is None:
+            shape = torch.broadcast_shapes(*[x.shape for x in operands if torch.is_tensor(x)])
+        else:
+            batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+            shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
+        return shape, shape
+
+
+def _identity(x: tn.Tensor) -> tuple[Any, ...]:
+    return x.data_ptr(), x.dtype, x.shape, x.strides
+
+
+LAYERS: tuple[type[Layer], ...] = (Linear, Mlp, GatedMlp, Softmax, Fused)

@@ -1,0 +1,36 @@
+"""Lets a fused function say `torch.tanh(x)`, `F.gelu(x)` or `x.clamp(0, 6)`."""
+
+import tenfuse as tn
+from tenfuse._expr import TORCH_SPELLINGS, Expr
+
+_SAME_NAME = (
+    *("abs", "sign", "exp", "log", "sqrt", "sin", "cos", "tanh", "erf", "sigmoid", "negative"),
+    *("add", "subtract", "multiply", "divide", "pow", "maximum", "minimum", "where", "clip"),
+)
+
+
+def _gelu(x: Expr, approximate: str = "none") -> Expr:
+    return tn.gelu_tanh(x) if approximate == "tanh" else tn.gelu(x)
+
+
+def register() -> None:
+    TORCH_SPELLINGS.update(
+        {name: getattr(tn, name) for name in _SAME_NAME},
+        neg=tn.negative,
+        sub=tn.subtract,
+        mul=tn.multiply,
+        div=tn.divide,
+        eq=tn.equal,
+        ne=tn.not_equal,
+        lt=tn.less,
+        le=tn.less_equal,
+        gt=tn.greater,
+        ge=tn.greater_equal,
+        clamp=tn.clip,
+        to=Expr.astype,
+        gelu=_gelu,
+        square=lambda x: x * x,
+        # `inplace` means nothing to a value that is never stored.
+        relu=lambda x, inplace=False: tn.relu(x),
+        silu=lambda x, inplace=False: tn.silu(x),
+    )

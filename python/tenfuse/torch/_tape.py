@@ -1,0 +1,115 @@
+"""Puts a layer on PyTorch's tape.
+
+An eager call goes through an `autograd.Function`, which costs a fraction of a registered operator's
+host time. Where PyTorch is tracing, the operator takes over. Both share their backward pass.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from tenfuse.torch import _higher_order, _operators
+from tenfuse.torch._bridge import run
+from tenfuse.torch._layers import LAYERS, Flags, Layer, Values
+
+_ORDINARY_TYPES = frozenset((torch.Tensor, torch.nn.Parameter, type(None), bool, int, float))
+
+
+def _is_traced(values: Values) -> bool:
+    """Whether something watches the call, or a tensor has no memory of its own."""
+    return (
+        torch.compiler.is_compiling()
+        or not _ORDINARY_TYPES.issuperset(map(type, values))
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state() is not None
+        or any(getattr(value, "is_meta", False) for value in values)
+    )
+
+
+def apply(layer: Layer, inputs: Values) -> Values:
+    """The layer's results."""
+    records = torch.is_grad_enabled()
+    wanted = [records and isinstance(x, torch.Tensor) and x.requires_grad for x in inputs]
+    if _is_traced(inputs):
+        return _operators.call_forward(layer, inputs, _computed(layer, wanted))
+    # In forward mode the Function raises, where a plain call would drop the tangents in silence.
+    if any(wanted) or forward_ad._current_level >= 0:
+        results: Values = _Eager.apply(layer, _computed(layer, wanted), *inputs)
+    else:
+        results = run(layer.results, inputs)
+    return results
+
+
+def _computed(layer: Layer, wanted: Flags) -> Flags:
+    """The gradients that take a kernel."""
+    return [*wanted[:-1], False] if layer.has_residual else wanted
+
+
+def _save(ctx: Any, layer: Layer, wanted: Flags, inputs: Values, outputs: Values) -> None:
+    ctx.layer, ctx.wanted = layer, wanted
+    ctx.set_materialize_grads(False)
+    if any(wanted):
+        _higher_order.save(ctx, layer.saved(inputs, outputs, wanted))
+
+
+def _gradients(ctx: Any, grads: Values, needed: Flags) -> Values:
+    """A gradient or None for each input."""
+    layer, wanted = ctx.layer, ctx.wanted
+    gradients: Values = [None] * len(wanted)
+    if any(need and not want for need, want in zip(_computed(layer, needed), wanted, strict=True)):
+        raise RuntimeError(
+            f"{layer.name}: traced without a gradient that is wanted now; retrace it"
+        )
+    if any(wanted) and any(grad is not None for grad in grads):
+        values = _higher_order.load(ctx)
+        inputs, saved = values[: len(wanted)], values[len(wanted) :]
+        if torch.is_grad_enabled():
+            gradients = _higher_order.layer_gradients(layer, grads, inputs, wanted)
+        elif _is_traced((*grads, *values)):
+            gradients = _operators.call_backward(layer, grads, inputs, saved, wanted)
+        else:
+            found = run(layer.backward, grads, inputs, saved, wanted)
+            gradients = [grads[each] if isinstance(each, int) else each for each in found]
+    if layer.has_residual:
+        # PyTorch sums a gradient to its input's shape, and converts it to its dtype.
+        return [*gradients[: len(wanted) - 1], grads[0] if needed[-1] else None]
+    return gradients
+
+
+class _Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, layer: Layer, wanted: Flags, *inputs: Any) -> tuple[torch.Tensor, ...]:
+        outputs = run(_operators.forward_step, layer, inputs, wanted)
+        _save(ctx, layer, wanted, inputs, outputs)
+        return tuple(outputs[: layer.result_count])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        return None, None, *_gradients(ctx, grads, ctx.needs_input_grad[2:])
+
+
+def _register(kind: type[Layer]) -> None:
+    def setup_context(ctx: Any, inputs: Values, output: Values) -> None:
+        layer, values, wanted, _ = _operators.unpacked(kind, *inputs)
+        ctx.is_tensor = [isinstance(value, torch.Tensor) for value in values]
+        ctx.has_numbers = bool(inputs[1])
+        ctx.mark_non_differentiable(*output[layer.result_count :])
+        _save(ctx, layer, wanted, values, output)
+
+    def backward(ctx: Any, grads: Values) -> tuple[Any, ...]:
+        tensors_needed = iter(ctx.needs_input_grad[0])
+        needed = [is_tensor and next(tensors_needed) for is_tensor in ctx.is_tensor]
+        gradients = _gradients(ctx, grads[: ctx.layer.result_count], needed)
+        of_tensors = [gradients[i] for i, is_tensor in enumerate(ctx.is_tensor) if is_tensor]
+        # PyTorch takes an empty list of numbers for one of tensors, and wants its like back.
+        return of_tensors, None if ctx.has_numbers else [], None, None
+
+    _operators.register(kind).register_autograd(backward, setup_context=setup_context)
+
+
+for _kind in LAYERS:
+    _register(_kind)
