@@ -1,0 +1,22 @@
+"""The suites, by the names that `--suites` takes. Each makes its tables from the settings."""
+
+from collections.abc import Callable, Iterable
+
+from cases import Settings, Table
+from suites import blocks, host, layers, products, recipes, softmax
+
+SUITES: dict[str, Callable[[Settings], Iterable[Table]]] = {
+    "forward": layers.forward,
+    "backward": layers.backward,
+    "softmax": softmax.both_ways,
+    "epilogues": layers.epilogues,
+    "matmul": products.matmul,
+    "layouts": products.layouts,
+    "fp8": products.fp8,
+    "int8": products.int8,
+    "recipes": recipes.recipes,
+    "mlp": blocks.mlps,
+    "step": blocks.training_step,
+    "host": host.small_calls,
+}
+DEFAULT_SUITES = ("forward", "backward", "softmax")
