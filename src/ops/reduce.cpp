@@ -81,13 +81,14 @@ Tensor reduce_values(ReduceOp op, const Tensor& input, const Reduced& reduced, b
     Shape shape = x.shape();
     while (first > 0 && is_reduced(first - 1)) shape[--first] = 1;
     if (shape == x.shape()) continue;
-    const bool is_final = shape.numel() == result.numel();
-    const DType partial = op == ReduceOp::Sum ? compute_type(dtype) : dtype;
-    const Tensor y = empty(shape, {.dtype = is_final ? dtype : partial, .device = x.device()});
+    // A sum that takes several kernels stays wide until the end, and no kernel narrows its input.
+    const bool is_only = x.size() == input.size() && shape.numel() == result.numel();
+    const DType step = op == ReduceOp::Sum && !is_only ? compute_type(dtype) : dtype;
+    const Tensor y = empty(shape, {.dtype = step, .device = x.device()});
     dispatch(ReduceDesc{op, AxisView(x, first, last), AxisView(y, first, last)});
     x = y;
   }
-  return reshape(x, result);
+  return reshape(x.astype(dtype), result);
 }
 
 /// Shares each result's gradient among the elements that equal it.
