@@ -36,6 +36,13 @@ Expr make_expr(ExprNode node) {
   return Expr(std::make_shared<const ExprNode>(std::move(node)));
 }
 
+/// `condition`, or that `bound` is NaN. A plain number is spared the test.
+Expr or_nan(const Expr& condition, const Expr& bound) {
+  const ExprNode& node = bound.node();
+  if (node.kind == Kind::Constant && !std::isnan(node.constant.to_double())) return condition;
+  return condition + not_equal(bound, bound);
+}
+
 }  // namespace
 
 Expr::Expr(Scalar constant) : Expr(make_expr({.kind = Kind::Constant, .constant = constant})) {}
@@ -63,8 +70,8 @@ Expr where(const Expr& condition, const Expr& a, const Expr& b) {
 
 // Not maximum and minimum, which would halve the gradient at a bound.
 Expr clip(const Expr& x, const Expr& low, const Expr& high) {
-  const Expr raised = where(x < low, low, x);
-  return where(raised > high, high, raised);
+  const Expr raised = where(or_nan(x < low, low), low, x);
+  return where(or_nan(raised > high, high), high, raised);
 }
 
 Expr random_uniform(const Expr& key, const Expr& counter, DType dtype) {
