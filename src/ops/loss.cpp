@@ -34,7 +34,10 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& target, Reduction reduc
   const int64_t axis = logits.ndim() == 1 ? 0 : 1;
   Shape shape = logits.shape();
   shape.erase(axis);
-  check_same_shape(kOp, "target", target, shape);
+  if (target.shape() != shape) {
+    fail<ShapeMismatch>(kOp, "logits is ", logits.shape(), ", target is ", target.shape(),
+                        "; target must be ", shape, ", with one class in each element");
+  }
   const Tensor picked =
       gather_along(kOp, log_softmax(logits, axis), axis, expand_dims(target, axis));
   return reduce_terms(-squeeze(picked, axis), reduction);

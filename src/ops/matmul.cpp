@@ -1,5 +1,7 @@
 #include "tenfuse/ops/matmul.hpp"
 
+#include <algorithm>
+
 #include "autograd/tape.hpp"
 #include "expr/op_table.hpp"
 #include "ops/builtin_epilogue.hpp"
@@ -24,9 +26,17 @@ Tensor run_gemm(const char* op, const Tensor& a, const Tensor& b, const GemmOpti
 }
 
 /// A vector is its own transpose.
-Tensor transposed(const char* op, const Tensor& x) {
-  check_defined(op, {x});
-  return x.ndim() < 2 ? x : matrix_transpose(x);
+Tensor transposed(const Tensor& x) { return x.ndim() < 2 ? x : matrix_transpose(x); }
+
+/// Both factors must be as long along `axis`. The error has their shapes as the caller gave them.
+void check_summed_axis(const char* op, const Tensor& a, const Tensor& b, int64_t axis) {
+  check_defined(op, {a, b});
+  if (a.ndim() == 0 || b.ndim() == 0) return;
+  const auto length = [&](const Tensor& x) { return x.shape()[std::max(axis, -x.ndim())]; };
+  if (length(a) == length(b)) return;
+  const char* unit = b.ndim() == 1 ? " elements" : axis == -1 ? " columns" : " rows";
+  fail<ShapeMismatch>(op, "inner sizes differ: a is ", a.shape(), ", b is ", b.shape(),
+                      "; b needs ", length(a), unit);
 }
 
 }  // namespace
@@ -38,11 +48,13 @@ Tensor gemm(const Tensor& a, const Tensor& b, const GemmOptions& options) {
 Tensor matmul(const Tensor& a, const Tensor& b) { return run_gemm("matmul", a, b, {}); }
 
 Tensor matmul_bt(const Tensor& a, const Tensor& b) {
-  return run_gemm("matmul_bt", a, transposed("matmul_bt", b), {});
+  check_summed_axis("matmul_bt", a, b, -1);
+  return run_gemm("matmul_bt", a, transposed(b), {});
 }
 
 Tensor matmul_at(const Tensor& a, const Tensor& b) {
-  return run_gemm("matmul_at", transposed("matmul_at", a), b, {});
+  check_summed_axis("matmul_at", a, b, -2);
+  return run_gemm("matmul_at", transposed(a), b, {});
 }
 
 Tensor matmul_bias(const Tensor& a, const Tensor& b, const Tensor& bias) {
