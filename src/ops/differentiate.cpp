@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "autograd/engine.hpp"
+#include "core/layout.hpp"
 #include "ops/check.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"
@@ -50,10 +51,12 @@ void Tensor::backward(const Tensor& grad, bool retain_graph) const {
     if (!gradients[i].defined()) continue;
     autograd::Node& leaf = *leaves[i].node;
     const std::lock_guard lock(leaf.mutex);
-    if (leaf.grad.defined()) {
-      leaf.grad += std::move(gradients[i]);
-    } else {
+    if (!leaf.grad.defined()) {
       leaf.grad = take_over(std::move(gradients[i]));
+    } else if (leaf.grad.storage()->read_only() || may_overlap_itself(leaf.grad)) {
+      leaf.grad = leaf.grad + gradients[i];
+    } else {
+      leaf.grad += std::move(gradients[i]);
     }
   }
 }
