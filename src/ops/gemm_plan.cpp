@@ -194,6 +194,7 @@ struct GemmPlan::State {
   Problem problem;
   GemmPreference preference;
   Tensor weight{};
+  /// Null if the backend prepares none. Each run is then an ordinary product.
   std::shared_ptr<const PreparedGemm> kernel{};
 
   void prepare() {
@@ -201,12 +202,19 @@ struct GemmPlan::State {
     Arguments arguments = runnable.stand_ins();
     const bool packs = weight.defined() && problem.out.bytes() > 0;
     if (packs) arguments.b = weight;
-    kernel = backend_for(problem.out.device)
-                 .prepare_gemm(runnable.bind(arguments).desc(preference), packs);
+    try {
+      kernel = backend_for(problem.out.device)
+                   .prepare_gemm(runnable.bind(arguments).desc(preference), packs);
+    } catch (const NotImplemented&) {
+      kernel = nullptr;
+    }
   }
 
   void run(const Arguments& arguments) const {
-    if (arguments.out.size() > 0) dispatch(*kernel, problem.bind(arguments).desc(preference));
+    if (arguments.out.size() == 0) return;
+    const GemmArguments bound = problem.bind(arguments);
+    if (kernel == nullptr) return dispatch(bound.desc(preference));
+    dispatch(*kernel, bound.desc(preference));
   }
 };
 
@@ -224,7 +232,11 @@ GemmPlan::GemmPlan(GemmDescriptor descriptor, GemmPreference preference) {
 const GemmDescriptor& GemmPlan::descriptor() const { return state_->problem.descriptor; }
 
 GemmSku GemmPlan::sku() const {
-  return {state_->kernel->choice(), descriptor().layout, descriptor().epilogue};
+  const KernelChoice choice =
+      state_->kernel != nullptr
+          ? state_->kernel->choice()
+          : KernelChoice{.target = "unprepared", .reason = "the backend chooses on each run"};
+  return {choice, descriptor().layout, descriptor().epilogue};
 }
 
 void GemmPlan::pack_weight(const Tensor& b) {
