@@ -17,6 +17,8 @@ DType default_dtype(const Scalar& value) {
   return is_floating(value.dtype()) ? DType::Float32 : value.dtype();
 }
 
+bool is_whole(const Scalar& value) { return std::trunc(value.to_double()) == value.to_double(); }
+
 int64_t count_steps(Scalar start, Scalar stop, Scalar step, bool integers) {
   const double estimate = std::ceil((stop.to_double() - start.to_double()) / step.to_double());
   if (!(std::fabs(estimate) < 0x1p62) || !std::isfinite(step.to_double())) {
@@ -61,12 +63,14 @@ Tensor arange(Scalar start, Scalar stop, Scalar step, const TensorOptions& optio
   const DType dtype = options.dtype.value_or(integers ? DType::Int64 : DType::Float32);
   const Tensor x =
       empty({count_steps(start, stop, step, integers)}, {.dtype = dtype, .device = options.device});
-  const auto make = [](DType dtype, bool integers) {
+  // Integers from 0.0 in steps of 1.0 must not pass through float32.
+  const bool exact = integers || (is_integer(dtype) && is_whole(start) && is_whole(step));
+  const auto make = [](DType dtype, bool exact) {
     const auto [index, start, step] = operands<3>();
-    const DType type = integers ? DType::Int64 : promote_types(dtype, DType::Float32);
-    return Result{start + step * index.astype(type), dtype};
+    const DType type = exact ? DType::Int64 : promote_types(dtype, DType::Float32);
+    return Result{start.astype(type) + step.astype(type) * index.astype(type), dtype};
   };
-  write_map("arange", cached_formula(make, dtype, integers),
+  write_map("arange", cached_formula(make, dtype, exact),
             {positions(x.shape(), x.device()), start, step}, {x});
   return x.set_requires_grad(options.requires_grad);
 }

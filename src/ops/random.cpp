@@ -47,6 +47,12 @@ Tensor draw(const char* op, Distribution distribution, uint64_t counters_each, c
   return x.set_requires_grad(options.requires_grad);
 }
 
+bool holds(DType dtype, int64_t value) {
+  int64_t element = 0;
+  Scalar(value).store(&element, dtype);
+  return Scalar::load(&element, dtype).to_int64() == value;
+}
+
 }  // namespace
 
 struct Generator::State {
@@ -81,6 +87,10 @@ Tensor randn(const Shape& shape, const TensorOptions& options, const Generator& 
 
 Tensor randperm(int64_t n, const TensorOptions& options, const Generator& generator) {
   if (n < 0) fail<InvalidArgument>("randperm", "n is ", n, "; it must be 0 or more");
+  const DType dtype = options.dtype.value_or(DType::Int64);
+  if (n > 1 && !(holds(dtype, n - 1) && holds(dtype, n - 2))) {
+    fail<DTypeMismatch>("randperm", dtype, " cannot hold every number below ", n, "; use int64");
+  }
   const Tensor host = empty({n}, {.dtype = DType::Int64});
   const std::span order(static_cast<int64_t*>(host.data()), n);
   std::iota(order.begin(), order.end(), 0);
@@ -88,9 +98,7 @@ Tensor randperm(int64_t n, const TensorOptions& options, const Generator& genera
   for (size_t i = order.size(); i > 1; --i) {
     std::swap(order[i - 1], order[random_bits(generator.seed(), first + i - 1) % i]);
   }
-  return host.astype(options.dtype.value_or(DType::Int64))
-      .to(options.device)
-      .set_requires_grad(options.requires_grad);
+  return host.astype(dtype).to(options.device).set_requires_grad(options.requires_grad);
 }
 
 }  // namespace tenfuse
