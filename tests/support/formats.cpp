@@ -25,20 +25,17 @@ struct Format {
   uint32_t overflow() const { return has_infinity ? infinity() : nan() - 1; }
 };
 
-Format format_of(DType dtype) {
-  if (dtype == DType::Float64) return {11, 52};
-  if (dtype == DType::Float16) return {5, 10};
-  if (dtype == DType::BFloat16) return {8, 7};
-  if (dtype == DType::Float8E4M3FN) return {4, 3, false};
-  if (dtype == DType::Float8E5M2) return {5, 2};
-  return {8, 23};
+const Format& format_of(DType dtype) {
+  // In the order of DType.
+  static constexpr Format kFormats[] = {{11, 52}, {8, 23}, {5, 10}, {8, 7}, {4, 3, false}, {5, 2}};
+  return kFormats[static_cast<size_t>(dtype)];
 }
 
 double power_of_two(int exponent) {
   return std::bit_cast<double>(static_cast<uint64_t>(exponent + 1023) << 52);
 }
 
-uint32_t narrow_bits(double value, Format format) {
+uint32_t narrow_bits(double value, const Format& format) {
   const uint32_t sign = std::signbit(value) ? 1U << format.magnitude_bits() : 0;
   if (std::isnan(value)) return format.nan();
   if (std::isinf(value)) return sign | format.overflow();
@@ -52,7 +49,7 @@ uint32_t narrow_bits(double value, Format format) {
   return sign | std::min(bits, format.overflow());
 }
 
-double narrow_value(uint32_t bits, Format format) {
+double narrow_value(uint32_t bits, const Format& format) {
   const double sign = bits >> format.magnitude_bits() != 0 ? -1 : 1;
   bits &= format.nan();
   if (bits > format.overflow()) return std::nan("");
