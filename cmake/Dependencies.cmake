@@ -39,9 +39,9 @@ endfunction()
 
 # Unpacks `url` and sets `result` to the folder that holds `header`, or stops with advice.
 function(tenfuse_fetch name url header result)
-  string(TOUPPER "FETCHCONTENT_SOURCE_DIR_TENFUSE_${name}" override)
-  set(archive ${PROJECT_BINARY_DIR}/downloads/${name}.archive)
-  if(NOT ${override} AND NOT EXISTS ${archive})
+  get_filename_component(file ${url} NAME)
+  set(archive ${PROJECT_BINARY_DIR}/downloads/${name}-${file})
+  if(NOT EXISTS ${archive})
     message(STATUS "Downloading ${url}")
     file(DOWNLOAD ${url} ${archive}.part STATUS status TLS_VERIFY ON INACTIVITY_TIMEOUT 60)
     list(POP_FRONT status code)
