@@ -4,7 +4,10 @@ tenfuse_test_program(conformance tenfuse_test_support tenfuse)
 function(tenfuse_add_conformance name device)
   add_test(NAME conformance.${name}
            COMMAND conformance_test --gtest_brief=1 --gtest_filter=*/${device}*)
-  set_tests_properties(conformance.${name} PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT "${ARGN}")
+  # The padding keeps glibc from paging in each of the references' large arrays afresh.
+  set(environment MALLOC_TOP_PAD_=268435456 ${ARGN})
+  set_tests_properties(conformance.${name} PROPERTIES SKIP_RETURN_CODE 77
+                       ENVIRONMENT "${environment}")
 endfunction()
 
 foreach(isa IN ITEMS scalar avx2 avx512 amx neon)

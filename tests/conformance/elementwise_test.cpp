@@ -184,6 +184,15 @@ TEST_P(ElementwiseLayout, GivesTheValuesOfADenseCopy) {
   }
 }
 
+CONFORMANCE_SUITE(Fp8Elementwise, cases(fp8s()));
+
+TEST_P(Fp8Elementwise, ComputesInFloat32AndRoundsOnce) {
+  const Tensor a = normal({1031}, {.scale = 20});
+  const Tensor b = normal({1031}, {.scale = 20});
+  EXPECT_EQ((a * b).dtype(), dtype());
+  EXPECT_TRUE(matches(a * b, host(a) * host(b)));
+}
+
 CONFORMANCE_SUITE(Pointwise, cases());
 
 TEST_P(Pointwise, GeluKeepsFourDigitsInItsTail) {

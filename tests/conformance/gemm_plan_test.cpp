@@ -85,19 +85,33 @@ TEST_P(Plan, CopiesOperandsOfAnotherLayoutOrAlignment) {
                       matmul(host(a), host(b))));
 }
 
+TEST_P(Plan, TakesEmptyProblems) {
+  GemmPlan plan(describe({2, 2, 0}, on(), LayoutSku::Rcr, EpilogueKind::BiasRelu));
+  plan.pack_weight(empty({0, 2}, on()));
+  EXPECT_TRUE(has_values(plan.run(empty({2, 0}, on()), {}, {tensor({-1, 3})}), {0, 3, 0, 3}));
+  EXPECT_EQ(GemmPlan(describe({0, 2, 3}, on(), LayoutSku::Rrr))
+                .run(normal({0, 3}), normal({3, 2}))
+                .shape(),
+            (Shape{0, 2}));
+}
+
 TEST_P(Plan, RunsOnRawPointers) {
   if (!device().is_cpu() && device().type() != DeviceType::Cuda) {
     GTEST_SKIP() << "this device's memory has no addresses";
   }
   const auto [m, n, k] = kAligned;
   const Tensors in = {weight({m, k}), normal({k, n}), normal({n}), normal({m, n})};
-  const Tensor out = normal({m, n});
-  GemmPlan(describe(kAligned, on(), LayoutSku::Rrr, EpilogueKind::BiasResidual))
-      .run({.a = in[0].data(),
-            .b = in[1].data(),
-            .operands = {in[2].data(), in[3].data()},
-            .out = out.data()});
-  EXPECT_TRUE(matches(out, matmul(host(in[0]), host(in[1])) + host(in[2]) + host(in[3])));
+  const GemmPlan plan(describe(kAligned, on(), LayoutSku::Rrr, EpilogueKind::BiasResidual));
+  const Array expected = matmul(host(in[0]), host(in[1])) + host(in[2]) + host(in[3]);
+  GemmPointers pointers = {
+      .a = in[0].data(), .b = in[1].data(), .operands = {in[2].data(), in[3].data()}};
+  for (const Tensor& out : {normal({m, n}), in[3]}) {
+    pointers.out = out.data();
+    plan.run(pointers);
+    EXPECT_TRUE(matches(out, expected));
+  }
+  pointers.out = in[1].data();
+  EXPECT_FAILS(InvalidArgument, plan.run(pointers), "overlaps");
 }
 
 CONFORMANCE_SUITE(NarrowPlan, cases({DType::Int8, DType::Float8E4M3FN}));

@@ -49,7 +49,7 @@ CONFORMANCE_SUITE(LayerBackward, cases(floats(), std::array{Activation::Relu, Ac
 
 TEST_P(LayerBackward, IsOnePassAndTwoProducts) {
   const auto activation = variant<Activation>();
-  for (const auto& [m, n, k] : {kOdd, kAligned, Sizes{2056, 40, 24}}) {
+  for (const auto& [m, n, k] : {kOdd, kAligned, Sizes{2056, 40, 24}, Sizes{8, 24, 2056}}) {
     const Tensors in = leaves({normal({m, k}), weight({n, k}), normal({n})});
     const Tensor g = normal({m, n});
     Tensor y;

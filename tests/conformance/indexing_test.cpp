@@ -37,6 +37,15 @@ TEST_P(IndexAdd, SumsRepeatedIndices) {
                            {normal({1031}), uniform({5003}, 0, 1031, kIndices), normal({5003})}));
 }
 
+CONFORMANCE_SUITE(NarrowIndexAdd, cases({DType::Int8, DType::Float8E4M3FN}));
+
+TEST_P(NarrowIndexAdd, AddsUpWiderThanItsDType) {
+  const Tensor y =
+      index_add(tensor({96}), 0, tensor({0, 0, 0, 0}, kIndices), tensor({96, 1, -96, -96}));
+  EXPECT_EQ(y.dtype(), dtype());
+  EXPECT_TRUE(has_values(y, {1}));
+}
+
 CONFORMANCE_SUITE(IndexGradient, cases(floats()));
 
 TEST_P(IndexGradient, IsSummedOverARepeatedIndex) {

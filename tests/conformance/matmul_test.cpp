@@ -103,6 +103,11 @@ TEST_P(NarrowProduct, IsRightAtMultiplesOfSixteen) {
                   {{16, 144, 528}, {144, 272, 144}, {48, 32, 4112}});
 }
 
+TEST_P(NarrowProduct, IsRightInBatches) {
+  EXPECT_TRUE(product_matches(normal({3, 48, 32}, {.layout = layout_of_a(variant<LayoutSku>())}),
+                              normal({3, 32, 80}, {.layout = layout_of_b(variant<LayoutSku>())})));
+}
+
 CONFORMANCE_SUITE(IntegerProduct, cases(integers()));
 
 TEST_P(IntegerProduct, IsExactAtTheEndsOfItsRange) {

@@ -57,29 +57,39 @@ TEST_P(MlpActivation, GatedGradientsMatchDifferences) {
   }
 }
 
+/// Values, gradients and launch counts, against the formulas.
+void expect_mlp(Inputs& inputs, Sizes sizes) {
+  SCOPED_TRACE(sizes);
+  const Formula formula = mlp_formula(Activation::Gelu, false);
+  const Tensors in = leaves(mlp_inputs(inputs, sizes));
+  const Tensor g = inputs.normal({sizes.m, sizes.k});
+  Tensor y;
+  Tensors gradients;
+  EXPECT_EQ(launches([&] { y = formula.on_tensors(in); }), 2);
+  EXPECT_EQ(launches([&] { gradients = grad(y, {in.begin(), in.end() - 1}, g); }), 5);
+
+  const Array x = host(in[0]);
+  const Array z = linear(x, host(in[1]), host(in[2]));
+  const Array hidden = stored(activate(Activation::Gelu, z));
+  const Array dz = stored(matmul(host(g), host(in[3])) * slope(Activation::Gelu, stored(z)));
+  EXPECT_TRUE(matches(y, linear(hidden, host(in[3]), host(in[4])) + host(in[5])));
+  EXPECT_TRUE(matches(gradients[0], matmul(dz, host(in[1]))));
+  EXPECT_TRUE(matches(gradients[1], transposed_product(dz, x)));
+  EXPECT_TRUE(matches(gradients[2], sum(dz, {0})));
+  EXPECT_TRUE(matches(gradients[3], transposed_product(host(g), hidden)));
+  EXPECT_TRUE(matches(gradients[4], sum(host(g), {0})));
+}
+
+CONFORMANCE_SUITE(TallMlp, cases({DType::BFloat16}));
+
+// Each processor of a GPU gets several tiles in turn, with operands, two outputs and a sum.
+TEST_P(TallMlp, IsRightInEveryTile) { expect_mlp(*this, {60'008, 16, 8}); }
+
 CONFORMANCE_SUITE(Mlp, cases(floats()));
 
 TEST_P(Mlp, IsTwoKernelsForwardAndFourProductsAndASumBackward) {
-  const Formula formula = mlp_formula(Activation::Gelu, false);
-  for (const Sizes sizes : {kOdd, kAligned, Sizes{1032, 40, 24}}) {
-    const Tensors in = leaves(mlp_inputs(*this, sizes));
-    const Tensor g = normal({sizes.m, sizes.k});
-    Tensor y;
-    Tensors gradients;
-    EXPECT_EQ(launches([&] { y = formula.on_tensors(in); }), 2);
-    EXPECT_EQ(launches([&] { gradients = grad(y, {in.begin(), in.end() - 1}, g); }), 5);
-
-    const Array x = host(in[0]);
-    const Array z = linear(x, host(in[1]), host(in[2]));
-    const Array hidden = stored(activate(Activation::Gelu, z));
-    const Array dz = stored(matmul(host(g), host(in[3])) * slope(Activation::Gelu, stored(z)));
-    EXPECT_TRUE(matches(y, linear(hidden, host(in[3]), host(in[4])) + host(in[5])));
-    EXPECT_TRUE(matches(gradients[0], matmul(dz, host(in[1]))));
-    EXPECT_TRUE(matches(gradients[1], transposed_product(dz, x)));
-    EXPECT_TRUE(matches(gradients[2], sum(dz, {0})));
-    EXPECT_TRUE(matches(gradients[3], transposed_product(host(g), hidden)));
-    EXPECT_TRUE(matches(gradients[4], sum(host(g), {0})));
-  }
+  for (const Sizes sizes : {kOdd, kAligned, Sizes{1032, 40, 24}, Sizes{8, 24, 2056}})
+    expect_mlp(*this, sizes);
 }
 
 TEST_P(Mlp, GatedIsProductsAloneBothWays) {

@@ -80,6 +80,12 @@ TEST_P(IntegerReduce, IsExact) {
                     {{{9, 3}, {1}}, {{2, 20'001}, {1}}, {{131, 37}, {0}}});
 }
 
+CONFORMANCE_SUITE(Fp8Reduce, cases(fp8s(), all<ReduceOp>()));
+
+TEST_P(Fp8Reduce, RoundsOnce) {
+  expect_reductions(*this, variant<ReduceOp>(), {{{5, 1031}, {1}}, {{131, 37}, {0}}});
+}
+
 CONFORMANCE_SUITE(ReduceLayout, cases({DType::Float32, DType::BFloat16}, kLayouts));
 
 TEST_P(ReduceLayout, GivesTheValuesOfADenseCopy) {
@@ -114,8 +120,7 @@ TEST_P(Mean, OfNothingIsNanAndTheSumIsZero) {
   EXPECT_TRUE(has_values(mean(normal({0, 2}), 0), {kNaN, kNaN}));
 }
 
-CONFORMANCE_SUITE(Argmax, cases({DType::Float64, DType::Float32, DType::Float16, DType::BFloat16,
-                                 DType::Int64, DType::Int32, DType::Int8, DType::UInt8}));
+CONFORMANCE_SUITE(Argmax, cases(every_dtype()));
 
 TEST_P(Argmax, FindsTheFirstOfTheLargest) {
   const Problem problems[] = {{{131, 10}, {1}},   {{5, 1031}, {1}},   {{2, 50'001}, {1}},
@@ -125,7 +130,7 @@ TEST_P(Argmax, FindsTheFirstOfTheLargest) {
     EXPECT_EQ(argmax(x, axes[0]).dtype(), DType::Int64);
     EXPECT_TRUE(equals(argmax(x, axes[0]), argmax(host(x), axes[0]))) << shape;
   }
-  EXPECT_TRUE(has_values(argmax(tensor(std::vector(50'001, 7.0))), {0}));
+  EXPECT_TRUE(has_values(argmax(tensor(std::vector(50'001, 1.0))), {0}));
 }
 
 TEST_P(Mean, ArgmaxPrefersTheFirstNan) {

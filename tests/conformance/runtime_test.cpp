@@ -167,6 +167,10 @@ class Gigabytes : public DeviceTest {
 INSTANTIATE_TEST_SUITE_P(, Gigabytes, testing::ValuesIn(cases({DType::BFloat16})),
                          testing::PrintToStringParamName());
 
+TEST_P(Gigabytes, TwentyMillionDenseRowsOfOnesHaveTheMeanOne) {
+  EXPECT_TRUE(has_values(mean(ones({20'000'000, 3}, {.device = device()}), 0), {1, 1, 1}, 2e-7));
+}
+
 TEST_P(Gigabytes, PastTwoToThe31ElementsEveryKernelIsRightToTheLast) {
   constexpr int64_t kSide = 46'400;
   if (const std::string reason = lack_of_room({kSide, kSide}); !reason.empty())
