@@ -42,6 +42,13 @@ struct Resolved {
 
 }  // namespace
 
+std::vector<bool> backward_reads_results(const FusedCall& call) {
+  const Mask outputs = Resolved(call).keeping->outputs;
+  std::vector<bool> reads(call.epilogue.result_count());
+  for (int i = 0; i < std::ssize(reads); ++i) reads[i] = contains(outputs, i);
+  return reads;
+}
+
 FusedForward fused_forward(const FusedCall& call) {
   const auto guard = no_grad();
   const Resolved resolved(call);

@@ -121,6 +121,9 @@ struct FusedForward {
   std::vector<Tensor> kept;
 };
 
+/// For each result, whether `fused_backward` reads it. One that it does not read may be undefined.
+TENFUSE_API std::vector<bool> backward_reads_results(const FusedCall& call);
+
 /// Neither step is itself differentiable.
 TENFUSE_API FusedForward fused_forward(const FusedCall& call);
 /// `grads` has an entry for each result, undefined where there is none. The gradients are in the
