@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 import tenfuse as tn
 import timing
@@ -50,7 +51,7 @@ def _as_torch(result: Any) -> list[torch.Tensor]:
     on_host = [
         x.to("cpu") if isinstance(x, tn.Tensor) and x.device.type != "cuda" else x for x in results
     ]
-    return [x.detach() if torch.is_tensor(x) else torch.from_dlpack(x) for x in on_host]
+    return [x.detach() if torch.is_tensor(x) else from_dlpack(x) for x in on_host]
 
 
 def _tolerance(result: torch.Tensor) -> float:

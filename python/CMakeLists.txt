@@ -29,6 +29,7 @@ endforeach()
 file(CREATE_LINK ${CMAKE_RUNTIME_OUTPUT_DIRECTORY} ${package}/bin SYMBOLIC)
 
 nanobind_add_stub(tenfuse_python MODULE tenfuse._core OUTPUT ${package}/_core.pyi INCLUDE_PRIVATE
+                  PATTERN_FILE ${CMAKE_CURRENT_SOURCE_DIR}/stub_patterns.txt
                   PYTHON_PATH ${CMAKE_CURRENT_BINARY_DIR} DEPENDS tenfuse_extension)
 
 if(SKBUILD)

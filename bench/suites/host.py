@@ -37,7 +37,7 @@ def small_calls(settings: Settings) -> Iterator[Table]:
     def traced(x: Any, w: Any, b: Any) -> Any:
         return tn.fused_matmul(x, w.mT, lambda acc, bias: tn.gelu(acc + bias), b)
 
-    rows = [
+    rows: list[tuple[str, Any, Contender, Any]] = [
         ("a + b", vectors, ours(lambda a, b: a + b), lambda a, b: a + b),
         ("linear", inference, ours(lambda x, w, b: tn.linear(x, w, b, "gelu")), eager),
         ("fused_matmul, traced on each call", inference, ours(traced), eager),

@@ -224,10 +224,14 @@ Tensor import_capsule(nb::handle capsule, Given<std::optional<DType>> dtype) {
 
 void bind_dlpack(nb::module_& module, nb::class_<Tensor>& tensor) {
   tensor
-      .def("__dlpack__", &export_tensor, nb::kw_only(), "stream"_a = nb::none(),
-           "max_version"_a = nb::none(), "dl_device"_a = nb::none(), "copy"_a = nb::none(),
-           "A DLPack capsule of the same memory, ready for use on the consumer's `stream`. A view\n"
-           "with a negative stride is copied, unless `copy` is False.")
+      .def(
+          "__dlpack__", &export_tensor, nb::kw_only(), "stream"_a = nb::none(),
+          "max_version"_a = nb::none(), "dl_device"_a = nb::none(), "copy"_a = nb::none(),
+          nb::sig("def __dlpack__(self, *, stream: int | None = None, max_version: tuple[int, int] "
+                  "| None = None, dl_device: tuple[int, int] | None = None, copy: bool | None = "
+                  "None) -> typing.Any"),
+          "A DLPack capsule of the same memory, ready for use on the consumer's `stream`. A view\n"
+          "with a negative stride is copied, unless `copy` is False.")
       .def("__dlpack_device__", [](const Tensor& x) { return dlpack_device(x.device()); });
   module.def("_from_capsule", &import_capsule, "capsule"_a.none(), "dtype"_a = nb::none());
 }

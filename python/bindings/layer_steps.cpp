@@ -64,13 +64,15 @@ Gradients gated_mlp_backward(In grad, In x, In w_gate, In w_up, In w_down, In ga
 using Operands = Given<std::vector<Operand>>;
 constexpr const char* kFused = "fused_matmul";
 
-Tensors fused_forward(const Epilogue& epilogue, Given<Tensor> a, Given<Tensor> b, Operands operands,
-                      const Flags& wanted) {
+/// Also tells which results backward reads.
+std::tuple<Tensors, Flags> fused_forward(const Epilogue& epilogue, Given<Tensor> a, Given<Tensor> b,
+                                         Operands operands, const Flags& wanted) {
   const auto list = operands.as(kFused);
   const steps::FusedCall call{epilogue, a.as(kFused), b.as(kFused), list, wanted};
-  auto [results, kept] = without_gil([&] { return steps::fused_forward(call); });
+  const ReleasedGil released;
+  auto [results, kept] = steps::fused_forward(call);
   results.insert(results.end(), kept.begin(), kept.end());
-  return results;
+  return {results, steps::backward_reads_results(call)};
 }
 
 Gradients fused_backward(const Epilogue& epilogue, Given<Tensors> grads, Given<Tensor> a,

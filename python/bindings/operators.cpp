@@ -21,7 +21,9 @@ std::optional<Operand> partner(const char* op, const Tensor& x, nb::handle other
 
 Result apply(BinaryOp op, Form form, nb::handle self, nb::handle other) {
   const char* op_name = name(op).data();
-  Tensor x = convert<Tensor>(op_name, self);
+  Tensor* handle = tensor_in(self);
+  if (handle == nullptr) return nb::not_implemented();
+  Tensor x = *handle;
   const auto y = partner(op_name, x, other);
   if (!y) return nb::not_implemented();
   Tensor result = without_gil([&] {
@@ -30,7 +32,7 @@ Result apply(BinaryOp op, Form form, nb::handle self, nb::handle other) {
   });
   if (form != Form::InPlace) return nb::cast(std::move(result));
   // The handle may have been rebound. Other threads read it, so it changes only under the GIL.
-  nb::cast<Tensor&>(self) = std::move(result);
+  *handle = std::move(result);
   return nb::borrow(self);
 }
 

@@ -97,7 +97,7 @@ void bind_subscripts(nb::class_<Tensor>& tensor) {
       .def("__setitem__", &assign_at, "key"_a.none(), "value"_a)
       .def("__len__", &length)
       .def("__iter__", [](nb::handle_t<Tensor> self) -> nb::typed<nb::iterator, Tensor> {
-        length(nb::cast<const Tensor&>(self));
+        length(convert<Tensor>("iter", self));
         return nb::steal<nb::iterator>(PySeqIter_New(self.ptr()));
       });
 }

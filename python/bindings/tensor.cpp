@@ -55,7 +55,7 @@ void bind_autograd(nb::class_<Tensor>& tensor) {
       .def(
           "requires_grad_",
           [](nb::handle_t<Tensor> self, bool value) {
-            nb::cast<const Tensor&>(self).set_requires_grad(value);
+            convert<Tensor>("requires_grad_", self).set_requires_grad(value);
             return self;
           },
           "value"_a = true,
@@ -93,7 +93,8 @@ void bind_methods(nb::class_<Tensor>& tensor) {
         const auto shape = convert<Shape>("reshape", given);
         return without_gil([x, &shape] { return reshape(x, shape); });
       },
-      "shape"_a, "`tenfuse.reshape`, with the sizes as a tuple or one by one.");
+      nb::sig("def reshape(self, *shape: int | collections.abc.Sequence[int]) -> Tensor"),
+      "`tenfuse.reshape`, with the sizes as a tuple or one by one.");
   const auto reduction = [&](const char* op, auto function, const char* doc) {
     define(tensor, op, function, "axis"_a = nb::none(), "keepdims"_a = false, doc);
   };
@@ -139,12 +140,12 @@ void bind_interchange(nb::class_<Tensor>& tensor) {
         },
         nb::sig(signature), doc);
   };
-  forward("numpy", "to_numpy", "def numpy(self) -> numpy.typing.NDArray[typing.Any]",
+  forward("numpy", "to_numpy", "def numpy(self) -> tenfuse._hints.NumpyArray",
           "The values as a NumPy array. It shares the memory of a CPU tensor that needs no\n"
           "gradient, and is a copy otherwise. bfloat16 and FP8 widen to float32.");
   forward("__array__", "to_numpy",
           "def __array__(self, dtype: typing.Any = None, copy: bool | None = None) -> "
-          "numpy.typing.NDArray[typing.Any]",
+          "tenfuse._hints.NumpyArray",
           "Serves `numpy.asarray`.");
   forward("tolist", "to_list", "def tolist(self) -> typing.Any",
           "The values as nested lists of Python numbers.");

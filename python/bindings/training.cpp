@@ -23,7 +23,8 @@ class Parameters : public nn::Module {
   nn::NamedTensors named_;
 };
 
-void load_state_dict(nn::NamedTensors parameters, const nb::dict& given) {
+void load_state_dict(nn::NamedTensors parameters,
+                     const nb::typed<nb::dict, std::string, Given<Tensor>>& given) {
   std::map<std::string, Tensor> state;
   for (const auto [key, value] : given) {
     state[convert<std::string>("load_state_dict", key)] = convert<Tensor>("load_state_dict", value);

@@ -37,8 +37,8 @@ class DType(str, enum.Enum):
     uint8 = "uint8"
     bool = "bool"
 
-    __str__ = str.__str__
-    __format__ = str.__format__
+    def __str__(self) -> str:
+        return self.value
 
     def __repr__(self) -> str:
         return f"tenfuse.{self}"

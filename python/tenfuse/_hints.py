@@ -8,7 +8,8 @@ import numpy.typing as npt
 
 from tenfuse._core import Tensor
 
-TensorLike: TypeAlias = Tensor | npt.NDArray[Any]
+NumpyArray: TypeAlias = npt.NDArray[Any]
+TensorLike: TypeAlias = Tensor | NumpyArray
 Operand: TypeAlias = TensorLike | float | np.number[Any] | np.bool_
 DTypeLike: TypeAlias = str | type | np.dtype[Any]
 Path: TypeAlias = str | bytes | os.PathLike[str]

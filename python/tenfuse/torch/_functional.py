@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from tenfuse._fused import traced
 from tenfuse.torch import _layers
 from tenfuse.torch._layers import Layer, Values
 from tenfuse.torch._tape import apply
+
+_AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def _check(op: str, required: Values, optional: Values = ()) -> None:
@@ -29,20 +31,21 @@ def _autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 
 def _cast(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    is_eligible = x is not None and x.dtype in (torch.float32, torch.float16, torch.bfloat16)
-    return x.to(dtype) if x is not None and is_eligible else x
+    return x.to(dtype) if x is not None and x.dtype in _AUTOCAST_DTYPES else x
+
+
+def _only_result(layer: Layer, inputs: Values) -> Tensor:
+    results: Sequence[Tensor] = apply(layer, inputs)
+    return results[0]
 
 
 def _dense(layer: Layer, inputs: Values, residual: Tensor | None) -> Tensor:
-    result: Tensor
     if (dtype := _autocast_dtype(inputs[0])) is not None:
         inputs = [_cast(x, dtype) for x in inputs]
         if residual is not None and residual.dtype != inputs[0].dtype:
             # Autocast keeps a float32 residual stream in float32, and so must this.
-            result = apply(layer, (*inputs, None))[0]
-            return result + residual
-    result = apply(layer, (*inputs, residual))[0]
-    return result
+            return _only_result(layer, (*inputs, None)) + residual
+    return _only_result(layer, (*inputs, residual))
 
 
 def linear(
@@ -103,8 +106,7 @@ def softmax(x: Tensor, axis: int = -1, *, dim: int | None = None) -> Tensor:
     _check("softmax", (x,))
     is_widened = x.is_cuda and _autocast_dtype(x) is not None
     source = _cast(x, torch.float32) if is_widened else x
-    result: Tensor = apply(_layers.Softmax(axis if dim is None else dim), (source,))[0]
-    return result
+    return _only_result(_layers.Softmax(axis if dim is None else dim), (source,))
 
 
 def _fused(op: str, fn: Any, a: Tensor | None, b: Tensor | None, operands: Values) -> Any:

@@ -16,6 +16,11 @@ Flags = Sequence[bool]
 Shape = tuple[Any, ...]
 
 
+def stand_ins(inputs: Values) -> Values:
+    """Single elements of the tensors' ranks and dtypes. A step on them tells what it would do."""
+    return [tn.zeros((1,) * x.ndim, dtype=x.dtype) if hasattr(x, "ndim") else x for x in inputs]
+
+
 class Layer:
     """An op with its settings. Its outputs are its results, then what it keeps for backward."""
 
@@ -190,6 +195,8 @@ class Fused(Layer):
     def __init__(self, epilogue: tn.Epilogue) -> None:
         self.epilogue = epilogue
         self.result_count = epilogue.result_count
+        self.reads: Flags = ()
+        """Which results backward reads, once `forward` has run."""
 
     def settings(self) -> tuple[str, Sequence[float]]:
         return self.epilogue._text, self.epilogue._numbers
@@ -205,10 +212,14 @@ class Fused(Layer):
 
     def forward(self, inputs: Values, wanted: Flags) -> Values:
         a, b, *operands = inputs
-        return _core._fused_forward(self.epilogue._native, a, b, operands, wanted)
+        outputs, self.reads = _core._fused_forward(self.epilogue._native, a, b, operands, wanted)
+        return outputs
 
     def saved(self, inputs: Values, outputs: Values, wanted: Flags) -> Values:
-        return [*inputs, *outputs]
+        if not self.reads:
+            self.forward(stand_ins(inputs), wanted)
+        results = [outputs[index] if reads else None for index, reads in enumerate(self.reads)]
+        return [*inputs, *results, *outputs[self.result_count :]]
 
     def backward(self, grads: Values, inputs: Values, saved: Values, wanted: Flags) -> Values:
         a, b, *operands = inputs

@@ -11,10 +11,8 @@ from typing import Any
 
 import torch
 
-import tenfuse as tn
-from tenfuse._dtype import dtype_name
 from tenfuse.torch._bridge import run
-from tenfuse.torch._layers import Flags, Layer, Values
+from tenfuse.torch._layers import Flags, Layer, Values, stand_ins
 
 SCHEMA = "(Tensor[] tensors, Scalar[] numbers, str roles, str settings) -> Tensor[]"
 
@@ -45,6 +43,12 @@ def arguments(layer: Layer, inputs: Values, wanted: Flags, *more: Values) -> Arg
     return tensors, numbers, " ".join(words), text
 
 
+def _constant(number: Any) -> Any:
+    """A compiler's symbol is fixed to its value, which may decide what backward needs."""
+    plain = {torch.SymFloat: float, torch.SymInt: int, torch.SymBool: bool}.get(type(number))
+    return plain(number) if plain else number
+
+
 def unpacked(
     kind: type[Layer], tensors: Values, numbers: Values, roles: str, settings: str
 ) -> tuple[Layer, Values, Flags, Sequence[Values]]:
@@ -52,23 +56,18 @@ def unpacked(
     next_tensor = iter(tensors)
     sources = {
         _ABSENT: iter(()),
-        _NUMBER: iter(numbers),
+        _NUMBER: map(_constant, numbers),
         _TENSOR: next_tensor,
         _WANTED: next_tensor,
     }
     words = roles.split(" ")
-    inputs, constants, *more = [[next(sources[role], None) for role in word] for word in words]
+    groups: list[Values] = [[next(sources[role], None) for role in word] for word in words]
+    inputs, constants, *more = groups
     return kind.restored(settings, constants), inputs, [role == _WANTED for role in words[0]], more
 
 
 def forward_step(layer: Layer, inputs: Values, wanted: Flags) -> Values:
     return layer.forward(inputs, wanted) if any(wanted) else layer.results(inputs)
-
-
-def _stand_in(value: Any) -> Any:
-    if not isinstance(value, torch.Tensor):
-        return value
-    return tn.zeros((1,) * value.ndim, dtype=dtype_name("tenfuse.torch", value.dtype))
 
 
 def _as_promised(gradient: torch.Tensor | int | None, x: torch.Tensor, grads: Values) -> Any:
@@ -88,9 +87,8 @@ def register(kind: type[Layer]) -> Any:
         return [output.contiguous() for output in run(forward_step, layer, inputs, wanted)]
 
     def fake_forward(*given: Any) -> list[torch.Tensor]:
-        # Running the step on single elements tells the number and the dtypes of its outputs.
         layer, inputs, wanted, _ = unpacked(kind, *given)
-        outputs = forward_step(layer, [_stand_in(value) for value in inputs], wanted)
+        outputs = forward_step(layer, stand_ins(inputs), wanted)
         result, kept = layer.shapes(inputs)
         like = next((x for x in given[0] if x.device.type != "cpu"), given[0][0])
         return [

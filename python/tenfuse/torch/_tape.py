@@ -16,6 +16,8 @@ from tenfuse.torch._bridge import run
 from tenfuse.torch._layers import LAYERS, Flags, Layer, Values
 
 _ORDINARY_TYPES = frozenset((torch.Tensor, torch.nn.Parameter, type(None), bool, int, float))
+# `torch.jit.trace` is on its way out of PyTorch.
+_jit_trace = getattr(torch._C, "_get_tracing_state", lambda: None)
 
 
 def _is_traced(values: Values) -> bool:
@@ -25,7 +27,7 @@ def _is_traced(values: Values) -> bool:
         or not _ORDINARY_TYPES.issuperset(map(type, values))
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state() is not None
+        or _jit_trace() is not None
         or any(getattr(value, "is_meta", False) for value in values)
     )
 
