@@ -1,0 +1,59 @@
+import os
+
+import pytest
+import torch
+
+import tenfuse as tn
+
+FULL = os.environ.get("TENFUSE_TEST_FULL") == "1"
+
+
+def available(name):
+    chosen = os.environ.get("TENFUSE_TEST_DEVICES")
+    if chosen and name not in chosen.split(","):
+        pytest.skip(f"TENFUSE_TEST_DEVICES leaves out {name}")
+    try:
+        tn.synchronize(name)
+    except tn.BackendUnavailable as error:
+        pytest.skip(str(error))
+    return name
+
+
+@pytest.fixture(params=["cpu", "cuda", "webgpu"])
+def device(request):
+    """Each of tenfuse's backends, none of which may fall back to the CPU."""
+    name = available(request.param)
+    before = tn.stats().cpu_fallbacks
+    yield name
+    assert tn.stats().cpu_fallbacks <= before
+
+
+@pytest.fixture
+def cuda():
+    available("cuda")
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA device")
+    return "cuda"
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def torch_device(request):
+    """Each device that tenfuse shares with PyTorch."""
+    return available("cpu") if request.param == "cpu" else request.getfixturevalue("cuda")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+    tn.manual_seed(0)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "full: runs only with TENFUSE_TEST_FULL=1")
+    # These tensors are tiny, and PyTorch's spinning workers would only slow them down.
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("full") and not FULL:
+        pytest.skip("a long test: set TENFUSE_TEST_FULL=1")
