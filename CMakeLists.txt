@@ -22,6 +22,8 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 
 add_compile_options(-Wall -Wextra $<$<BOOL:${TENFUSE_WARNINGS_AS_ERRORS}>:-Werror>)
+# A parent project often sets no build type, and unoptimised kernels are many times slower.
+add_compile_options("$<$<CONFIG:>:-O3;-DNDEBUG>")
 
 include(cmake/Dependencies.cmake)
 include(cmake/Layers.cmake)

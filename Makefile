@@ -1,7 +1,10 @@
 # A thin front over CMake's presets. `make help` lists the targets.
 
 PRESET ?= release
-DATA ?= /usr/share/datasets/fashion-mnist
+DEBIAN_DATA := /usr/share/datasets/fashion-mnist
+DATA ?= $(DEBIAN_DATA)
+# In quotes, for a name with spaces, the shell would not expand a leading ~.
+DATA_FOLDER := "$(subst ~/,$(HOME)/,$(DATA))"
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 CMAKE_FLAGS ?=
 
@@ -9,18 +12,20 @@ BUILD := build/$(PRESET)
 CONFIGURE := cmake --preset $(PRESET) $(CMAKE_FLAGS)
 DEVELOPMENT := -DTENFUSE_BUILD_TESTS=ON -DTENFUSE_BUILD_PYTHON=ON \
                -DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python
+# Installing the package is no help for a folder of your own.
+INSTALL_DATA := test -d $(DATA_FOLDER) -o $(DATA_FOLDER) != $(DEBIAN_DATA) || scripts/setup.sh data
 CTEST := ctest --test-dir $(BUILD) --output-on-failure --parallel $(JOBS)
 
 .PHONY: build demo develop test test-full test-arm sanitize lint format clean help
 
 build: ## Build the library and the tenfuse command
 	@scripts/setup.sh build
-	@test -f $(BUILD)/build.ninja || $(CONFIGURE)
+	@$(if $(CMAKE_FLAGS),,test -f $(BUILD)/build.ninja ||) $(CONFIGURE)
 	cmake --build $(BUILD) --parallel $(JOBS) --target tenfuse_cli
 
 demo: build ## Train on Fashion-MNIST; ARGS="--device cuda" passes options
-	@test -d $(DATA) || scripts/setup.sh data
-	$(BUILD)/bin/tenfuse train --data $(DATA) --out build/fashion-mnist.safetensors $(ARGS)
+	@$(INSTALL_DATA)
+	$(BUILD)/bin/tenfuse train --data $(DATA_FOLDER) --out build/fashion-mnist.safetensors $(ARGS)
 
 develop: ## Build everything: the tests, the examples and the Python package too
 	@scripts/setup.sh build test
@@ -31,8 +36,8 @@ test: develop ## Run the tests, on each device that this machine has
 	$(CTEST)
 
 test-full: develop ## Also the multi-gigabyte cases, the demo, the installs, Arm and the sanitizers
-	@test -d $(DATA) || scripts/setup.sh data
-	TENFUSE_TEST_FULL=1 TENFUSE_TEST_DATA=$(DATA) $(CTEST)
+	@$(INSTALL_DATA)
+	TENFUSE_TEST_FULL=1 TENFUSE_TEST_DATA=$(DATA_FOLDER) $(CTEST)
 	scripts/test-install.sh
 	$(MAKE) test-arm sanitize
 
