@@ -1,5 +1,6 @@
 #include "tenfuse/ops/copy.hpp"
 
+#include "ops/number_range.hpp"
 #include "ops/pointwise.hpp"
 
 namespace tenfuse {
@@ -33,7 +34,11 @@ void assign(const Tensor& target, const Operand& source) {
                           "a write in place is not recorded, and a tensor here requires a "
                           "gradient; use no_grad, or build a new tensor with where");
   }
-  if (source.is_tensor()) check_broadcasts("assign", "the source", source.tensor(), target.shape());
+  if (source.is_tensor()) {
+    check_broadcasts("assign", "the source", source.tensor(), target.shape());
+  } else {
+    check_in_range("assign", source.number(), target.dtype());
+  }
   const Operand local = source.is_tensor() ? source.tensor().to(target.device()) : source;
   write_map("assign", conversion_to(target.dtype()), {local}, {target});
 }

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/layout.hpp"
+#include "ops/number_range.hpp"
 #include "ops/pointwise.hpp"
 #include "tenfuse/backend.hpp"
 #include "tenfuse/ops/copy.hpp"
@@ -45,6 +46,7 @@ Tensor empty(const Shape& shape, const TensorOptions& options) {
 Tensor full(const Shape& shape, Scalar value, const TensorOptions& options) {
   const Tensor x = empty(
       shape, {.dtype = options.dtype.value_or(default_dtype(value)), .device = options.device});
+  check_in_range("full", value, x.dtype());
   assign(x, value);
   return x.set_requires_grad(options.requires_grad);
 }

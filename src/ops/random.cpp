@@ -4,6 +4,7 @@
 #include <numbers>
 #include <numeric>
 
+#include "ops/number_range.hpp"
 #include "ops/pointwise.hpp"
 #include "ops/replay.hpp"
 #include "tenfuse/ops/creation.hpp"
@@ -45,12 +46,6 @@ Tensor draw(const char* op, Distribution distribution, uint64_t counters_each, c
   write_map(op, cached_formula(make, distribution, x.dtype()),
             {positions(shape, x.device()), select(state, 0, 0), select(state, 0, 1)}, {x});
   return x.set_requires_grad(options.requires_grad);
-}
-
-bool holds(DType dtype, int64_t value) {
-  int64_t element = 0;
-  Scalar(value).store(&element, dtype);
-  return Scalar::load(&element, dtype).to_int64() == value;
 }
 
 }  // namespace

@@ -1,5 +1,7 @@
 // Bad input gets a typed error that names the op and what came.
 
+#include <cmath>
+
 #include "support/assertions.hpp"
 #include "tenfuse/tenfuse.hpp"
 
@@ -112,6 +114,16 @@ TEST_F(Errors, CreationAndSettings) {
   EXPECT_FAILS(DTypeMismatch, randperm(129, {DType::Int8}), "randperm: ", "int8");
   EXPECT_FAILS(DTypeMismatch, randperm(259, {DType::BFloat16}), "randperm: ", "bfloat16");
   EXPECT_FAILS(InvalidArgument, set_num_threads(0), "set_num_threads: ");
+}
+
+TEST_F(Errors, AFillingNumberMustFitAnIntegerDType) {
+  EXPECT_FAILS(InvalidArgument, full({2}, 128, {DType::Int8}), "full: ", "128", "int8");
+  EXPECT_FAILS(InvalidArgument, full({2}, -1, {DType::UInt8}), "full: ", "-1", "uint8");
+  EXPECT_FAILS(InvalidArgument, full({2}, 1e19, {DType::Int64}), "full: ", "int64");
+  EXPECT_FAILS(InvalidArgument, assign(whole, 300.0), "assign: ", "300", "int8");
+  EXPECT_FAILS(InvalidArgument, assign(index, NAN), "assign: ", "nan", "int64");
+  EXPECT_EQ(full({}, -128.9, {DType::Int8}).item(), -128);
+  EXPECT_EQ(full({}, INT64_MAX).item<int64_t>(), INT64_MAX);
 }
 
 TEST_F(Errors, Plans) {
