@@ -29,10 +29,16 @@ fs::path folder_of(const std::string& path) {
   return parent.empty() ? "." : parent;
 }
 
+/// Where a chain of links ends, which need not exist yet.
+fs::path follow_links(const fs::path& path) {
+  std::error_code is_no_link;
+  const fs::path next = fs::read_symlink(path, is_no_link);
+  return is_no_link ? path : follow_links(folder_of(path) / next);
+}
+
 }  // namespace
 
-AtomicFile::AtomicFile(const char* op, const std::string& path)
-    : op_(op), path_(path), target_(path) {
+AtomicFile::AtomicFile(const char* op, const std::string& path) : op_(op), path_(path) {
   if (!is_valid_path(path)) fail_with(ENOENT);
   struct stat old {};
   const bool replaces = ::stat(path.c_str(), &old) == 0;
@@ -41,13 +47,11 @@ AtomicFile::AtomicFile(const char* op, const std::string& path)
     if (!S_ISREG(old.st_mode))
       fail<InvalidArgument>(op, "cannot write ", path, ": not a regular file");
     if (::access(path.c_str(), W_OK) != 0) fail_with(errno);
-    // Through a symbolic link, it is the file that is replaced.
-    std::error_code error;
-    target_ = fs::canonical(path, error);
-    if (error) fail_with(error.value());
   } else if (errno != ENOENT) {
     fail_with(errno);
   }
+  // Through a symbolic link, it is the file that is written. `stat` has ruled out a loop.
+  target_ = follow_links(path);
   static std::atomic<uint64_t> serial = 0;
   do {
     temporary_ = folder_of(target_) / concat(".tenfuse-", ::getpid(), '-', serial++, ".tmp");

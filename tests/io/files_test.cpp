@@ -217,6 +217,16 @@ TEST_F(Safetensors, SavingKeepsALinkAndThePermissions) {
   EXPECT_EQ(fs::status(path).permissions(), fs::perms::owner_read | fs::perms::owner_write);
 }
 
+TEST_F(Safetensors, SavingFollowsALinkToAFileThatIsNotThereYet) {
+  const std::string link = folder + "/link";
+  fs::create_symlink("new", link);
+  save(link, {{"x", ones({1})}});
+  EXPECT_TRUE(fs::is_symlink(link));
+  EXPECT_EQ(load(folder + "/new").size(), 1);
+  fs::create_symlink("loop", folder + "/loop");
+  EXPECT_FAILS(InvalidArgument, check_writable(folder + "/loop"), "cannot write");
+}
+
 class Idx : public Files {
  protected:
   std::string gzipped(const std::string& bytes) const {
