@@ -1,10 +1,12 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <charconv>
 #include <csignal>
 #include <iostream>
 #include <nlohmann/json.hpp>
 
 #include "commands.hpp"
+#include "text.hpp"
 
 namespace tenfuse::cli {
 namespace {
@@ -19,6 +21,23 @@ CLI::Validator positive() {
     return std::strtod(text.c_str(), nullptr) > 0 ? "" : text + " is not a number above 0";
   };
   return {check, ""};
+}
+
+/// CLI11 would read 010 as octal, refuse 08, and take an empty text for 0.
+CLI::Validator whole_number(uint64_t least) {
+  const auto convert = [least](std::string& text) -> std::string {
+    text.erase(0, text.find_first_not_of(' '));
+    uint64_t value = 0;
+    const char* last = text.data() + text.size();
+    const auto [end, error] = std::from_chars(text.data(), last, value);
+    if (error == std::errc::result_out_of_range) return text + " is too large";
+    if (error != std::errc() || end != last || value < least) {
+      return '"' + text + "\" is not a whole number of " + std::to_string(least) + " or more";
+    }
+    text = std::to_string(value);
+    return "";
+  };
+  return {convert, ""};
 }
 
 void add_device(CLI::App& app, std::string& device) {
@@ -43,12 +62,13 @@ void add_options(CLI::App& app, TrainOptions& options) {
   add_layer(app, options.dtype, options.activation);
   app.add_option("--hidden", options.hidden, "The hidden layers' widths")
       ->delimiter(',')
-      ->check(positive());
-  app.add_option("--epochs", options.epochs, "Passes over the data")->check(positive());
-  app.add_option("--batch-size", options.batch_size, "Images per step")->check(positive());
+      ->transform(whole_number(1))
+      ->default_str(join(options.hidden, ','));
+  app.add_option("--epochs", options.epochs, "Passes over the data")->transform(whole_number(1));
+  app.add_option("--batch-size", options.batch_size, "Images per step")->transform(whole_number(1));
   app.add_option("--lr", options.lr, "AdamW's highest learning rate")->check(positive());
-  app.add_option("--seed", options.seed,
-                 "One seed gives one model file, whatever the thread count");
+  app.add_option("--seed", options.seed, "One seed gives one model file, whatever the thread count")
+      ->transform(whole_number(0));
   app.add_option("--out", options.out, "The safetensors file to write")->type_name("FILE");
 }
 
@@ -72,7 +92,7 @@ void add_options(CLI::App& app, BenchOptions& options) {
 
 void add_options(CLI::App& app, ExplainOptions& options) {
   app.add_option("shape,--shape", options.shape, "The product")->required()->type_name("MxNxK");
-  app.add_option("--batch", options.batch, "How many such products")->check(positive());
+  app.add_option("--batch", options.batch, "How many such products")->transform(whole_number(1));
   add_device(app, options.device);
   app.add_option("--dtype", options.dtype, "The operands' dtype");
   app.add_option("--layout", options.layout, "Rrr, Rcr (as in linear), Crr or Ccr");
@@ -121,7 +141,8 @@ void print(const Json& result) {
 
 int report_error(std::string message, bool as_json, int status) {
   std::ranges::replace(message, '\n', ' ');
-  std::cerr << "tenfuse: " << message << '\n';
+  // Some of CLI11's messages begin with the program's name.
+  std::cerr << (message.starts_with("tenfuse: ") ? "" : "tenfuse: ") << message << '\n';
   if (as_json) print({{"error", message}});
   return status;
 }

@@ -1,6 +1,8 @@
 // The commands `train` and `eval`.
 
+#include <algorithm>
 #include <cmath>
+#include <filesystem>
 #include <nlohmann/json.hpp>
 
 #include "arguments.hpp"
@@ -22,6 +24,25 @@ std::vector<int64_t> widths_for(const Examples& examples, const std::vector<int6
   return widths;
 }
 
+void check_not_among(const std::string& out, const Examples& examples) {
+  for (const std::string& path : {examples.images_path, examples.labels_path}) {
+    std::error_code ignored;
+    if (std::filesystem::equivalent(out, path, ignored)) {
+      throw InvalidArgument("--out " + out + " is one of the data files; choose another name");
+    }
+  }
+}
+
+/// A step's loss comes before its update, so the last update shows only in the weights.
+void check_finite(double loss, const Classifier& model, DType dtype, const std::string& epoch) {
+  const auto guard = no_grad();
+  const auto is_finite = [](const Tensor& x) { return std::isfinite(max(abs(x)).item()); };
+  if (std::isfinite(loss) && std::ranges::all_of(model.parameters(), is_finite)) return;
+  throw Error(std::string(std::isfinite(loss) ? "a weight" : "the loss") + " is not finite in " +
+              epoch + ", so nothing was saved; try a lower --lr" +
+              (dtype == DType::Float16 ? ", or --dtype bfloat16" : ""));
+}
+
 }  // namespace
 
 Json train(const TrainOptions& options, std::ostream& out) {
@@ -31,6 +52,8 @@ Json train(const TrainOptions& options, std::ostream& out) {
   const Device device = open_device(options.device);
   const Examples training = load_examples(options.data, "train", device);
   const Examples test = load_examples(options.data, "t10k", device);
+  check_not_among(options.out, training);
+  check_not_among(options.out, test);
 
   const Generator generator(options.seed);
   const std::vector<int64_t> widths = widths_for(training, options.hidden);
@@ -42,11 +65,9 @@ Json train(const TrainOptions& options, std::ostream& out) {
                    dtype == DType::Float16 ? kFloat16LossScale : 1},
                   generator);
 
-  out << "Training ";
-  for (size_t i = 0; i < widths.size(); ++i) out << (i > 0 ? "-" : "") << widths[i];
-  out << " with " << name(activation) << " in " << dtype << " on " << device << " ("
-      << backend_for(device).description() << "), on " << training.count() << " images"
-      << std::endl;
+  out << "Training " << join(widths, '-') << " with " << name(activation) << " in " << dtype
+      << " on " << device << " (" << backend_for(device).description() << "), on "
+      << training.count() << " images" << std::endl;
 
   Json epochs = Json::array();
   double seconds = 0;
@@ -58,10 +79,7 @@ Json train(const TrainOptions& options, std::ostream& out) {
       return trainer.run_epoch(progress);
     }();
     const double taken = watch.seconds();
-    if (!std::isfinite(loss)) {
-      throw Error("the loss is not finite in " + label +
-                  ", so nothing was saved; try a lower --lr");
-    }
+    check_finite(loss, model, dtype, label);
     const double speed = static_cast<double>(training.count()) / taken;
     const double accuracy = model.accuracy(test);
     out << label

@@ -192,6 +192,28 @@ def test_a_diverging_run_stops_and_saves_nothing(data, model):
     assert not model.exists()
 
 
+def test_a_run_that_diverges_in_its_last_step_keeps_the_old_model(data, model):
+    model.write_bytes(b"an older model")
+    result = run(*train(data, model, epochs=1), "--batch-size", 1000, "--lr", "1e39")
+    assert result.returncode == 1
+    assert "a weight is not finite" in result.stderr
+    assert model.read_bytes() == b"an older model"
+
+
+@pytest.mark.parametrize("name", [TRAIN_IMAGES, TEST_LABELS])
+def test_out_may_not_be_a_data_file(data, name):
+    assert "one of the data files" in refusal(*train(data, data / name))
+
+
+def test_numbers_with_leading_zeros_are_decimal(data, model):
+    def file_of(epochs, hidden, batch_size, seed):
+        options = ("--hidden", hidden, "--batch-size", batch_size, "--seed", seed)
+        report(*train(data, model, epochs=epochs), *options)
+        return model.read_bytes()
+
+    assert file_of("08", "010, 09", "0500", "010") == file_of(8, "10,9", 500, 10)
+
+
 @pytest.mark.parametrize(
     ("option", "value", "cause"),
     [
@@ -200,6 +222,8 @@ def test_a_diverging_run_stops_and_saves_nothing(data, model):
         ("--hidden", "8,0", "--hidden"),
         ("--batch-size", "0", "--batch-size"),
         ("--seed", "-1", "--seed"),
+        ("--seed", "", "whole number"),
+        ("--epochs", "1.5", "whole number"),
         ("--device", "tpu", "cuda"),
         ("--device", "cuda:99", "cuda"),
     ],
