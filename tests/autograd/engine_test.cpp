@@ -80,6 +80,7 @@ TEST(Backward, FreesTheGraphUnlessToldToRetainIt) {
 TEST(Backward, ThreadsMayShareALeaf) {
   const Tensor x = leaf({1, 2});
   std::vector<std::thread> threads;
+  threads.reserve(4);
   for (int i = 0; i < 4; ++i) {
     threads.emplace_back([&] {
       for (int round = 0; round < 200; ++round) sum(x * x).backward();

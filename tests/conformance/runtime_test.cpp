@@ -69,6 +69,7 @@ TEST_P(Runtime, SeveralThreadsMayCallAtOnce) {
   const Tensor w = weight({136, 72});
   const Tensor bias = normal({136});
   std::vector<std::thread> threads;
+  threads.reserve(4);
   for (int i = 0; i < 4; ++i) {
     threads.emplace_back([&, x = normal({200, 72})] {
       const Array expected = linear(host(x), host(w), host(bias), Activation::Relu);

@@ -61,6 +61,7 @@ TEST_P(RandomBits, InAnExpressionAreTheTopOfThreefry) {
       fused_map([](const Expr& key, const Expr& counter) { return random_uniform(key, counter); },
                 kKey, asarray(counters, {.device = device()}));
   std::vector<double> expected;
+  expected.reserve(counters.size());
   for (const int64_t counter : counters) {
     expected.push_back(static_cast<double>(random_bits(kKey, counter) >> 40) * 0x1p-24);
   }

@@ -104,6 +104,7 @@ TEST_F(Allocator, NeverRoundsPastTheLargestBlock) {
 
 TEST_F(Allocator, ThreadsLoseNoBlock) {
   std::vector<std::thread> threads;
+  threads.reserve(4);
   for (int i = 0; i < 4; ++i) {
     threads.emplace_back([&] {
       for (int64_t round = 1; round <= 2000; ++round) {
