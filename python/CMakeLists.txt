@@ -13,7 +13,7 @@ set(package ${CMAKE_CURRENT_BINARY_DIR}/tenfuse)
 
 file(GLOB sources CONFIGURE_DEPENDS bindings/*.cpp)
 nanobind_add_module(tenfuse_extension NB_SUPPRESS_WARNINGS NB_DOMAIN tenfuse ${sources})
-target_link_libraries(tenfuse_extension PRIVATE tenfuse tenfuse_dlpack)
+target_link_libraries(tenfuse_extension PRIVATE tenfuse tenfuse_dlpack ${CMAKE_DL_LIBS})
 set_target_properties(tenfuse_extension PROPERTIES OUTPUT_NAME _core
                       LIBRARY_OUTPUT_DIRECTORY $<1:${package}>)
 

@@ -84,6 +84,9 @@ struct ExecutionContext {
   std::function<Buffer(Device, int64_t bytes)> allocate{};
   /// Allows TF32, whatever `set_allow_tf32` says.
   bool allow_tf32 = false;
+  /// Used in place of the CPU backend's own threads, if set: calls `work(data)` once on each of the
+  /// host's threads, and waits. Two pools would take the cores from one another as they spin.
+  void (*run_on_threads)(void (*work)(void* data), void* data) = nullptr;
 };
 
 /// Sets this thread's context until it goes out of scope.

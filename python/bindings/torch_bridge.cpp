@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "bindings.hpp"
+#include "host_cpu.hpp"
 #include "tenfuse/backend.hpp"
 #include "tenfuse/error.hpp"
 #include "tenfuse/ops/copy.hpp"
@@ -132,7 +133,8 @@ class Call {
         device_.is_cpu() ? 0 : nb::cast<uintptr_t>(torch().current_stream(device_.index()));
     return {.stream = reinterpret_cast<void*>(stream),
             .allocate = [this](Device device, int64_t bytes) { return allocate(device, bytes); },
-            .allow_tf32 = !device_.is_cpu() && dtype_ == DType::Float32 && allows_tf32()};
+            .allow_tf32 = !device_.is_cpu() && dtype_ == DType::Float32 && allows_tf32(),
+            .run_on_threads = openmp_threads()};
   }
 
  private:
@@ -171,6 +173,7 @@ class Call {
     const nb::gil_scoped_acquire gil;
     nb::object flat = first_.attr(torch().new_empty)((bytes - 1) / itemsize(dtype_) + 1);
     void* address = address_of(flat);
+    if (device.is_cpu()) advise_huge_pages(address, bytes);
     torch().allocations[address] = flat;
     return holding(std::move(flat), address);
   }
@@ -212,6 +215,7 @@ nb::object run(const nb::callable& function, const nb::args& arguments) {
 }  // namespace
 
 void bind_torch_bridge(nb::module_& module) {
+  module.def("_find_openmp", [](Given<Path> library) { find_openmp(library.as(kOp).text); });
   module.def("_run_on_torch", &run,
              nb::sig("def _run_on_torch(function: collections.abc.Callable[..., typing.Any], /, "
                      "*arguments: typing.Any) -> typing.Any"));

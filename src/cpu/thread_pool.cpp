@@ -15,6 +15,7 @@
 #include "core/fail.hpp"
 #include "platform/environment.hpp"
 #include "platform/processor.hpp"
+#include "tenfuse/backend.hpp"
 #include "tenfuse/runtime.hpp"
 
 namespace tenfuse {
@@ -192,6 +193,35 @@ ThreadPool& pool() {
   return current_pool.compare_exchange_strong(existing, fresh.get()) ? *fresh.release() : *existing;
 }
 
+/// A job for a host framework's threads, of which any number may come.
+struct HostedJob {
+  int64_t tasks;
+  int workers;
+  detail::TaskFunction function;
+  const void* body;
+  uint64_t float_controls = platform::float_controls();
+  std::atomic<int> next_worker = 0;
+  std::atomic<int64_t> next_task = 0;
+  std::atomic<bool> failed = false;
+  std::exception_ptr error{};
+
+  static void work(void* data) {
+    HostedJob& job = *static_cast<HostedJob*>(data);
+    const int worker = job.next_worker++;
+    if (worker >= job.workers) return;
+    const uint64_t own_controls = platform::float_controls();
+    platform::set_float_controls(job.float_controls);
+    try {
+      for (int64_t task = job.next_task++; task < job.tasks; task = job.next_task++) {
+        job.function(job.body, task, worker);
+      }
+    } catch (...) {
+      if (!job.failed.exchange(true)) job.error = std::current_exception();
+    }
+    platform::set_float_controls(own_controls);
+  }
+};
+
 int default_thread_count() {
   constexpr const char* kVariable = "TENFUSE_NUM_THREADS";
   const std::optional<std::string> text = platform::environment_variable(kVariable);
@@ -214,6 +244,12 @@ int workers_for(double cycles, int64_t tasks) {
 }
 
 void detail::run_on_pool(int64_t tasks, int workers, TaskFunction function, const void* body) {
+  if (const auto run_on_threads = current_context().run_on_threads) {
+    HostedJob job{tasks, workers, function, body};
+    run_on_threads(&HostedJob::work, &job);
+    if (job.error) std::rethrow_exception(job.error);
+    return;
+  }
   if (pool().try_run(tasks, workers, function, body)) return;
   // Another caller has the helpers, and so the other cores too.
   for (int64_t task = 0; task < tasks; ++task) function(body, task, 0);

@@ -97,6 +97,21 @@ print(tn.sum(x @ y).item())
         assert float(run(sys.executable, "-c", code, timeout=60)) == 2 * 64**3
 
 
+def test_a_child_of_fork_multiplies_without_its_parents_threads():
+    code = """
+import os, signal, torch, tenfuse as tn, tenfuse.torch as tt
+x = torch.ones(512, 512)
+def corners():
+    return tt.linear(x, x)[0, 0].item(), (tn.from_dlpack(x) @ tn.from_dlpack(x))[0, 0].item()
+corners()
+if os.fork() == 0:
+    signal.alarm(30)
+    os._exit(corners() != (512, 512))
+print(os.wait()[1])
+"""
+    assert run(sys.executable, "-c", code).strip() == "0"
+
+
 @pages_with("python")
 def test_the_python_snippets_run(page, tmp_path, monkeypatch):
     """A page's snippets run in order, and share their names."""

@@ -211,6 +211,17 @@ def test_a_graph_that_is_dropped_is_freed_at_once(op):
         gc.enable()
 
 
+def test_pytorchs_threads_give_the_single_threaded_bits():
+    inputs = leaves([(300, 200), (500, 200), (500,), (200, 500), (200,)])
+    expected = both_ways(OPS["mlp"].fused, inputs)
+    try:
+        for threads in (2, 5):
+            torch.set_num_threads(threads)
+            assert all(map(torch.equal, both_ways(OPS["mlp"].fused, inputs), expected))
+    finally:
+        torch.set_num_threads(1)
+
+
 def test_a_saved_tensor_that_changed_makes_backward_raise():
     x, w = leaves([X, W1])
     y = tt.linear(x, w, activation="relu")
