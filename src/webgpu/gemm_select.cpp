@@ -73,9 +73,10 @@ GemmKernel select_gemm(const GemmProblem& problem, const Hardware& hardware) {
     longest = longest / 4 * 4;
   }
   GemmKernel best{.chunk = longest};
-  // Below the cost of a launch, the kernel that is quickest to compile wins.
+  // A small product gets the kernel that is quickest to compile. A software driver takes a second
+  // over a tiled one.
   double least = estimate_cycles(best, problem, hardware);
-  if (least < kLaunchCycles) return best;
+  if (least < (hardware.kind == AdapterKind::Software ? 100 : 1) * kLaunchCycles) return best;
 
   const auto consider = [&](const std::optional<Tile>& tile) {
     for (int64_t chunk = longest;; chunk = round_up(ceil_div(chunk, 2), kShortestChunk)) {
