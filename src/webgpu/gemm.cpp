@@ -38,6 +38,17 @@ void insert_chunk_axis(View& view, int64_t chunks = 1, int64_t stride = 0) {
   view.strides.insert(view.strides.size() - 2, stride);
 }
 
+/// Each view's entry `index` along its first axis.
+std::vector<View> entries(std::span<const View> views, int64_t index) {
+  std::vector<View> result(views.begin(), views.end());
+  for (View& view : result) {
+    view.byte_offset += index * view.strides[0] * itemsize(view.dtype);
+    view.shape.erase(0);
+    view.strides.erase(0);
+  }
+  return result;
+}
+
 /// How the tiled kernel copies one of its operands.
 struct Side {
   bool along_k;
@@ -215,7 +226,14 @@ GemmProblem problem_of(const GemmDesc& desc, const Hardware& hardware) {
 }
 
 void gemm(Runner& runner, const GemmDesc& desc, const GemmKernel& kernel) {
-  Product(runner, desc, kernel).run();
+  if (desc.a.shape.size() < kMaxRank) return Product(runner, desc, kernel).run();
+  // A Shape has no room for the axis of k.
+  for (int64_t index = 0; index < desc.a.shape[0]; ++index) {
+    const std::vector<View> inputs = entries(desc.inputs, index);
+    const std::vector<View> outputs = entries(desc.outputs, index);
+    const std::vector<View> factors = entries(std::array{desc.a, desc.b}, index);
+    gemm(runner, {desc.program, factors[0], factors[1], inputs, desc.scalars, outputs}, kernel);
+  }
 }
 
 }  // namespace tenfuse::webgpu

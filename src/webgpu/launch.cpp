@@ -48,14 +48,6 @@ View slice(const View& view, const Box& box) {
   return part;
 }
 
-Operand slice(const Operand& operand, const Box& box) {
-  Operand part{operand.name, slice(operand.view, box), operand.role, operand.packed};
-  if (operand.role == Role::Position) {
-    part.view.byte_offset = operand.view.byte_offset + offset_of(box.origin, operand.view.strides);
-  }
-  return part;
-}
-
 bool is_packed(const View& view, int64_t axis) {
   const int64_t bytes = itemsize(view.dtype);
   if (axis < 0) axis += view.shape.size();

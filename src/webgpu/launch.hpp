@@ -13,7 +13,7 @@ enum class Role : uint8_t {
   Write,
   /// Words that the kernel itself reaches, as `<name>_memory`.
   Atomic,
-  /// Strides with no memory. `byte_offset` holds the offset of the first element, in elements.
+  /// Strides with no memory.
   Position,
 };
 
@@ -77,7 +77,6 @@ struct Box {
 
 /// The part of `view` that `box` covers.
 View slice(const View& view, const Box& box);
-Operand slice(const Operand& operand, const Box& box);
 
 /// Whether `view` is made of runs of four aligned neighbours along `axis`.
 bool is_packed(const View& view, int64_t axis);

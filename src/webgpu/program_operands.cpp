@@ -39,12 +39,8 @@ int ProgramOperands::add_to(Launch& launch, const Box& box, bool may_widen) cons
   const size_t first = launch.operands.size();
   launch.operands.reserve(first + desc_.inputs.size() + desc_.outputs.size() + 2);
   for (size_t slot = 0; slot < desc_.inputs.size(); ++slot) {
-    Operand input{input_name(slot), desc_.inputs[slot]};
-    if (desc_.program.inputs()[slot].is_position) {
-      input.role = Role::Position;
-      input.view.byte_offset = 0;
-    }
-    launch.operands.push_back(slice(input, box));
+    const Role role = desc_.program.inputs()[slot].is_position ? Role::Position : Role::Read;
+    launch.operands.push_back({input_name(slot), slice(desc_.inputs[slot], box), role});
   }
   for (size_t slot = 0; slot < desc_.outputs.size(); ++slot) {
     const Sum sum = desc_.program.outputs()[slot].sum;

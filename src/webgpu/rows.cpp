@@ -81,7 +81,9 @@ struct Pass {
 
 /// Adds the tensors that have a whole extent, and returns whether runs are four neighbours.
 bool add_elements(Launch& launch, const Fold& fold, const Pass& pass, const Box& box) {
-  for (const Operand& input : fold.inputs) launch.operands.push_back(slice(input, box));
+  for (const Operand& input : fold.inputs) {
+    launch.operands.push_back({input.name, slice(input.view, box)});
+  }
   if (fold.rewrites && pass.saved == nullptr) {
     launch.operands.push_back({"output", slice(fold.output, box), Role::Write});
   }

@@ -210,7 +210,8 @@ std::vector<uint32_t> argument_words(const Launch& launch) {
   for (const Operand& operand : launch.operands) {
     const View& view = operand.view;
     if (operand.role == Role::Position) {
-      for (const int shift : {0, 32}) push_placement(view.strides, view.byte_offset, shift);
+      const int64_t offset = view.byte_offset / itemsize(view.dtype);
+      for (const int shift : {0, 32}) push_placement(view.strides, offset, shift);
     } else {
       const int64_t bytes = view.byte_offset - window_of(view).start;
       push_placement(view.strides, bytes / itemsize(view.dtype), 0);

@@ -105,6 +105,13 @@ TEST_F(Gemm, AnEpilogueThatLeavesNoBindingsRunsApart) {
                                      inputs.normal({3}), inputs.normal({5, 3})}));
 }
 
+TEST_F(Gemm, TenBatchAxesThatCannotBeMerged) {
+  Inputs inputs(DType::Float32, device());
+  const Tensor a = inputs.normal({2, 1, 2, 1, 2, 1, 2, 1, 2, 1, 2, 3});
+  const Tensor b = inputs.normal({1, 2, 1, 2, 1, 2, 1, 2, 1, 2, 3, 2});
+  EXPECT_TRUE(matches(matmul(a, b), matmul(host(a), host(b))));
+}
+
 TEST_F(Gemm, AVeryLongInnerDimensionIsSummedToTheEnd) {
   const Tensor x = ones({200001}, {.device = device()});
   EXPECT_TRUE(has_values(matmul(x, x), {200001}));
