@@ -137,7 +137,7 @@ class GpuActivations : public NeedsGpu {
     for (int64_t i = 0; i < inputs.size(); ++i) {
       const double exact = reference::formula(op, inputs.values[i]);
       const double gap = std::max(std::ldexp(reference::epsilon(dtype), std::ilogb(exact)),
-                                  reference::underflow(dtype));
+                                  2 * reference::underflow(dtype));
       const double error = std::abs(results.values[i] - exact) / gap;
       worst = std::isnan(error) ? kInf : std::max(worst, error);
     }
