@@ -4,3 +4,6 @@ tenfuse_add_layer(cpu USES backend PRIVATE tenfuse_highway Threads::Threads)
 # not in its tail, and an element's value would depend on where it lies.
 target_compile_options(tenfuse_cpu PRIVATE -ffp-contract=off -fno-math-errno -fno-trapping-math
                                            -ftree-vectorize)
+# This pass of GCC's undoes the interleaving that `Pack` is for. Clang's tools see the flag too.
+target_compile_options(tenfuse_cpu PRIVATE
+  $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter$<SEMICOLON>-Wno-ignored-optimization-argument>)

@@ -43,9 +43,14 @@ Interpreter::Interpreter(const BoundProgram& bound, int64_t plane)
 
   for (size_t index = 0; index < bound.outputs.size(); ++index) {
     outputs_[index] = bound.planes.matrix(bound.outputs[index], plane);
-    has_transposed_ = has_transposed_ || is_transposed(outputs_[index]);
+    note_layout(outputs_[index]);
   }
   for (int index = 0; index < steps; ++index) bind(index, chunks + index * kChunkBytes);
+}
+
+void Interpreter::note_layout(const Matrix& operand) {
+  has_transposed_ = has_transposed_ || is_transposed(operand);
+  if (operand.row_step != 0 && operand.has_dense_rows()) streams_[stream_count_++] = &operand;
 }
 
 /// Finds the axes along which a step varies. If there are none, computes it into `chunk` for good.
@@ -59,7 +64,7 @@ void Interpreter::bind(int index, std::byte* chunk) {
     value.varies_by_row = bound_.planes.row_stride(view) != 0;
     value.varies_by_column = view.strides[bound_.planes.column_axis] != 0;
     if (step.kind == Step::Kind::Input) value.source = bound_.planes.matrix(view, plane_);
-    has_transposed_ = has_transposed_ || is_transposed(value.source);
+    note_layout(value.source);
   }
   for (const int argument : step.arguments) {
     if (argument < 0) break;
@@ -173,17 +178,6 @@ void Interpreter::store(int output, const Region& block) {
     result = repeated;
   }
   bound_.sums->add(output, result, block);
-}
-
-void Interpreter::prefetch(const Region& region) const {
-  const auto fetch = [&](const Matrix& matrix) {
-    if (matrix.row_step != 0 && matrix.has_dense_rows())
-      prefetch_block(matrix.at(region), region.extent);
-  };
-  for (size_t index = 0; index < program_.steps.size(); ++index) {
-    if (program_.steps[index].kind == Step::Kind::Input) fetch(values_[index].source);
-  }
-  for (size_t index = 0; index < program_.results.size(); ++index) fetch(outputs_[index]);
 }
 
 }  // namespace tenfuse::cpu

@@ -45,7 +45,9 @@ class Interpreter {
   /// `accumulator` starts at the region's corner.
   void run(const Region& region, const Matrix& accumulator = {});
   /// Starts to fetch the memory that `run` will read and write.
-  void prefetch(const Region& region) const;
+  void prefetch(const Region& region) const {
+    for (int i = 0; i < stream_count_; ++i) prefetch_block(streams_[i]->at(region), region.extent);
+  }
 
  private:
   struct Value {
@@ -57,6 +59,7 @@ class Interpreter {
     bool varies_by_column;
   };
 
+  void note_layout(const Matrix& operand);
   void bind(int index, std::byte* chunk);
   void run_block(const Region& block, const Matrix& accumulator);
   void evaluate(int index, const Region& block, const Matrix& target);
@@ -72,6 +75,9 @@ class Interpreter {
   std::byte* buffers_;
   /// Whether some operand is dense down its columns, so that blocks should be tall.
   bool has_transposed_ = false;
+  /// The operands that have dense rows, and a different one for each row.
+  std::array<const Matrix*, kMaxInputs + kMaxOutputs> streams_;
+  int stream_count_ = 0;
 };
 
 }  // namespace tenfuse::cpu

@@ -7,6 +7,14 @@ namespace {
 
 constexpr int64_t kStagedElements = 1024;
 
+/// Rows that follow one another on both sides are taken as one, so that short ones fill vectors.
+void convert_rows(ElementwiseKernel convert, const Matrix& source, const Matrix& target,
+                  Extent extent) {
+  const bool are_joined = source.row_step == extent.columns * source.column_step &&
+                          target.row_step == extent.columns * target.column_step;
+  convert(target, {&source}, are_joined ? Extent{1, extent.rows * extent.columns} : extent);
+}
+
 /// Conversions work on dense rows, so a side that has none goes through a small buffer.
 void convert_through_buffers(ElementwiseKernel convert, const Matrix& source, const Matrix& target,
                              Extent extent) {
@@ -23,7 +31,7 @@ void convert_through_buffers(ElementwiseKernel convert, const Matrix& source, co
     }
     const Matrix to =
         target.has_dense_rows() ? target.at(piece) : Matrix::dense(buffers[1], target.dtype, width);
-    convert(to, {&from}, piece.extent);
+    convert_rows(convert, from, to, piece.extent);
     if (!target.has_dense_rows()) movement_kernels().copy(to, target.at(piece), piece.extent);
   });
 }
@@ -39,7 +47,7 @@ void copy_block(const Matrix& source, const Matrix& target, Extent extent) {
   if (along_columns) extent = extent.transposed();
 
   const ElementwiseKernel convert = conversion_kernel(from.dtype, to.dtype);
-  if (from.has_dense_rows() && to.has_dense_rows()) return convert(to, {&from}, extent);
+  if (from.has_dense_rows() && to.has_dense_rows()) return convert_rows(convert, from, to, extent);
   convert_through_buffers(convert, from, to, extent);
 }
 

@@ -68,11 +68,10 @@ void copy_block(const Matrix& source, const Matrix& target, Extent extent);
 
 /// Starts to bring the dense rows of a block into the second-level cache.
 inline void prefetch_block(const Matrix& block, Extent extent) {
-  const int64_t bytes = extent.columns * itemsize(block.dtype);
-  for (int64_t row = 0; row < extent.rows; ++row) {
-    for (int64_t offset = 0; offset < bytes; offset += 64) {
-      __builtin_prefetch(block.row<std::byte>(row) + offset, 0, 2);
-    }
+  const std::byte* end = block.at(0, extent.columns).data;
+  for (const std::byte* line = block.data; line < end; line += 64) {
+    for (int64_t row = 0; row < extent.rows; ++row)
+      __builtin_prefetch(line + row * block.row_step, 0, 2);
   }
 }
 

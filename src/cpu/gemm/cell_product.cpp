@@ -15,8 +15,7 @@ struct ScratchSizes {
     const MicroKernel& kernel = *method.kernel;
     const int64_t sum_bytes = itemsize(compute_type(method.problem.dtype));
     const int64_t columns = std::min(method.block_columns, blocking.cell.columns);
-    const int64_t a_rows =
-        keeps_packed_a(method, blocking) ? blocking.block_rows : blocking.strip.rows;
+    const int64_t a_rows = keeps_packed_a(method, blocking) ? blocking.block_rows : kernel.rows;
     b = round_up(columns / kernel.columns() * panel_bytes(kernel, method.depth), kCacheLine);
     a = a_rows * packed_row_bytes(kernel, method.depth);
     strip = round_up(blocking.strip.rows * blocking.strip.columns * sum_bytes, kCacheLine);
@@ -25,11 +24,13 @@ struct ScratchSizes {
                        : 0;
   }
 
-  /// Otherwise each strip of A is packed just before its only use.
+  /// Otherwise a panel of A is packed, if at all, just before its only use.
   static bool keeps_packed_a(const Method& method, const Blocking& blocking) {
     return !method.problem.a_along_k || blocking.cell.columns > method.block_columns;
   }
 };
+
+bool is_multiple(int64_t value, int64_t power_of_two) { return (value & (power_of_two - 1)) == 0; }
 
 /// Where the panels of the block of k from `first_k` start in a packed B.
 int64_t whole_b_offset(const Method& method, int64_t first_k) {
@@ -68,7 +69,8 @@ CellProduct::CellProduct(const Method& method, const Blocking& blocking, const O
   strip_ = Matrix::dense(packed_a_.data + sizes.a, compute_type(method.problem.dtype),
                          blocking.strip.columns);
   partial_sums_ = strip_.data + sizes.strip;
-  tile_.partial_step = kernel_.columns() * strip_.column_step;
+  partial_step_ = kernel_.columns() * strip_.column_step;
+
   if (kernel_.enter != nullptr) kernel_.enter();
 }
 
@@ -96,12 +98,18 @@ void CellProduct::run(const Region& cell, int64_t part) {
 
 void CellProduct::multiply_block(const Region& block, const Region& cell) {
   const Panels panels = panels_of_b(block);
-  for_each_piece(block, {blocking_.strip.rows, block.extent.columns}, [&](const Region& rows) {
-    const Matrix a = rows_of_a(rows, cell);
-    Panels b = panels;
-    for_each_piece(rows, blocking_.strip, [&](const Region& strip) {
-      multiply_strip(strip, a, b);
-      b.data += blocking_.strip.columns / kernel_.columns() * b.panel_step;
+  tile_.b_step = panels.row_step;
+  panel_step_ = panels.panel_step;
+  for_each_piece(block, {blocking_.strip.rows, block.extent.columns}, [&](const Region& band) {
+    for_each_piece(band, {kernel_.rows, band.extent.columns}, [&](const Region& panel) {
+      aim_at_a(panel, cell);
+      tile_.b = panels.data;
+      const bool ends_band = panel.row + panel.extent.rows == band.row + band.extent.rows;
+      for_each_piece(panel, {kernel_.rows, blocking_.strip.columns}, [&](const Region& tiles) {
+        const Region strip = {band.row, tiles.column, {band.extent.rows, tiles.extent.columns}};
+        multiply_tiles(tiles, strip);
+        if (is_last_ && ends_band) finish_strip(strip);
+      });
     });
   });
 }
@@ -115,79 +123,74 @@ CellProduct::Panels CellProduct::panels_of_b(const Region& block) {
     return {operands_.packed_b + offset, bytes, row_bytes};
   }
   const Matrix b = operands_.b.at(first_k_, block.column);
+
   if (method_.route == Route::Streamed && b.dtype == kernel_.b_dtype && kernel_.group == 1 &&
       b.has_dense_rows() && block.extent.columns % kernel_.lanes == 0) {
-    return {b.data, row_bytes, b.row_step};
+    return {b.data, kernel_.columns() * b.column_step, b.row_step};
   }
   if (depth_ > 0) pack_b(kernel_, b, {depth_, block.extent.columns}, packed_b_);
   return {packed_b_, bytes, row_bytes};
 }
 
-/// Packs the strip's rows if that is due, and aims the kernel's prefetch at the rows that follow.
-Matrix CellProduct::rows_of_a(const Region& strip, const Region& cell) {
-  const Matrix source = operands_.a.at(strip.row, first_k_);
+/// Packs a panel of A if that is due, and aims the kernel at it, and its prefetch at the next.
+void CellProduct::aim_at_a(const Region& panel, const Region& cell) {
+  const Matrix source = operands_.a.at(panel.row, first_k_);
   const bool keeps = ScratchSizes::keeps_packed_a(method_, blocking_);
-  const bool is_new = strip.column == cell.column;
-  Matrix rows = keeps ? packed_a_.at(strip.row - cell.row, 0) : packed_a_;
-  if (method_.a_in_place && strip.extent.rows % kernel_.granule == 0 &&
+  const bool is_new = panel.column == cell.column && depth_ > 0;
+  Matrix rows = keeps ? packed_a_.at(panel.row - cell.row, 0) : packed_a_;
+  if (method_.a_in_place && is_multiple(panel.extent.rows, kernel_.granule) &&
       tile_.depth * kernel_.group == depth_) {
     rows = source;
-  } else if (is_new && depth_ > 0 && method_.problem.a_along_k) {
-    pack_a(kernel_, source, {strip.extent.rows, depth_}, rows);
-  } else if (is_new && depth_ > 0 && strip.row == cell.row) {
+  } else if (is_new && method_.problem.a_along_k) {
+    pack_a(kernel_, source, {panel.extent.rows, depth_}, rows);
+  } else if (is_new && panel.row == cell.row) {
     pack_a(kernel_, source, {cell.extent.rows, depth_}, rows);
   }
+  tile_.a = rows.data;
+  tile_.a_step = rows.row_step;
+
   const Matrix& coming = is_new && method_.problem.a_along_k ? source : rows;
-  const int64_t distance = rows.data == source.data ? kernel_.rows : strip.extent.rows;
-  const bool has_more = strip.row + distance < cell.row + cell.extent.rows;
-  tile_.ahead = coming.at(has_more ? distance : 0, 0).data;
+  const bool has_more = panel.row + kernel_.rows < cell.row + cell.extent.rows;
+  tile_.ahead = coming.at(has_more ? kernel_.rows : 0, 0).data;
   tile_.ahead_step = coming.row_step;
   tile_.ahead_advance = kWordsPerFetch * kernel_.group * coming.column_step;
-  return rows;
 }
 
-void CellProduct::multiply_strip(const Region& strip, const Matrix& a, const Panels& b) {
-  const std::byte* ahead = tile_.ahead;
+void CellProduct::multiply_tiles(const Region& tiles, const Region& strip) {
   const int64_t width = kernel_.columns();
-  tile_.a_step = a.row_step;
-  tile_.b_step = b.row_step;
-  for (int64_t row = 0; row < strip.extent.rows; row += kernel_.rows) {
-    const int64_t rows = std::min(kernel_.rows, strip.extent.rows - row);
-    const TileKernel* of_height =
-        kernel_.tiles + (ceil_div(rows, kernel_.granule) - 1) * kernel_.vectors;
-    tile_.a = a.row<std::byte>(row);
-    tile_.ahead = ahead + row * tile_.ahead_step;
-    tile_.b = b.data;
-    for (int64_t column = 0; column < strip.extent.columns;
-         column += width, tile_.b += b.panel_step) {
-      const int64_t columns = std::min(width, strip.extent.columns - column);
-      const TileKernel multiply =
-          of_height[(columns == width ? kernel_.vectors : ceil_div(columns, kernel_.lanes)) - 1];
-      tile_.partial = is_first_ ? nullptr : next_partial_;
-      if (is_last_) {
-        finish_tile(multiply, {strip.row + row, strip.column + column, {rows, columns}}, strip);
-      } else {
-        tile_.result = next_partial_;
-        tile_.result_step = tile_.partial_step;
-        multiply(tile_);
-      }
-      if (!is_first_ || !is_last_) next_partial_ += kernel_.rows * tile_.partial_step;
+  const auto [rows, all_columns] = tiles.extent;
+  const TileKernel widest = kernel_.tile_kernel(rows, width);
+  for (int64_t column = 0; column < all_columns; column += width, tile_.b += panel_step_) {
+    const int64_t columns = std::min(width, all_columns - column);
+    const TileKernel multiply = columns == width ? widest : kernel_.tile_kernel(rows, columns);
+    tile_.partial = is_first_ ? nullptr : next_partial_;
+    if (is_last_) {
+      finish_tile(multiply, {tiles.row, tiles.column + column, {rows, columns}}, strip);
+    } else {
+      tile_.result = next_partial_;
+      tile_.result_step = partial_step_;
+      multiply(tile_);
     }
+    // Once is enough: fetching again evicts rows of A that share a cache set with the next ones.
+    tile_.ahead_step = tile_.ahead_advance = 0;
+    if (!is_first_ || !is_last_) next_partial_ += kernel_.rows * partial_step_;
   }
-  tile_.ahead = ahead;
-  if (!is_last_ || operands_.epilogue == nullptr) return;
+}
+
+void CellProduct::finish_strip(const Region& strip) const {
+  if (operands_.epilogue == nullptr) return;
   if (method_.swapped) return operands_.epilogue->run(strip.transposed(), strip_.transposed());
   operands_.epilogue->run(strip, strip_);
 }
 
 void CellProduct::finish_tile(TileKernel multiply, const Region& tile, const Region& strip) {
   const bool is_bare = operands_.epilogue == nullptr;
-  // Both are powers of two.
-  const bool is_whole = (tile.extent.rows & (kernel_.granule - 1)) == 0 &&
-                        (tile.extent.columns & (kernel_.lanes - 1)) == 0;
+  const bool is_whole = is_multiple(tile.extent.rows, kernel_.granule) &&
+                        is_multiple(tile.extent.columns, kernel_.lanes);
   const Matrix target = is_bare && is_whole
                             ? operands_.result.at(tile)
                             : strip_.at(tile.row - strip.row, tile.column - strip.column);
+  if (is_bare) prefetch_block(operands_.result.at(tile), tile.extent);
   if (!is_bare && !method_.swapped) operands_.epilogue->prefetch(tile);
   tile_.result = target.data;
   tile_.result_step = target.row_step;

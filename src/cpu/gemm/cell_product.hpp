@@ -47,8 +47,9 @@ class CellProduct {
 
   void multiply_block(const Region& block, const Region& cell);
   Panels panels_of_b(const Region& block);
-  Matrix rows_of_a(const Region& strip, const Region& cell);
-  void multiply_strip(const Region& strip, const Matrix& a, const Panels& b);
+  void aim_at_a(const Region& panel, const Region& cell);
+  void multiply_tiles(const Region& tiles, const Region& strip);
+  void finish_strip(const Region& strip) const;
   void finish_tile(TileKernel multiply, const Region& tile, const Region& strip);
 
   const Method& method_;
@@ -59,6 +60,7 @@ class CellProduct {
   Matrix packed_a_;
   Matrix strip_;
   std::byte* partial_sums_;
+  int64_t partial_step_;
 
   /// The current block of k.
   int64_t first_k_ = 0;
@@ -67,6 +69,7 @@ class CellProduct {
   bool is_last_ = false;
   /// Tiles come in the same order for every block of k, so their sums lie one after another.
   std::byte* next_partial_ = nullptr;
+  int64_t panel_step_ = 0;
   Tile tile_{};
 };
 

@@ -16,8 +16,8 @@ namespace tenfuse::cpu {
 namespace {
 
 Machine machine_for(DType dtype) {
-  return {&vector_micro_kernel(dtype), &dot_micro_kernel(dtype), amx_micro_kernel(dtype),
-          hardware().caches};
+  return {&vector_micro_kernel(dtype), &row_micro_kernel(dtype), &dot_micro_kernel(dtype),
+          amx_micro_kernel(dtype), hardware().caches};
 }
 
 Method method_for(const GemmDesc& desc) {

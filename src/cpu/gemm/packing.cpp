@@ -28,6 +28,21 @@ void pack_words(const Matrix& b, Extent extent, int64_t group, const Matrix& wor
   }
 }
 
+/// Deals each long row of B out to the panels, so that memory is read in order.
+void pack_rows(const MicroKernel& kernel, const Matrix& b, Extent extent, std::byte* target) {
+  const int64_t width = kernel.columns(), whole = extent.columns / width;
+  const Matrix first = Matrix::dense(target, kernel.b_dtype, width);
+  const int64_t bytes = panel_bytes(kernel, extent.rows);
+  for (int64_t row = 0; row < extent.rows; ++row) {
+    if (row + 4 < extent.rows) prefetch_block(b.at(row + 4, 0), {1, extent.columns});
+    copy_block({b.at(row, 0).data, b.dtype, width * b.column_step, b.column_step},
+               {first.at(row, 0).data, first.dtype, bytes, first.column_step}, {whole, width});
+  }
+  if (extent.columns == whole * width) return;
+  copy_block(b.at(0, whole * width), Matrix::dense(target + whole * bytes, first.dtype, width),
+             {extent.rows, extent.columns - whole * width});
+}
+
 }  // namespace
 
 int64_t words_of(const MicroKernel& kernel, int64_t depth) {
@@ -61,6 +76,9 @@ void pack_b(const MicroKernel& kernel, const Matrix& b, Extent extent, std::byte
   for (int64_t column = 0; column < extent.columns; column += width) {
     const int64_t filled = column + width <= extent.columns ? whole_bytes : 0;
     if (filled < bytes) std::memset(target + column / width * bytes + filled, 0, bytes - filled);
+  }
+  if (kernel.group == 1 && width > 1 && b.has_dense_rows() && extent.columns >= 8 * width) {
+    return pack_rows(kernel, b, extent, target);
   }
   // Either way round, the source is read along a few long runs at a time.
   const int64_t depth = b.has_dense_rows() && width > 1 ? 8 * kernel.group : extent.rows;

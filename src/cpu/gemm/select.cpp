@@ -103,6 +103,9 @@ Method choose_route(const Problem& problem, const Machine& machine) {
   }
   const bool is_tall = problem.m > problem.n && !problem.has_sums;
   const Problem wide = is_tall ? problem.swapped() : problem;
+  if (wide.m <= kMostDotColumns && !wide.b_along_k && wide.n >= machine.row->columns()) {
+    return oriented(Route::Streamed, problem, is_tall, machine.row);
+  }
   if (wide.m <= kMostStreamedRows && !wide.b_along_k && wide.n >= 256 &&
       wide.k * wide.n * itemsize(wide.dtype) > machine.caches.level2) {
     return oriented(Route::Streamed, problem, is_tall, machine.vector);
@@ -116,7 +119,7 @@ int64_t depth_limit(const Method& method, const platform::CacheSizes& caches) {
   const int64_t word = word_bytes(kernel);
   if (method.route == Route::Dots) return caches.level1 / 2 / word;
   // Each row of B is a stream for the hardware's prefetcher, which follows only so many.
-  if (method.route == Route::Streamed) return 16;
+  if (method.route == Route::Streamed) return kernel.rows == 1 ? 8 : 16;
   // A's panel stays in the first-level cache while B's go by. If B is narrow there is little to
   // stay for, and longer runs along A's rows matter more.
   const int64_t resident = caches.level1 / (kernel.granule == 1 ? 2.0 : 1.5) / (kernel.rows * word);
@@ -138,8 +141,8 @@ Extent cell_for(const Method& method, int64_t rows, int threads) {
   const Problem& problem = method.problem;
   const MicroKernel& kernel = *method.kernel;
   // A packed A serves several blocks of B. One that is read in place has nothing to share.
-  const int64_t widest =
-      method.a_in_place ? method.block_columns : std::max(kMostCellColumns, method.block_columns);
+  int64_t widest = method.a_in_place ? method.block_columns : kMostCellColumns;
+  if (method.route == Route::Streamed) widest = 4 * kMostCellColumns;
   const int64_t height = round_up(ceil_div(problem.m, rows), kernel.rows);
   const int64_t others = problem.batch * method.parts * ceil_div(problem.m, height);
   const int64_t tasks = others * ceil_div(problem.n, widest);
@@ -172,6 +175,7 @@ Extent choose_strip(const Method& method, Extent cell) {
   const int64_t width = std::min(cell.columns, method.block_columns);
   const int64_t rows =
       round_up(method.swapped ? 48 : std::max<int64_t>(512 / width, 1), kernel.rows);
+  if (rows > kernel.rows) return {rows, width};
   return {rows, even_pieces(width, 2048 / rows, kernel.columns())};
 }
 
@@ -185,7 +189,7 @@ Method choose_method(const Problem& problem, const Machine& machine) {
 
   const int64_t part = ceil_div(problem.k, choose_parts(problem));
   method.depth = even_pieces(part, depth_limit(method, machine.caches) * kernel.group,
-                             kWordsPerFetch * kernel.group);
+                             (method.route == Route::Streamed ? 4 : kWordsPerFetch) * kernel.group);
   method.part_depth = round_up(std::max<int64_t>(part, 1), method.depth);
   method.parts = std::max<int64_t>(ceil_div(problem.k, method.part_depth), 1);
 

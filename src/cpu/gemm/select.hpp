@@ -34,6 +34,7 @@ struct Problem {
 /// The kernels that a machine has for one dtype.
 struct Machine {
   const MicroKernel* vector = nullptr;
+  const MicroKernel* row = nullptr;
   const MicroKernel* dot = nullptr;
   /// Null without AMX.
   const MicroKernel* tiles = nullptr;
@@ -75,7 +76,7 @@ struct Blocking {
   Extent cell{};
   /// Rows of a cell that are worked on together.
   int64_t block_rows = 0;
-  /// Finished sums go to the epilogue in pieces of this size.
+  /// Finished sums go to the epilogue in pieces of this size: one tile high, or one block wide.
   Extent strip{};
 };
 

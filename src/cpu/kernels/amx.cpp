@@ -61,7 +61,7 @@ constexpr int64_t offset_of(int sum, int64_t step) {
 template <int kSum>
 void start_sum(const Tile& tile) {
   if (tile.partial == nullptr) return zero_tile<kSum>();
-  stream_tile<kSum>(tile.partial + offset_of(kSum, tile.partial_step), tile.partial_step);
+  stream_tile<kSum>(tile.partial + offset_of(kSum, 2 * kRowBytes), 2 * kRowBytes);
 }
 
 template <int kSum>

@@ -103,15 +103,15 @@ void convert(const Matrix& result, const Arguments& arguments, Extent extent) {
 /// One of the types is float32, and the other has 16 bits.
 template <class From, class To>
 void convert_half(const Matrix& result, const Arguments& arguments, Extent extent) {
-  constexpr int64_t kStep = kLanes<float>;
-  const int64_t whole = extent.columns / kStep * kStep;
+  using P = Pack<float, HWY_TARGET == HWY_SCALAR ? 1 : kChunk / kLanes<float>>;
+  const int64_t whole = extent.columns / P::kSize * P::kSize;
   for (int64_t row = 0; row < extent.rows; ++row) {
     const From* source = arguments[0]->row<From>(row);
     To* target = result.row<To>(row);
-    for (int64_t i = 0; i < whole; i += kStep) store_narrowed(load_widened(source + i), target + i);
+    for (int64_t i = 0; i < whole; i += P::kSize) store(load<P>(source + i), target + i);
     if (whole == extent.columns) continue;
     const int64_t rest = extent.columns - whole;
-    store_first(load_first<Pack<float, 1>>(source + whole, rest, 0), target + whole, rest);
+    store_first(load_first<P>(source + whole, rest, 0), target + whole, rest);
   }
 }
 

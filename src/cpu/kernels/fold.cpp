@@ -37,7 +37,6 @@ HWY_INLINE T combined(T total, T value) {
 
 template <ReduceOp kOp, class Wide, class T>
 HWY_INLINE void fold_into(Wide* HWY_RESTRICT totals, const T* values, int64_t count) {
-  
   for (int64_t i = 0; i < count; ++i) totals[i] = combined<kOp, Wide>(totals[i], values[i]);
 }
 
@@ -62,8 +61,8 @@ void fold_along(const Matrix& values, Extent extent, void* totals) {
       for (int64_t i = kWidth; i < whole; i += kWidth) fold_into<kOp>(lanes, line + i, kWidth);
       TENFUSE_UNROLL
       for (int64_t half = kWidth / 2; half > 0; half /= 2) {
- for (int64_t i = 0; i < half; ++i) lanes[i] = combined<kOp>(lanes[i], lanes[i + half]);
- }
+        for (int64_t i = 0; i < half; ++i) lanes[i] = combined<kOp>(lanes[i], lanes[i + half]);
+      }
       total = combined<kOp, Total<T>>(total, lanes[0]);
     }
     for (int64_t i = whole; i < extent.columns; ++i)

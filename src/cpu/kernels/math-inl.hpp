@@ -33,13 +33,8 @@ struct Constants<float> {
   static constexpr float kExp[] = {0.49999997f, 0.166665465f, 0.0416674353f, 0.00836626533f,
                                    0.00138706749f};
   /// 2^r for |r| <= 1/2.
-  static constexpr float kExp2[] = {1.f,
-                                    0.693147182f,
-                                    0.240226477f,
-                                    0.0555035993f,
-                                    0.00961850584f,
-                                    0.00133908063f,
-                                    0.000153264613f};
+  static constexpr float kExp2[] = {1.f,           0.693147004f,   0.240222469f,
+                                    0.0555071123f, 0.00967129413f, 0.0013269406f};
   /// erf(x) / x - 1 in x^2, for |x| <= 1.
   static constexpr float kErf[] = {0.128379166f,  -0.37612626f,    0.112835787f,   -0.0268533472f,
                                    0.0051871622f, -0.00079978531f, 7.80690316e-05f};
@@ -124,6 +119,26 @@ HWY_INLINE P exp_flushed(const P& x) {
   return exp_near_zero(parts.r) * power_of_two(parts.rounded);
 }
 
+/// 2^(x * scale), from -127 up. The product is not rounded before its integer part is taken off.
+template <class P>
+HWY_INLINE P single_exp2(const P& x, double scale) {
+  using C = Constants<float>;
+  const P rounded = fma(x, scale, C::kRounder);
+  const P r = fma(x, scale, splat<P>(C::kRounder) - rounded);
+  return polynomial(r, C::kExp2) * power_of_two(rounded);
+}
+
+/// As `exp_flushed`, but shorter, for an x that has been rounded already: its own error grows with
+/// |x|, more slowly than the effect of that rounding.
+template <class P>
+HWY_INLINE P exp_of_rounded(const P& x) {
+  if constexpr (kIsSingle<P>) {
+    return single_exp2(at_least(x, ConstantsOf<P>::kExpZero), std::numbers::log2e);
+  } else {
+    return exp_flushed(x);
+  }
+}
+
 template <class P>
 HWY_INLINE P exp(const P& x) {
   using C = ConstantsOf<P>;
@@ -181,13 +196,9 @@ HWY_INLINE P gelu_tanh_slope(const P& unbounded) {
 
 template <class P>
 HWY_INLINE P gaussian(const P& a) {
-  using C = ConstantsOf<P>;
   const P square = a * a;
   if constexpr (kIsSingle<P>) {
-    constexpr double kScale = -std::numbers::log2e / 2;
-    const P rounded = fma(square, kScale, C::kRounder);
-    const P r = fma(square, kScale, splat<P>(C::kRounder) - rounded);
-    return polynomial(r, C::kExp2) * power_of_two(rounded);
+    return single_exp2(square, -std::numbers::log2e / 2);
   } else {
     return exp_flushed(square * -0.5);
   }
@@ -217,8 +228,9 @@ HWY_INLINE P erf(const P& x) {
 template <class P>
 HWY_INLINE P gelu(const P& x) {
   const P a = at_most(abs(x), ConstantsOf<P>::kGaussianLimit);
-  const P weight = negative(tail_ratio(a) * a);
-  return fma(weight, gaussian(a), at_least(x, 0));
+  const P weight = tail_ratio(a) * a;
+  const P density = gaussian(a);
+  return subtract_product(at_least(x, 0), weight, density);
 }
 
 template <class P>

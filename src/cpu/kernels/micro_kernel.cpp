@@ -3,6 +3,7 @@
 #include <array>
 #include <utility>
 
+#include "core/arithmetic.hpp"
 #include "cpu/kernels/micro_kernel.hpp"
 #include "cpu/kernels/targets.hpp"
 
@@ -29,6 +30,12 @@ struct PlainStep {
   static HWY_INLINE Vector<T> multiply_add(Vector<T> a, Vector<T> b, Vector<T> sum) {
     return hn::MulAdd(a, b, sum);
   }
+};
+
+template <class Stored>
+struct RowStep : PlainStep<Computed<Stored>> {
+  using StoredB = Stored;
+  static constexpr int kRows = 1, kVectors = 8;
 };
 
 // The instructions below are beyond their target's baseline, so the compiler is not told of them.
@@ -68,6 +75,12 @@ struct NativeByteStep {
   }
 };
 #elif HWY_TARGET == HWY_NEON_WITHOUT_AES
+#if defined(__ARM_FEATURE_DOTPROD)
+#define TENFUSE_ALLOW_DOT ""
+#else
+#define TENFUSE_ALLOW_DOT ".arch armv8.2-a+dotprod\n"
+#endif
+
 template <class Byte>
 struct NativeByteStep {
   using Word = int32_t;
@@ -76,13 +89,9 @@ struct NativeByteStep {
 
   static HWY_INLINE V multiply_add(V a, V b, V sum) {
     if constexpr (std::is_signed_v<Byte>) {
-      asm(".arch_extension dotprod\n sdot %0.4s, %1.16b, %2.16b"
-          : "+w"(sum.raw)
-          : "w"(a.raw), "w"(b.raw));
+      asm(TENFUSE_ALLOW_DOT " sdot %0.4s, %1.16b, %2.16b" : "+w"(sum.raw) : "w"(a.raw), "w"(b.raw));
     } else {
-      asm(".arch_extension dotprod\n udot %0.4s, %1.16b, %2.16b"
-          : "+w"(sum.raw)
-          : "w"(a.raw), "w"(b.raw));
+      asm(TENFUSE_ALLOW_DOT " udot %0.4s, %1.16b, %2.16b" : "+w"(sum.raw) : "w"(a.raw), "w"(b.raw));
     }
     return sum;
   }
@@ -126,7 +135,12 @@ class Accumulators {
     V right[kVectors];
     TENFUSE_UNROLL
     for (int i = 0; i < kVectors; ++i) {
-      right[i] = hn::LoadU(Tag<Word>(), reinterpret_cast<const Word*>(b) + i * kLanes<Word>);
+      if constexpr (requires { typename Step::StoredB; }) {
+        right[i] =
+            load_widened(reinterpret_cast<const typename Step::StoredB*>(b) + i * kLanes<Word>);
+      } else {
+        right[i] = hn::LoadU(Tag<Word>(), reinterpret_cast<const Word*>(b) + i * kLanes<Word>);
+      }
       if constexpr (kShiftsB) right[i] = Step::prepare_b(right[i]);
     }
     TENFUSE_UNROLL
@@ -165,25 +179,20 @@ class Accumulators {
   V sums_[kRows][kVectors];
 };
 
-template <int kRows, int kBytes = 1>
+template <int kRows>
 HWY_INLINE void prefetch_rows(const std::byte* first, int64_t step) {
   TENFUSE_UNROLL
-  for (int row = 0; row < kRows; ++row) {
-    TENFUSE_UNROLL
-    for (int offset = 0; offset < kBytes; offset += 64)
-      __builtin_prefetch(first + row * step + offset, 0, 2);
-  }
+  for (int row = 0; row < kRows; ++row) __builtin_prefetch(first + row * step, 0, 2);
 }
 
 template <class Step, int kRows, int kVectors>
 HWY_FLATTEN void multiply_tile(const Tile& tile) {
   constexpr int64_t kWord = sizeof(typename Step::Word);
-  constexpr int kRowBytes = kVectors * sizeof(Vector<typename Step::Word>);
+  constexpr int64_t kPartialStep = Step::kVectors * sizeof(Vector<typename Step::Word>);
   const int64_t a_step = tile.a_step, b_step = tile.b_step;
   const std::byte *a = tile.a, *b = tile.b, *ahead = tile.ahead;
   Accumulators<Step, kRows, kVectors> sums(tile);
-  prefetch_rows<kRows, kRowBytes>(tile.result, tile.result_step);
-  if (tile.partial != nullptr) prefetch_rows<kRows, kRowBytes>(tile.partial, tile.partial_step);
+  if (tile.partial != nullptr) prefetch_rows<ceil_div(kRows * kPartialStep, 64)>(tile.partial, 64);
 
   for (int64_t runs = tile.depth / kWordsPerFetch; runs > 0; --runs) {
     prefetch_rows<kRows>(ahead, tile.ahead_step);
@@ -196,7 +205,7 @@ HWY_FLATTEN void multiply_tile(const Tile& tile) {
   for (int64_t rest = tile.depth % kWordsPerFetch; rest > 0; --rest, a += kWord, b += b_step) {
     sums.add_product(a, a_step, b);
   }
-  if (tile.partial != nullptr) sums.add(tile.partial, tile.partial_step);
+  if (tile.partial != nullptr) sums.add(tile.partial, kPartialStep);
   sums.store(tile.result, tile.result_step);
 }
 
@@ -225,7 +234,7 @@ constexpr std::array<TileKernel, sizeof...(kIndex)> tiles_of(std::index_sequence
 }
 
 /// `per_cycle` is how many steps a core does in a cycle.
-template <class Step, DType kDType>
+template <class Step, DType kDType, DType kBDType = kDType>
 const MicroKernel& family(const char* instruction, double per_cycle) {
   using Word = typename Step::Word;
   constexpr int kGroup = sizeof(Word) / itemsize(kDType);
@@ -233,7 +242,7 @@ const MicroKernel& family(const char* instruction, double per_cycle) {
       tiles_of<Step>(std::make_index_sequence<Step::kRows * Step::kVectors>());
   static const MicroKernel kernel = {.instruction = instruction,
                                      .a_dtype = kDType,
-                                     .b_dtype = kDType,
+                                     .b_dtype = kBDType,
                                      .group = kGroup,
                                      .rows = Step::kRows,
                                      .vectors = Step::kVectors,
@@ -273,6 +282,17 @@ const MicroKernel& find_vector_kernel(DType dtype) {
   return family<PlainStep<float>, DType::Float32>("multiply-add", 2);
 }
 
+const MicroKernel& find_row_kernel(DType dtype) {
+  constexpr DType kSingle = DType::Float32;
+  if (dtype == DType::Float16)
+    return family<RowStep<hwy::float16_t>, kSingle, DType::Float16>("multiply-add", 1);
+  if (dtype == DType::BFloat16)
+    return family<RowStep<hwy::bfloat16_t>, kSingle, DType::BFloat16>("multiply-add", 1);
+  if (dtype == DType::Float64) return family<RowStep<double>, DType::Float64>("multiply-add", 1);
+  return is_floating(dtype) ? family<RowStep<float>, kSingle>("multiply-add", 1)
+                            : find_vector_kernel(dtype);
+}
+
 constexpr int kDotRows = 4;
 
 /// A tile of one column, whose B is dense along k. A is widened in registers.
@@ -304,8 +324,7 @@ HWY_FLATTEN void multiply_dots(const Tile& tile) {
   TENFUSE_UNROLL
   for (int row = 0; row < kRows; ++row) {
     T sum = hn::ReduceSum(Tag<T>(), hn::Add(sums[row].part[0], sums[row].part[1]));
-    if (tile.partial != nullptr)
-      sum += *reinterpret_cast<const T*>(tile.partial + row * tile.partial_step);
+    if (tile.partial != nullptr) sum += reinterpret_cast<const T*>(tile.partial)[row];
     *reinterpret_cast<T*>(tile.result + row * tile.result_step) = sum;
   }
 }
@@ -344,6 +363,10 @@ namespace tenfuse::cpu {
 
 const MicroKernel& vector_micro_kernel(DType dtype) {
   return TENFUSE_DISPATCH(find_vector_kernel)(dtype);
+}
+
+const MicroKernel& row_micro_kernel(DType dtype) {
+  return TENFUSE_DISPATCH(find_row_kernel)(dtype);
 }
 
 const MicroKernel& dot_micro_kernel(DType dtype) {

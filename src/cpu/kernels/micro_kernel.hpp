@@ -19,9 +19,8 @@ struct Tile {
   const std::byte* b;
   int64_t b_step;
   int64_t depth;
-  /// Null for zeros. It may be `result`.
+  /// A dense tile of the family's full width, or null for zeros. It may be `result`.
   const std::byte* partial;
-  int64_t partial_step;
   std::byte* result;
   int64_t result_step;
   /// Rows to fetch into the cache meanwhile, as many as the tile has, and the bytes to go along
@@ -50,7 +49,7 @@ struct MicroKernel {
   int64_t granule = 1;
   /// About how many multiply-adds it does in a cycle.
   double speed;
-  /// Indexed by `(rows / granule - 1) * vectors + vectors - 1`.
+  /// By height, and then by width.
   const TileKernel* tiles;
   /// Does the arithmetic of a whole tile of depth `rounds * granule`, and touches no memory.
   void (*spin)(int64_t rounds) = nullptr;
@@ -59,10 +58,15 @@ struct MicroKernel {
   void (*leave)() = nullptr;
 
   int64_t columns() const { return vectors * lanes; }
+  TileKernel tile_kernel(int64_t height, int64_t width) const {
+    return tiles[(height - 1) / granule * vectors + (width - 1) / lanes];
+  }
 };
 
 /// The best outer-product kernels that keep to vector registers.
 const MicroKernel& vector_micro_kernel(DType dtype);
+/// Kernels of one long row, which widen B in registers, for a vector times a matrix.
+const MicroKernel& row_micro_kernel(DType dtype);
 /// Kernels of one column that run along k, for a product with a vector.
 const MicroKernel& dot_micro_kernel(DType dtype);
 /// Null unless AMX is in use and has the dtype.

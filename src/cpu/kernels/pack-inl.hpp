@@ -57,6 +57,15 @@ struct Pack {
   static constexpr int kParts = kCount;
   static constexpr int64_t kSize = kCount * kLanes<T>;
   Vector<T> part[kCount];
+
+  // GCC copies a plain aggregate of this size through memory, 16 bytes at a time.
+  HWY_INLINE Pack() {}
+  HWY_INLINE Pack(const Pack& other) { *this = other; }
+  HWY_INLINE Pack& operator=(const Pack& other) {  // NOLINT(bugprone-unhandled-self-assignment)
+    TENFUSE_UNROLL
+    for (int i = 0; i < kCount; ++i) part[i] = other.part[i];
+    return *this;
+  }
 };
 
 /// Enough chains to hide the latency of a multiply-add.
@@ -79,6 +88,16 @@ HWY_INLINE P load(const Stored* source) {
 
 template <AnyPack P, class Stored>
 HWY_INLINE void store(const P& value, Stored* target) {
+#if HWY_TARGET != HWY_SCALAR
+  if constexpr (std::is_same_v<Stored, hwy::bfloat16_t> && P::kParts % 2 == 0) {
+    TENFUSE_UNROLL
+    for (int i = 0; i < P::kParts; i += 2) {
+      const auto pair = hn::OrderedDemote2To(Tag<Stored>(), value.part[i], value.part[i + 1]);
+      hn::StoreU(pair, Tag<Stored>(), target + i * kLanes<float>);
+    }
+    return;
+  }
+#endif
   TENFUSE_UNROLL
   for (int i = 0; i < P::kParts; ++i) {
     store_narrowed(value.part[i], target + i * kLanes<typename P::Lane>);
@@ -181,6 +200,16 @@ HWY_INLINE P fma(const P& a, const B& b, const C& c) {
   for (int i = 0; i < P::kParts; ++i) {
     result.part[i] = hn::MulAdd(a.part[i], part_of<P>(b, i), part_of<P>(c, i));
   }
+  return result;
+}
+
+/// `c - a * b`, rounded likewise.
+template <AnyPack P>
+HWY_INLINE P subtract_product(const P& c, const P& a, const P& b) {
+  P result;
+  TENFUSE_UNROLL
+  for (int i = 0; i < P::kParts; ++i)
+    result.part[i] = hn::NegMulAdd(a.part[i], b.part[i], c.part[i]);
   return result;
 }
 

@@ -90,7 +90,7 @@ HWY_FLATTEN void forward_along(const Matrix& result, const Arguments& arguments,
         input.prefetch(input.next + i);
         output.prefetch(output.data + i);
         const P shifted = input.read(i, -std::numeric_limits<T>::infinity()) - largest;
-        const P power = exp_flushed(shifted);
+        const P power = exp_of_rounded(shifted);
         store(kLog ? shifted : power, kept + i);
         sum = sum + power;
       }
@@ -105,7 +105,7 @@ HWY_FLATTEN void forward_along(const Matrix& result, const Arguments& arguments,
 
 template <bool kLog, class P, class Total>
 HWY_INLINE P gradient(const P& grad, const P& output, const Total& total) {
-  return kLog ? grad - exp_flushed(output) * total : output * (grad - total);
+  return kLog ? grad - exp_of_rounded(output) * total : output * (grad - total);
 }
 
 template <class Stored, bool kLog>
@@ -170,7 +170,7 @@ HWY_FLATTEN void forward_down(const Matrix& result, const Arguments& /*arguments
     ColumnSums<P> sums;
     for (int64_t row = 0; row < extent.rows; ++row) {
       const P shifted = load<P>(tile.row<T>(row)) - largest;
-      const P power = exp_flushed(shifted);
+      const P power = exp_of_rounded(shifted);
       store(kLog ? shifted : power, tile.row<T>(row));
       sums.add(power, row);
     }
