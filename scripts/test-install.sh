@@ -14,8 +14,8 @@ cd "$work"
 
 git clone --quiet "$root" checkout
 cp checkout/examples/train.py .
-if [ -d "$root/.deps" ]; then cp -r "$root/.deps" checkout/.deps; fi
-export SKBUILD_CMAKE_DEFINE="TENFUSE_DEPS_PREFIX=$work/checkout/.deps"
+if [ -d "$root/.deps" ]; then cp -r "$root/.deps" deps; fi
+export SKBUILD_CMAKE_DEFINE="TENFUSE_DEPS_PREFIX=$work/deps"
 if command -v ccache >/dev/null; then
   # With the build inside the source tree and relative paths, the second build finds the first's
   # objects.
@@ -27,7 +27,7 @@ for source in wheel url; do "$python" -m venv "$source"; done
 wheel/bin/pip wheel --quiet --no-deps --wheel-dir dist ./checkout
 wheel/bin/pip install --quiet dist/tenfuse-*.whl
 url/bin/pip install --quiet "git+file://$work/checkout"
-rm -rf checkout
+rm -rf checkout deps
 
 bytes=$(cat dist/tenfuse-*.whl | wc -c)
 echo "the wheel has $bytes bytes"
