@@ -67,12 +67,14 @@ def _captures_a_tensor() -> TraceError:
 
 def python_number(value: Any) -> float | None:
     """`value` as a bool, an int or a float, if it is a number of Python or NumPy."""
-    if type(value) is float or isinstance(value, int):
+    if type(value) in (float, int, bool):
         number: float = value
         return number
     numpy = sys.modules.get("numpy")
     if numpy and isinstance(value, numpy.generic | numpy.ndarray) and value.ndim == 0:
         return python_number(value.item()) if value.dtype.kind in "biuf" else None
+    if isinstance(value, int):
+        return int(value)
     return float(value) if isinstance(value, float) else None
 
 

@@ -16,6 +16,7 @@ from tenfuse.torch._bridge import run
 from tenfuse.torch._layers import Flags, Layer, Values
 
 Function = Callable[[Values], Values]
+_NUMBER_TYPES = frozenset((bool, int, float))
 
 
 def _pullback(function: Function, wanted: Flags) -> Function:
@@ -54,14 +55,17 @@ def layer_gradients(layer: Layer, grads: Values, inputs: Values, wanted: Flags) 
 
 def save(ctx: Any, values: Values) -> None:
     """`save_for_backward` for values that may be numbers."""
-    ctx.numbers = [None if isinstance(value, torch.Tensor) else value for value in values]
-    ctx.save_for_backward(*[value if isinstance(value, torch.Tensor) else None for value in values])
+    if not _NUMBER_TYPES.isdisjoint(map(type, values)):
+        ctx.numbers = {i: value for i, value in enumerate(values) if type(value) in _NUMBER_TYPES}
+        values = [None if i in ctx.numbers else value for i, value in enumerate(values)]
+    ctx.save_for_backward(*values)
 
 
 def load(ctx: Any) -> Values:
     """The inverse of `save`."""
-    pairs = zip(ctx.numbers, ctx.saved_tensors, strict=True)
-    return [tensor if number is None else number for number, tensor in pairs]
+    tensors: Values = ctx.saved_tensors
+    numbers = getattr(ctx, "numbers", None)
+    return [numbers.get(i, x) for i, x in enumerate(tensors)] if numbers else tensors
 
 
 class _Differentiable(torch.autograd.Function):

@@ -11,74 +11,74 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from tenfuse._core import _run_on_torch as run
 from tenfuse.torch import _higher_order, _operators
-from tenfuse.torch._bridge import run
 from tenfuse.torch._layers import LAYERS, Flags, Layer, Values
 
-_ORDINARY_TYPES = frozenset((torch.Tensor, torch.nn.Parameter, type(None), bool, int, float))
+_TENSOR_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
+_OTHER_TYPES = frozenset((type(None), bool, int, float))
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_functorch_is_active = torch._C._are_functorch_transforms_active
 # `torch.jit.trace` is on its way out of PyTorch.
 _jit_trace = getattr(torch._C, "_get_tracing_state", lambda: None)
 
 
 def _is_traced(values: Values) -> bool:
     """Whether something watches the call, or a tensor has no memory of its own."""
-    return (
-        torch.compiler.is_compiling()
-        or not _ORDINARY_TYPES.issuperset(map(type, values))
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or _jit_trace() is not None
-        or any(getattr(value, "is_meta", False) for value in values)
-    )
+    if torch.compiler.is_compiling():
+        return True
+    for value in values:
+        if value.is_meta if type(value) in _TENSOR_TYPES else type(value) not in _OTHER_TYPES:
+            return True
+    return bool(_dispatch_modes() or _functorch_is_active() or _jit_trace())
 
 
 def apply(layer: Layer, inputs: Values) -> Values:
     """The layer's results."""
-    records = torch.is_grad_enabled()
-    wanted = [records and isinstance(x, torch.Tensor) and x.requires_grad for x in inputs]
+    if torch.is_grad_enabled():
+        needed = [x is not None and getattr(x, "requires_grad", False) for x in inputs]
+    else:
+        needed = [False] * len(inputs)
     if _is_traced(inputs):
-        return _operators.call_forward(layer, inputs, _computed(layer, wanted))
+        return _operators.call_forward(layer, inputs, _computed(layer, needed))
     # In forward mode the Function raises, where a plain call would drop the tangents in silence.
-    if any(wanted) or forward_ad._current_level >= 0:
-        results: Values = _Eager.apply(layer, _computed(layer, wanted), *inputs)
+    if True in needed or forward_ad._current_level >= 0:
+        results: Values = _Eager.apply(layer, _computed(layer, needed), *inputs)
     else:
         results = run(layer.results, inputs)
     return results
 
 
-def _computed(layer: Layer, wanted: Flags) -> Flags:
+def _computed(layer: Layer, needed: Flags) -> Flags:
     """The gradients that take a kernel."""
-    return [*wanted[:-1], False] if layer.has_residual else wanted
+    return [*needed[:-1], False] if layer.has_residual else needed
 
 
 def _save(ctx: Any, layer: Layer, wanted: Flags, inputs: Values, outputs: Values) -> None:
-    ctx.layer, ctx.wanted = layer, wanted
+    ctx.call = layer, wanted
     ctx.set_materialize_grads(False)
-    if any(wanted):
+    if True in wanted:
         _higher_order.save(ctx, layer.saved(inputs, outputs, wanted))
 
 
 def _gradients(ctx: Any, grads: Values, needed: Flags) -> Values:
     """A gradient or None for each input."""
-    layer, wanted = ctx.layer, ctx.wanted
-    gradients: Values = [None] * len(wanted)
-    if any(need and not want for need, want in zip(_computed(layer, needed), wanted, strict=True)):
-        raise RuntimeError(
-            f"{layer.name}: traced without a gradient that is wanted now; retrace it"
-        )
-    if any(wanted) and any(grad is not None for grad in grads):
+    layer, wanted = ctx.call
+    count = len(wanted)
+    gradients: Values = [None] * count
+    if True in wanted and any(grad is not None for grad in grads):
         values = _higher_order.load(ctx)
-        inputs, saved = values[: len(wanted)], values[len(wanted) :]
+        inputs, saved = values[:count], values[count:]
         if torch.is_grad_enabled():
             gradients = _higher_order.layer_gradients(layer, grads, inputs, wanted)
         elif _is_traced((*grads, *values)):
             gradients = _operators.call_backward(layer, grads, inputs, saved, wanted)
         else:
             found = run(layer.backward, grads, inputs, saved, wanted)
-            gradients = [grads[each] if isinstance(each, int) else each for each in found]
+            gradients = [grads[each] if type(each) is int else each for each in found]
     if layer.has_residual:
         # PyTorch sums a gradient to its input's shape, and converts it to its dtype.
-        return [*gradients[: len(wanted) - 1], grads[0] if needed[-1] else None]
+        return [*gradients[: count - 1], grads[0] if needed[-1] else None]
     return gradients
 
 
@@ -105,7 +105,13 @@ def _register(kind: type[Layer]) -> None:
     def backward(ctx: Any, grads: Values) -> tuple[Any, ...]:
         tensors_needed = iter(ctx.needs_input_grad[0])
         needed = [is_tensor and next(tensors_needed) for is_tensor in ctx.is_tensor]
-        gradients = _gradients(ctx, grads[: ctx.layer.result_count], needed)
+        layer, wanted = ctx.call
+        if any(need > want for need, want in zip(_computed(layer, needed), wanted, strict=True)):
+            raise RuntimeError(
+                f"{layer.name}: a gradient is needed that was not when the graph was traced; trace "
+                "it again with gradients enabled"
+            )
+        gradients = _gradients(ctx, grads[: layer.result_count], needed)
         of_tensors = [gradients[i] for i, is_tensor in enumerate(ctx.is_tensor) if is_tensor]
         # PyTorch takes an empty list of numbers for one of tensors, and wants its like back.
         return of_tensors, None if ctx.has_numbers else [], None, None
