@@ -14,8 +14,8 @@ Tensor::Tensor(std::shared_ptr<Storage> storage, DType dtype, const Shape& shape
                           " and byte offset ", byte_offset, " is misaligned, or outside its ",
                           storage->bytes(), " bytes");
   }
-  state_ = std::make_shared<detail::TensorState>(detail::TensorState{
-      std::move(storage), range.empty() ? 0 : byte_offset, dtype, shape, strides, shape.numel()});
+  state_ = std::make_shared<detail::TensorState>(
+      std::move(storage), range.empty() ? 0 : byte_offset, dtype, shape, strides);
 }
 
 detail::TensorState& Tensor::state() const {
@@ -45,8 +45,8 @@ void* Tensor::data() const {
 
 Tensor Tensor::detach() const {
   Tensor result;
-  result.state_ = std::make_shared<detail::TensorState>(
-      detail::TensorState{storage(), byte_offset(), dtype(), shape(), strides(), size()});
+  result.state_ =
+      std::make_shared<detail::TensorState>(storage(), byte_offset(), dtype(), shape(), strides());
   return result;
 }
 

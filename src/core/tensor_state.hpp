@@ -17,14 +17,25 @@ struct Edge {
 }  // namespace autograd
 
 /// What the copies of a Tensor share.
-struct detail::TensorState {
+struct detail::TensorState : std::enable_shared_from_this<TensorState> {
+  TensorState(std::shared_ptr<Storage> storage, int64_t byte_offset, DType dtype,
+              const Shape& shape, const Strides& strides)
+      : storage(std::move(storage)),
+        byte_offset(byte_offset),
+        dtype(dtype),
+        shape(shape),
+        strides(strides),
+        size(shape.numel()) {}
+
   std::shared_ptr<Storage> storage;
   int64_t byte_offset;
   DType dtype;
   Shape shape;
   Strides strides;
   int64_t size;
-  autograd::Edge edge{};
+  autograd::Edge edge;
+  /// What this is a view of, for as long as anybody holds that.
+  std::weak_ptr<const TensorState> base;
 };
 
 }  // namespace tenfuse

@@ -43,9 +43,18 @@ Contents read_header(const platform::InputFile& file, const std::string& path) {
   }
 }
 
+/// NumPy would take such a file for its own.
+void check_extension(const std::string& path) {
+  if (path.ends_with(".npy") || path.ends_with(".npz")) {
+    fail<InvalidArgument>("save", "cannot write ", path,
+                          ": the format is safetensors, so end the name with .safetensors");
+  }
+}
+
 }  // namespace
 
 void save(const std::string& path, const TensorMap& tensors, const Metadata& metadata) {
+  check_extension(path);
   std::vector<std::pair<std::string, Tensor>> ordered(tensors.begin(), tensors.end());
   for (const auto& [name, tensor] : ordered) {
     if (!tensor.defined()) fail<InvalidArgument>("save", "the tensor \"", name, "\" is undefined");
@@ -73,7 +82,10 @@ void save(const std::string& path, const TensorMap& tensors, const Metadata& met
   file.commit();
 }
 
-void check_writable(const std::string& path) { const platform::AtomicFile trial("save", path); }
+void check_writable(const std::string& path) {
+  check_extension(path);
+  const platform::AtomicFile trial("save", path);
+}
 
 TensorMap load(const std::string& path, Device device) {
   const platform::InputFile file("load", path);

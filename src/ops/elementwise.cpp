@@ -73,6 +73,12 @@ Tensor& binary_in_place(BinaryOp op, Tensor& a, const Operand& b) {
     fail<InvalidArgument>(
         label, "a leaf that requires a gradient cannot be changed in place; use no_grad");
   }
+  if (!a.state().base.expired()) {
+    fail<InvalidArgument>(
+        label,
+        "a write through a view is not recorded, and a tensor here requires a gradient; "
+        "use no_grad, or make a new tensor, as in `a = a + b`");
+  }
   return a = binary(op, a, b).astype(a.dtype());
 }
 

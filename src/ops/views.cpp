@@ -18,7 +18,10 @@ using autograd::Gradients;
 using autograd::record;
 
 Tensor view_of(const Tensor& x, const Shape& shape, const Strides& strides, int64_t skipped = 0) {
-  return {x.storage(), x.dtype(), shape, strides, x.byte_offset() + skipped * itemsize(x.dtype())};
+  Tensor view(x.storage(), x.dtype(), shape, strides,
+              x.byte_offset() + skipped * itemsize(x.dtype()));
+  view.state().base = x.state().base.expired() ? x.state().weak_from_this() : x.state().base;
+  return view;
 }
 
 Shape infer_size(const Tensor& x, const Shape& shape) {

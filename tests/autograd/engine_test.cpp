@@ -209,6 +209,16 @@ TEST(InPlace, OnATrackedResultIsRecorded) {
   EXPECT_TRUE(total.requires_grad());
 }
 
+TEST(InPlace, ThroughAViewIsRefusedWhereItsBaseWouldMissTheWrite) {
+  const Tensor x = leaf({2});
+  const Tensor base = zeros({2, 1}, {DType::Float64});
+  Tensor row = select(base, 0, 1);
+  EXPECT_FAILS(InvalidArgument, row += x, "add", "view");
+  Tensor of_a_temporary = reshape(base + 1, {2});
+  of_a_temporary += x;
+  EXPECT_TRUE(has_values(of_a_temporary, {3, 3}));
+}
+
 TEST(InPlace, OnALeafNeedsNoGrad) {
   Tensor x = leaf({2});
   EXPECT_FAILS(InvalidArgument, x -= 1, "no_grad");

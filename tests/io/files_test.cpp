@@ -64,6 +64,11 @@ std::string one_tensor(const std::string& entry, size_t bytes) {
 
 using Safetensors = Files;
 
+TEST_F(Safetensors, AreNotWrittenUnderANumPyName) {
+  EXPECT_FAILS(InvalidArgument, save(path + ".npz", {}), "file.npz", ".safetensors");
+  EXPECT_FAILS(InvalidArgument, check_writable(path + ".npy"), "file.npy");
+}
+
 TEST_F(Safetensors, KeepsEveryDTypeShapeAndLayout) {
   TensorMap tensors = {{"empty", empty({0, 3})}, {"scalar", full({}, 2.5)}, {"ü \"\n", ones({1})}};
   for (const DType dtype : kAllDTypes)
