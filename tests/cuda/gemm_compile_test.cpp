@@ -1,0 +1,108 @@
+#include <gmock/gmock.h>
+
+#include <set>
+
+#include "cuda/gemm/select.hpp"
+#include "cuda/gemm/source.hpp"
+#include "cuda/gemm_cases.hpp"
+#include "cuda/support.hpp"
+#include "platform/environment.hpp"
+
+namespace tenfuse::test {
+namespace {
+
+using cuda::GemmKernel;
+using cuda::Hardware;
+using enum DType;
+using enum EpilogueCase;
+using enum LayoutSku;
+
+// A spill, or an array in local memory, slows a main loop by more than any tuning wins back. So
+// does ptxas when it finds that it must wait for each `wgmma` in turn.
+void expect_compiles_cleanly(const std::string& source, const Hardware& card) {
+  const cuda::Cubin cubin = cuda::compile(source, card.architecture());
+  EXPECT_EQ(cubin.spill_bytes + cubin.stack_bytes, 0) << cubin.log << source;
+  EXPECT_THAT(cubin.log, testing::Not(testing::ContainsRegex("warning|Performance Loss"))) << source;
+}
+
+struct Target {
+  const Hardware* card;
+  GemmCase gemm;
+  bool allow_tf32 = false;
+};
+
+std::ostream& operator<<(std::ostream& stream, const Target& target) {
+  return stream << target.card->name << ' ' << target.gemm;
+}
+
+std::vector<Target> targets() {
+  return {
+      {&kH100, {BFloat16, Rcr, Layer, 8192, 3072, 768}},
+      {&kH100, {BFloat16, Rcr, Layer, 8192, 768, 3072}},
+      {&kH100, {Float16, Rcr, Bare, 4096, 4096, 4096}},
+      {&kH100, {BFloat16, Rrr, Gradient, 8192, 3072, 768}},
+      {&kH100, {BFloat16, Rrr, Gate, 8192, 5632, 2048}},
+      {&kH100, {BFloat16, Crr, Layer, 256, 256, 65536}},
+      {&kH100, {Float16, Ccr, Mixed, 2048, 2048, 512, {4, 2}}},
+      {&kH100, {BFloat16, Rcr, Layer, 16, 4096, 4096}},
+      {&kH100, {Float8E4M3FN, Rcr, Layer, 8192, 8192, 8192}},
+      {&kH100, {Int8, Rcr, Bare, 4096, 4096, 4096}},
+      {&kH100, {Float32, Rcr, Layer, 4096, 4096, 4096}, true},
+      {&kH100, {Float32, Rcr, Layer, 4096, 4096, 4096}},
+      {&kH100, {Float64, Rrr, Bare, 4096, 4096, 4096}},
+      {&kA100, {BFloat16, Rcr, Layer, 4096, 4096, 4096}},
+      {&kA100, {Float16, Crr, Gradient, 4096, 4096, 4096}},
+      {&kA100, {Float32, Rrr, Bare, 4096, 4096, 4096}, true},
+      {&kA100, {Float64, Ccr, Bare, 4096, 4096, 4096}},
+      {&kA100, {UInt8, Rrr, Bare, 4096, 4096, 4096}},
+      {&kA100, {Float8E5M2, Rcr, Bare, 256, 256, 256}},
+      {&kA100, {Int64, Rrr, Bare, 1024, 1024, 1024}},
+      {&kL4, {Float8E4M3FN, Rcr, Layer, 4096, 4096, 4096}},
+      {&kRtx4090, {Float32, Crr, Mixed, 1024, 1024, 1024, {2, 2, 2}}},
+      {&kRtx4090, {Float16, Rrr, Gate, 4096, 4096, 4096}},
+  };
+}
+
+void compile_target(const Target& target, bool every_candidate) {
+  const GemmInstance small({target.gemm.dtype, target.gemm.layout, target.gemm.epilogue}, {});
+  const Program program = small.desc().program;
+  const cuda::GemmProblem problem = problem_of(target.gemm);
+  const cuda::GemmRules rules{{.allow_tf32 = target.allow_tf32}};
+  const std::vector<cuda::GemmConfig> configs =
+      every_candidate ? cuda::gemm_candidates(problem, *target.card, rules)
+                      : std::vector{cuda::select_gemm(problem, *target.card, rules)};
+  std::set<std::string> sources;
+  for (const cuda::GemmConfig& config : configs) {
+    sources.insert(cuda::product_source(program, problem, config).text());
+    if (config.splits > 1) sources.insert(cuda::join_source(program, problem).text());
+  }
+  const std::vector<std::string> list(sources.begin(), sources.end());
+  in_parallel(list.size(), [&](size_t i) { expect_compiles_cleanly(list[i], *target.card); });
+}
+
+using GemmCompile = NeedsNvrtc;
+
+TEST_F(GemmCompile, TheChosenKernelOfEveryFamilyKeepsToItsRegisters) {
+  const std::vector<Target> all = targets();
+  in_parallel(all.size(), [&](size_t i) {
+    SCOPED_TRACE(all[i]);
+    compile_target(all[i], false);
+  });
+}
+
+TEST_F(GemmCompile, EveryCandidateKeepsToItsRegisters) {
+  if (!platform::environment_variable("TENFUSE_TEST_FULL")) {
+    GTEST_SKIP() << "compiles hundreds of kernels: set TENFUSE_TEST_FULL=1";
+  }
+  for (const Target& target : targets()) compile_target(target, true);
+}
+
+TEST_F(GemmCompile, ThePeakLoopOfEveryFamilyCompiles) {
+  expect_compiles_cleanly(cuda::peak_source(GemmKernel::WarpgroupMma, BFloat16), kH100);
+  expect_compiles_cleanly(cuda::peak_source(GemmKernel::WarpMma, Float16), kA100);
+  expect_compiles_cleanly(cuda::peak_source(GemmKernel::WarpMma, Float64), kH100);
+  expect_compiles_cleanly(cuda::peak_source(GemmKernel::RegisterTiled, Float32), kL4);
+}
+
+}  // namespace
+}  // namespace tenfuse::test

@@ -1,0 +1,196 @@
+// Every tiling of every kernel, forced in turn. The conformance suite sees only those that the
+// selector picks for its sizes.
+
+#include <gmock/gmock.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "cuda/gemm/launch.hpp"
+#include "cuda/gemm/select.hpp"
+#include "cuda/gemm_cases.hpp"
+#include "cuda/support.hpp"
+#include "tenfuse/tenfuse.hpp"
+
+namespace tenfuse::test {
+namespace {
+
+using cuda::GemmConfig;
+using enum EpilogueCase;
+using enum LayoutSku;
+
+cuda::Context& context() {
+  static auto* const instance = new cuda::Context(0);
+  return *instance;
+}
+
+cuda::GemmLauncher launcher_for(const GemmDesc& desc, const GemmConfig& config) {
+  const cuda::Context::Scope scope(context());
+  return {context(), desc.program, cuda::describe(desc), config};
+}
+
+void launch(const GemmDesc& desc, const GemmConfig& config) {
+  const cuda::Context::Scope scope(context());
+  launcher_for(desc, config).launch(desc);
+}
+
+// A product with the kernel family that is to run it.
+struct Variant {
+  ArchSku ceiling;
+  GemmCase gemm;
+  bool allow_tf32 = true;
+  /// Only every so many candidates are run, where other variants cover the rest.
+  size_t stride = 1;
+};
+
+std::ostream& operator<<(std::ostream& stream, const Variant& variant) {
+  return stream << cuda::target_name(variant.ceiling) << ' ' << variant.gemm;
+}
+
+// Each tiling once whole and once split, on so few blocks that each has several tiles.
+std::vector<GemmConfig> configs_of(const Variant& variant, const GemmDesc& desc) {
+  const std::vector<GemmConfig> candidates =
+      cuda::gemm_candidates(cuda::describe(desc), context().hardware(),
+                            {{.allow_tf32 = variant.allow_tf32}, variant.ceiling});
+  std::vector<GemmConfig> whole;
+  std::vector<GemmConfig> split;
+  for (GemmConfig config : candidates) {
+    config.blocks = std::min<int64_t>(config.blocks, 2);
+    (config.splits == 1 ? whole : split).push_back(config);
+  }
+  std::vector<GemmConfig> configs;
+  for (size_t i = 0; i < whole.size(); i += variant.stride) configs.push_back(whole[i]);
+  if (!split.empty()) configs.insert(configs.end(), {split.front(), split.back()});
+  in_parallel(configs.size(), [&](size_t i) { launcher_for(desc, configs[i]); });
+  return configs;
+}
+
+class GpuGemmKernels : public NeedsGpu, public testing::WithParamInterface<Variant> {};
+
+TEST_P(GpuGemmKernels, EveryTilingMatchesFloat64) {
+  GemmInstance instance(GetParam().gemm, kGpu);
+  for (const GemmConfig& config : configs_of(GetParam(), instance.desc())) {
+    instance.poison_outputs();
+    launch(instance.desc(), config);
+    EXPECT_TRUE(instance.outputs_are_right()) << config;
+  }
+}
+
+// Just past and just short of a multiple of every tile, for one stage and for several laps of the
+// ring. Sizes that are no multiple of 16 bytes take the narrow copies.
+std::vector<Variant> variants() {
+  constexpr ArchSku k80 = ArchSku::Sm80;
+  constexpr ArchSku k89 = ArchSku::Sm89;
+  constexpr ArchSku k90 = ArchSku::Sm90a;
+  using enum DType;
+  return {
+      {k90, {BFloat16, Rcr, Layer, 513, 520, 584}},
+      {k90, {BFloat16, Rrr, Gradient, 511, 376, 520}},
+      {k90, {BFloat16, Crr, Bare, 520, 392, 577}},
+      {k90, {Float16, Ccr, Gate, 264, 504, 56}, true, 2},
+      {k90, {Float16, Rcr, Mixed, 257, 272, 72, {2, 3}}, true, 4},
+      {k90, {BFloat16, Rcr, Layer, 130, 259, 520, {3}}, true, 4},
+      {k90, {BFloat16, Rcr, Layer, 9, 264, 2056}, true, 2},
+      {k90, {Float32, Rcr, Gradient, 257, 260, 292}, true, 4},
+      {k90, {Float8E4M3FN, Rcr, Layer, 513, 264, 1040}, true, 2},
+      {k90, {Float8E5M2, Rcr, Bare, 129, 264, 144}, true, 10},
+      {k90, {Int8, Rcr, Bare, 129, 264, 1040}, true, 10},
+      {k90, {UInt8, Rcr, Bare, 129, 264, 144}, true, 10},
+      {k80, {BFloat16, Rcr, Layer, 129, 264, 584}},
+      {k80, {BFloat16, Rrr, Gradient, 255, 248, 520}},
+      {k80, {Float16, Crr, Gate, 136, 264, 63}},
+      {k80, {Float16, Ccr, Mixed, 136, 144, 72, {2, 3, 2}}, true, 2},
+      {k80, {Float16, Rrr, Gradient, 129, 131, 515}},
+      {k80, {BFloat16, Ccr, Bare, 130, 127, 132}, true, 2},
+      {k80, {Float32, Rcr, Layer, 129, 132, 292}, true, 2},
+      {k80, {Float32, Crr, Bare, 132, 131, 33}, true, 2},
+      {k80, {Float64, Rcr, Layer, 129, 132, 146}},
+      {k80, {Float64, Crr, Gradient, 130, 65, 131}, true, 2},
+      {k80, {Int8, Rcr, Bare, 129, 264, 1040}, true, 2},
+      {k80, {UInt8, Crr, Layer, 144, 131, 129}, true, 2},
+      {k89, {Float8E4M3FN, Rcr, Layer, 129, 136, 1040}, true, 2},
+      {k89, {Float8E5M2, Rrr, Bare, 129, 144, 132}, true, 2},
+      {k80, {Float32, Rcr, Layer, 129, 132, 148}, false},
+      {k80, {Float32, Crr, Gradient, 132, 127, 129}, false},
+      {k80, {Float32, Rrr, Mixed, 127, 144, 15, {2}}, false, 2},
+      {k80, {Float32, Rrr, Layer, 33, 36, 0}, false, 3},
+      {k80, {Float8E4M3FN, Rrr, Layer, 129, 144, 131}, true, 2},
+      {k80, {Int32, Ccr, Bare, 132, 129, 131}, true, 2},
+      {k80, {Int64, Rrr, Bare, 129, 130, 131}, true, 2},
+  };
+}
+
+INSTANTIATE_TEST_SUITE_P(Gpu, GpuGemmKernels, testing::ValuesIn(variants()));
+
+class GpuGemmRepeats : public GpuGemmKernels {};
+
+TEST_P(GpuGemmRepeats, HundredRunsGiveTheSameBits) {
+  GemmInstance instance(GetParam().gemm, kGpu);
+  for (const GemmConfig& config : configs_of(GetParam(), instance.desc())) {
+    launch(instance.desc(), config);
+    std::vector<Tensor> firsts;
+    std::vector<Tensor> changes;
+    for (const Tensor& output : instance.outputs()) {
+      firsts.push_back(clone(output));
+      changes.push_back(output != output);
+    }
+    for (int run = 1; run < 100; ++run) {
+      launch(instance.desc(), config);
+      for (size_t i = 0; i < firsts.size(); ++i) {
+        changes[i] = maximum(changes[i], instance.outputs()[i] != firsts[i]);
+      }
+    }
+    for (const Tensor& changed : changes) EXPECT_EQ(sum(changed).item(), 0) << config;
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    Gpu, GpuGemmRepeats,
+    testing::Values(
+        Variant{ArchSku::Sm90a, {DType::BFloat16, Rrr, Gradient, 511, 376, 520, {}, false}},
+        Variant{ArchSku::Sm80, {DType::BFloat16, Rrr, Gradient, 255, 248, 520, {}, false}},
+        Variant{ArchSku::Sm80, {DType::Float32, Crr, Gradient, 132, 127, 129, {}, false}, false}));
+
+using GpuGemm = NeedsGpu;
+
+// Long enough in K to be split, and with a sum, so that each call takes scratch memory twice.
+const GemmCase kScratchCase{DType::BFloat16, Rrr, Gradient, 72, 88, 8200};
+
+TEST_F(GpuGemm, ThreadsWithStreamsOfTheirOwnDoNotDisturbEachOther) {
+  in_parallel(8, [](size_t index) {
+    GemmCase gemm = kScratchCase;
+    gemm.m += static_cast<int64_t>(index);
+    const cuda::Context::Scope scope(context());
+    cuda::Stream stream = nullptr;
+    cuda::check(cuda::driver().cuStreamCreate(&stream, cuda::kStreamNonBlocking), "test");
+    {
+      const ScopedContext on_stream({.stream = stream});
+      GemmInstance instance(gemm, kGpu);
+      for (int run = 0; run < 50; ++run) backend_for(kGpu).gemm(instance.desc());
+      EXPECT_TRUE(instance.outputs_are_right());
+    }
+    cuda::check(cuda::driver().cuStreamDestroy(stream), "test");
+  });
+}
+
+TEST_F(GpuGemm, ASplitProductWithASumReplaysFromAGraph) {
+  GemmInstance instance(kScratchCase, kGpu);
+  Backend& backend = backend_for(kGpu);
+  ASSERT_THAT(backend.prepare_gemm(instance.desc(), false)->choice().reason,
+              testing::HasSubstr("K in"));
+  const Graph graph = capture([&] { backend.gemm(instance.desc()); });
+  instance.poison_outputs();
+  graph.replay();
+  EXPECT_TRUE(instance.outputs_are_right());
+}
+
+TEST_F(GpuGemm, EveryDTypeHasAPeak) {
+  for (const DType dtype : kAllDTypes) {
+    if (dtype == DType::Bool) continue;
+    const double flops = backend_for(kGpu).measure_peak_flops(dtype);
+    EXPECT_TRUE(std::isfinite(flops) && flops > 0) << dtype << ": " << flops;
+  }
+}
+
+}  // namespace
+}  // namespace tenfuse::test
