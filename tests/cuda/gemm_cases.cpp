@@ -87,7 +87,9 @@ Shape shape_of(Form form, const GemmCase& gemm) {
   return matrix_shape(gemm.batch, gemm.m, form == Form::Column ? 1 : gemm.n);
 }
 
-Layout layout_of(Form form) { return form == Form::Transposed ? Layout::Transposed : Layout::Dense; }
+Layout layout_of(Form form) {
+  return form == Form::Transposed ? Layout::Transposed : Layout::Dense;
+}
 
 View view_of(const Tensor& tensor, const Shape& shape) {
   return {tensor.storage().get(), tensor.byte_offset(), tensor.dtype(), shape,
@@ -158,7 +160,8 @@ GemmInstance::GemmInstance(const GemmCase& gemm, Device device) : case_(gemm) {
   Results results;
   for (const Expr& value : evaluate(gemm.epilogue, arguments)) {
     const auto [form, dtype] = slots.outputs[results.size()];
-    results.push_back({value, dtype.value_or(usual), form == Form::Summed ? Sum::OverRows : Sum::None});
+    results.push_back(
+        {value, dtype.value_or(usual), form == Form::Summed ? Sum::OverRows : Sum::None});
     outputs_.push_back(draw(shape_of(form, gemm), dtype.value_or(usual), layout_of(form)));
   }
   program_ = compile(results, types);

@@ -22,7 +22,8 @@ using enum LayoutSku;
 void expect_compiles_cleanly(const std::string& source, const Hardware& card) {
   const cuda::Cubin cubin = cuda::compile(source, card.architecture());
   EXPECT_EQ(cubin.spill_bytes + cubin.stack_bytes, 0) << cubin.log << source;
-  EXPECT_THAT(cubin.log, testing::Not(testing::ContainsRegex("warning|Performance Loss"))) << source;
+  EXPECT_THAT(cubin.log, testing::Not(testing::ContainsRegex("warning|Performance Loss")))
+      << source;
 }
 
 struct Target {

@@ -28,7 +28,9 @@ KernelChoice explain(const GemmCase& gemm, const Hardware& card, const GemmRules
   return cuda::explain_gemm(problem_of(gemm), card, rules);
 }
 
-GemmCase cube(DType dtype, LayoutSku layout = Rcr) { return {dtype, layout, Bare, 4096, 4096, 4096}; }
+GemmCase cube(DType dtype, LayoutSku layout = Rcr) {
+  return {dtype, layout, Bare, 4096, 4096, 4096};
+}
 
 TEST(GemmSelect, EachCardGetsItsOwnFamily) {
   EXPECT_EQ(explain(cube(BFloat16), kH100).arch, ArchSku::Sm90a);
@@ -146,7 +148,8 @@ TEST(GemmSelect, EveryCandidateFitsItsCardAndEveryPartOfKHasWork) {
 TEST(GemmSelect, TheLargestEpilogueStillHasAKernel) {
   for (const DType dtype : {BFloat16, Float32, Float64}) {
     GemmProblem problem = problem_of(cube(BFloat16));
-    problem.epilogue = {.instructions = 5000, .input_count = kMaxInputs, .output_count = kMaxOutputs};
+    problem.epilogue = {
+        .instructions = 5000, .input_count = kMaxInputs, .output_count = kMaxOutputs};
     problem.epilogue.storage.fill({Access::Dense, dtype});
     for (const Hardware& card : {kL4, kH100}) expect_candidates_fit(problem, card, false);
   }

@@ -6,16 +6,30 @@
 #include "core/arithmetic.hpp"
 #include "cuda/gemm/tiles.hpp"
 
+// The constants were fitted to timings of every candidate on an H200, over shapes from 1 to 65536
+// rows. Times are in clocks of one multiprocessor unless they say otherwise.
+
 namespace tenfuse::cuda {
 namespace {
 
-// Times are in clocks of one multiprocessor unless they say otherwise.
-constexpr double kLaunchSeconds = 2e-6;
-constexpr double kMemoryLatency = 1200;
-constexpr double kL2BytesPerClock = 48;
+constexpr double kLaunchSeconds = 1.5e-6;
+// The share of its nominal bandwidth that device memory gives a product.
+constexpr double kMemoryEfficiency = 0.8;
 
 // A smooth maximum: two units that are both nearly busy get in each other's way.
-double overlapped(double a, double b) { return std::sqrt(std::sqrt(a * a * a * a + b * b * b * b)); }
+double overlapped(double a, double b) {
+  return std::sqrt(std::sqrt(a * a * a * a + b * b * b * b));
+}
+
+double real(int64_t count) { return static_cast<double>(count); }
+
+// The instructions that a warp issues for one element in each lane.
+double epilogue_instructions(const EpilogueShape& epilogue) {
+  return epilogue.instructions + 1.7 * epilogue.output_count + 3. * epilogue.count(Access::Summed) +
+         16. * epilogue.count(Access::Strided);
+}
+
+// ---- A block for each tile ----
 
 // Multiply-adds that a multiprocessor does in a clock.
 double arithmetic_rate(GemmKernel kernel, DType dtype, const Hardware& hardware) {
@@ -24,87 +38,135 @@ double arithmetic_rate(GemmKernel kernel, DType dtype, const Hardware& hardware)
   if (dtype == DType::Float64) return !is_data_centre ? 2 : capability == 80 ? 64 : 128;
   if (kernel == GemmKernel::RegisterTiled) {
     if (is_integer(dtype)) return dtype == DType::Int64 ? 16 : 64;
-    return capability == 80 ? 64 : 128;
+    return capability == 80 ? 64 : 110;
   }
   const double halves = !is_data_centre ? 512 : capability == 80 ? 1024 : 1280;
-  return halves * 2 / static_cast<double>(itemsize(dtype));
+  return halves * 2 / real(itemsize(dtype));
 }
 
-// The instructions that a warp issues for one element in each lane.
-double epilogue_instructions(const EpilogueShape& epilogue) {
-  return epilogue.instructions + 2. * epilogue.output_count + 3. * epilogue.count(Access::Summed) +
-         16. * epilogue.count(Access::Strided);
+double block_step(const GemmProblem& problem, const Tiling& tiling, const Hardware& hardware) {
+  constexpr double kL2BytesPerClock = 32;
+  const double line_bytes = real(tiling.depth * itemsize(problem.dtype));
+  const double multiply = real(tiling.rows * tiling.columns * tiling.depth) /
+                          arithmetic_rate(tiling.kernel, problem.dtype, hardware);
+  const double fragment_bytes_per_clock = tiling.kernel == GemmKernel::WarpMma ? 128 : 32;
+  const double fragments = line_bytes / fragment_bytes_per_clock *
+                           (tiling.rows * tiling.warps_across + tiling.columns * tiling.warps_down);
+  const double copies = line_bytes / kL2BytesPerClock *
+                        (tiling.rows * std::sqrt(16. / problem.a.copy_bytes) +
+                         tiling.columns * std::sqrt(16. / problem.b.copy_bytes));
+  return overlapped(overlapped(multiply, fragments), copies);
 }
 
-double block_clocks(const GemmProblem& problem, const Tiling& tiling, int64_t k,
+double block_clocks(const GemmProblem& problem, const Tiling& tiling, double steps,
                     const Hardware& hardware) {
-  const double bytes = static_cast<double>(itemsize(problem.dtype));
-  const double area = tiling.rows * tiling.columns;
-  const double multiply =
-      area * tiling.depth / arithmetic_rate(tiling.kernel, problem.dtype, hardware);
-  const double reread = tiling.rows * tiling.warps_across + tiling.columns * tiling.warps_down;
-  const double shared_memory =
-      reread * tiling.depth * bytes / (tiling.kernel == GemmKernel::WarpMma ? 128 : 32);
-  const double copy = tiling.depth * bytes / kL2BytesPerClock *
-                      (tiling.rows * std::sqrt(16. / problem.a.copy_bytes) +
-                       tiling.columns * std::sqrt(16. / problem.b.copy_bytes));
-  const double step = overlapped(overlapped(multiply, shared_memory), copy);
-  const double epilogue = area / 128 * (epilogue_instructions(problem.epilogue) + 4);
-
-  const auto steps = static_cast<double>(ceil_div(k, tiling.depth));
+  constexpr double kStart = 2400;
+  constexpr double kBarrier = 150;
+  constexpr double kLoadLatency = 1200;
+  const double step = block_step(problem, tiling, hardware);
+  const double epilogue =
+      tiling.rows * tiling.columns / 128. * (epilogue_instructions(problem.epilogue) + 4);
   const int64_t blocks = ceil_div(tile_count(problem, tiling), hardware.multiprocessors);
-  const int64_t together = resident_blocks(problem, tiling, hardware);
-  const auto waves = static_cast<double>(ceil_div(blocks, together));
-  // A block alone cannot hide its barriers, or more latency than its stages cover.
-  const double alone = 2 * kMemoryLatency + 2 * epilogue +
-                       steps * std::max(step + 150, kMemoryLatency / (tiling.stages - 1));
-  return std::max(static_cast<double>(blocks) * (steps * step + epilogue), waves * alone);
+  const double together = kStart + real(blocks) * (steps * step + epilogue);
+  // A block alone hides neither its barriers nor more latency than its stages cover, and with few
+  // warps it leaves schedulers idle.
+  const double lone_step = std::max(step * std::max(1., 128. / tiling.threads()) + kBarrier,
+                                    kLoadLatency / (tiling.stages - 1));
+  const double waves = real(ceil_div(blocks, resident_blocks(problem, tiling, hardware)));
+  return std::max(together, waves * (kStart + steps * lone_step + 2 * epilogue));
 }
 
-double hopper_clocks(const GemmProblem& problem, const Tiling& tiling, int64_t k,
+// ---- Hopper ----
+
+// The card runs at its power limit, so moving a line of 128 bytes costs time even where it overlaps
+// with the tensor cores.
+double hopper_step(const GemmProblem& problem, const Tiling& tiling) {
+  constexpr double kPerLineFilled = 0.34;
+  constexpr double kPerLineLoaded = 0.11;
+  constexpr double kShortestStep = 300;
+  constexpr double kLoadLatency = 950;
+  constexpr double kCooperativePenalty = 1.06;
+  const double slabs = real(tiling.depth * itemsize(problem.dtype)) / 128;
+  // A narrow instruction waits for shared memory rather than for the tensor cores.
+  const double instruction = std::max(tiling.columns / 2., 17 + tiling.columns / 4.);
+  const double filled = tiling.loaded_rows + tiling.columns;
+  const double loaded =
+      real(tiling.loaded_rows) / tiling.cluster_across + real(tiling.columns) / tiling.cluster_down;
+  const double busy =
+      slabs * (tiling.rows / 16. * instruction + kPerLineFilled * filled + kPerLineLoaded * loaded);
+  // Two stages are being multiplied, and only the rest are on their way.
+  return overlapped(overlapped(busy, kShortestStep), kLoadLatency / (tiling.stages - 2)) *
+         (tiling.ping_pong ? 1 : kCooperativePenalty);
+}
+
+double hopper_epilogue(const GemmProblem& problem, const Tiling& tiling) {
+  constexpr double kPerTile = 390;
+  constexpr double kPerChunk = 240;
+  // A loop picks each chunk out of all the accumulators.
+  const double picking = tiling.unroll_epilogue ? 0 : 16;
+  // In ping-pong a scheduler has one warp to run, which stalls as often as it issues.
+  const double each =
+      (epilogue_instructions(problem.epilogue) + picking) * (tiling.ping_pong ? 2 : 1);
+  const double chunks = tiling.epilogue_rows() / 64. * tiling.columns / tiling.chunk_columns;
+  return kPerTile + kPerChunk * chunks + tiling.rows * tiling.columns / 128. * each;
+}
+
+double hopper_clocks(const GemmProblem& problem, const Tiling& tiling, double steps,
                      const Hardware& hardware) {
-  const double multiply = tiling.rows / 16. * std::max(tiling.columns / 2., 24 + tiling.columns / 4.);
-  const double loaded = 128. * (1. * tiling.loaded_rows / tiling.cluster_across +
-                                1. * tiling.columns / tiling.cluster_down);
-  const double step = overlapped(multiply, loaded / 64);
-  const double main_loop = static_cast<double>(ceil_div(k, tiling.depth)) * step;
-  const double epilogue = 500 + tiling.rows * tiling.columns / 128. *
-                                    epilogue_instructions(problem.epilogue) * 1.3;
-  const auto turns =
-      static_cast<double>(ceil_div(tile_count(problem, tiling), hardware.multiprocessors));
-  const double turn = tiling.ping_pong ? std::max(main_loop, (main_loop + epilogue) / 2)
-                                       : main_loop + epilogue;
-  return kMemoryLatency * (tiling.cluster_size() > 1 ? 1.5 : 1) + (turns - 1) * turn + main_loop +
+  constexpr double kStart = 1200;
+  constexpr double kClusterStart = 400;
+  // The share of a hidden epilogue that still shows, in power and in register bandwidth.
+  constexpr double kHiddenShare = 0.18;
+  const double main_loop = steps * hopper_step(problem, tiling);
+  const double epilogue = hopper_epilogue(problem, tiling);
+  const double turn =
+      tiling.ping_pong ? std::max(main_loop + kHiddenShare * epilogue, (main_loop + epilogue) / 2)
+                       : main_loop + epilogue;
+  const double turns = real(ceil_div(tile_count(problem, tiling), hardware.multiprocessors));
+  return kStart + (tiling.cluster_size() > 1 ? kClusterStart : 0) + (turns - 1) * turn + main_loop +
          epilogue;
 }
 
-double slot_bytes(const GemmProblem& problem) {
+// ---- Device memory ----
+
+double factor_bytes(const GemmProblem& problem) {
+  return real(problem.batch) * real(problem.m + problem.n) *
+         real(problem.k * itemsize(problem.dtype));
+}
+
+double epilogue_bytes(const GemmProblem& problem) {
   int64_t bytes = 0;
   for (const Slot& slot : problem.epilogue.slots()) {
-    if (slot.access == Access::Dense || slot.access == Access::Strided) bytes += itemsize(slot.dtype);
+    const bool is_matrix = slot.access == Access::Dense || slot.access == Access::Strided;
+    if (is_matrix) bytes += itemsize(slot.dtype);
   }
-  return static_cast<double>(bytes * problem.batch * problem.m * problem.n);
+  return real(bytes) * real(problem.batch * problem.m * problem.n);
+}
+
+double join_seconds(const GemmProblem& problem, int64_t splits, const Hardware& hardware) {
+  constexpr double kJoinSeconds = 2e-6;
+  constexpr double kPerPart = 50;
+  const double bytes = epilogue_bytes(parts_of(problem, splits)) + epilogue_bytes(problem);
+  return kJoinSeconds + real(splits) * kPerPart / hardware.clock_hertz +
+         bytes / hardware.memory_bytes_per_second;
 }
 
 }  // namespace
 
 GemmCost estimate_cost(const GemmProblem& problem, const GemmConfig& config,
                        const Hardware& hardware) {
+  const Tiling& tiling = config.tiling;
   const GemmProblem product = config.problem_for_tiling(problem);
-  const int64_t k = config.k_span(problem.k);
-  const double clocks = config.tiling.kernel == GemmKernel::WarpgroupMma
-                            ? hopper_clocks(product, config.tiling, k, hardware)
-                            : block_clocks(product, config.tiling, k, hardware);
-  const double factor_bytes = static_cast<double>(problem.batch * (problem.m + problem.n)) *
-                              static_cast<double>(problem.k * itemsize(problem.dtype));
+  const double steps = real(ceil_div(config.k_span(problem.k), tiling.depth));
+  const double clocks = tiling.kernel == GemmKernel::WarpgroupMma
+                            ? hopper_clocks(product, tiling, steps, hardware)
+                            : block_clocks(product, tiling, steps, hardware);
   const double busy = clocks / hardware.clock_hertz;
-  const double memory = (factor_bytes + slot_bytes(product)) / hardware.memory_bytes_per_second;
-  double seconds = kLaunchSeconds + overlapped(busy, memory);
-  if (config.splits > 1) {
-    seconds += kLaunchSeconds + static_cast<double>(config.splits) * 100 / hardware.clock_hertz +
-               (slot_bytes(product) + slot_bytes(problem)) / hardware.memory_bytes_per_second;
-  }
-  return {.seconds = seconds, .is_memory_bound = memory > busy};
+  const double memory = (factor_bytes(problem) + epilogue_bytes(product)) /
+                        (kMemoryEfficiency * hardware.memory_bytes_per_second);
+  const double join = config.splits > 1 ? join_seconds(problem, config.splits, hardware) : 0;
+  return {.seconds = kLaunchSeconds + overlapped(busy, memory) + join,
+          .is_memory_bound = memory > busy};
 }
 
 }  // namespace tenfuse::cuda

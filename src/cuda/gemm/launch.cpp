@@ -18,6 +18,14 @@ Dim3 block_per_tile(const GemmProblem& problem, const Tiling& tiling) {
       static_cast<unsigned>(ceil_div(problem.batch, layers)), static_cast<unsigned>(layers)};
 }
 
+// Blocks that start while an earlier kernel is still running crowd onto whichever multiprocessors
+// have room first. With this much shared memory, none can take more than its share of them.
+int64_t shared_bytes_to_spread(const Dim3& grid, const Hardware& hardware) {
+  if (hardware.compute_capability < 90) return 0;
+  const int64_t share = ceil_div(int64_t{grid.x} * grid.y * grid.z, hardware.multiprocessors);
+  return hardware.shared_bytes_per_multiprocessor / (share + 1);
+}
+
 }  // namespace
 
 GemmLauncher::GemmLauncher(Context& context, const Program& program, const GemmProblem& problem,
@@ -38,6 +46,8 @@ GemmLauncher::Step GemmLauncher::load(const GemmSource& source) const {
                        .overlap = true}};
   if (tiling.kernel != GemmKernel::WarpgroupMma) {
     step.launch.grid = block_per_tile(source.problem, tiling);
+    step.launch.shared_bytes = std::max(
+        step.launch.shared_bytes, shared_bytes_to_spread(step.launch.grid, context_->hardware()));
     return step;
   }
   unsigned& blocks = step.launch.grid.x = static_cast<unsigned>(config_.blocks);

@@ -8,6 +8,8 @@
 
 namespace tenfuse::cuda {
 
+constexpr bool is_float8(DType dtype) { return is_floating(dtype) && itemsize(dtype) == 1; }
+
 /// How a kernel reaches an input or an output.
 enum class Access : uint8_t {
   Row,      ///< An input that is the same in every row.
@@ -33,7 +35,9 @@ struct EpilogueShape {
   /// The inputs, then the outputs.
   std::array<Slot, kMaxInputs + kMaxOutputs> storage{};
 
-  std::span<const Slot> slots() const { return std::span(storage).first(input_count + output_count); }
+  std::span<const Slot> slots() const {
+    return std::span(storage).first(input_count + output_count);
+  }
   std::span<const Slot> inputs() const { return slots().first(input_count); }
   std::span<const Slot> outputs() const { return slots().last(output_count); }
   int count(Access access) const;

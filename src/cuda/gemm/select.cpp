@@ -14,11 +14,9 @@ namespace tenfuse::cuda {
 namespace {
 
 // A part of K shorter than this spends its time on filling and draining the pipeline.
-constexpr int64_t kMinStepsPerSplit = 4;
+constexpr int64_t kMinStepsPerSplit = 3;
 // Sizes and tile counts in the Hopper kernel are 32-bit, with room for a tile past the edge.
 constexpr int64_t kMaxHopperSize = std::numeric_limits<int32_t>::max() / 2;
-
-bool is_float8(DType dtype) { return is_floating(dtype) && itemsize(dtype) == 1; }
 
 bool has_arch(const Hardware& hardware, ArchSku arch) {
   if (arch == ArchSku::Sm90a) return hardware.compute_capability == 90;
@@ -167,10 +165,12 @@ std::vector<GemmConfig> gemm_candidates(const GemmProblem& problem, const Hardwa
                                         const GemmRules& rules) {
   const GemmKernel kernel = kernel_for(problem, hardware, rules);
   std::vector<GemmConfig> candidates;
-  for (const Tiling& tiling : tilings_for(kernel, problem, hardware)) candidates.push_back({tiling});
+  for (const Tiling& tiling : tilings_for(kernel, problem, hardware))
+    candidates.push_back({tiling});
   add_splits(kernel, problem, hardware, candidates);
   if (kernel == GemmKernel::WarpgroupMma) {
-    for (GemmConfig& config : candidates) config.blocks = persistent_blocks(problem, config, hardware);
+    for (GemmConfig& config : candidates)
+      config.blocks = persistent_blocks(problem, config, hardware);
   }
   return candidates;
 }
@@ -193,13 +193,15 @@ KernelChoice explain_gemm(const GemmProblem& problem, const Hardware& hardware,
              cost.is_memory_bound ? "memory" : "arithmetic", ": the best of ", ranking.size(),
              " candidates");
   if (ranking.size() > 1) {
-    reason += concat("\nnext, at ", microseconds(ranking[1].first.seconds), ": ", ranking[1].second);
+    reason +=
+        concat("\nnext, at ", microseconds(ranking[1].first.seconds), ": ", ranking[1].second);
   }
   const std::string why_not = tiling.kernel == GemmKernel::RegisterTiled
                                   ? why_not_tensor_cores(problem.dtype, hardware, rules)
                                   : why_not_hopper(problem, hardware, rules);
   if (!why_not.empty()) {
-    reason += concat(tiling.kernel == GemmKernel::WarpMma ? "\nnot the sm90a kernel: " : "\n", why_not);
+    reason +=
+        concat(tiling.kernel == GemmKernel::WarpMma ? "\nnot the sm90a kernel: " : "\n", why_not);
   }
   const ArchSku arch = rules.preference.arch.value_or(arch_of(tiling.kernel, problem.dtype));
   return {.arch = arch,

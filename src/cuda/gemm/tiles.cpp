@@ -10,6 +10,7 @@ namespace {
 
 // What the driver keeps of a multiprocessor's shared memory for each block.
 constexpr int64_t kReservedSharedBytes = 1024;
+constexpr int64_t kRegistersPerMultiprocessor = 1 << 16;
 constexpr int16_t kMinStages = 3;
 
 // ---- A block for each tile ----
@@ -18,9 +19,8 @@ struct BlockShape {
   int16_t rows, columns, warps_down, warps_across, resident_blocks;
 };
 
-constexpr std::array<BlockShape, 6> kRegisterTiledShapes = {{
+constexpr std::array<BlockShape, 5> kRegisterTiledShapes = {{
     {128, 128, 4, 2, 2},
-    {128, 128, 2, 2, 2},
     {128, 64, 2, 2, 3},
     {64, 64, 2, 2, 3},
     {16, 128, 1, 4, 3},
@@ -41,14 +41,13 @@ constexpr std::array<BlockShape, 7> kWarpMmaShapes = {{
 // through the rest a byte at a time.
 bool fits_registers(const GemmProblem& problem, const Tiling& tiling) {
   const int64_t bytes = itemsize(problem.dtype);
-  const int64_t words =
-      tiling.rows * tiling.columns / tiling.threads() * itemsize(compute_type(problem.dtype)) / 4;
+  const int64_t words = tiling.rows * tiling.columns * itemsize(compute_type(problem.dtype)) / 4;
   const bool whole_lines = problem.a.copy_bytes == 16 && problem.b.copy_bytes == 16;
   const bool k_major = problem.a.k_major && problem.b.k_major;
   const bool is_lean = tiling.kernel == GemmKernel::RegisterTiled
                            ? bytes == 4 && problem.a.contiguous && problem.b.contiguous
                            : whole_lines && (bytes > 1 || (k_major && is_integer(problem.dtype)));
-  return words <= (is_lean ? 128 : 64);
+  return words * tiling.resident_blocks <= kRegistersPerMultiprocessor * (is_lean ? 4 : 3) / 8;
 }
 
 // Four rows at once hide the latency of a few inputs, but quadruple the program's code.
@@ -99,26 +98,22 @@ struct HopperShape {
   bool ping_pong;
 };
 
-constexpr std::array<HopperShape, 19> kHopperShapes = {{
-    {256, 192, false},
-    {256, 160, false},
+constexpr std::array<HopperShape, 15> kHopperShapes = {{
+    {128, 192, true},
+    {128, 160, true},
+    {128, 128, true},
+    {192, 96, true},
+    {64, 256, true},
+    {64, 128, true},
+    {64, 64, true},
+    {64, 32, true},
     {256, 128, false},
     {128, 256, false},
-    {128, 224, false},
     {128, 192, false},
     {128, 160, false},
     {128, 128, false},
     {128, 96, false},
     {128, 64, false},
-    {192, 128, true},
-    {192, 96, true},
-    {128, 192, true},
-    {128, 160, true},
-    {128, 128, true},
-    {64, 256, true},
-    {64, 128, true},
-    {64, 64, true},
-    {64, 32, true},
 }};
 
 struct Buffering {
@@ -133,7 +128,7 @@ constexpr std::array<Buffering, 5> kBufferings = {
 constexpr int64_t kAmpleStageBytes = 160 << 10;
 constexpr int64_t kMaxHopperStages = 24;
 // An unrolled epilogue of more instructions than this takes over a second to compile.
-constexpr int64_t kMaxUnrolledInstructions = 5000;
+constexpr int64_t kMaxUnrolledInstructions = 5600;
 
 int64_t accumulators_per_thread(const Tiling& tiling) {
   return tiling.epilogue_rows() * tiling.columns / 128;
@@ -156,8 +151,7 @@ bool fits_hopper_registers(const GemmProblem& problem, const Tiling& tiling) {
                 : slot.access == Access::Strided ? per_chunk * widened / 2
                                                  : widened;
   }
-  const bool is_float8 = is_floating(problem.dtype) && itemsize(problem.dtype) == 1;
-  const int64_t main_loop = is_float8 ? tiling.columns / 2 : 0;
+  const int64_t main_loop = is_float8(problem.dtype) ? tiling.columns / 2 : 0;
   // The smallest tile has to serve whatever is left.
   const int64_t accumulators = accumulators_per_thread(tiling);
   return accumulators == 16 || accumulators + std::max(epilogue, main_loop) <= 220;
@@ -166,9 +160,11 @@ bool fits_hopper_registers(const GemmProblem& problem, const Tiling& tiling) {
 // A chunk's rows are at most as wide as the widest swizzle.
 bool takes_chunks_of(int columns, const GemmProblem& problem, const Tiling& tiling) {
   return tiling.columns % columns == 0 &&
-         std::ranges::all_of(problem.epilogue.slots(), [&](const Slot& slot) {
-           return slot.access != Access::Dense || columns * itemsize(slot.dtype) <= 128;
-         }) &&
+         std::ranges::all_of(problem.epilogue.slots(),
+                             [&](const Slot& slot) {
+                               return slot.access != Access::Dense ||
+                                      columns * itemsize(slot.dtype) <= 128;
+                             }) &&
          (columns == 32 || tiling.unroll_epilogue);
 }
 
@@ -196,6 +192,8 @@ std::optional<Tiling> fit_hopper(Tiling tiling, const GemmProblem& problem,
 void add_hopper_tilings(const GemmProblem& problem, const Hardware& hardware,
                         std::vector<Tiling>& tilings) {
   for (const HopperShape& shape : kHopperShapes) {
+    // In FP8 a consumer leaves the tensor cores idle while it adds, so both must be multiplying.
+    if (is_float8(problem.dtype) && shape.ping_pong && shape.columns > 64) continue;
     const bool is_short = shape.rows == 64 && problem.m <= 16 && problem.a.k_major;
     Tiling tiling{.kernel = GemmKernel::WarpgroupMma,
                   .rows = shape.rows,
@@ -207,8 +205,10 @@ void add_hopper_tilings(const GemmProblem& problem, const Hardware& hardware,
     const std::optional<Tiling> fitted = fit_hopper(tiling, problem, hardware);
     if (!fitted) continue;
     tilings.push_back(*fitted);
+    // A small tile's steps are too short to wait for another block in.
+    if (shape.rows * shape.columns < 128 * 128 || shape.rows == 64) continue;
+    if (problem.n > shape.columns) tilings.emplace_back(*fitted).cluster_across = 2;
     if (problem.m > shape.rows) tilings.emplace_back(*fitted).cluster_down = 2;
-    if (problem.n > shape.columns && !is_short) tilings.emplace_back(*fitted).cluster_across = 2;
   }
 }
 

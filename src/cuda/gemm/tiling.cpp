@@ -64,7 +64,7 @@ int64_t stage_bytes(const GemmProblem& problem, const Tiling& tiling) {
 }
 
 int64_t shared_bytes(const GemmProblem& problem, const Tiling& tiling) {
-  if (tiling.kernel == GemmKernel::Join) return 0;
+  if (tiling.kernel == GemmKernel::Join) return 32 * tiling.threads();
   const int64_t stages = tiling.stages * stage_bytes(problem, tiling);
   if (tiling.kernel != GemmKernel::WarpgroupMma) {
     return std::max(stages,

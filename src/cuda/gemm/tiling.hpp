@@ -57,7 +57,8 @@ inline constexpr int kChunkRows = 16;
 inline constexpr Tiling kJoinTiling{
     .kernel = GemmKernel::Join, .rows = 8, .columns = 64, .warps_down = 4};
 
-/// The dynamic shared memory of one stage, and of the whole kernel, which asserts that it is enough.
+/// The dynamic shared memory of one stage, and of the whole kernel, which asserts that it is
+/// enough.
 int64_t stage_bytes(const GemmProblem& problem, const Tiling& tiling);
 int64_t shared_bytes(const GemmProblem& problem, const Tiling& tiling);
 

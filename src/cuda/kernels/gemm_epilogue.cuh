@@ -59,7 +59,8 @@ class BlockEpilogue {
  private:
   static constexpr int kThreadsAcross = Tiling::kColumns / kRun;
   static constexpr int kRowStep = kThreads / kThreadsAcross;
-  static constexpr int kRowsAtOnce = Tiling::kUnrollEpilogue && Tiling::kRows >= 4 * kRowStep ? 4 : 1;
+  static constexpr int kRowsAtOnce =
+      Tiling::kUnrollEpilogue && Tiling::kRows >= 4 * kRowStep ? 4 : 1;
 
   // Either the inputs that are the same in every row, or the others.
   template <bool kRowVectors>
@@ -69,8 +70,9 @@ class BlockEpilogue {
         return;
       } else if constexpr (kInputAccess<kI> == Access::Dense) {
         using T = Program::Input<kI>;
-        const Run<T> run = *reinterpret_cast<const Run<T>*>(tile_.address<T>(
-            gemm_.input(kI), min(tile_.row + row, gemm_.m - 1), 0) + tile_.column + column_);
+        const Run<T> run = *reinterpret_cast<const Run<T>*>(
+            tile_.address<T>(gemm_.input(kI), min(tile_.row + row, gemm_.m - 1), 0) + tile_.column +
+            column_);
 #pragma unroll
         for (int j = 0; j < kRun; ++j) get<kI>(inputs[j]) = run[j];
       } else {

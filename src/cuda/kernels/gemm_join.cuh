@@ -7,7 +7,8 @@
 
 extern "C" __global__ void __launch_bounds__(kThreads)
     gemm_join(const __grid_constant__ Gemm gemm, const __grid_constant__ Program::Scalars scalars) {
-  __shared__ uint64 scratch[kThreads * kRun];
+  static_assert(kThreads * sizeof(Run<uint64>) <= Tiling::kSharedBytes);
+  extern __shared__ __align__(16) char scratch[];
   if (batch_of_block() >= gemm.batch_count) return;
   const Tile tile = tile_of_block(gemm);
   let_next_kernel_start();

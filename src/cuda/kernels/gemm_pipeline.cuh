@@ -13,7 +13,8 @@ template <int kRowCount, bool kIsKMajor, int kPaddingBytes>
 struct Panel {
   static constexpr int kRows = kRowCount;
   static constexpr bool kKMajor = kIsKMajor;
-  static constexpr int kPitch = (kKMajor ? Tiling::kDepth : kRows) + kPaddingBytes / sizeof(Element);
+  static constexpr int kPitch =
+      (kKMajor ? Tiling::kDepth : kRows) + kPaddingBytes / sizeof(Element);
 
   alignas(16) Element elements[(kKMajor ? kRows : Tiling::kDepth) * kPitch];
 

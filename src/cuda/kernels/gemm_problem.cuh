@@ -141,9 +141,9 @@ __forceinline__ void write_partial_sum(const Gemm& gemm, const Tile& tile, int c
 // Two neighbours in memory, which move as one word.
 template <class T>
 struct Pair {
-  using Bits = Conditional<sizeof(T) == 1, uint16,
-                           Conditional<sizeof(T) == 2, uint32,
-                                       Conditional<sizeof(T) == 4, uint2, ulonglong2>>>;
+  using Bits = Conditional<
+      sizeof(T) == 1, uint16,
+      Conditional<sizeof(T) == 2, uint32, Conditional<sizeof(T) == 4, uint2, ulonglong2>>>;
   Bits bits;
 
   static __forceinline__ Pair of(Compute<T> first, Compute<T> second) {

@@ -52,7 +52,8 @@ class RegisterCore {
       for (int j = 0; j < kBlocksAcross; ++j) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          volatile Accumulator& place = tile.rows[row_ + row / 4 * 16 + row % 4][column_ + 32 * j + i];
+          volatile Accumulator& place =
+              tile.rows[row_ + row / 4 * 16 + row % 4][column_ + 32 * j + i];
           place = sums_[row][j][i];
         }
       }

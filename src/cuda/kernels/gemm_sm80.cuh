@@ -58,8 +58,9 @@ class WarpMmaCore {
 #pragma unroll
       for (int j = 0; j < 2 * kBlocksAcross; ++j) {
         const Array<Accumulator, 4>& sums = sums_[i / 2][j];
-        tile.at<2>(warp_.row + 8 * i + warp_.lane / 4, warp_.column + 8 * j + warp_.lane % 4 * 2) = {
-            sums[i % 2 * 2], sums[i % 2 * 2 + 1]};
+        tile.at<2>(warp_.row + 8 * i + warp_.lane / 4,
+                   warp_.column + 8 * j + warp_.lane % 4 * 2) = {sums[i % 2 * 2],
+                                                                 sums[i % 2 * 2 + 1]};
       }
     }
   }

@@ -303,17 +303,20 @@ class WarpEpilogue {
                                int row, int column, Program::PerOutput<ChunkPairs>& dense,
                                Program::PerOutput<ColumnSums>& column_sums) const {
     for_each_output<Access::Dense>([&]<int kO>(Index<kO>) {
-      get<kO>(dense)[pair] = Pair<Program::Output<kO>>::of(get<kO>(results[0]), get<kO>(results[1]));
+      get<kO>(dense)[pair] =
+          Pair<Program::Output<kO>>::of(get<kO>(results[0]), get<kO>(results[1]));
     });
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       for_each_output<Access::Strided>([&]<int kO>(Index<kO>) {
-        write_output<kO>(gemm_, tile, tile.row + row, tile.column + column + i, get<kO>(results[i]));
+        write_output<kO>(gemm_, tile, tile.row + row, tile.column + column + i,
+                         get<kO>(results[i]));
       });
       for_each_output<Access::Summed>([&]<int kO>(Index<kO>) {
         auto& sum = get<kO>(column_sums)[pair / 2 * 2 + i];
         if (pair % 2 == 0) sum = 0;
-        if (tile.row + row < int(gemm_.m)) sum = pair % 2 == 0 ? get<kO>(results[i]) : sum + get<kO>(results[i]);
+        if (tile.row + row < int(gemm_.m))
+          sum = pair % 2 == 0 ? get<kO>(results[i]) : sum + get<kO>(results[i]);
       });
     }
   }
@@ -354,7 +357,8 @@ class WarpEpilogue {
         for (int i = first; i < first + half; ++i) {
           const bool keeps_upper = (mine & half) != 0;
           const auto handed = keeps_upper ? sums[i] : sums[i + half];
-          sums[i] = (keeps_upper ? sums[i + half] : sums[i]) + __shfl_xor_sync(~0u, handed, 4 * half);
+          sums[i] =
+              (keeps_upper ? sums[i + half] : sums[i]) + __shfl_xor_sync(~0u, handed, 4 * half);
         }
       }
       auto& total =

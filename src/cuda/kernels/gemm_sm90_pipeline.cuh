@@ -39,8 +39,9 @@ struct alignas(1024) SwizzledPanel {
   // The rows from `row`, a multiple of 64, in one of the four slices of K.
   __forceinline__ uint64 descriptor(int row, int slice) const {
     constexpr int kSliceBytes = kKMajor ? 32 : Tiling::kDepth / 4 * kLineBytes;
-    return ptx::matrix_descriptor<kLineBytes, kKMajor ? 16 : kStripBytes>(
-        ptx::shared_address(bytes), row * 128 + slice * kSliceBytes);
+    return ptx::matrix_descriptor < kLineBytes,
+           kKMajor ? 16
+                   : kStripBytes > (ptx::shared_address(bytes), row * 128 + slice * kSliceBytes);
   }
 };
 

@@ -58,8 +58,8 @@ class Schedule {
  public:
   __forceinline__ explicit Schedule(const Gemm& gemm)
       : gemm_(gemm),
-        per_matrix_(ceil_div<uint32>(gemm.m, kPatchRows) * ceil_div<uint32>(gemm.n, kPatchColumns)) {
-  }
+        per_matrix_(ceil_div<uint32>(gemm.m, kPatchRows) *
+                    ceil_div<uint32>(gemm.n, kPatchColumns)) {}
 
   static __forceinline__ int rank() { return blockIdx.x % kClusterSize; }
 

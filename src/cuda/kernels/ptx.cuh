@@ -62,9 +62,9 @@ __forceinline__ uint32 round_to_tf32(uint32 bits) {
   return bits;
 }
 
-#define TENFUSE_MMA(shape_and_types, constraint)                                       \
-  asm volatile("mma.sync.aligned." shape_and_types                                     \
-               " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"      \
+#define TENFUSE_MMA(shape_and_types, constraint)                                        \
+  asm volatile("mma.sync.aligned." shape_and_types                                      \
+               " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"       \
                : constraint(c[0]), constraint(c[1]), constraint(c[2]), constraint(c[3]) \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
