@@ -50,6 +50,7 @@ namespace tenfuse::webgpu {
 
 /// The entry points of wgpu-native, without their `wgpu` prefix.
 struct Api {
+  // NOLINTNEXTLINE(bugprone-macro-parentheses)
 #define TENFUSE_DECLARE(name) decltype(&wgpu##name) name = nullptr;
   TENFUSE_WGPU_FUNCTIONS(TENFUSE_DECLARE)
 #undef TENFUSE_DECLARE

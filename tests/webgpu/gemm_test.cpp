@@ -19,18 +19,16 @@ std::vector<std::optional<Tile>> every_kernel() {
 
 class GemmKernels : public AdapterTest, public testing::WithParamInterface<std::optional<Tile>> {
  protected:
-  void SetUp() override {
-    AdapterTest::SetUp();
-    if (IsSkipped()) return;
-    const std::optional<Tile>& tile = GetParam();
-    if (tile && tile->workgroup_bytes() > hardware().workgroup_bytes) {
-      GTEST_SKIP() << "the adapter has too little workgroup memory for this tile";
-    }
+  /// With shorter stages, if the adapter has too little workgroup memory.
+  static std::optional<Tile> fitted_tile() {
+    std::optional<Tile> tile = GetParam();
+    while (tile && tile->workgroup_bytes() > hardware().workgroup_bytes) tile->k /= 2;
+    return tile;
   }
 
   static Inputs pin(int64_t chunk, DType dtype = DType::Float32, bool unrolled = is_real()) {
     static TestBackend& backend = TestBackend::start(hardware());
-    backend.pin(GemmKernel{GetParam(), chunk, unrolled});
+    backend.pin(GemmKernel{fitted_tile(), chunk, unrolled});
     return Inputs(dtype, backend.device());
   }
 
