@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstddef>
 #include <cstdlib>
 #include <cstring>
@@ -58,6 +59,18 @@ uint32_t saved_registers() {
   uint32_t low = 0, high = 0;
   asm volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
   return low;
+}
+#endif
+
+#if !defined(__APPLE__)
+/// The bits of a mask such as "0000,00000101".
+int sharers_of_cache(const std::string& folder) {
+  std::ifstream mask(folder + "/shared_cpu_map");
+  int count = 0;
+  char comma = 0;
+  for (uint32_t word = 0; mask >> std::hex >> word; mask >> comma) count += std::popcount(word);
+  // Some virtual machines claim that all processors share it.
+  return std::clamp(count, 1, 4);
 }
 #endif
 
@@ -133,7 +146,7 @@ CacheSizes cache_sizes() {
     std::ifstream(folder + "/type") >> type;
     if (kibibytes < 16 || type == "Instruction") continue;
     if (level == 1) sizes.level1 = kibibytes << 10;
-    if (level == 2) sizes.level2 = kibibytes << 10;
+    if (level == 2) sizes.level2 = (kibibytes << 10) / sharers_of_cache(folder);
   }
 #endif
   return sizes;

@@ -17,7 +17,7 @@ struct ProcessorFeatures {
   bool neon_dot = false;
 };
 
-/// Bytes of data cache for one core.
+/// Bytes of data cache: one core's first level, and one processor's share of the second.
 struct CacheSizes {
   int64_t level1 = int64_t{32} << 10;
   int64_t level2 = int64_t{512} << 10;

@@ -152,8 +152,16 @@ void CellProduct::aim_at_a(const Region& panel, const Region& cell) {
   const Matrix& coming = is_new && method_.problem.a_along_k ? source : rows;
   const bool has_more = panel.row + kernel_.rows < cell.row + cell.extent.rows;
   tile_.ahead = coming.at(has_more ? kernel_.rows : 0, 0).data;
+  rows_to_fetch_ = kernel_.rows;
   tile_.ahead_step = coming.row_step;
   tile_.ahead_advance = kWordsPerFetch * kernel_.group * coming.column_step;
+}
+
+/// Each row is fetched once: doing so again evicts rows of A that share a cache set with it.
+void CellProduct::advance_prefetch() {
+  rows_to_fetch_ -= kernel_.fetched_rows;
+  if (rows_to_fetch_ <= 0) tile_.ahead_step = tile_.ahead_advance = 0;
+  tile_.ahead += kernel_.fetched_rows * tile_.ahead_step;
 }
 
 void CellProduct::multiply_tiles(const Region& tiles, const Region& strip) {
@@ -171,8 +179,7 @@ void CellProduct::multiply_tiles(const Region& tiles, const Region& strip) {
       tile_.result_step = partial_step_;
       multiply(tile_);
     }
-    // Once is enough: fetching again evicts rows of A that share a cache set with the next ones.
-    tile_.ahead_step = tile_.ahead_advance = 0;
+    advance_prefetch();
     if (!is_first_ || !is_last_) next_partial_ += kernel_.rows * partial_step_;
   }
 }

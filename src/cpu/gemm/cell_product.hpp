@@ -48,6 +48,7 @@ class CellProduct {
   void multiply_block(const Region& block, const Region& cell);
   Panels panels_of_b(const Region& block);
   void aim_at_a(const Region& panel, const Region& cell);
+  void advance_prefetch();
   void multiply_tiles(const Region& tiles, const Region& strip);
   void finish_strip(const Region& strip) const;
   void finish_tile(TileKernel multiply, const Region& tile, const Region& strip);
@@ -70,6 +71,7 @@ class CellProduct {
   /// Tiles come in the same order for every block of k, so their sums lie one after another.
   std::byte* next_partial_ = nullptr;
   int64_t panel_step_ = 0;
+  int64_t rows_to_fetch_ = 0;
   Tile tile_{};
 };
 

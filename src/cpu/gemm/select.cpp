@@ -120,13 +120,14 @@ int64_t depth_limit(const Method& method, const platform::CacheSizes& caches) {
   if (method.route == Route::Dots) return caches.level1 / 2 / word;
   // Each row of B is a stream for the hardware's prefetcher, which follows only so many.
   if (method.route == Route::Streamed) return kernel.rows == 1 ? 8 : 16;
-  // A's panel stays in the first-level cache while B's go by. If B is narrow there is little to
-  // stay for, and longer runs along A's rows matter more.
-  const int64_t resident = caches.level1 / (kernel.granule == 1 ? 2.0 : 1.5) / (kernel.rows * word);
-  const int64_t narrow = caches.level2 / 2 / (round_up(method.problem.n, kernel.columns()) * word);
-  return method.a_in_place
-             ? std::clamp<int64_t>(narrow, resident, std::max<int64_t>(resident, 4096))
-             : resident;
+  // A's panel stays in the first-level cache while B's go by, and there should be enough of those
+  // to pay for fetching it. If B is narrow there cannot be, and longer runs along A matter more.
+  const int64_t block_words = caches.level2 / 2 / word;
+  const int64_t panel_words = caches.level1 * (kernel.granule == 1 ? 3 : 4) / 6 / word;
+  const int64_t usual = std::min(panel_words / kernel.rows,
+                                 block_words / std::max<int64_t>(3 * kernel.columns(), 96));
+  const int64_t narrow = block_words / round_up(method.problem.n, kernel.columns());
+  return method.a_in_place ? std::max(usual, std::min<int64_t>(narrow, 4096)) : usual;
 }
 
 /// A small output cannot occupy many threads, so a long k is shared out too.

@@ -12,6 +12,8 @@ namespace {
 
 constexpr int64_t kSide = 16;
 constexpr int64_t kRowBytes = 64;
+/// A step is too short for more: a panel's tiles share the fetching of the next.
+constexpr int64_t kFetchedRows = 4;
 
 void configure_tiles() {
   struct alignas(64) Configuration {
@@ -80,7 +82,8 @@ void multiply_tile(const Tile& tile) {
   if (kTall) start_sum<2>(tile);
   if (kTall && kWide) start_sum<3>(tile);
   const int64_t a_step = tile.a_step, b_step = tile.b_step;
-  const std::byte *a = tile.a, *b = tile.b;
+  const std::byte *a = tile.a, *b = tile.b, *ahead = tile.ahead;
+  const int64_t ahead_step = tile.ahead_step, ahead_advance = tile.ahead_advance;
   for (int64_t runs = tile.depth / kSide; runs > 0; --runs, a += kRowBytes, b += kSide * b_step) {
     load_tile<4>(a, a_step);
     stream_tile<6>(b, b_step);
@@ -90,6 +93,9 @@ void multiply_tile(const Tile& tile) {
     if (kTall) load_tile<5>(a + kSide * a_step, a_step);
     if (kTall) multiply_add<kDType, 2>();
     if (kTall && kWide) multiply_add<kDType, 3>();
+    for (int64_t row = 0; row < kFetchedRows; ++row)
+      __builtin_prefetch(ahead + row * ahead_step, 0, 2);
+    ahead += ahead_advance;
   }
   store_sum<0>(tile);
   if (kWide) store_sum<1>(tile);
@@ -124,6 +130,7 @@ constexpr MicroKernel kKernel = {.instruction = "AMX tiles",
                                  .vectors = 2,
                                  .lanes = kSide,
                                  .granule = kSide,
+                                 .fetched_rows = kFetchedRows,
                                  .speed = 160 * kGroup<kDType>,
                                  .tiles = kTiles<kDType>,
                                  .spin = spin<kDType>,

@@ -23,8 +23,8 @@ struct Tile {
   const std::byte* partial;
   std::byte* result;
   int64_t result_step;
-  /// Rows to fetch into the cache meanwhile, as many as the tile has, and the bytes to go along
-  /// them for each `kWordsPerFetch` of depth.
+  /// `fetched_rows` rows to fetch into the cache meanwhile, and the bytes to go along them for each
+  /// `kWordsPerFetch` of depth.
   const std::byte* ahead;
   int64_t ahead_step;
   int64_t ahead_advance;
@@ -47,6 +47,8 @@ struct MicroKernel {
   int64_t lanes;
   /// It reads and writes rows, and reads words of depth, in multiples of this.
   int64_t granule = 1;
+  /// The most rows that one call fetches ahead.
+  int64_t fetched_rows = rows;
   /// About how many multiply-adds it does in a cycle.
   double speed;
   /// By height, and then by width.
