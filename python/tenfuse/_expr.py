@@ -187,9 +187,11 @@ class Expr:
     __int__ = __index__ = __float__
 
     def _logic(self, other: object = None) -> NoReturn:
-        raise _misuse("use &, | or ~", "for masks, write a * b, tenfuse.maximum(a, b) and a == 0")
+        raise _misuse(
+            "use &, |, ^ or ~", "for masks, write a * b, tenfuse.maximum(a, b), a != b and a == 0"
+        )
 
-    __and__ = __rand__ = __or__ = __ror__ = __invert__ = _logic
+    __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __invert__ = _logic
 
     def __getitem__(self, key: object) -> NoReturn:
         raise _misuse(
@@ -204,7 +206,10 @@ class Expr:
 
     def __getattr__(self, name: str) -> Callable[..., Expr]:
         if name in TORCH_SPELLINGS:
-            return lambda *rest, **keywords: TORCH_SPELLINGS[name](self, *rest, **keywords)
+            function = TORCH_SPELLINGS[name]
+            if name == "where":  # The one method whose object is not the function's first argument.
+                return lambda condition, other: function(condition, self, other)
+            return lambda *rest, **keywords: function(self, *rest, **keywords)
         if name in _REDUCTIONS:
             raise not_elementwise(name)
         raise AttributeError(f"a value in a fused function is one element, and has no {name!r}")

@@ -85,12 +85,27 @@ def _source_of(x: Any, dtype: DTypeLike | None, may_copy: bool) -> tuple[Tensor,
         array = np.asarray(x)
     except ValueError as error:
         raise InvalidArgument(f"asarray: the lists are ragged or too deep: {error}") from None
+    if dtype is not None and not is_numpy and not hasattr(x, "__array__"):
+        _check_fits(array, _dtype.dtype_name("asarray", dtype))
     if dtype is not None and array.dtype.name not in _dtype.NAMES and array.dtype.kind in "iuf":
         is_floating = array.dtype.kind == "f" or _core.is_floating(dtype)
         array = array.astype(np.float64 if is_floating else np.int64)
     tensor = _view_of_numpy("asarray", array)
     is_python_float = tensor.dtype == "float64" and not is_numpy and not hasattr(x, "__array__")
     return tensor, "float32" if is_python_float else tensor.dtype
+
+
+def _check_fits(numbers: NDArray[Any], dtype: str) -> None:
+    """An array converts as by `astype`, but Python's numbers never wrap around."""
+    import numpy as np
+
+    if "int" in dtype and numbers.dtype.kind in "iuf" and numbers.size > 0:
+        limits = np.iinfo(dtype)
+        for number in (numbers.min().item(), numbers.max().item()):
+            if not limits.min - 1 < number < limits.max + 1:
+                raise InvalidArgument(
+                    f"asarray: {number} does not fit in {dtype}; use a wider dtype"
+                )
 
 
 def _is_shareable(array: NDArray[Any]) -> bool:

@@ -29,7 +29,7 @@ class Module:
     """A layer or a model. Subclass it, and define `forward`.
 
     An attribute that is a tensor is part of its state, and a parameter if it requires a gradient.
-    One that is a Module, or a list of either, is searched in turn.
+    One that is a Module, or a list or dict of either, is searched in turn.
     """
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -67,8 +67,10 @@ def _tensors_in(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, T
     if isinstance(value, Tensor):
         if value.is_leaf:
             yield ".".join(path), value
-    elif isinstance(value, Module | list | tuple):
-        members = value._members().items() if isinstance(value, Module) else enumerate(value)
+    elif isinstance(value, Module):
+        yield from _tensors_in(value._members(), path)
+    elif isinstance(value, dict | list | tuple):
+        members = value.items() if isinstance(value, dict) else enumerate(value)
         for name, member in members:
             yield from _tensors_in(member, (*path, str(name)))
 

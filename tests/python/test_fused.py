@@ -159,3 +159,17 @@ def test_pytorchs_spellings_mean_what_they_mean_there():
 
     x, y = torch.randn(50, dtype=torch.float64), torch.randn(50, dtype=torch.float64)
     torch.testing.assert_close(tt.fused_map(function, x, y), function(x, y))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: x.where(y > 0, y),
+        lambda x, y: torch.nn.functional.relu(x, inplace=True) + x * y,
+        lambda x, y: torch.nn.SiLU(inplace=True)(x) + x * y,
+    ],
+    ids=["where", "relu", "silu"],
+)
+def test_pytorchs_irregular_spellings_keep_their_meaning(function):
+    x, y = torch.randn(50, dtype=torch.float64), torch.randn(50, dtype=torch.float64)
+    torch.testing.assert_close(tt.fused_map(function, x, y), function(x.clone(), y))

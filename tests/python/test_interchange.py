@@ -46,6 +46,16 @@ def test_asarray_rounds_once_and_reads_what_dlpack_cannot(device):
         assert tn.asarray(array, device=device).tolist() == array.tolist()
 
 
+def test_pythons_numbers_never_wrap_around():
+    assert tn.asarray([-128, 127.5], "int8").tolist() == [-128, 127]
+    assert tn.asarray([-(2**63), 2**63 - 1], "int64").tolist() == [-(2**63), 2**63 - 1]
+    for value, dtype in (([256], "uint8"), (-1, "uint8"), (2**63, "int64"), ([np.nan], "int32")):
+        with pytest.raises(tn.InvalidArgument, match="does not fit"):
+            tn.asarray(value, dtype)
+    with pytest.raises(tn.InvalidArgument, match="does not fit"):
+        tn.zeros(2, dtype="int8")[:] = [1, 300]
+
+
 def test_asarray_copies_an_array_unless_told_not_to():
     array = VALUES.copy()
     copied, shared = tn.asarray(array), tn.asarray(array, copy=False)

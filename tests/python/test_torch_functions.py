@@ -251,6 +251,14 @@ def test_what_cannot_be_served_raises():
         tt.linear(forward_ad.make_dual(x, x), w)
 
 
+def test_forward_mode_never_drops_tangents_in_silence():
+    x = torch.randn(4)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(tt.softmax, (x,), (x,))
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jacfwd(tt.softmax)(x)
+
+
 def test_a_lazily_negated_view_has_its_values():
     x = torch.randn(4, 16, dtype=torch.complex64).conj().imag
     assert_close(tt.softmax(x), x.double().softmax(-1))

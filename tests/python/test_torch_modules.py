@@ -67,6 +67,16 @@ class Reversed(nn.Sequential):
         return self[0](self[1](x))
 
 
+class Backwards(nn.Sequential):
+    def __iter__(self):
+        return reversed(self._modules.values())
+
+
+class Shifted(nn.Sequential):
+    def __call__(self, x):
+        return self[1](self[0](x) + 1)
+
+
 HAZARDS = {
     "forward hook": lambda m: m[0].register_forward_hook(lambda *_: None),
     "pre-hook": lambda m: m[1].register_forward_pre_hook(lambda *_: None),
@@ -75,6 +85,8 @@ HAZARDS = {
     "parametrization": lambda m: nn.utils.parametrizations.weight_norm(m[0]),
     "subclass": lambda m: setattr(m[0], "__class__", Doubled),
     "own order": lambda m: setattr(m, "__class__", Reversed),
+    "own iteration": lambda m: setattr(m, "__class__", Backwards),
+    "own call": lambda m: setattr(m, "__class__", Shifted),
     "patched forward": lambda m: setattr(m[1], "forward", torch.sin),
     "buffer": lambda m: m[0].register_buffer("scale", torch.ones(1)),
     "other activation": lambda m: setattr(m, "1", nn.ELU()),
@@ -88,6 +100,13 @@ def test_what_cannot_be_proved_safe_is_left_alone(hazard):
     HAZARDS[hazard](model)
     before = list(model)
     assert tt.fuse_modules(model) == 0 and list(model) == before
+
+
+def test_nothing_is_fused_under_a_hook_on_every_module():
+    model = nn.Sequential(nn.Linear(4, 4), nn.ReLU())
+    with nn.modules.module.register_module_forward_hook(lambda *_: None):
+        assert tt.fuse_modules(model) == 0
+    assert tt.fuse_modules(model) == 1
 
 
 def losses(model, x, labels, autocast):

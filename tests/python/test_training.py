@@ -118,6 +118,13 @@ def test_a_subclass_has_the_state_of_its_attributes():
     assert model.parameters()[0].grad is None
 
 
+def test_layers_in_a_dict_are_part_of_the_state():
+    model = tn.nn.Module()
+    model.heads = {"left": tn.nn.Linear(2, 2)}
+    assert list(model.state_dict()) == ["heads.left.weight", "heads.left.bias"]
+    assert len(model.parameters()) == 2
+
+
 def test_a_bad_state_dict_is_named_and_changes_nothing():
     model = small_model()
     before = {key: value.tolist() for key, value in model.state_dict().items()}

@@ -45,7 +45,8 @@ def fuse_modules(model: nn.Module) -> int:
     an optimizer carries on.
 
     A pair is left alone if either module has a hook, is a subclass or has a `forward` of its own,
-    if the Sequential has one, or if the parameters are not ordinary ones on the CPU or on CUDA.
+    if the Sequential has its own `forward`, `__call__` or `__iter__`, or if the parameters are not
+    ordinary ones on the CPU or on CUDA.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"fuse_modules: expected a torch.nn.Module, got {type(model).__name__}")
@@ -63,12 +64,20 @@ def fuse_modules(model: nn.Module) -> int:
 
 
 def _runs_in_order(module: nn.Module) -> bool:
-    return type(module).forward is nn.Sequential.forward and "forward" not in vars(module)
+    return "forward" not in vars(module) and all(
+        getattr(type(module), method, None) is getattr(nn.Sequential, method)
+        for method in ("__call__", "forward", "__iter__")
+    )
+
+
+def _has_hooks(owner: object) -> bool:
+    return any(value for name, value in vars(owner).items() if name.endswith("_hooks"))
 
 
 def _is_untouched(module: nn.Module) -> bool:
     """Whether nothing has been attached that a replacement would lose."""
-    has_hooks = any(value for name, value in vars(module).items() if name.endswith("_hooks"))
+    # PyTorch's source file of `Module` holds the hooks that apply to every module.
+    has_hooks = _has_hooks(module) or _has_hooks(nn.modules.module)
     has_members = bool(module._modules or module._buffers)
     return not (has_hooks or has_members or "forward" in vars(module))
 

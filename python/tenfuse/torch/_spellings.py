@@ -1,5 +1,7 @@
 """Lets a fused function say `torch.tanh(x)`, `F.gelu(x)` or `x.clamp(0, 6)`."""
 
+from collections.abc import Callable
+
 import tenfuse as tn
 from tenfuse._expr import TORCH_SPELLINGS, Expr
 
@@ -10,7 +12,17 @@ _SAME_NAME = (
 
 
 def _gelu(x: Expr, approximate: str = "none") -> Expr:
-    return tn.gelu_tanh(x) if approximate == "tanh" else tn.gelu(x)
+    return tn.activate("gelu" if approximate == "none" else f"gelu_{approximate}", x)
+
+
+def _with_inplace(function: Callable[[Expr], Expr]) -> Callable[..., Expr]:
+    def spelling(x: Expr, inplace: bool = False) -> Expr:
+        result = function(x)
+        if inplace:  # Later uses of `x` see the result.
+            x._index = result._index
+        return result
+
+    return spelling
 
 
 def register() -> None:
@@ -30,7 +42,6 @@ def register() -> None:
         to=Expr.astype,
         gelu=_gelu,
         square=lambda x: x * x,
-        # `inplace` means nothing to a value that is never stored.
-        relu=lambda x, inplace=False: tn.relu(x),
-        silu=lambda x, inplace=False: tn.silu(x),
+        relu=_with_inplace(tn.relu),
+        silu=_with_inplace(tn.silu),
     )

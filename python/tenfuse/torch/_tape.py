@@ -40,6 +40,8 @@ def apply(layer: Layer, inputs: Values) -> Values:
     else:
         needed = [False] * len(inputs)
     if _is_traced(inputs):
+        if forward_ad._current_level >= 0:  # An operator would give zero tangents.
+            raise NotImplementedError(f"{layer.name}: there is no forward-mode derivative")
         return _operators.call_forward(layer, inputs, _computed(layer, needed))
     # In forward mode the Function raises, where a plain call would drop the tangents in silence.
     if True in needed or forward_ad._current_level >= 0:
