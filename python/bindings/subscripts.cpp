@@ -3,6 +3,7 @@
 #include "bindings.hpp"
 #include "tenfuse/error.hpp"
 #include "tenfuse/ops/copy.hpp"
+#include "tenfuse/ops/elementwise.hpp"
 #include "tenfuse/ops/views.hpp"
 
 namespace tenfuse::python {
@@ -82,7 +83,19 @@ void assign_at(const Tensor& x, nb::handle key, nb::handle value) {
   if (PyList_Check(value.ptr()) || PyTuple_Check(value.ptr())) {
     source = package_attribute("_interchange", "asarray")(value, "dtype"_a = target.dtype());
   }
-  without_gil([&, operand = convert<Operand>("assign", source)] { assign(target, operand); });
+  auto operand = convert<Operand>("assign", source);
+  // As in NumPy, leading axes of size 1 need no counterpart.
+  while (operand.is_tensor() && operand.tensor().ndim() > target.ndim() &&
+         operand.tensor().shape()[0] == 1) {
+    operand = squeeze(operand.tensor(), 0);
+  }
+  without_gil([&] { assign(target, operand); });
+}
+
+bool contains(const Tensor& x, Given<Operand> value) {
+  return without_gil([x, wanted = value.as("in")] {
+    return sum(binary(BinaryOp::Equal, x, wanted)).item<int64_t>() > 0;
+  });
 }
 
 int64_t length(const Tensor& x) {
@@ -95,6 +108,7 @@ int64_t length(const Tensor& x) {
 void bind_subscripts(nb::class_<Tensor>& tensor) {
   tensor.def("__getitem__", &view_at, "key"_a.none())
       .def("__setitem__", &assign_at, "key"_a.none(), "value"_a)
+      .def("__contains__", &contains)
       .def("__len__", &length)
       .def("__iter__", [](nb::handle_t<Tensor> self) -> nb::typed<nb::iterator, Tensor> {
         length(convert<Tensor>("iter", self));

@@ -92,7 +92,8 @@ def test_basic_indexing_and_assignment_are_numpys():
 def test_a_list_can_be_assigned():
     x = tn.zeros((2, 2), dtype="float64")
     x[:, 0] = [0.1, 2]
-    assert x.tolist() == [[0.1, 0], [2, 0]]
+    x[1] = [[2, 3]]
+    assert x.tolist() == [[0.1, 0], [2, 3]] and 3 in x and 4 not in x
 
 
 @pytest.mark.parametrize(

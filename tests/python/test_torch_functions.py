@@ -327,6 +327,22 @@ def test_compile_follows_changing_sizes_and_captured_numbers():
         assert_close(compiled(x, w, scale), (2 * scale * (x.double() @ w.double()).tanh()).clip(-1))
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
+def test_compile_does_not_recompile_for_a_changing_operand(backend):
+    def block(x, w, scale):
+        return tt.fused_matmul(x, w, lambda acc, s: torch.tanh(acc * s), scale)
+
+    torch.compiler.reset()
+    compiled, inputs = torch.compile(block, fullgraph=True, backend=backend), leaves([X, W2])
+    for step in range(1, 6):
+        with torch.compiler.set_stance("fail_on_recompile" if step > 2 else "default"):
+            assert_matches(
+                lambda x, w, s=step / 4: compiled(x, w, s),
+                lambda x, w, s=step / 4: torch.tanh(x @ w * s),
+                inputs,
+            )
+
+
 @pytest.mark.full
 def test_inductor_compiles_a_model(torch_device):
     def model(library, x, w1, b1, w2, b2):

@@ -109,6 +109,17 @@ def softmax(x: Tensor, axis: int = -1, *, dim: int | None = None) -> Tensor:
     return _only_result(_layers.Softmax(axis if dim is None else dim), (source,))
 
 
+def _kept_variable(value: Any, tensors: Sequence[Tensor]) -> Any:
+    """A float that the compiler has seen change, as a tensor: it would fix each number anew."""
+    # The compiler has imported this already; it takes too long for anybody else.
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    if not tensors or not isinstance(value, float) or has_static_value(value):
+        return value
+    is_wide = any(x.dtype == torch.float64 for x in tensors)
+    return tensors[0].new_ones((), dtype=torch.float64 if is_wide else torch.float32) * value
+
+
 def _fused(op: str, fn: Any, a: Tensor | None, b: Tensor | None, operands: Values) -> Any:
     values = []
     for operand in operands:
@@ -116,6 +127,9 @@ def _fused(op: str, fn: Any, a: Tensor | None, b: Tensor | None, operands: Value
         if value is None:
             raise TypeError(f"{op}: an operand is a torch.Tensor or a number, not {type(operand)}")
         values.append(value)
+    if torch.compiler.is_compiling():
+        tensors = [x for x in (a, *values) if isinstance(x, Tensor)]
+        values = [_kept_variable(value, tensors) for value in values]
     epilogue = traced(op, fn, len(values), product=a is not None)
     return epilogue._shaped(apply(_layers.Fused(epilogue), (a, b, *values)))
 
