@@ -116,6 +116,19 @@ bool holds_its_value(Program program, const ProgramOutput& output) {
          promote_types(output.dtype, step.dtype) == output.dtype;
 }
 
+/// How many instructions, from the first on, are fit to be kept. After an exponential, a value that
+/// the forward pass holds in float32 soon leaves the range of float16, as in `log(1 + exp(acc))`.
+int keepable_count(Program program) {
+  const std::span<const Instruction> steps = program.instructions();
+  const auto accumulator = std::ranges::find(steps, Kind::Accumulator, &Instruction::kind);
+  const auto end = std::find_if(accumulator, steps.end(), [](const Instruction& step) {
+    const bool is_exponential = (step.kind == Kind::Unary && step.unary == UnaryOp::Exp) ||
+                                (step.kind == Kind::Binary && step.binary == BinaryOp::Pow);
+    return is_exponential && step.dtype == DType::Float16;
+  });
+  return static_cast<int>(end - steps.begin());
+}
+
 Keeping make_keeping(Program program, Mask wanted) {
   Keeping keeping{.forward = program};
   const Flags carries = carries_gradient(program, wanted);
@@ -132,7 +145,7 @@ Keeping make_keeping(Program program, Mask wanted) {
   const Flags read = read_by_rules(program, keeping.differentiable, wanted);
 
   if (needs_accumulator(program, read, stored)) {
-    int last = count_of(program);
+    int last = keepable_count(program);
     do {
       stored.assign(stored.size(), false);
       stored[--last] = true;

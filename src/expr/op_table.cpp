@@ -102,7 +102,8 @@ constexpr BinaryRow kBinaryRows[] = {
    [](E g, E a, E b, E) { return Pair{g / b, -g * (a / b / b)}; }},
   {BinaryOp::Pow, "pow", nullptr, [](double a, double b) { return std::pow(a, b); },
    [](E g, E a, E b, E y) {
-     return Pair{where(b == 0, 0, g * (b * pow(a, b - 1))),
+     // The inner `where` keeps 0 * inf out of the second derivative.
+     return Pair{where(b == 0, 0, g * (b * pow(where(b == 0, 1, a), b - 1))),
                  g * where((a == 0) * (b >= 0), 0, y * log(a))};
    }},
   {BinaryOp::Maximum, "maximum", nullptr, larger,

@@ -173,3 +173,21 @@ def test_pytorchs_spellings_mean_what_they_mean_there():
 def test_pytorchs_irregular_spellings_keep_their_meaning(function):
     x, y = torch.randn(50, dtype=torch.float64), torch.randn(50, dtype=torch.float64)
     torch.testing.assert_close(tt.fused_map(function, x, y), function(x.clone(), y))
+
+
+@pytest.mark.parametrize("base", [np.e, 3.0])
+def test_a_float16_gradient_is_finite_where_only_a_value_on_the_way_is_too_large(base, device):
+    def softplus(acc):
+        return tn.log(1 + (tn.exp(acc) if base == np.e else base**acc))
+
+    values = np.array([[-3.0], [0.5], [12.0], [30.0]])
+    a = tn.asarray(values, "float16", device, requires_grad=True)
+    tn.fused_matmul(a, tn.ones((1, 1), dtype="float16", device=device), softplus).sum().backward()
+    np.testing.assert_allclose(a.grad, np.log(base) / (1 + base**-values), rtol=2e-3)
+
+
+def test_the_zeroth_power_has_a_second_derivative_at_zero():
+    x = tn.asarray([0.0, 2.0], requires_grad=True)
+    for power in (0, tn.zeros(2)):
+        (slope,) = tn.grad(tn.sum(x**power + x * x), [x], create_graph=True)
+        assert tn.grad(tn.sum(slope), [x])[0].tolist() == [2, 2]
