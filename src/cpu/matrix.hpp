@@ -68,6 +68,8 @@ void copy_block(const Matrix& source, const Matrix& target, Extent extent);
 
 /// Starts to bring the dense rows of a block into the second-level cache.
 inline void prefetch_block(const Matrix& block, Extent extent) {
+  // GCC drops a call to a function that does nothing but prefetch.
+  asm volatile("");
   const std::byte* end = block.at(0, extent.columns).data;
   for (const std::byte* line = block.data; line < end; line += 64) {
     for (int64_t row = 0; row < extent.rows; ++row)

@@ -29,7 +29,8 @@ file(GLOB support CONFIGURE_DEPENDS ${tests}/support/*.cpp)
 add_library(common STATIC providers.cpp ${layers} ${support}
                           ${GOOGLETEST_DIR}/googletest/src/gtest-all.cc
                           ${GOOGLETEST_DIR}/googlemock/src/gmock-all.cc)
-set_source_files_properties(${tests}/support/reference_product.cpp PROPERTIES COMPILE_OPTIONS -O2)
+set_source_files_properties(${tests}/support/reference_product.cpp PROPERTIES COMPILE_OPTIONS -O2
+                            SKIP_PRECOMPILE_HEADERS ON)
 target_include_directories(common PUBLIC ${tests})
 target_include_directories(common SYSTEM PUBLIC ${GOOGLETEST_DIR}/googletest
   ${GOOGLETEST_DIR}/googletest/include ${GOOGLETEST_DIR}/googlemock
