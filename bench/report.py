@@ -7,13 +7,15 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from runner import Row
+from runner import BEST_PEER, Row
 
 
 def geometric_means(rows: Sequence[Row]) -> dict[str, float]:
     """Per contender, over the rows that it has."""
     ratios = [row.ratios() for row in rows]
     names = dict.fromkeys(name for each in ratios for name in each)
+    if all(len(row.peers) < 2 for row in rows):
+        names.pop(BEST_PEER, None)
     return {
         name: statistics.geometric_mean(each[name] for each in ratios if name in each)
         for name in names

@@ -20,6 +20,7 @@ from cases import Case, Contender, Settings, Table
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 TF32_TOLERANCE = 2e-3
 FLOAT8_TOLERANCE = 5e-2
+BEST_PEER = "best peer"
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,8 @@ class Row:
         """Each other time over ours: above 1, tenfuse is faster."""
         (_, ours), *others = self.seconds.items()
         ratios = {name: seconds / ours for name, seconds in others}
-        if len(self.peers) > 1:
-            ratios["best peer"] = min(ratios[name] for name in self.peers)
+        if self.peers:
+            ratios[BEST_PEER] = min(ratios[name] for name in self.peers)
         return ratios
 
 
