@@ -1,7 +1,8 @@
 """Times tenfuse beside its peers, on the same inputs in the same run.
 
 Each figure is the other side's time divided by tenfuse's, so above 1 tenfuse is faster. Results
-are checked against the peers' before they are timed.
+are checked against the peers' before they are timed. The last column is the spread between turns:
+a figure that is nearer to 1 than that shows no difference.
 """
 
 from __future__ import annotations

@@ -40,14 +40,16 @@ def markdown(title: str, rows: Sequence[Row], peak_flops: float | None) -> str:
     """Our time and rate, then each other contender's time over ours."""
     means = geometric_means(rows)
     notes = list(dict.fromkeys(name for row in rows for name in row.notes))
-    lines = [["", "tenfuse", "rate (of peak)" if peak_flops else "rate", *means, *notes]]
+    lines = [["", "tenfuse", "rate (of peak)" if peak_flops else "rate", *means, *notes, "spread"]]
     for row in rows:
         ours, ratios = next(iter(row.seconds.values())), row.ratios()
         cells = [f"{ratios[name]:.3f}" if name in ratios else "" for name in means]
         cells += [str(row.notes.get(name, "")) for name in notes]
-        lines.append([row.label, _duration(ours), _rate(row, ours, peak_flops), *cells])
+        lines.append(
+            [row.label, _duration(ours), _rate(row, ours, peak_flops), *cells, f"{row.spread:.0%}"]
+        )
     if len(rows) > 1:
-        cells = [f"{mean:.3f}" for mean in means.values()] + [""] * len(notes)
+        cells = [f"{mean:.3f}" for mean in means.values()] + [""] * (len(notes) + 1)
         lines.append(["geometric mean", "", "", *cells])
     widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * widths[0], *["-" * (width - 1) + ":" for width in widths[1:]]])

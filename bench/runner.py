@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import statistics
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -25,10 +26,12 @@ BEST_PEER = "best peer"
 
 @dataclass(frozen=True)
 class Row:
-    """A case's measurements. `seconds` starts with ours."""
+    """A case's measurements. `seconds` has each contender's median, ours first."""
 
     label: str
     seconds: dict[str, float]
+    spread: float
+    """The largest mean distance of a contender's turns from its median, as a share of that."""
     peers: list[str]
     flops: float
     bytes: float
@@ -106,8 +109,13 @@ def rows(table: Table, settings: Settings, rounds: int) -> Iterator[Row | WrongR
         except WrongResult as error:
             yield error
             continue
-        seconds = timing.measure(table, case, inputs, settings, rounds)
+        turns = timing.measure(table, case, inputs, settings, rounds)
+        seconds = {name: statistics.median(times) for name, times in turns.items()}
+        spread = max(
+            statistics.fmean(abs(time / seconds[name] - 1) for time in times)
+            for name, times in turns.items()
+        )
         peers = [other.name for other in case.others if other.is_peer]
-        yield Row(case.label, seconds, peers, case.flops, case.bytes, notes)
+        yield Row(case.label, seconds, spread, peers, case.flops, case.bytes, notes)
         if settings.on_gpu:
             torch.cuda.empty_cache()

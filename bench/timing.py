@@ -1,9 +1,8 @@
-"""Times the contenders of a case: warmed up, in alternating turns, by the median."""
+"""Times the contenders of a case: warmed up, and in alternating turns."""
 
 from __future__ import annotations
 
 import math
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -108,8 +107,8 @@ def _waiter(contender: Contender, settings: Settings) -> Call:
 
 def measure(
     table: Table, case: Case, inputs: Sequence[torch.Tensor], settings: Settings, rounds: int
-) -> dict[str, float]:
-    """Seconds per call, by contender."""
+) -> dict[str, list[float]]:
+    """Each turn's seconds per call, by contender."""
     graphs = uses_graphs(table, settings)
     sets = _input_sets(case, inputs) if graphs else [inputs]
     turns: dict[str, Turn] = {}
@@ -126,4 +125,4 @@ def measure(
         # A turn heats the chip for the next one, so the order changes.
         for name in list(turns)[:: -1 if index % 2 else 1]:
             times[name].append(turns[name]())
-    return {name: statistics.median(values) for name, values in times.items()}
+    return times
