@@ -31,7 +31,8 @@ def _draw_table(axes: Axes, table: dict[str, Any]) -> None:
             color=OTHERS[(place - 1) % len(OTHERS)] if place else OURS,
         )
         if place:
-            axes.bar_label(bars, fmt="%.2f", fontsize=7, padding=1)
+            axes.bar_label(bars, fmt="%.2f", fontsize=7, padding=2, rotation=90 * (len(names) > 3))
+    axes.margins(y=0.15)
     axes.axhline(1, color=OURS, linewidth=0.7, zorder=0)
     axes.set_xticks(range(len(rows)), [row["label"] for row in rows], fontsize=8)
     axes.set_ylabel("time over tenfuse's")

@@ -93,7 +93,7 @@ def chosen_tables(arguments: argparse.Namespace) -> Iterator[tuple[Settings, Tab
 @functools.cache
 def peak_flops(dtype: torch.dtype) -> float:
     """The limit on the CPU. On a GPU it is the vendor's bare GEMM, which the tables have."""
-    return max(tn.measure_peak_flops(str(dtype).removeprefix("torch.")) for _ in range(3))
+    return max(tn.measure_peak_flops(str(dtype).removeprefix("torch.")) for _ in range(10))
 
 
 def write(results: dict[str, Any], arguments: argparse.Namespace) -> None:

@@ -146,7 +146,7 @@ void define(Scope& scope, const char* op, Result (*function)(Parameters...),
             const Extras&... extras) {
   scope.def(
       op,
-      [op, function](Given<std::decay_t<Parameters>>... given) {
+      [=](Given<std::decay_t<Parameters>>... given) {
         std::tuple<std::decay_t<Parameters>...> arguments{given.as(op)...};
         const ReleasedGil released;
         return std::apply(function, arguments);
