@@ -91,12 +91,16 @@ TEST_F(GemmCompile, TheChosenKernelOfEveryFamilyKeepsToItsRegisters) {
   });
 }
 
-TEST_F(GemmCompile, EveryCandidateKeepsToItsRegisters) {
+class GemmCompileAll : public NeedsNvrtc, public testing::WithParamInterface<Target> {};
+
+TEST_P(GemmCompileAll, EveryCandidateKeepsToItsRegisters) {
   if (!platform::environment_variable("TENFUSE_TEST_FULL")) {
     GTEST_SKIP() << "compiles hundreds of kernels: set TENFUSE_TEST_FULL=1";
   }
-  for (const Target& target : targets()) compile_target(target, true);
+  compile_target(GetParam(), true);
 }
+
+INSTANTIATE_TEST_SUITE_P(, GemmCompileAll, testing::ValuesIn(targets()));
 
 TEST_F(GemmCompile, ThePeakLoopOfEveryFamilyCompiles) {
   expect_compiles_cleanly(cuda::peak_source(GemmKernel::WarpgroupMma, BFloat16), kH100);

@@ -132,7 +132,7 @@ TEST_P(GpuGemmRepeats, HundredRunsGiveTheSameBits) {
     std::vector<Tensor> changes;
     for (const Tensor& output : instance.outputs()) {
       firsts.push_back(clone(output));
-      changes.push_back(output != output);
+      changes.push_back(output != firsts.back());
     }
     for (int run = 1; run < 100; ++run) {
       launch(instance.desc(), config);

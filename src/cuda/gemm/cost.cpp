@@ -6,8 +6,9 @@
 #include "core/arithmetic.hpp"
 #include "cuda/gemm/tiles.hpp"
 
-// The constants were fitted to timings of every candidate on an H200, over shapes from 1 to 65536
-// rows. Times are in clocks of one multiprocessor unless they say otherwise.
+// The constants of a step and of Hopper's epilogue were fitted to timings of large products on an
+// H200. Those of starting up and of a split are estimates. Times are in clocks of one
+// multiprocessor unless they say otherwise.
 
 namespace tenfuse::cuda {
 namespace {
@@ -45,7 +46,7 @@ double arithmetic_rate(GemmKernel kernel, DType dtype, const Hardware& hardware)
 }
 
 double block_step(const GemmProblem& problem, const Tiling& tiling, const Hardware& hardware) {
-  constexpr double kL2BytesPerClock = 32;
+  constexpr double kL2BytesPerClock = 23;
   const double line_bytes = real(tiling.depth * itemsize(problem.dtype));
   const double multiply = real(tiling.rows * tiling.columns * tiling.depth) /
                           arithmetic_rate(tiling.kernel, problem.dtype, hardware);
@@ -85,15 +86,17 @@ double hopper_step(const GemmProblem& problem, const Tiling& tiling) {
   constexpr double kPerLineLoaded = 0.11;
   constexpr double kShortestStep = 300;
   constexpr double kLoadLatency = 950;
-  constexpr double kCooperativePenalty = 1.06;
+  constexpr double kCooperativePenalty = 1.1;
+  // In FP8, a consumer waits for each 64 rows and adds them up.
+  const double waits = is_float8(problem.dtype) ? 100. * tiling.epilogue_rows() / 64 : 0;
   const double slabs = real(tiling.depth * itemsize(problem.dtype)) / 128;
   // A narrow instruction waits for shared memory rather than for the tensor cores.
   const double instruction = std::max(tiling.columns / 2., 17 + tiling.columns / 4.);
   const double filled = tiling.loaded_rows + tiling.columns;
   const double loaded =
       real(tiling.loaded_rows) / tiling.cluster_across + real(tiling.columns) / tiling.cluster_down;
-  const double busy =
-      slabs * (tiling.rows / 16. * instruction + kPerLineFilled * filled + kPerLineLoaded * loaded);
+  const double busy = slabs * (tiling.rows / 16. * instruction + waits + kPerLineFilled * filled +
+                               kPerLineLoaded * loaded);
   // Two stages are being multiplied, and only the rest are on their way.
   return overlapped(overlapped(busy, kShortestStep), kLoadLatency / (tiling.stages - 2)) *
          (tiling.ping_pong ? 1 : kCooperativePenalty);
