@@ -22,7 +22,7 @@ struct Tile {
   int quads_n;
   /// Two stages of workgroup memory save a barrier per step.
   int stages;
-  /// The share of the best tile's speed that it reaches on a full GPU.
+  /// An estimate of its speed on a full GPU, as a share of the best tile's.
   double efficiency;
 
   constexpr int threads() const { return m / (4 * quads_m) * (n / (4 * quads_n)); }
