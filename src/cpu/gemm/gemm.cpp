@@ -15,6 +15,8 @@
 namespace tenfuse::cpu {
 namespace {
 
+constexpr int64_t kPage = 4096;
+
 Machine machine_for(DType dtype) {
   return {&vector_micro_kernel(dtype), &row_micro_kernel(dtype), &dot_micro_kernel(dtype),
           amx_micro_kernel(dtype), hardware().caches};
@@ -31,6 +33,8 @@ Method method_for(const GemmDesc& desc) {
                            .k = desc.k(),
                            .a_along_k = desc.a.strides[-1] == 1 || desc.k() <= 1,
                            .b_along_k = desc.b.strides[-2] == 1 || desc.k() <= 1,
+                           .a_aliases = desc.a.strides[-2] * itemsize(desc.a.dtype) % kPage == 0,
+                           .b_aliases = desc.b.strides[-1] * itemsize(desc.b.dtype) % kPage == 0,
                            .has_sums = program.has_sums,
                            .epilogue_cycles = program.cycles};
   return choose_method(problem, machine_for(problem.dtype));
@@ -193,20 +197,20 @@ double measure_peak_flops(DType dtype) {
   const MicroKernel& kernel = machine.tiles != nullptr ? *machine.tiles : *machine.vector;
   const int threads = get_num_threads();
   constexpr int64_t kTasksPerThread = 32, kRounds = 1 << 16, kTrials = 8;
+  const int64_t rounds = kRounds / kernel.granule;
   double best = 0;
   for (int trial = 0; trial < kTrials; ++trial) {
     const auto start = std::chrono::steady_clock::now();
     parallel_for(threads * kTasksPerThread, threads, [&](int64_t /*task*/, int /*worker*/) {
       if (kernel.enter != nullptr) kernel.enter();
-      kernel.spin(kRounds / kernel.granule);
+      kernel.spin(rounds);
       if (kernel.leave != nullptr) kernel.leave();
     });
     const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
     best = std::max(best, 1 / time.count());
   }
   const int64_t per_round = kernel.rows * kernel.columns() * kernel.group * kernel.granule;
-  return best * 2 *
-         static_cast<double>(threads * kTasksPerThread * (kRounds / kernel.granule) * per_round);
+  return best * 2 * static_cast<double>(threads * kTasksPerThread * rounds * per_round);
 }
 
 }  // namespace tenfuse::cpu

@@ -32,11 +32,12 @@ int64_t even_pieces(int64_t total, int64_t limit, int64_t unit) {
                   unit);
 }
 
-/// Tile registers are loaded slowly from rows that are far apart, so A is worth copying for them
-/// as soon as it is used a few times.
+/// A is worth copying even if it is dense, when it is used often enough and is slow to read where
+/// it lies: for tile registers, or if its rows evict one another.
 bool can_read_a_in_place(const Problem& problem, const MicroKernel& kernel) {
-  return problem.a_along_k && problem.dtype == kernel.a_dtype &&
-         (kernel.granule == 1 || problem.n <= 2 * kernel.columns());
+  if (!problem.a_along_k || problem.dtype != kernel.a_dtype) return false;
+  if (kernel.granule > 1) return problem.n <= 2 * kernel.columns();
+  return !problem.a_aliases || problem.n < 256;
 }
 
 /// The cycles for one cell of the output, over all of k.

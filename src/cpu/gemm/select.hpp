@@ -21,13 +21,17 @@ struct Problem {
   /// Whether the operand is dense along k.
   bool a_along_k = true;
   bool b_along_k = false;
+  /// Whether its lines along k are whole pages apart, so that they compete for one set of a cache.
+  bool a_aliases = false;
+  bool b_aliases = false;
   bool has_sums = false;
   /// The epilogue's, for each element.
   double epilogue_cycles = 0;
 
   /// The transposed product, `bᵀ @ aᵀ`.
   Problem swapped() const {
-    return {dtype, batch, last_batch, n, m, k, b_along_k, a_along_k, has_sums, epilogue_cycles};
+    return {dtype,     batch,     last_batch, n,         m,        k,
+            b_along_k, a_along_k, b_aliases,  a_aliases, has_sums, epilogue_cycles};
   }
 };
 

@@ -218,7 +218,7 @@ HWY_FLATTEN void spin(int64_t rounds) {
   const Vector<Word> factor = hn::Set(Tag<Word>(), Word{unknown});
   Vector<Word> sums[kCount];
   TENFUSE_UNROLL
-  for (int i = 0; i < kCount; ++i) sums[i] = hn::Iota(Tag<Word>(), static_cast<Word>(i + 1));
+  for (int i = 0; i < kCount; ++i) sums[i] = hn::Iota(Tag<Word>(), static_cast<Word>(i) + 1);
   for (int64_t round = 0; round < rounds; ++round) {
     TENFUSE_UNROLL
     for (int i = 0; i < kCount; ++i) sums[i] = Step::multiply_add(sums[i], factor, sums[i]);
