@@ -19,6 +19,9 @@ class Axes {
   Axes(const std::vector<int64_t>& axes) : list_(Shape(axes)) {}
   Axes(const Shape& axes) : list_(axes) {}
   Axes(std::nullopt_t /*all*/) {}
+  /// `sum(x, true)` would mean axis 1: write `sum(x, Axes::all(), true)`.
+  template <std::same_as<bool> Flag>
+  Axes(Flag) = delete;
   static Axes all() { return std::nullopt; }
 
   /// Nothing, for all axes.
