@@ -19,7 +19,7 @@ constexpr std::array<std::string_view, kAllDTypes.size()> kDTypeNames = {
 
 template <class... Parts>
 [[noreturn]] void reject(const Parts&... parts) {
-  throw FormatError(concat(parts...));
+  throw FormatError(tenfuse::concat(parts...));  // The JSON library has a concat too.
 }
 
 /// Refuses a repeated name, which JSON would drop silently, and nesting that no header has. It is a
