@@ -43,6 +43,10 @@ class TENFUSE_API Backend {
   virtual void softmax_backward(const SoftmaxBackwardDesc& desc);
   virtual void index_select(const IndexSelectDesc& desc);
   virtual void index_add(const IndexAddDesc& desc);
+  virtual void norm(const NormDesc& desc);
+  virtual void norm_backward(const NormBackwardDesc& desc);
+  virtual void scan(const ScanDesc& desc);
+  virtual void argsort(const ArgsortDesc& desc);
 
   /// Waits for the current stream.
   virtual void synchronize() {}

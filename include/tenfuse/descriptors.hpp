@@ -61,6 +61,34 @@ struct GemmDesc {
   Shape batch_shape() const { return a.shape.range(0, a.shape.size() - 2); }
 };
 
+/// `output = (input - mean) * scale * weight + bias` on each row of [rows, extent], where `scale`
+/// is `1 / sqrt(mean((input - mean)²) + eps)`. Unless `centered`, `mean` is taken as 0.
+///
+/// The four share a dtype: float64, float32, float16 or bfloat16. `weight` and `bias` are [extent],
+/// or have no storage. `statistics`, in that dtype's `compute_type`, is [rows, 2] and gets `mean`
+/// and `scale`, or has no storage. Outputs are contiguous.
+struct NormDesc {
+  View input{};
+  View weight{};
+  View bias{};
+  View output{};
+  View statistics{};
+  double eps = 0;
+  bool centered = true;
+};
+
+/// The gradient for a NormDesc's input. With `g = grad * weight` and `u = (input - mean) * scale`,
+/// `result = scale * (g - mean(g) - u * mean(g * u))`, without `mean(g)` unless `centered`. The
+/// views are as there, and `statistics` is read.
+struct NormBackwardDesc {
+  View grad{};
+  View input{};
+  View weight{};
+  View statistics{};
+  View result{};
+  bool centered = true;
+};
+
 // The rest work along the middle axis of views [outer, extent, inner]. Outputs are contiguous.
 
 /// `output` is [outer, 1, inner], and extent is at least 1. Its dtype is the input's or that
@@ -91,6 +119,23 @@ struct SoftmaxBackwardDesc {
   View output{};
   View result{};
   bool log = false;
+};
+
+/// `output[o, j, i]` is the sum, or the product, of `input[o, 0..j, i]`, combined in an order that
+/// depends on the shape alone. The views share a shape, and a dtype that is its own `compute_type`.
+struct ScanDesc {
+  View input{};
+  View output{};
+  bool product = false;
+};
+
+/// `indices[o, :, i]`, which is int64 and has the input's shape, lists the positions of
+/// `input[o, :, i]` in ascending order of value. Equal values, the two zeros among them, keep their
+/// order, also with `descending`. NaN is the largest. The input's dtype is its own `compute_type`.
+struct ArgsortDesc {
+  View input{};
+  View indices{};
+  bool descending = false;
 };
 
 /// `output[o, j, i] = input[o, indices[o, j, i], i]`, for any dtype.

@@ -19,6 +19,10 @@ void Backend::softmax(const SoftmaxDesc& /*desc*/) { lacks("softmax"); }
 void Backend::softmax_backward(const SoftmaxBackwardDesc& /*desc*/) { lacks("softmax_backward"); }
 void Backend::index_select(const IndexSelectDesc& /*desc*/) { lacks("index_select"); }
 void Backend::index_add(const IndexAddDesc& /*desc*/) { lacks("index_add"); }
+void Backend::norm(const NormDesc& /*desc*/) { lacks("norm"); }
+void Backend::norm_backward(const NormBackwardDesc& /*desc*/) { lacks("norm_backward"); }
+void Backend::scan(const ScanDesc& /*desc*/) { lacks("scan"); }
+void Backend::argsort(const ArgsortDesc& /*desc*/) { lacks("argsort"); }
 std::string Backend::source(const Program& /*program*/) const { lacks("source"); }
 double Backend::measure_peak_flops(DType /*dtype*/) { lacks("measure_peak_flops"); }
 std::function<void()> Backend::record(const std::function<void()>& /*work*/) { lacks("record"); }

@@ -18,8 +18,8 @@ class ViewMapper {
  public:
   explicit ViewMapper(std::function<View(const View&, Access)> map) : map_(std::move(map)) {}
 
-  void read(View& view) { view = map_(view, Access::Read); }
-  void write(View& view) { view = map_(view, Access::Write); }
+  void read(View& view) { map_if_present(view, Access::Read); }
+  void write(View& view) { map_if_present(view, Access::Write); }
   void read(std::span<const View>& views) { map_list(views, Access::Read); }
   void write(std::span<const View>& views) { map_list(views, Access::Write); }
 
@@ -30,6 +30,10 @@ class ViewMapper {
   }
 
  private:
+  void map_if_present(View& view, Access access) {
+    if (view.storage != nullptr) view = map_(view, access);
+  }
+
   void map_list(std::span<const View>& views, Access access) {
     std::vector<View>& list = lists_.emplace_back();
     for (const View& view : views) list.push_back(map_(view, access));
@@ -53,6 +57,15 @@ void map_views(IndexSelectDesc& desc, ViewMapper& map) {
   map(desc.output, desc.input, desc.indices);
 }
 void map_views(IndexAddDesc& desc, ViewMapper& map) { map(desc.target, desc.indices, desc.source); }
+void map_views(NormDesc& desc, ViewMapper& map) {
+  map(desc.output, desc.input, desc.weight, desc.bias);
+  map.write(desc.statistics);
+}
+void map_views(NormBackwardDesc& desc, ViewMapper& map) {
+  map(desc.result, desc.grad, desc.input, desc.weight, desc.statistics);
+}
+void map_views(ScanDesc& desc, ViewMapper& map) { map(desc.output, desc.input); }
+void map_views(ArgsortDesc& desc, ViewMapper& map) { map(desc.indices, desc.input); }
 
 template <class Desc>
 void announce(const Desc& desc) {
@@ -126,6 +139,10 @@ void dispatch(const SoftmaxBackwardDesc& desc) {
 }
 void dispatch(const IndexSelectDesc& desc) { run(&Backend::index_select, desc, desc.output); }
 void dispatch(const IndexAddDesc& desc) { run(&Backend::index_add, desc, desc.target); }
+void dispatch(const NormDesc& desc) { run(&Backend::norm, desc, desc.output); }
+void dispatch(const NormBackwardDesc& desc) { run(&Backend::norm_backward, desc, desc.result); }
+void dispatch(const ScanDesc& desc) { run(&Backend::scan, desc, desc.output); }
+void dispatch(const ArgsortDesc& desc) { run(&Backend::argsort, desc, desc.indices); }
 
 void dispatch(const PreparedGemm& kernel, const GemmDesc& desc) {
   announce(desc);

@@ -14,6 +14,10 @@ void dispatch(const SoftmaxDesc& desc);
 void dispatch(const SoftmaxBackwardDesc& desc);
 void dispatch(const IndexSelectDesc& desc);
 void dispatch(const IndexAddDesc& desc);
+void dispatch(const NormDesc& desc);
+void dispatch(const NormBackwardDesc& desc);
+void dispatch(const ScanDesc& desc);
+void dispatch(const ArgsortDesc& desc);
 void dispatch(const PreparedGemm& kernel, const GemmDesc& desc);
 
 enum class Access : uint8_t { Read, Write };
