@@ -82,9 +82,9 @@ void record_into(Recording& recording, const std::function<void()>& step) {
     return device == recording.device ? recording.pool->allocate(bytes)
                                       : backend_for(device).allocate(bytes);
   };
-  const ScopedContext context({.stream = current_context().stream,
-                               .allocate = allocate,
-                               .allow_tf32 = current_context().allow_tf32});
+  ExecutionContext pooled = current_context();
+  pooled.allocate = allocate;
+  const ScopedContext context(std::move(pooled));
   const int64_t before = counters.launches;
   step();
   recording.launches = counters.launches - before;

@@ -1,0 +1,57 @@
+// The parts of `tenfuse.nn` that C++ shares.
+
+#include <nanobind/stl/pair.h>
+
+#include "tenfuse/nn/linear.hpp"
+#include "training.hpp"
+
+namespace tenfuse::python {
+namespace {
+
+/// Stands for a module written in Python, so that its tensors get the library's own rules.
+class Tensors : public nn::Module {
+ public:
+  explicit Tensors(nn::NamedTensors named) : named_(std::move(named)) {}
+  nn::NamedTensors named_parameters() const override { return named_; }
+
+ private:
+  nn::NamedTensors named_;
+};
+
+std::pair<std::vector<std::string>, std::vector<std::string>> load_state_dict(
+    nn::NamedTensors tensors, const nb::typed<nb::dict, std::string, Given<Tensor>>& given,
+    bool strict) {
+  std::map<std::string, Tensor> state;
+  for (const auto [key, value] : given) {
+    state[convert<std::string>("load_state_dict", key)] = convert<Tensor>("load_state_dict", value);
+  }
+  auto [missing, unexpected] =
+      without_gil([&] { return Tensors(std::move(tensors)).load_state_dict(state, strict); });
+  return {std::move(missing), std::move(unexpected)};
+}
+
+std::tuple<Tensor, std::optional<Tensor>> linear_parameters(int64_t in_features,
+                                                            int64_t out_features, bool bias,
+                                                            DType dtype, Device device,
+                                                            const Generator& generator) {
+  const nn::Linear layer(in_features, out_features,
+                         {.bias = bias, .dtype = dtype, .device = device}, generator);
+  return {layer.weight(), if_defined(layer.bias())};
+}
+
+}  // namespace
+
+void bind_modules(nb::module_& module) {
+  module.def("_load_state_dict", &load_state_dict);
+  // These keep the GIL: they change tensors that another thread may be reading.
+  module.def("_move_tensors", [](nn::NamedTensors tensors, Given<Device> device) {
+    Tensors(std::move(tensors)).to(device.as("to"));
+  });
+  module.def("_convert_tensors", [](nn::NamedTensors tensors, Given<DType> dtype) {
+    Tensors(std::move(tensors)).to(dtype.as("to"));
+  });
+  define(module, "_linear_parameters", &linear_parameters, "in_features"_a, "out_features"_a,
+         "bias"_a, "dtype"_a, "device"_a.none(), "generator"_a.none());
+}
+
+}  // namespace tenfuse::python

@@ -1,0 +1,6 @@
+"""Layers, with PyTorch's names, defaults and state-dict keys."""
+
+from tenfuse.nn._activations import *
+from tenfuse.nn._containers import *
+from tenfuse.nn._linear import *
+from tenfuse.nn._module import *
