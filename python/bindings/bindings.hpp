@@ -14,6 +14,7 @@ void bind_dlpack(nb::module_& module, nb::class_<Tensor>& tensor);
 void bind_creation(nb::module_& module);
 void bind_ops(nb::module_& module);
 void bind_products(nb::module_& module);
+void bind_convolution(nb::module_& module);
 void bind_epilogue(nb::module_& module);
 void bind_plans(nb::module_& module);
 void bind_training(nb::module_& module);

@@ -14,6 +14,7 @@ NB_MODULE(_core, module) {
   bind_creation(module);
   bind_ops(module);
   bind_products(module);
+  bind_convolution(module);
   bind_epilogue(module);
   bind_plans(module);
   bind_training(module);

@@ -94,6 +94,19 @@ def random_shape(rng, ranks=(0, 4), smallest=1):
     return [rng.choice([smallest, 1, 2, 3, 5, 17]) for _ in range(rng.randint(*ranks))]
 
 
+def check_twice(ours, theirs, values, device):
+    """Compares second derivatives: the gradients of the squared gradients of the squared result."""
+
+    def second(grad, function, leaves):
+        firsts = grad((function(*leaves) ** 2).sum(), leaves, create_graph=True)
+        return grad(sum((first**2).sum() for first in firsts), leaves)
+
+    leaves = [tn.from_dlpack(x, device=device).requires_grad_() for x in values]
+    expected = second(torch.autograd.grad, theirs, [widened(x) for x in values])
+    for found, reference in zip(second(tn.grad, ours, leaves), expected, strict=True):
+        assert_close(found, reference, factor=10)
+
+
 def broadcastable(shape, rng):
     """A shape that broadcasts to `shape`."""
     return [size if rng.random() < 0.7 else 1 for size in shape[rng.randint(0, len(shape)) :]]

@@ -1,0 +1,30 @@
+#pragma once
+
+#include "tenfuse/scalar_op.hpp"
+#include "tenfuse/tensor.hpp"
+
+namespace tenfuse {
+
+struct BatchNormOptions {
+  /// Whether to use the batch's own statistics, and to move the running ones towards them.
+  bool training = false;
+  /// The batch's share in the new running statistics.
+  double momentum = 0.1;
+  double eps = 1e-5;
+  Activation activation = Activation::None;
+  /// Added before the activation, as in a ResNet. It has the shape of `x`.
+  Tensor skip{};
+};
+
+/// `activation((x - mean) / sqrt(var + eps) * weight + bias + skip)` for each channel of a floating
+/// `x` of [N, C, ...], rounded once. The result is channels-last in memory if `x` is.
+///
+/// The other four tensors are [C], of any floating dtype. `weight` and `bias` may be undefined, and
+/// in training so may both running statistics, which are otherwise updated in place, with the
+/// unbiased variance. They get no gradient. Throws InvalidArgument (also for training on one value
+/// per channel), ShapeMismatch, DTypeMismatch and DeviceMismatch.
+TENFUSE_API Tensor batch_norm(const Tensor& x, const Tensor& running_mean,
+                              const Tensor& running_var, const Tensor& weight = {},
+                              const Tensor& bias = {}, const BatchNormOptions& options = {});
+
+}  // namespace tenfuse

@@ -1,0 +1,224 @@
+"""conv1d and conv2d against PyTorch's float64."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from reference import (
+    ACTIVATIONS,
+    assert_close,
+    broadcastable,
+    check,
+    check_twice,
+    floats_on,
+    launches,
+    randn,
+    trials,
+)
+
+import tenfuse as tn
+
+# Groups, and the input and output channels of each.
+GROUPINGS = {
+    "dense": [(1, 1, 1), (1, 3, 5), (1, 17, 18)],
+    "grouped": [(2, 3, 4), (3, 1, 6), (2, 5, 1)],
+    "depthwise": [(5, 1, 1), (19, 1, 1), (3, 1, 2), (4, 2, 2)],
+}
+
+
+class Problem:
+    """A random convolution with a random epilogue, for both libraries."""
+
+    def __init__(self, rng, kind, dtype):
+        self.axes = rng.choice([1, 2, 2])
+        self.groups, inputs, outputs = rng.choice(GROUPINGS[kind])
+        self.activation = rng.choice(list(ACTIVATIONS))
+
+        def each(*choices):
+            return [rng.choice(choices) for _ in range(self.axes)]
+
+        kernel, self.stride, self.dilation = each(1, 2, 3, 5), each(1, 1, 2, 3), each(1, 1, 2, 6)
+        self.padding = list(zip(each(0, 0, 1, 2, 7), each(0, 0, 1, 3), strict=True))
+        sizes = [
+            max((k - 1) * d + 1 - sum(sides), 1) + rng.choice([0, 1, 4, 9])
+            for k, d, sides in zip(kernel, self.dilation, self.padding, strict=True)
+        ]
+        x = randn([*rng.choice([[], [1], [3]]), self.groups * inputs, *sizes], dtype)
+        weight = randn([self.groups * outputs, inputs, *kernel], dtype, 0.3)
+        shape = list(self.plain(x.double(), weight.double()).shape)
+        terms = {"bias": [len(weight)], "skip": shape, "residual": broadcastable(shape, rng)}
+        self.terms = [name for name in terms if rng.random() < 0.5]
+        self.values = [x, weight, *(randn(terms[name], dtype) for name in self.terms)]
+
+    def plain(self, x, weight, bias=None):
+        x = F.pad(x, [side for sides in reversed(self.padding) for side in sides])
+        convolve = F.conv1d if self.axes == 1 else F.conv2d
+        return convolve(x, weight, bias, self.stride, 0, self.dilation, self.groups)
+
+    def theirs(self, x, weight, *rest):
+        terms = dict(zip(self.terms, rest, strict=True))
+        z = self.plain(x, weight, terms.get("bias")) + terms.get("skip", 0)
+        return ACTIVATIONS[self.activation](z) + terms.get("residual", 0)
+
+    def ours(self, x, weight, *rest):
+        options = {name: getattr(self, name) for name in ("stride", "padding", "dilation")}
+        options |= dict(zip(self.terms, rest, strict=True))
+        convolve = tn.conv1d if self.axes == 1 else tn.conv2d
+        return convolve(x, weight, groups=self.groups, activation=self.activation, **options)
+
+
+@pytest.mark.parametrize("kind", GROUPINGS)
+def test_random_convolutions_and_their_gradients(device, kind):
+    rng = random.Random(kind)
+    for trial in range(trials(device, 80)):
+        problem = Problem(rng, kind, rng.choice(floats_on(device)) if trial else "float32")
+        check(problem.ours, problem.theirs, problem.values, device, rng)
+
+
+@pytest.mark.parametrize("kind", GROUPINGS)
+def test_second_derivatives(device, kind):
+    rng = random.Random(f"twice {kind}")
+    for _ in range(trials(device, 30)):
+        problem = Problem(rng, kind, floats_on(device)[0])
+        check_twice(problem.ours, problem.theirs, problem.values, device)
+
+
+def test_gradients_of_a_2x3_kernel_with_unequal_strides_equal_finite_differences(device):
+    values = [randn([2, 2, 5, 7]), randn([3, 2, 2, 3]), randn([3])]
+    seed = tn.from_dlpack(randn([2, 3, 3, 3]), device=device)
+
+    def loss(*inputs):
+        return tn.sum(tn.conv2d(*inputs, stride=(2, 3), padding=1) * seed)
+
+    leaves = [tn.from_dlpack(x, device=device).requires_grad_() for x in values]
+    for index, found in enumerate(tn.grad(loss(*leaves), leaves)):
+        # The loss is linear in each input, so a step of 1 is exact.
+        differences = []
+        for step in torch.eye(found.size):
+            moved = [x + step.view(x.shape) if i == index else x for i, x in enumerate(values)]
+            moved = [tn.from_dlpack(x, device=device) for x in moved]
+            differences.append(loss(*moved).item() - loss(*leaves).item())
+        assert_close(found, torch.tensor(differences).view(found.shape), factor=10)
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("padding", ["same", "valid", 2, (1, 0)], ids=str)
+def test_padding_is_spelled_as_in_pytorch(device, padding):
+    x, weight = randn([2, 3, 8, 9]), randn([4, 3, 2, 4])
+    ours = [tn.from_dlpack(each, device=device) for each in (x, weight)]
+    options = {"padding": padding, "dilation": (3, 1)}
+    assert_close(tn.conv2d(*ours, **options), F.conv2d(x, weight, **options))
+
+
+def test_same_padding_with_a_stride_rounds_the_size_up():
+    x, weight = randn([1, 2, 7, 8]), randn([3, 2, 3, 3])
+    found = tn.conv2d(tn.from_dlpack(x), tn.from_dlpack(weight), stride=2, padding="same")
+    assert_close(found, F.conv2d(F.pad(x, (0, 1, 1, 1)), weight, stride=2))
+
+
+@pytest.mark.parametrize(
+    ("x", "weight", "groups"),
+    [
+        ([7, 8, 70, 70], [4, 8, 3, 3], 1),
+        ([1, 8, 200, 190], [4, 4, 3, 3], 2),
+        ([1, 8, 1, 40_000], [4, 8, 3, 3], 1),
+        ([3, 32, 130, 130], [32, 1, 3, 3], 32),
+    ],
+    ids=["images", "rows", "columns", "depthwise"],
+)
+def test_a_convolution_of_several_tiles(x, weight, groups):
+    values = [randn(x), randn(weight, scale=0.2), randn([x[0], weight[0], *x[2:]])]
+    check(
+        lambda x, w, skip: tn.conv2d(x, w, None, 1, 1, 1, groups, activation="silu", skip=skip),
+        lambda x, w, skip: F.silu(F.conv2d(x, w, None, 1, 1, 1, groups) + skip),
+        values,
+        "cpu",
+        random.Random(0),
+    )
+
+
+def scratch_bytes(work):
+    tn.reset_stats()
+    result = work()
+    assert result is not None
+    return tn.stats().peak_bytes - tn.stats().live_bytes
+
+
+def test_scratch_memory_is_bounded():
+    x, weight = tn.ones((2, 16, 200, 200)), tn.ones((2, 16, 7, 7))
+    assert scratch_bytes(lambda: tn.conv2d(x, weight, padding=3)) < 24 << 20  # All: 250 MB.
+    far = 1 << 20
+    assert scratch_bytes(lambda: tn.conv2d(x, weight, padding=3 * far, dilation=far)) < 24 << 20
+
+
+def test_a_1x1_convolution_and_its_epilogue_are_one_kernel_in_either_layout(device):
+    x, weight = tn.ones((2, 8, 5, 6), device=device), tn.ones((8, 8, 1, 1), device=device)
+    bias = tn.ones(8, device=device)
+    for images in (x, tn.conv2d(x, weight)):
+        terms = {"activation": "relu", "skip": images, "residual": images}
+        assert launches(lambda: tn.conv2d(images, weight, bias, **terms)) == 1  # noqa: B023
+
+
+def test_the_result_has_its_channels_last_in_memory():
+    y = tn.conv2d(tn.ones((2, 3, 5, 6)), tn.ones((4, 3, 2, 2)))
+    assert torch.from_dlpack(y).is_contiguous(memory_format=torch.channels_last)
+
+
+def test_the_bits_do_not_depend_on_the_thread_count():
+    leaves = [
+        tn.randn(shape).requires_grad_() for shape in ((4, 16, 64, 64), (24, 16, 3, 3), (24,))
+    ]
+    threads, runs = tn.get_num_threads(), []
+    try:
+        for count in (1, 3):
+            tn.set_num_threads(count)
+            y = tn.conv2d(*leaves, padding=1, activation="gelu")
+            runs.append([each.numpy().tobytes() for each in tn.grad(y, leaves, y.detach())])
+    finally:
+        tn.set_num_threads(threads)
+    assert runs[0] == runs[1]
+
+
+@pytest.mark.parametrize(
+    ("x", "weight", "shape"),
+    [
+        ([0, 2, 4, 4], [3, 2, 3, 3], (0, 3, 2, 2)),
+        ([1, 0, 4, 4], [3, 0, 3, 3], (1, 3, 2, 2)),
+        ([1, 2, 4, 4], [0, 2, 3, 3], (1, 0, 2, 2)),
+        ([1, 2, 0, 4], [3, 2, 2, 3], (1, 3, 1, 2)),
+    ],
+)
+def test_empty_tensors_give_the_bias_and_zero_gradients(device, x, weight, shape):
+    leaves = [tn.ones(each, device=device).requires_grad_() for each in (x, weight)]
+    y = tn.conv2d(*leaves, tn.full(weight[0], 5.0, device=device), stride=2, padding=1)
+    assert_close(y, torch.full(shape, 5.0))
+    for leaf, gradient in zip(leaves, tn.grad(tn.sum(y), leaves), strict=True):
+        assert_close(gradient, torch.zeros(leaf.shape))
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"x": tn.ones((4, 5))}, tn.ShapeMismatch, r"must be \[N, C, H, W\]"),
+        ({"x": tn.ones((1, 4, 5, 5), dtype="int32")}, tn.DTypeMismatch, "int32"),
+        ({"x": tn.ones((1, 4, 5, 2))}, tn.ShapeMismatch, "a window spans 3, but axis 3"),
+        ({"weight": tn.ones((6, 3, 3, 3))}, tn.ShapeMismatch, r"\[out_channels, 4, height"),
+        ({"weight": tn.ones((6, 4, 0, 3))}, tn.InvalidArgument, "the kernel's size is 0"),
+        ({"weight": tn.ones((6, 4, 3, 3), dtype="float16")}, tn.DTypeMismatch, "weight is float16"),
+        ({"weight": tn.ones((6, 1, 3, 3)), "groups": 4}, tn.InvalidArgument, "6 output channels"),
+        ({"groups": 0}, tn.InvalidArgument, "groups is 0"),
+        ({"bias": tn.ones(4)}, tn.ShapeMismatch, r"bias is \[4\]"),
+        ({"skip": tn.ones((1, 6, 5, 5))}, tn.BroadcastIncompatible, "skip is"),
+        ({"stride": 0}, tn.InvalidArgument, "stride is 0"),
+        ({"stride": (1, 1, 1)}, tn.InvalidArgument, "one for each of the two axes"),
+        ({"dilation": 1 << 62}, tn.InvalidArgument, "dilation is"),
+        ({"padding": -1}, tn.InvalidArgument, "padding is -1"),
+        ({"padding": "full"}, tn.InvalidArgument, "padding is 'full'"),
+        ({"padding": (1, 1, 1, 1)}, tn.InvalidArgument, "before, after"),
+        ({"padding": 1.5}, TypeError, "an integer"),
+    ],
+)
+def test_bad_arguments_are_named(options, error, message):
+    with pytest.raises(error, match=f"conv2d: .*{message}"):
+        tn.conv2d(**{"x": tn.ones((1, 4, 5, 5)), "weight": tn.ones((6, 4, 3, 3)), **options})
