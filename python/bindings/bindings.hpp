@@ -13,6 +13,8 @@ void bind_subscripts(nb::class_<Tensor>& tensor);
 void bind_dlpack(nb::module_& module, nb::class_<Tensor>& tensor);
 void bind_creation(nb::module_& module);
 void bind_ops(nb::module_& module);
+void bind_manipulation(nb::module_& module);
+void bind_statistics(nb::module_& module);
 void bind_products(nb::module_& module);
 void bind_convolution(nb::module_& module);
 void bind_epilogue(nb::module_& module);

@@ -13,6 +13,8 @@ NB_MODULE(_core, module) {
   bind_dlpack(module, tensor);
   bind_creation(module);
   bind_ops(module);
+  bind_manipulation(module);
+  bind_statistics(module);
   bind_products(module);
   bind_convolution(module);
   bind_epilogue(module);

@@ -75,16 +75,12 @@ void bind_views(nb::module_& module) {
          "A view that repeats `x` by zero strides.");
   define(module, "expand_dims", &expand_dims, "x"_a, "axis"_a = 0,
          "A view with a new axis of size 1.");
-  define(module, "squeeze", &squeeze, "x"_a, "axis"_a, "A view without an axis of size 1.");
 }
 
 void bind_reductions(nb::module_& module) {
   const auto reduction = [&](const char* op, auto function, const char* doc) {
     define(module, op, function, "x"_a, "axis"_a = nb::none(), "keepdims"_a = false, doc);
   };
-  reduction("sum", &sum,
-            "The sum over one axis, several, or with None all; an empty tuple reduces nothing.\n"
-            "Halves add up in float32, and integers and bools in int64. An empty sum is 0.");
   reduction("mean", &mean, "The mean of a floating tensor; axes are as for `sum`. Empty is NaN.");
   reduction("max", &max,
             "The largest; axes are as for `sum`. NaN wins, and ties share the gradient evenly.\n"

@@ -22,6 +22,7 @@ from tenfuse._fused import *
 from tenfuse._interchange import *
 from tenfuse._plans import *
 from tenfuse._runtime import *
+from tenfuse._sorting import *
 
 __version__ = _core.version()
 

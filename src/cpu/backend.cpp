@@ -29,6 +29,8 @@ class CpuBackend final : public Backend {
   void argmax(const ArgmaxDesc& desc) override { cpu::argmax(desc); }
   void softmax(const SoftmaxDesc& desc) override { cpu::softmax(desc); }
   void softmax_backward(const SoftmaxBackwardDesc& desc) override { cpu::softmax_backward(desc); }
+  void scan(const ScanDesc& desc) override { cpu::scan(desc); }
+  void argsort(const ArgsortDesc& desc) override { cpu::argsort(desc); }
   void index_select(const IndexSelectDesc& desc) override { cpu::index_select(desc); }
   void index_add(const IndexAddDesc& desc) override { cpu::index_add(desc); }
 

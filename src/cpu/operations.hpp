@@ -11,6 +11,8 @@ void reduce(const ReduceDesc& desc);
 void argmax(const ArgmaxDesc& desc);
 void softmax(const SoftmaxDesc& desc);
 void softmax_backward(const SoftmaxBackwardDesc& desc);
+void scan(const ScanDesc& desc);
+void argsort(const ArgsortDesc& desc);
 void index_select(const IndexSelectDesc& desc);
 void index_add(const IndexAddDesc& desc);
 

@@ -15,13 +15,14 @@ using autograd::Backward;
 using autograd::Gradients;
 
 void check_has_entries(const char* op, const Shape& shape, int64_t axis, const Tensor& index) {
-  if (shape[axis] == 0 && index.shape()[axis] > 0) {
+  if (shape[axis] == 0 && index.size() > 0) {
     fail<IndexOutOfRange>(op, "axis ", axis, " of ", shape,
                           " is empty, so every index is out of range");
   }
 }
 
-/// The transpose of `gather_along`, added to `base`, or to zeros if that is undefined.
+}  // namespace
+
 Tensor scatter_along(const char* op, const Tensor& base, const Shape& shape, int64_t axis,
                      const Tensor& index, const Tensor& source) {
   check_has_entries(op, shape, axis, index);
@@ -41,7 +42,6 @@ Tensor scatter_along(const char* op, const Tensor& base, const Shape& shape, int
       });
 }
 
-/// A list of indices along `axis`, repeated to the shape of `x` on the other axes.
 Tensor spread_indices(const char* op, const Tensor& x, int64_t axis, const Tensor& index) {
   check_index_dtype(op, "index", index);
   common_device(op, {x, index});
@@ -50,15 +50,21 @@ Tensor spread_indices(const char* op, const Tensor& x, int64_t axis, const Tenso
   Shape list = Shape::filled(x.ndim(), 1);
   Shape shape = x.shape();
   list[axis] = shape[axis] = index.size();
+  // With another axis empty, no kernel will see the indices.
+  if (shape.numel() == 0) check_indices(op, index, x.shape()[axis]);
   return broadcast_to(reshape(index, list), shape);
 }
-
-}  // namespace
 
 void check_index_dtype(const char* op, const char* name, const Tensor& index) {
   if (index.dtype() != DType::Int64 && index.dtype() != DType::Int32) {
     fail<DTypeMismatch>(op, name, " is ", index.dtype(), "; it must be int64 or int32");
   }
+}
+
+void check_indices(const char* op, const Tensor& index, int64_t extent) {
+  if (index.size() == 0) return;
+  const Tensor element = empty({1}, {.dtype = DType::Int32, .device = index.device()});
+  gather_along(op, broadcast_to(element, {extent}), 0, reshape(index, {-1}));
 }
 
 Tensor gather_along(const char* op, const Tensor& x, int64_t axis, const Tensor& index) {

@@ -1,10 +1,10 @@
 #include "tenfuse/ops/reduce.hpp"
 
 #include <algorithm>
-#include <bitset>
 
 #include "backend/dispatch.hpp"
 #include "core/layout.hpp"
+#include "ops/axes.hpp"
 #include "ops/pointwise.hpp"
 #include "ops/sum_to.hpp"
 #include "tenfuse/ops/copy.hpp"
@@ -17,50 +17,6 @@ namespace {
 
 using autograd::Backward;
 using autograd::Gradients;
-
-/// Which axes of a shape are reduced.
-struct Reduced {
-  Shape whole;
-  std::bitset<kMaxRank> axes;
-
-  Reduced(const char* op, const Tensor& x, const Axes& axis) {
-    check_defined(op, {x});
-    whole = x.shape();
-    if (!axis.list()) axes.set();
-    for (const int64_t each : axis.list().value_or(Shape())) {
-      // As in PyTorch, a tensor with no axes takes 0 and -1.
-      const int64_t resolved = resolve_axis(op, each, std::max<int64_t>(x.ndim(), 1));
-      if (axes[resolved])
-        fail<InvalidArgument>(op, "axis ", each, " is repeated in ", *axis.list());
-      axes.set(resolved);
-    }
-  }
-
-  Shape shape(bool keepdims) const {
-    Shape result;
-    for (int64_t axis = 0; axis < whole.size(); ++axis) {
-      if (!axes[axis] || keepdims) result.push_back(axes[axis] ? 1 : whole[axis]);
-    }
-    return result;
-  }
-
-  /// The elements that go into each result.
-  int64_t count() const {
-    int64_t product = 1;
-    for (int64_t axis = 0; axis < whole.size(); ++axis) product *= axes[axis] ? whole[axis] : 1;
-    return product;
-  }
-
-  /// A result's gradient, repeated for each of its elements.
-  Tensor spread(const Tensor& grad) const {
-    return broadcast_to(reshape(grad, shape(true)), whole);
-  }
-
-  void check_not_empty(const char* op) const {
-    if (count() == 0)
-      fail<InvalidArgument>(op, "the tensor is ", whole, ", and an empty axis has no ", op);
-  }
-};
 
 /// One kernel for each run of neighbouring reduced axes, innermost first. Nothing is recorded.
 Tensor reduce_values(ReduceOp op, const Tensor& input, const Reduced& reduced, bool keepdims,

@@ -5,10 +5,12 @@
 
 #include "autograd/tape.hpp"
 #include "core/layout.hpp"
+#include "ops/axes.hpp"
 #include "ops/check.hpp"
 #include "ops/sum_to.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"
+#include "tenfuse/ops/manipulation.hpp"
 
 namespace tenfuse {
 namespace {
@@ -72,6 +74,15 @@ Tensor among_zeros(const Tensor& x, const Shape& shape, Range range) {
   assign(take_range(whole, range), x.detach());
   return record("slice", whole, {x}, {}, [range](const Backward& backward) {
     return Gradients{take_range(backward.grad(), range)};
+  });
+}
+
+/// The transpose of `diagonal`.
+Tensor on_diagonal(const Tensor& x, const Shape& shape, int64_t offset, const Shape& axes) {
+  const Tensor whole = zeros(shape, {.dtype = x.dtype(), .device = x.device()});
+  assign(diagonal(whole, offset, axes[0], axes[1]), x.detach());
+  return record("diagonal", whole, {x}, {}, [offset, axes](const Backward& backward) {
+    return Gradients{diagonal(backward.grad(), offset, axes[0], axes[1])};
   });
 }
 
@@ -164,15 +175,96 @@ Tensor expand_dims(const Tensor& x, int64_t axis) {
   return reshape(x, shape);
 }
 
-Tensor squeeze(const Tensor& x, int64_t axis) {
-  axis = resolve_axis("squeeze", axis, x.ndim());
+Tensor squeeze(const Tensor& x, int64_t axis) { return squeeze(x, Axes(axis)); }
+
+Tensor squeeze(const Tensor& x, const Axes& axis) {
   Shape shape = x.shape();
-  if (shape[axis] != 1) {
-    fail<ShapeMismatch>("squeeze", "axis ", axis, " of ", shape, " has size ", shape[axis],
-                        "; it must be 1");
+  Shape axes = resolve_axes("squeeze", axis, x.ndim());
+  std::ranges::sort(axes, std::greater());
+  for (const int64_t each : axes) {
+    if (shape[each] == 1) {
+      shape.erase(each);
+    } else if (axis.list()) {
+      fail<ShapeMismatch>("squeeze", "axis ", each, " of ", x.shape(), " has size ", shape[each],
+                          "; it must be 1");
+    }
   }
-  shape.erase(axis);
   return reshape(x, shape);
+}
+
+Tensor flatten(const Tensor& x, int64_t start_axis, int64_t end_axis) {
+  check_defined("flatten", {x});
+  Shape shape = x.ndim() == 0 ? Shape{1} : x.shape();
+  const int64_t first = resolve_axis("flatten", start_axis, shape.size());
+  const int64_t last = resolve_axis("flatten", end_axis, shape.size());
+  if (first > last) {
+    fail<InvalidArgument>("flatten", "start_axis ", start_axis, " comes after end_axis ", end_axis);
+  }
+  shape[first] = shape.range(first, last + 1).numel();
+  for (int64_t axis = last; axis > first; --axis) shape.erase(axis);
+  return reshape(x, shape);
+}
+
+Tensor flip(const Tensor& x, const Axes& axis) {
+  check_defined("flip", {x});
+  Strides strides = x.strides();
+  int64_t skipped = 0;
+  for (const int64_t each : resolve_axes("flip", axis, x.ndim())) {
+    if (x.shape()[each] < 2 || x.size() == 0) continue;
+    skipped += (x.shape()[each] - 1) * strides[each];
+    strides[each] = -strides[each];
+  }
+  return record(
+      "flip", view_of(x, x.shape(), strides, skipped), {x}, {},
+      [axis](const Backward& backward) { return Gradients{flip(backward.grad(), axis)}; });
+}
+
+Tensor moveaxis(const Tensor& x, const Axes& source, const Axes& destination) {
+  check_defined("moveaxis", {x});
+  const Shape from = resolve_axes("moveaxis", source, x.ndim());
+  const Shape to = resolve_axes("moveaxis", destination, x.ndim());
+  if (from.size() != to.size()) {
+    fail<InvalidArgument>("moveaxis", "the source is ", from, ", the destination is ", to,
+                          "; they must name as many axes");
+  }
+  Shape order = Shape::filled(x.ndim(), -1);
+  for (int64_t i = 0; i < from.size(); ++i) order[to[i]] = from[i];
+  for (int64_t axis = 0; axis < x.ndim(); ++axis) {
+    if (std::ranges::count(from, axis) == 0) *std::ranges::find(order, -1) = axis;
+  }
+  return permute_dims(x, order);
+}
+
+Tensor diagonal(const Tensor& x, int64_t offset, int64_t axis1, int64_t axis2) {
+  check_defined("diagonal", {x});
+  const Shape axes = resolve_axes("diagonal", {axis1, axis2}, x.ndim());
+  Shape shape = x.shape();
+  Strides strides = x.strides();
+  const int64_t first_row = -std::clamp<int64_t>(offset, -shape[axis1], 0);
+  const int64_t first_column = std::clamp<int64_t>(offset, 0, shape[axis2]);
+  const int64_t length = std::min(shape[axis1] - first_row, shape[axis2] - first_column);
+  const int64_t skipped =
+      length > 0 ? first_row * strides[axis1] + first_column * strides[axis2] : 0;
+  const int64_t stride = length > 1 ? strides[axis1] + strides[axis2] : 1;
+  for (const int64_t axis : {std::max(axes[0], axes[1]), std::min(axes[0], axes[1])}) {
+    shape.erase(axis);
+    strides.erase(axis);
+  }
+  shape.push_back(length);
+  strides.push_back(stride);
+  return record("diagonal", view_of(x, shape, strides, skipped), {x}, {},
+                [whole = x.shape(), offset, axes](const Backward& backward) {
+                  return Gradients{on_diagonal(backward.grad(), whole, offset, axes)};
+                });
+}
+
+std::vector<Tensor> broadcast_arrays(const std::vector<Tensor>& arrays) {
+  const std::vector<Operand> operands(arrays.begin(), arrays.end());
+  check_defined("broadcast_arrays", operands);
+  const Shape shape = broadcast_shape("broadcast_arrays", operands);
+  std::vector<Tensor> views = arrays;
+  for (Tensor& x : views) x = broadcast_to(x, shape);
+  return views;
 }
 
 }  // namespace tenfuse
