@@ -15,6 +15,7 @@ void bind_creation(nb::module_& module);
 void bind_ops(nb::module_& module);
 void bind_manipulation(nb::module_& module);
 void bind_statistics(nb::module_& module);
+void bind_transformer(nb::module_& module);
 void bind_products(nb::module_& module);
 void bind_convolution(nb::module_& module);
 void bind_epilogue(nb::module_& module);

@@ -15,6 +15,7 @@ NB_MODULE(_core, module) {
   bind_ops(module);
   bind_manipulation(module);
   bind_statistics(module);
+  bind_transformer(module);
   bind_products(module);
   bind_convolution(module);
   bind_epilogue(module);

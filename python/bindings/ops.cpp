@@ -100,9 +100,6 @@ void bind_rows(nb::module_& module) {
          "The logarithm of `softmax`, without its underflow.");
   define(module, "softmax_bwd", &softmax_bwd, "grad"_a, "output"_a, "axis"_a = -1,
          "`output * (grad - sum(grad * output))` along `axis`, in one kernel.");
-  define(module, "cross_entropy", &cross_entropy, "logits"_a, "target"_a, "reduction"_a = "mean",
-         "`-log_softmax(logits)[target]`, with the classes along axis 1 (axis 0 of a vector).\n"
-         "`reduction` is \"mean\", \"sum\" or \"none\". A bad class raises IndexOutOfRange.");
   define(module, "index_select", &index_select, "x"_a, "axis"_a, "index"_a,
          "The entries `index`, an integer tensor of one axis, of `x` along `axis`.");
   define(module, "index_add", &index_add, "x"_a, "axis"_a, "index"_a, "source"_a,

@@ -31,6 +31,8 @@ class CpuBackend final : public Backend {
   void softmax_backward(const SoftmaxBackwardDesc& desc) override { cpu::softmax_backward(desc); }
   void scan(const ScanDesc& desc) override { cpu::scan(desc); }
   void argsort(const ArgsortDesc& desc) override { cpu::argsort(desc); }
+  void norm(const NormDesc& desc) override { cpu::norm(desc); }
+  void norm_backward(const NormBackwardDesc& desc) override { cpu::norm_backward(desc); }
   void index_select(const IndexSelectDesc& desc) override { cpu::index_select(desc); }
   void index_add(const IndexAddDesc& desc) override { cpu::index_add(desc); }
 

@@ -13,6 +13,8 @@ void softmax(const SoftmaxDesc& desc);
 void softmax_backward(const SoftmaxBackwardDesc& desc);
 void scan(const ScanDesc& desc);
 void argsort(const ArgsortDesc& desc);
+void norm(const NormDesc& desc);
+void norm_backward(const NormBackwardDesc& desc);
 void index_select(const IndexSelectDesc& desc);
 void index_add(const IndexAddDesc& desc);
 

@@ -6,6 +6,7 @@
 
 #include "ops/number_range.hpp"
 #include "ops/pointwise.hpp"
+#include "ops/random_state.hpp"
 #include "ops/replay.hpp"
 #include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/elementwise.hpp"
@@ -36,10 +37,7 @@ Tensor draw(const char* op, Distribution distribution, uint64_t counters_each, c
             const TensorOptions& options, const Generator& generator) {
   const Tensor x = empty(shape, {.dtype = options.dtype, .device = options.device});
   check_floating(op, x);
-  const Tensor state =
-      step_values(x.device(), DType::Int64, 2, [generator, count = counters_each * x.size()] {
-        return std::vector<Scalar>{generator.seed(), generator.advance(count)};
-      });
+  const Tensor state = take_counters(generator, counters_each * x.size(), x.device());
   const auto make = [](Distribution distribution, DType dtype) {
     return Result{distribution(dtype), dtype};
   };
@@ -49,6 +47,12 @@ Tensor draw(const char* op, Distribution distribution, uint64_t counters_each, c
 }
 
 }  // namespace
+
+Tensor take_counters(const Generator& generator, uint64_t count, Device device) {
+  return step_values(device, DType::Int64, 2, [generator, count] {
+    return std::vector<Scalar>{generator.seed(), generator.advance(count)};
+  });
+}
 
 struct Generator::State {
   std::atomic<uint64_t> seed;

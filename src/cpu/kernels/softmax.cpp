@@ -11,55 +11,12 @@
 #include "hwy/foreach_target.h"
 
 #include "cpu/kernels/math-inl.hpp"
+#include "cpu/kernels/row-inl.hpp"
 #include "hwy/contrib/math/math-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace tenfuse::cpu::HWY_NAMESPACE {
 namespace {
-
-/// A sum runs in the compute type for this many steps, and is then added to a wider total.
-constexpr int64_t kStepsPerSum = 128;
-
-template <class P>
-HWY_INLINE double sum_of_lanes(const P& pack) {
-  auto sum = pack.part[0];
-  for (int i = 1; i < P::kParts; ++i) sum = hn::Add(sum, pack.part[i]);
-  return hn::ReduceSum(Tag<typename P::Lane>(), sum);
-}
-
-/// A dense row, taken a pack at a time. The last pack may reach past its end.
-template <class Stored>
-struct Row {
-  using T = Computed<Stored>;
-  using P = WidePack<T>;
-  static_assert(kSoftmaxPadding % P::kSize == 0);
-
-  HWY_INLINE Row(const Matrix& matrix, Extent extent, int64_t row)
-      : data(matrix.row<Stored>(row)),
-        next(matrix.row<Stored>(std::min(row + 1, extent.rows - 1))),
-        size(extent.columns) {}
-
-  HWY_INLINE P read(int64_t i, T padding) const {
-    if (HWY_LIKELY(i + P::kSize <= size)) return load<P>(data + i);
-    return load_first<P>(data + i, size - i, padding);
-  }
-
-  HWY_INLINE void write(int64_t i, const P& value) const {
-    if (HWY_LIKELY(i + P::kSize <= size)) return store(value, data + i);
-    store_first(value, data + i, size - i);
-  }
-
-  /// Memory is busy only in a row's first and last pass, unless the others fetch ahead.
-  static HWY_INLINE void prefetch(const Stored* pack) {
-    for (size_t offset = 0; offset < P::kSize * sizeof(Stored); offset += 64) {
-      __builtin_prefetch(reinterpret_cast<const std::byte*>(pack) + offset, 0, 2);
-    }
-  }
-
-  Stored* data;
-  const Stored* next;
-  int64_t size;
-};
 
 /// A NaN may be missed here; it spoils the sum all the same.
 template <class Stored>
@@ -78,6 +35,7 @@ HWY_FLATTEN void forward_along(const Matrix& result, const Arguments& arguments,
                                void* buffer) {
   using T = Computed<Stored>;
   using P = WidePack<T>;
+  static_assert(kSoftmaxPadding % P::kSize == 0);
   T* kept = static_cast<T*>(buffer);
   for (int64_t row = 0; row < extent.rows; ++row) {
     const Row<Stored> input(*arguments[0], extent, row), output(result, extent, row);
