@@ -59,9 +59,10 @@ void encode_factor(TensorMap& map, const GemmProblem& problem, const Tiling& til
   const int strip_rows = panel_rows % 64 == 0 ? 64 : 32;
   const MapAxis rows{is_a ? problem.m : problem.n, operand.row_stride,
                      k_major ? panel_rows / sharers : strip_rows};
-  const MapAxis k{problem.k, operand.column_stride, tiling.depth / (k_major ? 1 : sharers)};
-  // As TF32 the accelerator rounds a float32, which the tensor cores would truncate.
   const int64_t bytes = itemsize(problem.dtype);
+  const MapAxis k{problem.k, operand.column_stride,
+                  static_cast<int>(128 / bytes) / (k_major ? 1 : sharers)};
+  // As TF32 the accelerator rounds a float32, which the tensor cores would truncate.
   const auto type = bytes == 4 ? TensorMap::Type::TFloat32 : type_of_width(bytes);
   encode(map, type, bytes, arguments, operand, k_major ? k : rows, k_major ? rows : k);
 }

@@ -96,24 +96,26 @@ void add_block_tilings(GemmKernel kernel, std::span<const BlockShape> shapes,
 struct HopperShape {
   int16_t rows, columns;
   bool ping_pong;
+  int16_t depth_bytes = 128;
 };
 
-constexpr std::array<HopperShape, 15> kHopperShapes = {{
+constexpr std::array<HopperShape, 16> kHopperShapes = {{
     {128, 192, true},
     {128, 160, true},
     {128, 128, true},
     {192, 96, true},
     {64, 256, true},
     {64, 128, true},
-    {64, 64, true},
-    {64, 32, true},
+    {64, 128, true, 256},
+    {64, 64, true, 256},
+    {64, 32, true, 512},
     {256, 128, false},
     {128, 256, false},
     {128, 192, false},
     {128, 160, false},
     {128, 128, false},
     {128, 96, false},
-    {128, 64, false},
+    {128, 64, false, 256},
 }};
 
 struct Buffering {
@@ -198,7 +200,7 @@ void add_hopper_tilings(const GemmProblem& problem, const Hardware& hardware,
     Tiling tiling{.kernel = GemmKernel::WarpgroupMma,
                   .rows = shape.rows,
                   .columns = shape.columns,
-                  .depth = static_cast<int16_t>(128 / itemsize(problem.dtype)),
+                  .depth = static_cast<int16_t>(shape.depth_bytes / itemsize(problem.dtype)),
                   .ping_pong = shape.ping_pong,
                   .loaded_rows = is_short ? int16_t{16} : shape.rows};
     tiling.unroll_epilogue = unrolls_hopper_epilogue(problem.epilogue, tiling);

@@ -10,11 +10,12 @@ namespace {
 
 constexpr int kConsumerWarps = 8;
 
-// A padded `Panel` of gemm_pipeline.cuh.
+// A `Panel` of gemm_pipeline.cuh.
 int64_t panel_bytes(DType dtype, const Tiling& tiling, int64_t rows, const FactorLayout& layout) {
   const int64_t bytes = itemsize(dtype);
   if (tiling.kernel == GemmKernel::RegisterTiled) return tiling.depth * (rows * bytes + 16);
-  const int64_t padding = bytes == 8 || (bytes == 4 && !layout.k_major) ? 32 : 16;
+  const bool is_float8 = bytes == 1 && is_floating(dtype);
+  const int64_t padding = bytes == 8 || (bytes == 4 && !layout.k_major) ? 32 : is_float8 ? 16 : 0;
   return layout.k_major ? rows * (tiling.depth * bytes + padding)
                         : tiling.depth * (rows * bytes + padding);
 }
@@ -58,7 +59,9 @@ int Tiling::epilogue_rows() const {
 }
 
 int64_t stage_bytes(const GemmProblem& problem, const Tiling& tiling) {
-  if (tiling.kernel == GemmKernel::WarpgroupMma) return (tiling.loaded_rows + tiling.columns) * 128;
+  if (tiling.kernel == GemmKernel::WarpgroupMma) {
+    return (tiling.loaded_rows + tiling.columns) * tiling.depth * itemsize(problem.dtype);
+  }
   return panel_bytes(problem.dtype, tiling, tiling.rows, problem.a) +
          panel_bytes(problem.dtype, tiling, tiling.columns, problem.b);
 }

@@ -7,21 +7,35 @@
 #include "gemm_epilogue.cuh"
 #include "ptx.cuh"
 
-// `kRows` of A or B by `Tiling::kDepth` of K in shared memory. The padding of its lines keeps the
-// core's loads clear of bank conflicts.
+struct Spot {
+  int row, k;
+};
+
+// `kRows` of A or B by `Tiling::kDepth` of K in shared memory. To keep the core's loads clear of
+// bank conflicts, its lines are padded, or with no padding have their 16-byte pieces permuted.
 template <int kRowCount, bool kIsKMajor, int kPaddingBytes>
 struct Panel {
   static constexpr int kRows = kRowCount;
   static constexpr bool kKMajor = kIsKMajor;
-  static constexpr int kPitch =
-      (kKMajor ? Tiling::kDepth : kRows) + kPaddingBytes / sizeof(Element);
+  static constexpr int kLineBytes = (kKMajor ? Tiling::kDepth : kRows) * sizeof(Element);
 
-  alignas(16) Element elements[(kKMajor ? kRows : Tiling::kDepth) * kPitch];
+  alignas(16) char bytes[(kKMajor ? kRows : Tiling::kDepth) * (kLineBytes + kPaddingBytes)];
 
-  static constexpr int offset(int row, int k) {
-    return kKMajor ? row * kPitch + k : k * kPitch + row;
+  static constexpr int offset(Spot spot) {
+    const int line = kKMajor ? spot.row : spot.k;
+    const int place = (kKMajor ? spot.k : spot.row) * sizeof(Element);
+    if (kPaddingBytes > 0) return line * (kLineBytes + kPaddingBytes) + place;
+    constexpr int kPeriod = kLineBytes < 128 ? kLineBytes : 128;
+    return line * kLineBytes + (place ^ (line * kPeriod / 8 & kPeriod - 16));
   }
-  __forceinline__ const Element* at(int row, int k) const { return elements + offset(row, k); }
+
+  // The element at `origin + step`, which share no bit. For a constant `step`, this is at most one
+  // instruction on top of the origin's address.
+  __forceinline__ Element* at(Spot origin, Spot step) {
+    constexpr int kPermuted = kPaddingBytes > 0 ? 0 : 0x70;
+    char* base = bytes + (offset(origin) ^ (offset(step) & kPermuted));
+    return reinterpret_cast<Element*>(base + (offset(step) & ~kPermuted));
+  }
 };
 
 // Copies one panel after another. A line runs along the axis that is the closer in global memory.
@@ -40,14 +54,13 @@ class PanelCopier {
   __forceinline__ void copy_next(Target& panel, int depth) {
     const int lines = (kKMajor ? rows_ : depth) - line_;
     const int places = (kKMajor ? depth : rows_) - place_;
-    Element* target = panel.elements + offset(line_, place_);
     const char* source = source_;
     if (kLines % kLineStep == 0 || line_ < kLines) {
 #pragma unroll kUnrolledLines
       for (int line = 0; line < kLines; line += kLineStep) {
 #pragma unroll
         for (int place = 0; place < kLength; place += kLanes * kPiece) {
-          copy(target + offset(line, place), source + place * place_stride(),
+          copy(panel.at(spot(line_, place_), spot(line, place)), source + place * place_stride(),
                line < lines && place < places);
         }
         source += kLineStep * line_stride();
@@ -70,8 +83,8 @@ class PanelCopier {
   // Pieces too small for an asynchronous copy pass through registers, a few at a time.
   static constexpr int kUnrolledLines = kPieceBytes < 4 ? 4 : kLines;
 
-  static constexpr int offset(int line, int place) {
-    return kKMajor ? Target::offset(line, place) : Target::offset(place, line);
+  static constexpr Spot spot(int line, int place) {
+    return kKMajor ? Spot{line, place} : Spot{place, line};
   }
 
   static __forceinline__ void copy(Element* target, const char* source, bool inside) {

@@ -19,14 +19,14 @@ class RegisterCore {
     Run<Element> b[kBlocksAcross];
   };
 
-  __forceinline__ void load(const Stage<RegisterCore>& stage, int k, Fragments& fragments) const {
+  __forceinline__ void load(Stage<RegisterCore>& stage, int k, Fragments& fragments) const {
 #pragma unroll
     for (int i = 0; i < kBlocksDown; ++i) {
-      fragments.a[i] = run_at(stage.a.at(row_, 0) + PanelA::offset(16 * i, k));
+      fragments.a[i] = run_at(stage.a.at({row_, 0}, {16 * i, k}));
     }
 #pragma unroll
     for (int j = 0; j < kBlocksAcross; ++j) {
-      fragments.b[j] = run_at(stage.b.at(column_, 0) + PanelB::offset(32 * j, k));
+      fragments.b[j] = run_at(stage.b.at({column_, 0}, {32 * j, k}));
     }
   }
 
@@ -39,24 +39,20 @@ class RegisterCore {
 #pragma unroll
       for (int step = 0; step < kColumns; ++step) {
         const int column = row % 2 == 0 ? step : kColumns - 1 - step;
-        Accumulator& sum = sums_[row][column / 4][column % 4];
+        Accumulator& sum = sums_[row][column];
         sum = multiply_add(fragments.a[row / 4][row % 4], fragments.b[column / 4][column % 4], sum);
       }
     }
   }
 
+  // One at a time: a wider store would tie the accumulators to registers in the same banks as the
+  // fragments that they meet, and the main loop would stall on them.
   __forceinline__ void store(AccumulatorTile& tile) const {
 #pragma unroll
-    for (int row = 0; row < 4 * kBlocksDown; ++row) {
+    for (int i = 0; i < 4 * kBlocksDown; ++i) {
+      volatile Accumulator* row = &tile.rows[row_ + i / 4 * 16 + i % 4][column_];
 #pragma unroll
-      for (int j = 0; j < kBlocksAcross; ++j) {
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          volatile Accumulator& place =
-              tile.rows[row_ + row / 4 * 16 + row % 4][column_ + 32 * j + i];
-          place = sums_[row][j][i];
-        }
-      }
+      for (int j = 0; j < 4 * kBlocksAcross; ++j) row[j / 4 * 32 + j % 4] = sums_[i][j];
     }
   }
 
@@ -74,7 +70,7 @@ class RegisterCore {
   const WarpTile warp_{};
   const int row_ = warp_.row + 4 * (warp_.lane % 2 + warp_.lane / 16 * 2);
   const int column_ = warp_.column + 4 * (warp_.lane / 2 % 8);
-  Array<Accumulator, 4> sums_[4 * kBlocksDown][kBlocksAcross] = {};
+  Accumulator sums_[4 * kBlocksDown][4 * kBlocksAcross] = {};
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, Tiling::kResidentBlocks)

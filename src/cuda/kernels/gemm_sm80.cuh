@@ -11,9 +11,15 @@ class WarpMmaCore {
   static constexpr int kSliceDepth = 32 / sizeof(Element);
   static constexpr bool kIsDouble = kSame<Element, double>;
 
-  // `ldmatrix` reads 16 bytes of each of 8 lines at once, and a plain load 32 bytes of each of 4.
+  // A plain load reads 32 bytes of each of 4 lines at once, which padding spreads over the banks.
+  // `ldmatrix` would need 16 bytes of it, and copies to such addresses fetch their sectors twice.
+  // FP8 pays that, since its second set of sums leaves no registers for permuted addresses.
+  template <bool kKMajor>
+  static constexpr int kPadding = kIsDouble || (sizeof(Element) == 4 && !kKMajor) ? 32
+                                  : kIsFloat8<Element>                            ? 16
+                                                                                  : 0;
   template <int kRows, bool kKMajor>
-  using PanelFor = Panel<kRows, kKMajor, kIsDouble || (sizeof(Element) == 4 && !kKMajor) ? 32 : 16>;
+  using PanelFor = Panel<kRows, kKMajor, kPadding<kKMajor>>;
 
   // 16 rows of a slice. Its words are the upper and the lower 8 rows of the first half of the
   // slice, then those of the second.
@@ -29,15 +35,14 @@ class WarpMmaCore {
     Fragment b[kBlocksAcross];
   };
 
-  __forceinline__ void load(const Stage<WarpMmaCore>& stage, int slice,
-                            Fragments& fragments) const {
+  __forceinline__ void load(Stage<WarpMmaCore>& stage, int slice, Fragments& fragments) const {
 #pragma unroll
     for (int i = 0; i < kBlocksDown; ++i) {
-      fragments.a[i] = load_fragment<false>(stage.a, warp_.row + 16 * i, slice * kSliceDepth);
+      fragments.a[i] = load_fragment<false>(stage.a, warp_.row, {16 * i, slice * kSliceDepth});
     }
 #pragma unroll
     for (int j = 0; j < kBlocksAcross; ++j) {
-      fragments.b[j] = load_fragment<true>(stage.b, warp_.column + 16 * j, slice * kSliceDepth);
+      fragments.b[j] = load_fragment<true>(stage.b, warp_.column, {16 * j, slice * kSliceDepth});
     }
   }
 
@@ -69,30 +74,29 @@ class WarpMmaCore {
   // With `kRowsFirst`, the upper rows' two words come first: an instruction takes B's words from
   // neighbouring registers.
   template <bool kRowsFirst, class AnyPanel>
-  __forceinline__ auto load_fragment(const AnyPanel& panel, int row, int k) const {
-    const auto row_of = [&](int word) { return row + 8 * (kRowsFirst ? word / 2 : word % 2); };
-    const auto k_of = [&](int word) {
-      return k + kSliceDepth / 2 * (kRowsFirst ? word % 2 : word / 2);
-    };
+  __forceinline__ auto load_fragment(AnyPanel& panel, int first_row, Spot at) const {
+    const auto row_of = [](int word) { return 8 * (kRowsFirst ? word / 2 : word % 2); };
+    const auto k_of = [](int word) { return kSliceDepth / 2 * (kRowsFirst ? word % 2 : word / 2); };
     const int lane = warp_.lane;
     if constexpr (kIsDouble) {
-      return Array<Element, 2>{*panel.at(row + lane / 4, k + lane % 4),
-                               *panel.at(row + 8 + lane / 4, k + lane % 4)};
+      const Spot mine{first_row + lane / 4, lane % 4};
+      return Array<Element, 2>{*panel.at(mine, at), *panel.at(mine, {at.row + 8, at.k})};
     } else if constexpr (AnyPanel::kKMajor) {
-      const Element* line = panel.at(row_of(lane / 8) + lane % 8, k_of(lane / 8));
-      return rounded(ptx::load_matrices<false>(ptx::shared_address(line)));
+      const Spot line{first_row + row_of(lane / 8) + lane % 8, k_of(lane / 8)};
+      return rounded(ptx::load_matrices<false>(ptx::shared_address(panel.at(line, at))));
     } else if constexpr (sizeof(Element) == 2) {
-      const Element* line = panel.at(row_of(lane / 8), k_of(lane / 8) + lane % 8);
-      return ptx::load_matrices<true>(ptx::shared_address(line));
+      const Spot line{first_row + row_of(lane / 8), k_of(lane / 8) + lane % 8};
+      return ptx::load_matrices<true>(ptx::shared_address(panel.at(line, at)));
     } else {
       constexpr int kPerWord = 4 / sizeof(Element);
+      const Spot mine{first_row + lane / 4, lane % 4 * kPerWord};
       Array<uint32, 4> words;
 #pragma unroll
       for (int word = 0; word < 4; ++word) {
         Array<Element, kPerWord> elements;
 #pragma unroll
         for (int i = 0; i < kPerWord; ++i) {
-          elements[i] = *panel.at(row_of(word) + lane / 4, k_of(word) + lane % 4 * kPerWord + i);
+          elements[i] = *panel.at(mine, {at.row + row_of(word), at.k + k_of(word) + i});
         }
         words[word] = bit_cast<uint32>(elements);
       }

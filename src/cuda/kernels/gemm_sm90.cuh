@@ -32,6 +32,10 @@ struct SharedRest {
 };
 static_assert(sizeof(Stages) + sizeof(SharedRest) <= Tiling::kSharedBytes);
 
+// A value that the whole warp agrees on. After a shuffle the compiler keeps it in a uniform
+// register, where it would otherwise read a special register again in every step.
+__forceinline__ uint32 once(uint32 value) { return __shfl_sync(~0u, value, 0); }
+
 __forceinline__ void initialize_barriers(SharedRest& shared) {
   if (threadIdx.x < Tiling::kStages) shared.barriers.initialize(threadIdx.x);
   if (threadIdx.x < kConsumerWarps * Tiling::kInputBuffers) {
@@ -89,12 +93,12 @@ __forceinline__ void consume(const Gemm& gemm, const Program::Scalars& scalars,
 extern "C" __global__ void __launch_bounds__((1 + kConsumers) * kWarpgroupSize, 1)
     gemm_sm90(const __grid_constant__ TensorMaps maps, const __grid_constant__ Gemm gemm,
               const __grid_constant__ Program::Scalars scalars) {
-  extern __shared__ __align__(1024) char memory[];
+  extern __shared__ __align__(1024) char declared[];
+  char* memory = static_cast<char*>(__cvta_shared_to_generic(once(ptx::shared_address(declared))));
   Stages& stages = *reinterpret_cast<Stages*>(memory);
   SharedRest& shared = *reinterpret_cast<SharedRest*>(memory + sizeof(Stages));
 
-  // The shuffle tells the compiler that the whole warp agrees.
-  const int warp = __shfl_sync(~0u, threadIdx.x / kWarpSize, 0);
+  const int warp = once(threadIdx.x / kWarpSize);
   if (warp == kConsumerWarps && ptx::elect_one()) {
 #pragma unroll
     for (const TensorMap& map : maps.maps) ptx::prefetch_map(map);

@@ -5,7 +5,12 @@
 
 #include "gemm_sm90_tile.cuh"
 
-// `kRows` of A or B by 128 bytes of K, swizzled as both units expect. `kSharers` blocks of the
+// A slab is 128 bytes of K. A stage has more than one where the tile is so small that a step would
+// take longer to wait for and to issue than to multiply.
+constexpr int kSlabDepth = 128 / sizeof(Element);
+constexpr int kSlabs = Tiling::kDepth / kSlabDepth;
+
+// `kRows` of A or B in a slab, swizzled as both units expect. `kSharers` blocks of the
 // cluster need the same panel, and each loads a share of its lines for all of them.
 //
 // A K-major panel has a line for each row. Another has strips of 64 rows, or 32 where those do not
@@ -22,7 +27,7 @@ struct alignas(1024) SwizzledPanel {
   __forceinline__ void load(const TensorMap& map, const Operand& operand, const Tile& tile, int row,
                             int k, uint64& barrier) {
     const int share = kSharers == 1 ? 0 : Schedule::rank();
-    const int line = share * ((kKMajor ? kRows : Tiling::kDepth) / kSharers);
+    const int line = share * ((kKMajor ? kRows : kSlabDepth) / kSharers);
     const uint32 target = ptx::shared_address(bytes) + line * kLineBytes;
     if constexpr (kKMajor) {
       ptx::load_box<kSharers>(target, map, corner_of(operand, tile, k, row + line), barrier);
@@ -38,20 +43,21 @@ struct alignas(1024) SwizzledPanel {
 
   // The rows from `row`, a multiple of 64, in one of the four slices of K.
   __forceinline__ uint64 descriptor(int row, int slice) const {
-    constexpr int kSliceBytes = kKMajor ? 32 : Tiling::kDepth / 4 * kLineBytes;
+    constexpr int kSliceBytes = kKMajor ? 32 : kSlabDepth / 4 * kLineBytes;
     return ptx::matrix_descriptor < kLineBytes,
            kKMajor ? 16
                    : kStripBytes > (ptx::shared_address(bytes), row * 128 + slice * kSliceBytes);
   }
 };
 
-struct Stage {
+struct Slab {
   // Of a short A, only the first rows are loaded. What `wgmma` reads after them ends up in rows of
   // the tile that are outside the output.
   SwizzledPanel<Tiling::kLoadedRows, Problem::A::kKMajor, Tiling::kClusterAcross> a;
   SwizzledPanel<Tiling::kColumns, Problem::B::kKMajor, Tiling::kClusterDown> b;
 };
 
+using Stage = Array<Slab, kSlabs>;
 using Stages = Array<Stage, Tiling::kStages>;
 using StageCursor = RingCursor<Tiling::kStages>;
 
@@ -89,8 +95,12 @@ __forceinline__ void produce(const Gemm& gemm, const TensorMaps& maps, Stages& s
       uint64& filled = barriers.filled[cursor.slot];
       ptx::wait_for_phase(barriers.emptied[cursor.slot], cursor.parity ^ 1);
       ptx::arrive_and_expect(filled, sizeof(Stage));
-      stages[cursor.slot].a.load(maps.maps[0], gemm.a(), tile, tile.row, k, filled);
-      stages[cursor.slot].b.load(maps.maps[1], gemm.b(), tile, tile.column, k, filled);
+#pragma unroll
+      for (int i = 0; i < kSlabs; ++i) {
+        Slab& slab = stages[cursor.slot][i];
+        slab.a.load(maps.maps[0], gemm.a(), tile, tile.row, k + i * kSlabDepth, filled);
+        slab.b.load(maps.maps[1], gemm.b(), tile, tile.column, k + i * kSlabDepth, filled);
+      }
     }
   }
   let_next_kernel_start();
@@ -108,12 +118,12 @@ __forceinline__ void pin(BlockSums& sums) {
   for (int i = 0; i < Tiling::kColumns / 2; ++i) ptx::pin(sums[i]);
 }
 
-// Starts the product of a stage's 64 rows from `row`.
-__forceinline__ void start_block(const Stage& stage, int row, BlockSums& sums, bool add) {
+// Starts the product of a slab's 64 rows from `row`.
+__forceinline__ void start_block(const Slab& slab, int row, BlockSums& sums, bool add) {
 #pragma unroll
   for (int slice = 0; slice < 4; ++slice) {
     ptx::start_product<Element, !Problem::A::kKMajor, !Problem::B::kKMajor>(
-        sums, stage.a.descriptor(row, slice), stage.b.descriptor(0, slice), add || slice > 0);
+        sums, slab.a.descriptor(row, slice), slab.b.descriptor(0, slice), add || slice > 0);
   }
 }
 
@@ -129,8 +139,11 @@ __forceinline__ void accumulate(const Stages& stages, StageBarriers& barriers, S
     ptx::wait_for_phase(barriers.filled[cursor.slot], cursor.parity);
     ptx::begin_products();
 #pragma unroll
-    for (int block = 0; block < kRowBlocks; ++block) {
-      start_block(stages[cursor.slot], first_row + 64 * block, sums[block], step > 0);
+    for (int i = 0; i < kSlabs * kRowBlocks; ++i) {
+      const int slab = i / kRowBlocks;
+      const int block = i % kRowBlocks;
+      start_block(stages[cursor.slot][slab], first_row + 64 * block, sums[block],
+                  step > 0 || slab > 0);
     }
     ptx::commit_products();
     // One step's products stay in flight, so that the tensor cores never wait for this thread.
@@ -146,7 +159,7 @@ __forceinline__ void accumulate(const Stages& stages, StageBarriers& barriers, S
   barriers.release(previous);
 }
 
-// The same for FP8, whose tensor cores keep fewer bits than float32 has: each stage's product is
+// The same for FP8, whose tensor cores keep fewer bits than float32 has: each slab's product is
 // added in registers. The tensor cores work for the other consumer meanwhile.
 template <class Started>
 __forceinline__ void accumulate_in_registers(const Stages& stages, StageBarriers& barriers,
@@ -157,15 +170,17 @@ __forceinline__ void accumulate_in_registers(const Stages& stages, StageBarriers
   for (int step = 0; step < steps; ++step, cursor.advance()) {
     ptx::wait_for_phase(barriers.filled[cursor.slot], cursor.parity);
 #pragma unroll
-    for (int block = 0; block < kRowBlocks; ++block) {
+    for (int piece = 0; piece < kSlabs * kRowBlocks; ++piece) {
+      const int block = piece % kRowBlocks;
+      const bool is_last = piece == kSlabs * kRowBlocks - 1;
       BlockSums part;
       ptx::begin_products();
-      start_block(stages[cursor.slot], first_row + 64 * block, part, false);
+      start_block(stages[cursor.slot][piece / kRowBlocks], first_row + 64 * block, part, false);
       ptx::commit_products();
-      if (block == kRowBlocks - 1) started(step);
+      if (is_last) started(step);
       ptx::wait_for_products<0>();
       pin(part);
-      if (block == kRowBlocks - 1) barriers.release(cursor.slot);
+      if (is_last) barriers.release(cursor.slot);
 #pragma unroll
       for (int i = 0; i < Tiling::kColumns / 2; ++i) sums[block][i] += part[i];
       pin(sums[block]);
