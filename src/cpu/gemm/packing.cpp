@@ -56,7 +56,9 @@ int64_t packed_row_bytes(const MicroKernel& kernel, int64_t depth) {
 }
 
 void pack_a(const MicroKernel& kernel, const Matrix& a, Extent extent, const Matrix& target) {
-  const Extent limit = a.has_dense_rows() ? extent : Extent{256, 64};
+  // A column-major A is read in long runs, and fills a cache line of each packed row at a time.
+  const Extent limit =
+      a.has_dense_rows() ? extent : Extent{extent.rows, kCacheLine / target.column_step};
   for_each_piece({.extent = extent}, limit, [&](const Region& piece) {
     copy_block(a.at(piece), target.at(piece), piece.extent);
   });

@@ -12,7 +12,8 @@ namespace {
 /// These two bound a thread's scratch memory: partial sums, and packed rows of A.
 constexpr int64_t kMostBlockRows = 1056;
 constexpr int64_t kMostCellColumns = 1024;
-constexpr int64_t kMostDotColumns = 3;
+constexpr int64_t kMostDotColumns = 4;
+constexpr int64_t kMostSingleRows = 3;
 constexpr int64_t kMostStreamedRows = 18;
 constexpr int64_t kMostParts = 16;
 /// Each row of cells keeps totals of its own, so with sums their number is bounded.
@@ -104,7 +105,7 @@ Method choose_route(const Problem& problem, const Machine& machine) {
   }
   const bool is_tall = problem.m > problem.n && !problem.has_sums;
   const Problem wide = is_tall ? problem.swapped() : problem;
-  if (wide.m <= kMostDotColumns && !wide.b_along_k && wide.n >= machine.row->columns()) {
+  if (wide.m <= kMostSingleRows && !wide.b_along_k && wide.n >= machine.row->columns()) {
     return oriented(Route::Streamed, problem, is_tall, machine.row);
   }
   if (wide.m <= kMostStreamedRows && !wide.b_along_k && wide.n >= 256 &&
