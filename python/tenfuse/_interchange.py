@@ -34,6 +34,11 @@ def from_dlpack(x: Any, *, device: str | None = None, copy: bool | None = None) 
     if isinstance(x, Tensor):
         tensor = x.detach()
     elif hasattr(x, "__dlpack__"):
+        if hasattr(x, "is_neg") and x.is_neg():
+            # PyTorch keeps the sign of such a view apart from its memory, and exports only that.
+            if copy is False:
+                raise InvalidArgument("from_dlpack: a lazily negated tensor needs a copy")
+            x = x.resolve_neg()
         on_cuda = x.__dlpack_device__()[0] in _DLPACK_CUDA_DEVICES
         stream = {"stream": _core._stream() or _DLPACK_DEFAULT_STREAM} if on_cuda else {}
         try:
@@ -77,7 +82,7 @@ def _source_of(x: Any, dtype: DTypeLike | None, may_copy: bool) -> tuple[Tensor,
         raise _expr.not_elementwise("asarray")
     is_numpy = isinstance(x, np.ndarray | np.generic)
     if not is_numpy and hasattr(x, "__dlpack__"):
-        tensor = from_dlpack(x)
+        tensor = from_dlpack(x, copy=None if may_copy else False)
         return tensor, tensor.dtype
     if not may_copy and not (isinstance(x, np.ndarray) and _is_shareable(x)):
         raise InvalidArgument("asarray: these values need a copy, which copy=False forbids")

@@ -223,3 +223,11 @@ def test_streams_nest_and_are_checked():
         assert tn.ones(2).sum().item() == 2
     with pytest.raises(TypeError, match="CUDA stream"), tn.stream("default"):
         pass
+
+
+def test_a_lazily_negated_tensor_keeps_its_sign():
+    negated = torch.tensor([1 + 2j, 3 - 4j]).conj().imag
+    assert tn.from_dlpack(negated).numpy().tolist() == [-2, 4]
+    assert tn.asarray(negated).numpy().tolist() == [-2, 4]
+    with pytest.raises(tn.InvalidArgument, match="needs a copy"):
+        tn.from_dlpack(negated, copy=False)
