@@ -45,6 +45,14 @@ def test_fusing_keeps_parameters_keys_and_the_random_state():
     assert tt.fuse_modules(model) == 0
 
 
+def test_fusing_keeps_a_layers_own_attributes():
+    model = network()
+    model[0].init_scale = 0.5
+    model[3].activation = "a name that the fused layer needs"
+    assert tt.fuse_modules(model) == 2
+    assert model[0].init_scale == 0.5 and type(model[3]) is nn.Linear
+
+
 @pytest.mark.parametrize(
     "activation", [nn.ReLU(True), nn.GELU(), nn.SiLU(), nn.Sigmoid(), nn.Tanh()], ids=repr
 )

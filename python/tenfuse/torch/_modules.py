@@ -41,7 +41,7 @@ def fuse_modules(model: nn.Module) -> int:
     """Fuses each Linear and the activation after it, in every `nn.Sequential` of `model`.
 
     It works in place, and returns the number of pairs. The Linear's place gets a `Linear` with the
-    same parameters, and the activation's an `nn.Identity`, so state-dict keys stay as they are and
+    same parameters and attributes, and the activation's an `nn.Identity`, so state-dict keys stay as they are and
     an optimizer carries on.
 
     A pair is left alone if either module has a hook, is a subclass or has a `forward` of its own,
@@ -95,6 +95,7 @@ def _is_plain_linear(module: nn.Linear) -> bool:
     return (
         type(module) is nn.Linear
         and _is_untouched(module)
+        and "activation" not in vars(module)
         and set(module._parameters) == {"weight", "bias"}
         and all(
             type(each) is nn.Parameter
@@ -110,4 +111,7 @@ def _fused(source: nn.Linear, activation: str) -> Linear:
     # On the meta device this takes no memory, and draws no random numbers.
     fused = Linear(source.in_features, source.out_features, device="meta", activation=activation)
     fused.weight, fused.bias = source.weight, source.bias
+    vars(fused).update(
+        {name: value for name, value in vars(source).items() if name not in vars(fused)}
+    )
     return fused.train(source.training)
