@@ -11,8 +11,8 @@ namespace tenfuse::cuda {
 namespace {
 
 // About what the largest card holds at once. Every further one would only read the indices again.
-constexpr int64_t kEnoughWarps = 2048;
-constexpr int64_t kWarp = 32;
+constexpr int64_t kEnoughBlocks = 256;
+constexpr int64_t kWarps = arguments::kThreads / 32;
 // A thread's loop over this many indices is as short as one batch of an owner's.
 constexpr int64_t kFewIndices = 8;
 
@@ -79,20 +79,27 @@ void launch_index_add(Context& context, const IndexFaults& faults, const IndexAd
   const int64_t rows = desc.target.shape[1];
   const arguments::Indices indices = indices_of(desc.indices, rows, desc.op, faults);
   const int columns = indices.view.inner_stride == 0 ? arguments::kOwnerColumns : 1;
-  const int64_t tiles = shape.outer * ceil_div(shape.inner, columns);
-  const int64_t owners = power_of_two_above(
-      std::min({ceil_div(kEnoughWarps, tiles), rows, shape.extent / kFewIndices}));
+  const int64_t strips = shape.outer * ceil_div(shape.inner, columns);
+  const int64_t useful_groups = std::min(rows, shape.extent / kFewIndices) / kWarps;
+  const int64_t groups =
+      power_of_two_above(std::min(kEnoughBlocks / strips / 2 + 1, useful_groups));
   const bool by_line =
-      shape.extent <= kFewIndices || (columns == 1 && shape.lines() >= kEnoughWarps * kWarp);
+      shape.extent <= kFewIndices || (columns == 1 && strips >= kEnoughBlocks * kWarps);
 
-  const arguments::IndexAddArguments add{
-      shape.outer, shape.extent,          shape.inner, lines_of(desc.target),
-      indices,     lines_of(desc.source), columns,     static_cast<int>(owners)};
+  const arguments::IndexAddArguments add{.outer = shape.outer,
+                                         .count = shape.extent,
+                                         .inner = shape.inner,
+                                         .target = lines_of(desc.target),
+                                         .indices = indices,
+                                         .source = lines_of(desc.source),
+                                         .columns = columns,
+                                         .groups = static_cast<int>(groups)};
   const DType dtype = desc.target.dtype;
   const KernelKey key{by_line ? "index_add_by_line" : "index_add_by_owner",
                       {static_cast<int64_t>(dtype)}};
   const Function function = context.kernel(key, [&] { return index_add_source(dtype); });
-  context.launch(function, launch_of(by_line ? shape.lines() : tiles * owners * kWarp), add);
+  context.launch(function,
+                 launch_of(by_line ? shape.lines() : strips * groups * arguments::kThreads), add);
 }
 
 }  // namespace tenfuse::cuda

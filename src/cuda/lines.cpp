@@ -12,8 +12,8 @@ using arguments::kThreads;
 namespace {
 
 constexpr int64_t kWarp = 32;
-// A few times what the largest card holds at once, so that the last wave matters little.
-constexpr int64_t kEnoughBlocks = 4096;
+// More than the largest card holds at once, so that the last wave matters little.
+constexpr int64_t kEnoughBlocks = 2048;
 // A second launch costs about as much as this many rounds of loads.
 constexpr int64_t kRoundsPerLaunch = 4;
 // Bounds the rounding error of a thread's running sum.
@@ -23,13 +23,13 @@ int log2_of(int64_t power_of_two) { return std::countr_zero(static_cast<uint64_t
 
 // Large teams shorten a thread's work, and small ones the combining at its end.
 int64_t choose_team_size(const LineShape& shape, bool across, int unroll) {
-  const bool has_few_lines = shape.lines() * kWarp < kEnoughBlocks * kThreads / 4;
+  const bool has_few_lines = shape.lines() * kWarp < kEnoughBlocks * kThreads / 2;
   // Narrow teams' loads are short, so they are only for what they let one launch finish.
   const bool narrow = has_few_lines && shape.extent <= kWarp * unroll * kRoundsPerLaunch;
   const int64_t spacing =
       across ? std::min(power_of_two_above(shape.inner), narrow ? 8 : kWarp) : 1;
   const int64_t most = has_few_lines ? kThreads / spacing : std::max<int64_t>(kWarp / spacing, 8);
-  return std::min(power_of_two_above(ceil_div(shape.extent, std::min(unroll, 4))), most);
+  return std::min(power_of_two_above(ceil_div(shape.extent, unroll)), most);
 }
 
 }  // namespace

@@ -21,7 +21,7 @@ constexpr int64_t kMostSingleElements = 1 << 15;
 // What a thread must have in flight for memory to run at full speed.
 constexpr int64_t kBytesInFlight = 32;
 constexpr int64_t kMostUnroll = 4;
-constexpr int64_t kMostSpreadElements = 8;
+constexpr int kMostSpreadElements = 8;
 // See kernels/map_sum.cuh.
 constexpr int kPartAxis = 2;
 
@@ -40,32 +40,68 @@ bool has_sums(const Program& program) {
                              [](const ProgramOutput& output) { return output.sum != Sum::None; });
 }
 
-// Calls `visit(view, input slot or -1)` for the operands that have an element in memory for each
-// one of the shape.
+// Calls `visit(view, bit, is_input)` for the operands that are neither a position nor a sum.
 template <class Visit>
 void for_each_streamed(const MapDesc& desc, const Visit& visit) {
-  for (int slot = 0; slot < std::ssize(desc.inputs); ++slot) {
-    if (!desc.program.inputs()[slot].is_position) visit(desc.inputs[slot], slot);
+  const size_t inputs = desc.inputs.size();
+  for (size_t slot = 0; slot < inputs; ++slot) {
+    if (!desc.program.inputs()[slot].is_position) visit(desc.inputs[slot], 1u << slot, true);
   }
-  for (int slot = 0; slot < std::ssize(desc.outputs); ++slot) {
-    if (desc.program.outputs()[slot].sum == Sum::None) visit(desc.outputs[slot], -1);
+  for (size_t slot = 0; slot < desc.outputs.size(); ++slot) {
+    if (desc.program.outputs()[slot].sum == Sum::None)
+      visit(desc.outputs[slot], 1u << (inputs + slot), false);
   }
 }
 
-bool is_packable(const View& view, int64_t width) {
+bool is_packable(const View& view, int64_t axis, int64_t width) {
   const int64_t bytes = itemsize(view.dtype);
-  int64_t strides = view.shape[-1];
-  for (int64_t axis = 0; axis + 1 < view.shape.size(); ++axis) {
-    if (view.shape[axis] > 1) strides |= view.strides[axis];
+  int64_t strides = view.shape[axis];
+  for (int64_t other = 0; other < view.shape.size(); ++other) {
+    if (other != axis && view.shape[other] > 1) strides |= view.strides[other];
   }
-  return view.strides[-1] == 1 && common_alignment(view.data(), {strides * bytes}) >= width * bytes;
+  return view.strides[axis] == 1 &&
+         common_alignment(view.data(), {strides * bytes}) >= width * bytes;
+}
+
+// What items of neighbouring elements along `axis` would be like.
+struct Packing {
+  MapKernel kernel;
+  // The operands that would move element by element.
+  uint32_t loose = 0;
+  // For each element.
+  int64_t read_bytes = 0;
+};
+
+Packing try_packing(const MapDesc& desc, int64_t axis, bool sums) {
+  Packing packing{{desc.program}};
+  MapKernel& kernel = packing.kernel;
+  // A block adds up its items in shared memory, which 16 sums a thread would crowd.
+  int64_t widest = sums ? 2 : 1;
+  for_each_streamed(desc, [&](const View& view, uint32_t bit, bool is_input) {
+    if (is_input && view.strides[axis] == 0) {
+      kernel.broadcast |= bit;
+    } else {
+      widest = std::max(widest, itemsize(view.dtype));
+      packing.read_bytes += is_input ? itemsize(view.dtype) : 0;
+    }
+  });
+  kernel.width = static_cast<int>(kPackBytes / widest);
+  kernel.whole = desc.shape[axis] % kernel.width == 0;
+  for_each_streamed(desc, [&](const View& view, uint32_t bit, bool) {
+    if ((kernel.broadcast & bit) == 0)
+      (is_packable(view, axis, kernel.width) ? kernel.packed : packing.loose) |= bit;
+  });
+  const int64_t in_flight = sums ? 2 * kBytesInFlight : kBytesInFlight;
+  const int64_t item_bytes = std::max<int64_t>(packing.read_bytes * kernel.width, 1);
+  kernel.unroll = static_cast<int>(std::clamp<int64_t>(in_flight / item_bytes, 1, kMostUnroll));
+  return packing;
 }
 
 // The axis along which some input is dense, if that is not the last. Items that run along it use
-// whole sectors of that input, while neighbouring threads still write neighbouring elements.
+// more of each sector of that input, while neighbouring threads still write neighbouring elements.
 std::optional<int64_t> transposed_axis(const MapDesc& desc) {
   std::optional<int64_t> found;
-  for_each_streamed(desc, [&](const View& view, int) {
+  for_each_streamed(desc, [&](const View& view, uint32_t, bool) {
     if (std::abs(view.strides[-1]) <= 1) return;
     for (int64_t axis = 0; axis + 1 < desc.shape.size(); ++axis) {
       if (view.strides[axis] == 1 && desc.shape[axis] >= kMostSpreadElements) found = axis;
@@ -79,37 +115,13 @@ Grouping choose_grouping(const MapDesc& desc, bool sums) {
   if (desc.shape.numel() <= kMostSingleElements) {
     return {{.program = desc.program, .unroll = sums ? 2 : 1}, last, false};
   }
-
-  uint32_t broadcast = 0;
-  int64_t widest = sums ? 2 : 1;
-  int64_t read_bytes = 0;
-  for_each_streamed(desc, [&](const View& view, int slot) {
-    if (slot >= 0 && view.strides[last] == 0) {
-      broadcast |= 1u << slot;
-    } else {
-      widest = std::max(widest, itemsize(view.dtype));
-      if (slot >= 0) read_bytes += itemsize(view.dtype);
-    }
-  });
-  const auto unroll_for = [&](int64_t width) {
-    const int64_t wanted =
-        (sums ? 2 : 1) * kBytesInFlight / std::max<int64_t>(read_bytes * width, 1);
-    return static_cast<int>(std::clamp<int64_t>(wanted, 1, kMostUnroll));
-  };
-
-  const int width = static_cast<int>(kPackBytes / widest);
-  bool packed = desc.shape[last] % width == 0;
-  for_each_streamed(desc, [&](const View& view, int slot) {
-    packed &= (slot >= 0 && view.strides[last] == 0) || is_packable(view, width);
-  });
-  if (packed) return {{desc.program, width, unroll_for(width), true, broadcast}, last, true};
-
+  const Packing packing = try_packing(desc, last, sums);
+  if (packing.kernel.whole && packing.loose == 0) return {packing.kernel, last, true};
   if (const auto axis = sums ? std::nullopt : transposed_axis(desc)) {
-    return {{desc.program, kMostSpreadElements}, *axis, true};
+    return {try_packing(desc, *axis, sums).kernel, *axis, true};
   }
-  const int spread = read_bytes * kMostSpreadElements > kBytesInFlight ? kMostSpreadElements / 2
-                                                                       : kMostSpreadElements;
-  return {{desc.program, spread}, last, false};
+  const bool is_heavy = packing.read_bytes * kMostSpreadElements > kBytesInFlight;
+  return {{desc.program, is_heavy ? kMostSpreadElements / 2 : kMostSpreadElements}, last, false};
 }
 
 // The kernel's arguments. Only the entries that it reads are set, since this is on every launch.
@@ -210,8 +222,8 @@ void launch_with_sums(Context& context, Function function, const MapDesc& desc, 
 
 std::string MapKernel::source() const {
   return concat(program_source(program), "constexpr int kWidth = ", width, ", kUnroll = ", unroll,
-                ";\nconstexpr bool kPacked = ", packed,
-                ";\nconstexpr uint32 kBroadcast = ", broadcast, ";\n#include \"",
+                ";\nconstexpr bool kWhole = ", whole, ";\nconstexpr uint32 kPacked = ", packed,
+                ", kBroadcast = ", broadcast, ";\n#include \"",
                 has_sums(program) ? "map_sum" : "map", ".cuh\"\n");
 }
 
@@ -219,9 +231,9 @@ void launch_map(Context& context, const MapDesc& desc) {
   const bool sums = has_sums(desc.program);
   const Grouping grouping = choose_grouping(desc, sums);
   const MapKernel& kernel = grouping.kernel;
-  const KernelKey key{
-      sums ? "map_sum" : "map",
-      {desc.program.id(), kernel.width, kernel.unroll, kernel.packed, kernel.broadcast}};
+  const KernelKey key{sums ? "map_sum" : "map",
+                      {desc.program.id(), kernel.width, kernel.unroll, kernel.whole, kernel.packed,
+                       kernel.broadcast}};
   const Function function = context.kernel(key, [&] { return kernel.source(); });
   MapArguments map(desc, grouping);
   if (sums) return launch_with_sums(context, function, desc, kernel.unroll, map);

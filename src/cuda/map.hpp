@@ -12,7 +12,9 @@ struct MapKernel {
   Program program;
   int width = 1;
   int unroll = 1;
-  bool packed = false;
+  bool whole = false;
+  /// A bit for each operand: the inputs, then the outputs.
+  uint32_t packed = 0;
   uint32_t broadcast = 0;
 
   std::string source() const;

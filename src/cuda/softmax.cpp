@@ -17,7 +17,12 @@ using arguments::SoftmaxArguments;
 
 // Two inputs' packs take 32 registers, half of what a thread of the largest block can have.
 constexpr int kSlots = 4;
+
+// Up to here a line that cannot be packed goes to threads of `kSlots` elements.
+constexpr int64_t kLongestShortLine = 64;
 constexpr int64_t kSmallestBlock = 128;
+// Small blocks leave the fewest slots of a cluster empty.
+constexpr int64_t kSmallestClusterBlock = 256;
 // A multiprocessor holds two of these, so that one loads while the other waits for its sums.
 constexpr int64_t kUsualBlock = 512;
 constexpr int64_t kLargestBlock = 1024;
@@ -43,15 +48,33 @@ bool can_pack(const LineShape& shape, const SoftmaxArguments& views, int64_t byt
   return shape.inner == 1 && shape.extent >= fewest && std::ranges::all_of(views.inputs, matches);
 }
 
+// Threads of one warp that work on neighbouring lines.
+int64_t spacing_of(const LineShape& shape) {
+  return std::min(power_of_two_above(shape.inner), kWarp);
+}
+
 // Sets `width` and `slots`.
 void choose_loads(SoftmaxKernel& kernel, const LineShape& shape, const SoftmaxArguments& views) {
   const int64_t bytes = itemsize(kernel.dtype);
   kernel.slots = kSlots;
   if (can_pack(shape, views, bytes)) {
     kernel.width = static_cast<int>(kPackBytes / bytes);
-  } else if (shape.extent > kSlots * (shape.inner == 1 ? kWarp : 2)) {
+  } else if (shape.extent > (shape.inner == 1 ? kLongestShortLine : 2 * kSlots)) {
     kernel.slots *= static_cast<int>(kPackBytes / itemsize(compute_type(kernel.dtype)));
   }
+  // With one input there is room for twice the slots, which memory needs in flight, unless
+  // float64's exponential or the widening of single halves takes it. Half a warp must be left to
+  // make whole requests.
+  const bool has_room = !kernel.backward && (bytes == 4 || (bytes == 2 && kernel.width > 1));
+  const int64_t halved_team = shape.extent / kernel.width / kernel.slots / 2;
+  if (has_room && halved_team * spacing_of(shape) >= kWarp / 2) kernel.slots *= 2;
+}
+
+// How many of the `needed` threads, which neighbouring lines share, go into one block.
+int64_t choose_span(int64_t needed, int64_t most_parts) {
+  if (needed <= kUsualBlock) return power_of_two_above(needed);
+  const int64_t span = power_of_two_above(ceil_div(needed, most_parts));
+  return span > kLargestBlock ? kUsualBlock : std::max(span, kSmallestClusterBlock);
 }
 
 struct SoftmaxPlan {
@@ -63,12 +86,11 @@ struct SoftmaxPlan {
 SoftmaxPlan plan_teams(const Hardware& hardware, const SoftmaxKernel& kernel,
                        const LineShape& shape) {
   const int64_t most_parts = hardware.compute_capability >= 90 ? arguments::kMaxCluster : 1;
-  const int64_t spacing = std::min(power_of_two_above(shape.inner), kWarp);
+  const int64_t spacing = spacing_of(shape);
   const int64_t packs = shape.extent / kernel.width;
   const int64_t needed = ceil_div(packs, kernel.slots) * spacing;
 
-  int64_t span = std::min(power_of_two_above(needed), kUsualBlock);
-  if (needed > most_parts * span && needed <= most_parts * kLargestBlock) span = kLargestBlock;
+  const int64_t span = choose_span(needed, most_parts);
   const int64_t parts = ceil_div(needed, span);
   // Whole warps' worth of packs keep a part's loads on the cache lines that the first part's are.
   const int64_t part_extent = round_up(ceil_div(packs, parts), std::min(span, kWarp) / spacing);

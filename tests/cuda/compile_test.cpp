@@ -60,7 +60,7 @@ TEST_F(Compile, ReadsAndWritesEveryDTypeOnEveryGeneration) {
   }
   const Program program = program_of(results, dtypes);
   for (const char* architecture : {"sm_80", "sm_89", "sm_90a"}) {
-    expect_clean(MapKernel{program, 2, 1, true}.source(), architecture);
+    expect_clean(MapKernel{program, 2, 1, true, ~0u}.source(), architecture);
   }
 }
 
@@ -71,13 +71,13 @@ TEST_F(Compile, MapTakesPositionsNumbersAndRandomNumbersInEveryLayout) {
   const std::vector<OperandType> types = {
       {Kind::Tensor, Float16}, {Kind::Number, Int64}, {Kind::Position, Int64}};
   const Program program = compile(results, types);
-  expect_clean(MapKernel{program, 8, 2, true}.source());
-  expect_clean(MapKernel{program, 8, 1, true, 1}.source());
+  expect_clean(MapKernel{program, 8, 2, true, ~0u}.source());
+  expect_clean(MapKernel{program, 8, 1, true, 0, 1}.source());
   expect_clean(MapKernel{program, 8}.source());
 }
 
 TEST_F(Compile, MapSums) {
-  expect_clean(MapKernel{product_with_sums(BFloat16), 8, 2, true}.source());
+  expect_clean(MapKernel{product_with_sums(BFloat16), 8, 2, true, 0b111}.source());
   expect_clean(MapKernel{product_with_sums(Float64), 4}.source(), "sm_80");
 }
 
@@ -97,8 +97,8 @@ TEST_F(Compile, Reductions) {
 
 TEST_F(Compile, Softmax) {
   for (const bool backward : {false, true}) {
-    expect_clean(SoftmaxKernel{BFloat16, backward, false, 8, 4}.source());
-    expect_clean(SoftmaxKernel{Float32, backward, true, 1, 16}.source());
+    expect_clean(SoftmaxKernel{BFloat16, backward, false, 8, backward ? 4 : 8}.source());
+    expect_clean(SoftmaxKernel{Float32, backward, true, 1, backward ? 16 : 32}.source());
     expect_clean(SoftmaxKernel{Float64, backward, false, 2, 4}.source(), "sm_80");
   }
 }

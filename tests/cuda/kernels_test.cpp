@@ -35,7 +35,7 @@ View view_of(const Tensor& tensor) {
 }
 
 TEST_P(GpuKernels, MapTakesEveryLayout) {
-  for (const Shape& shape : {Shape{3, 75, 168}, Shape{3, 75, 167}}) {
+  for (const Shape& shape : {Shape{3, 75, 168}, Shape{3, 72, 167}}) {
     for (const Layout layout : kLayouts) {
       const Tensor a = normal(shape, {.layout = layout});
       const Tensor b = normal(shape);
@@ -99,14 +99,14 @@ TEST_P(GpuKernels, ReductionsTakeEveryTeamShape) {
 }
 
 TEST_P(GpuKernels, SoftmaxTakesRowsForAWarpABlockAndACluster) {
-  for (const int64_t columns : {16, 200, 513, 2048, 8191, 16392, 50257, 70'000}) {
+  for (const int64_t columns : {16, 101, 200, 513, 1025, 2048, 8191, 16392, 50257, 70'000}) {
     expect_softmax(normal({columns < 5000 ? 37 : 9, columns}, {.scale = 3}), 1);
   }
 }
 
 TEST_P(GpuKernels, SoftmaxTakesLinesThatFitNoCluster) {
-  expect_softmax(normal({2, 300'001}), 1);
-  expect_softmax(normal({2, 5000, 37}), 1);
+  expect_softmax(normal({2, 600'001}), 1);
+  expect_softmax(normal({2, 9000, 37}), 1);
 }
 
 TEST_P(GpuKernels, SoftmaxSharesUnalignedAndStridedLinesOverACluster) {
@@ -117,13 +117,19 @@ TEST_P(GpuKernels, SoftmaxSharesUnalignedAndStridedLinesOverACluster) {
 
 TEST_P(GpuKernels, AnEmbeddingAndItsGradientMatch) {
   const Tensor table = normal({3000, 136});
-  const Tensor source = normal({5003, 136});
+  const Tensor source = normal({9001, 136});
   for (const double distinct : {1, 3000}) {
-    const Tensor index = uniform({5003}, 0, distinct, {.dtype = Int32});
+    const Tensor index = uniform({9001}, 0, distinct, {.dtype = Int32});
     EXPECT_TRUE(equals(index_select(table, 0, index), index_select(host(table), 0, host(index))));
     EXPECT_TRUE(matches(index_add(table, 0, index, source),
                         index_add(host(table), 0, host(index), host(source))));
   }
+}
+
+TEST_P(GpuKernels, ArgmaxOfNothingButTheLowestIsTheFirst) {
+  const Tensor x = full({3, 100'000}, -kInf, {GetParam(), kGpu});
+  assign(select(select(x, 0, 1), 0, 77'777), 0);
+  EXPECT_TRUE(has_values(argmax(x, 1), {0, 77'777, 0}));
 }
 
 class GpuActivations : public NeedsGpu {
@@ -148,7 +154,7 @@ class GpuActivations : public NeedsGpu {
 TEST_F(GpuActivations, AreWithinAFewUnitsOfFloat32sLastPlace) {
   for (const UnaryOp op : {UnaryOp::Gelu, UnaryOp::Silu, UnaryOp::Sigmoid, UnaryOp::Tanh}) {
     const double error = worst_error(op, Float32, 12);
-    RecordProperty(std::string(name(op)), std::to_string(error));
+
     EXPECT_LT(error, 8) << name(op);
   }
 }

@@ -102,7 +102,7 @@ struct IndexSelectArguments {
   char* output;
 };
 
-// The columns that one warp of `index_add_by_owner` adds.
+// The most columns that one block of `index_add_by_owner` adds.
 constexpr int kOwnerColumns = 64;
 
 struct IndexAddArguments {
@@ -112,10 +112,10 @@ struct IndexAddArguments {
   Lines target;
   Indices indices;
   Lines source;
-  // For `index_add_by_owner`: the columns that share their indices and go to one warp, and the
-  // warps that share the target's rows, a power of two.
+  // For `index_add_by_owner`: the columns that share their indices and go to one block, and the
+  // blocks that share out the target's rows, a power of two.
   int columns;
-  int owners;
+  int groups;
 };
 
 }  // namespace tenfuse::cuda::arguments

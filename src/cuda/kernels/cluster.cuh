@@ -2,7 +2,11 @@
 
 // Combines values over the blocks of a cluster, on Hopper and later.
 
+#include "ptx.cuh"
 #include "teams.cuh"
+#if __CUDA_ARCH__ >= 900
+#include "gemm_ptx_sm90.cuh"
+#endif
 
 // In each block's shared memory, where every block of the cluster posts its teams' values. Posts
 // complete on a barrier, which spares the fence that a barrier over the cluster would need; and a
@@ -17,13 +21,9 @@ struct Mailbox {
   __forceinline__ void open(const Teams& teams) {
 #if __CUDA_ARCH__ >= 900
     if (threadIdx.x == 0) {
-      const uint32 bytes = (teams.parts << teams.spacing_log2) * sizeof(Value);
-      asm volatile(
-          "mbarrier.init.shared::cta.b64 [%0], 1;"
-          "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-          "fence.mbarrier_init.release.cluster;" ::"r"(offset(&arrival)),
-          "r"(bytes)
-          : "memory");
+      ptx::initialize_barrier(arrival, 1);
+      ptx::arrive_and_expect(arrival, (teams.parts << teams.spacing_log2) * sizeof(Value));
+      ptx::publish_barriers();
     }
     __syncwarp();
     __cluster_barrier_arrive_relaxed();
@@ -36,10 +36,7 @@ struct Mailbox {
     const int team = threadIdx.x & ((1 << teams.spacing_log2) - 1);
     __cluster_barrier_wait();
     if (me.rank < teams.parts) post(value, &values[me.part][team], me.rank);
-    asm volatile(
-        "{ .reg .pred over; again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], 0;"
-        " @!over bra again; }" ::"r"(offset(&arrival))
-        : "memory");
+    ptx::wait_for_phase(arrival, 0);
     value =
         combine_shared<Reducer>(teams, teams.parts, [&](int part) { return values[part][team]; });
 #endif
@@ -47,10 +44,6 @@ struct Mailbox {
   }
 
  private:
-  static __forceinline__ uint32 offset(const void* shared) {
-    return __cvta_generic_to_shared(shared);
-  }
-
   __forceinline__ void post(const Value& value, Value* slot, uint32 block) {
     const auto words = bit_cast<Array<uint32, sizeof(Value) / 4>>(value);
 #pragma unroll
@@ -59,8 +52,8 @@ struct Mailbox {
           "{ .reg .b32 slot, arrival;"
           " mapa.shared::cluster.u32 slot, %0, %2; mapa.shared::cluster.u32 arrival, %1, %2;"
           " st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [slot], %3, [arrival]; }" ::
-              "r"(offset(slot) + 4 * i),
-          "r"(offset(&arrival)), "r"(block), "r"(words[i])
+              "r"(ptx::shared_address(slot) + 4 * i),
+          "r"(ptx::shared_address(&arrival)), "r"(block), "r"(words[i])
           : "memory");
     }
   }

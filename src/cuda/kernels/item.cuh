@@ -3,8 +3,8 @@
 // Runs a program on one item of a `map`: `kWidth` elements of each operand.
 //
 // The source defines `Program`, `kWidth`, and `kUnroll`, the items that a thread loads at once.
-// With `kPacked`, every item is whole, and an operand's part of it is one aligned pack, or one
-// element for the inputs that have their bit in `kBroadcast`.
+// With `kWhole`, no item lacks an element. An operand that has its bit in `kPacked` moves as one
+// aligned pack, and one that has it in `kBroadcast` as one element.
 
 #include "grid.cuh"
 #include "pack.cuh"
@@ -36,7 +36,7 @@ struct Place {
   }
 
   __forceinline__ bool has(const MapSpace& space, int element) const {
-    return kPacked || element == 0 || within + element * space.within.step < space.limit;
+    return kWhole || element == 0 || within + element * space.within.step < space.limit;
   }
 };
 
@@ -51,7 +51,7 @@ __forceinline__ auto load_input(const MapSpace& space, const MapOperand& input,
   if constexpr (kSame<T, Position>) {
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) item[i] = int64(address) + i * input.step;
-  } else if constexpr (kPacked) {
+  } else if constexpr ((kPacked | kBroadcast) >> kSlot & 1) {
     const auto pack = load_pack < T, (kBroadcast >> kSlot & 1) ? 1 : kWidth > (address);
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) item[i] = pack[i];
@@ -103,7 +103,7 @@ __forceinline__ void store_outputs(const MapSpace& space, const Operands& operan
   static_for<Program::kOutputs>([&]<int kSlot>(Index<kSlot>) {
     using T = Program::Output<kSlot>;
     constexpr int kOperand = Program::kInputs + kSlot;
-    if constexpr (Program::kSum<kSlot> == Sum::None && kPacked) {
+    if constexpr (kPacked >> kOperand & 1) {
       store_pack<T, kWidth>(place.addresses[kOperand], get<kSlot>(items));
     } else if constexpr (Program::kSum<kSlot> == Sum::None) {
       scatter<T>(space, place, place.addresses[kOperand], operands[kOperand].step,

@@ -101,6 +101,17 @@ __forceinline__ float2 widen_pair(uint32 pair) {
   }
 }
 
+// The larger of each two halves; NaN loses.
+template <class T>
+__forceinline__ uint32 larger_pair(uint32 a, uint32 b) {
+  if constexpr (kSame<T, Float16>) {
+    asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  }
+  return a;
+}
+
 template <class T>
 __forceinline__ T narrow(Compute<T> x) {
   if constexpr (kIsHalf<T> || kIsFloat8<T>) {

@@ -15,19 +15,19 @@ constexpr int kLines = kAcross ? kWidth : 1;
 
 using Totals = Several<Reducer, kLines>;
 
-__forceinline__ Totals::Value lift(const Pack<In, kWidth>& pack, int64 position) {
-  Totals::Value value;
+__forceinline__ void take(Totals::Value& total, const Pack<In, kWidth>& pack, int64 position) {
   if constexpr (kAcross) {
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) value[i] = Reducer::lift(pack[i], position);
+    for (int i = 0; i < kWidth; ++i)
+      total[i] = append<Reducer>(total[i], Reducer::lift(pack[i], position));
   } else {
-    value[0] = Reducer::lift(pack[0], position * kWidth);
+    Reducer::Value value = Reducer::lift(pack[0], position * kWidth);
 #pragma unroll
     for (int i = 1; i < kWidth; ++i) {
-      value[0] = Reducer::combine(value[0], Reducer::lift(pack[i], position * kWidth + i));
+      value = append<Reducer>(value, Reducer::lift(pack[i], position * kWidth + i));
     }
+    total[0] = append<Reducer>(total[0], value);
   }
-  return value;
 }
 
 __forceinline__ Totals::Value reduce_share(const Teams& teams, const Member& me,
@@ -48,7 +48,7 @@ __forceinline__ Totals::Value reduce_share(const Teams& teams, const Member& me,
 #pragma unroll
     for (int i = 0; i < kUnroll; ++i) {
       const int offset = done + i * me.team_size;
-      if (offset < count) total = Totals::combine(total, lift(packs[i], first + offset));
+      if (offset < count) take(total, packs[i], first + offset);
     }
   }
   return total;

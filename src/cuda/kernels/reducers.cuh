@@ -65,14 +65,18 @@ struct ArgmaxOf {
   static __forceinline__ Value lift(T element, int64 index) { return {element, index}; }
   static __forceinline__ Value lift(Value value, int64) { return value; }
 
+  static __forceinline__ bool beats(T x, T y) { return !(x <= y) & (y == y); }
+
   static __forceinline__ Value combine(Value a, Value b) {
-    const auto beats = [](T x, T y) { return !(x <= y) & (y == y); };
     return beats(a.value, b.value) | (!beats(b.value, a.value) & (a.index < b.index)) ? a : b;
   }
 
+  static __forceinline__ Value append(Value a, Value b) { return beats(b.value, a.value) ? b : a; }
+
+  // If nothing has beaten the identity, all the elements are the lowest.
   template <class Out>
   static __forceinline__ Out finish(Value value) {
-    return value.index;
+    return value.value == lowest<T>() ? 0 : value.index;
   }
 };
 
@@ -113,6 +117,16 @@ struct ExponentialsOf {
     return value;
   }
 };
+
+// As `combine`, where `b` is of later elements than `a`, which some reducers can make use of.
+template <class Reducer, class Value>
+__forceinline__ Value append(const Value& a, const Value& b) {
+  if constexpr (requires { Reducer::append(a, b); }) {
+    return Reducer::append(a, b);
+  } else {
+    return Reducer::combine(a, b);
+  }
+}
 
 // Several reductions side by side.
 template <class Reducer, int kCount>

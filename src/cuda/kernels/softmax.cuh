@@ -24,7 +24,7 @@ struct Forward {
 
   static __forceinline__ Reducer::Value measure(const auto& share) {
     Reducer::Value summary = Reducer::identity();
-    share.for_each([&](Real x, Real) { summary.top = fmax(summary.top, x); });
+    summary.top = fmax(summary.top, share.largest());
     share.for_each([&](Real x, Real) { summary.sum += Exponential::exp(x - summary.top); });
     return summary;
   }
@@ -92,6 +92,33 @@ struct Held {
     }
   }
 
+  // Of the first input, but for any NaN. Packed halves are compared in pairs, without widening.
+  __forceinline__ Real largest() const {
+    if constexpr (kIsHalf<T> && kPackWidth > 1) {
+      const auto pairs = bit_cast<Array<uint32, kCount * kPackWidth / 2>>(packs[0]);
+      uint32 top = pairs[0];
+#pragma unroll
+      for (const uint32 pair : pairs.items) top = larger_pair<T>(top, pair);
+      return fmax(widen_pair<T>(top).x, widen_pair<T>(top).y);
+    } else {
+      Real top = lowest<Real>();
+      for_each([&](Real x, Real) { top = fmax(top, x); });
+      return top;
+    }
+  }
+
+  // The compiler would keep the halves that it has widened, in twice the registers, and spill them.
+  // Mixing in a zero that it cannot see makes it widen them again.
+  __forceinline__ void forget_widened(uint32 zero) {
+    if constexpr (kIsHalf<T> && kPackWidth > 1 && !kBackward) {
+#pragma unroll
+      for (Packed& pack : packs[0]) {
+        pack.word = {pack.word.x ^ zero, pack.word.y ^ zero, pack.word.z ^ zero,
+                     pack.word.w ^ zero};
+      }
+    }
+  }
+
   __forceinline__ void store(const Lines& view, const Member& me, const auto& apply) const {
     char* address = me.line_of(view) + first * view.stride;
 #pragma unroll
@@ -128,6 +155,8 @@ struct Share {
     body.for_each(visit);
     if constexpr (kWidth > 1) edge.for_each(visit);
   }
+
+  __forceinline__ Real largest() const { return fmax(body.largest(), edge.largest()); }
 };
 
 extern "C" __global__ __launch_bounds__(kMaxThreads) void softmax(
@@ -158,6 +187,7 @@ extern "C" __global__ __launch_bounds__(kMaxThreads) void softmax(
   if (exchange == Exchange::Cluster) summary = mailbox.combine(teams, me, summary);
 
   const auto apply = Pass::applying(summary);
+  share.body.forget_widened(teams.parts == 0);
   share.body.store(arguments.result, me, apply);
   share.edge.store(arguments.result, me, apply);
 }
