@@ -51,7 +51,7 @@ Driver bind_entry_points(const platform::SharedLibrary& library) {
   BIND(cuCtxSetCurrent);
   BIND_V2(cuMemAlloc);
   BIND_V2(cuMemFree);
-  BIND(cuPointerGetAttribute);
+  BIND(cuPointerGetAttributes);
   BIND(cuMemHostAlloc);
   BIND_V2(cuMemcpyHtoDAsync);
   BIND_V2(cuMemcpyDtoHAsync);

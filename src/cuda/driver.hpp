@@ -114,7 +114,8 @@ struct Driver {
 
   Status (*cuMemAlloc)(void** address, size_t bytes);
   Status (*cuMemFree)(void* address);
-  Status (*cuPointerGetAttribute)(void* value, PointerAttribute attribute, const void* address);
+  Status (*cuPointerGetAttributes)(unsigned count, PointerAttribute* attributes, void** values,
+                                   const void* address);
   Status (*cuMemHostAlloc)(void** address, size_t bytes, unsigned flags);
   Status (*cuMemcpyHtoDAsync)(void* target, const void* source, size_t bytes, Stream stream);
   Status (*cuMemcpyDtoHAsync)(void* target, const void* source, size_t bytes, Stream stream);

@@ -29,10 +29,13 @@ void release_block(const Context& context, void* block) noexcept {
   }
 }
 
+// Memory that the driver does not know has type 0. The call for one attribute would fail on it.
 bool is_page_locked(const void* address) {
+  PointerAttribute attribute = PointerAttribute::MemoryType;
   unsigned type = 0;
-  return driver().cuPointerGetAttribute(&type, PointerAttribute::MemoryType, address) ==
-         Status::Success;
+  void* value = &type;
+  check(driver().cuPointerGetAttributes(1, &attribute, &value, address), "asking about memory");
+  return type != 0;
 }
 
 }  // namespace

@@ -153,9 +153,7 @@ class GpuActivations : public NeedsGpu {
 
 TEST_F(GpuActivations, AreWithinAFewUnitsOfFloat32sLastPlace) {
   for (const UnaryOp op : {UnaryOp::Gelu, UnaryOp::Silu, UnaryOp::Sigmoid, UnaryOp::Tanh}) {
-    const double error = worst_error(op, Float32, 12);
-
-    EXPECT_LT(error, 8) << name(op);
+    EXPECT_LT(worst_error(op, Float32, 12), 8) << name(op);
   }
 }
 
