@@ -94,6 +94,8 @@ const char* type_suffix(DType dtype) {
   return is_floating(dtype) ? "f32" : "i32";
 }
 
+DType rank_type(DType dtype) { return dtype == DType::Int64 ? dtype : DType::Int32; }
+
 std::string input_name(size_t slot) { return "in" + std::to_string(slot); }
 std::string output_name(size_t slot) { return "out" + std::to_string(slot); }
 std::string scalar_name(size_t slot) { return "scalar" + std::to_string(slot); }

@@ -11,6 +11,8 @@ void require_supported(DType dtype);
 /// "f32", "i32" or "i64": the suffix of the WGSL functions on `compute_type(dtype)`. Throws as
 /// `require_supported` does.
 const char* type_suffix(DType dtype);
+/// What `rank_of_*` in numbers.wgsl makes of a value of `dtype`.
+DType rank_type(DType dtype);
 
 /// The names that generated code gives to a program's tensors and numbers.
 std::string input_name(size_t slot);

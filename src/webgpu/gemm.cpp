@@ -221,6 +221,7 @@ GemmProblem problem_of(const GemmDesc& desc, const Hardware& hardware) {
           .n = desc.n(),
           .k = desc.k(),
           .dtype = desc.a.dtype,
+          .a_is_column_major = desc.a.strides[-2] == 1 && desc.a.strides[-1] != 1,
           .longest_chunk =
               std::min(longest_run(desc.a, -1, hardware), longest_run(desc.b, -2, hardware))};
 }

@@ -10,7 +10,15 @@ namespace tenfuse::webgpu {
 namespace {
 
 constexpr std::array kTiles = {
-    Tile{.m = 128, .n = 128, .k = 16, .quads_m = 2, .quads_n = 2, .stages = 2, .efficiency = 1.0},
+    Tile{.m = 128, .n = 128, .k = 16, .quads_m = 2, .quads_n = 2, .stages = 1, .efficiency = 1.0},
+    Tile{.m = 128,
+         .n = 128,
+         .k = 8,
+         .quads_m = 4,
+         .quads_n = 2,
+         .stages = 2,
+         .efficiency = 1.05,
+         .for_column_major_a = true},
     Tile{.m = 128, .n = 64, .k = 16, .quads_m = 2, .quads_n = 2, .stages = 1, .efficiency = 0.9},
     Tile{.m = 64, .n = 64, .k = 16, .quads_m = 1, .quads_n = 1, .stages = 1, .efficiency = 0.7},
     Tile{.m = 16, .n = 128, .k = 16, .quads_m = 1, .quads_n = 1, .stages = 1, .efficiency = 0.5},
@@ -58,6 +66,7 @@ double estimate_cycles(const GemmKernel& kernel, const GemmProblem& problem,
 bool can_serve(const Tile& tile, const GemmProblem& problem, const Hardware& hardware) {
   // A CPU has no registers for more than one block per thread, and compiles them slowly.
   if (hardware.kind == AdapterKind::Software && tile.quads_m * tile.quads_n > 1) return false;
+  if (tile.for_column_major_a && !problem.a_is_column_major) return false;
   return problem.dtype != DType::Int64 && tile.workgroup_bytes() <= hardware.workgroup_bytes;
 }
 

@@ -22,8 +22,10 @@ struct Tile {
   int quads_n;
   /// Two stages of workgroup memory save a barrier per step.
   int stages;
-  /// An estimate of its speed on a full GPU, as a share of the best tile's.
+  /// An estimate of its speed on a full GPU, as a share of the first tile's.
   double efficiency;
+  /// Whether it pays only where A needs no transposing.
+  bool for_column_major_a = false;
 
   constexpr int threads() const { return m / (4 * quads_m) * (n / (4 * quads_n)); }
   /// Each operand's stage is padded by eight vectors.
@@ -38,6 +40,7 @@ struct GemmProblem {
   int64_t n = 0;
   int64_t k = 0;
   DType dtype = DType::Float32;
+  bool a_is_column_major = false;
   /// The most steps of k over which both operands fit a binding.
   int64_t longest_chunk = INT64_MAX;
 };

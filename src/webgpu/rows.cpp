@@ -11,6 +11,7 @@ namespace {
 
 constexpr int64_t kExtent = 1;
 constexpr int64_t kStateWords = 4;
+constexpr int64_t kShortRow = 256;
 constexpr int kThreadBits = std::countr_zero(unsigned{kWorkgroupThreads});
 
 /// An op, as a fold_*.wgsl file and its tensors.
@@ -41,8 +42,11 @@ Split split_rows(const std::vector<View>& views, const Hardware& hardware) {
   Split split;
   split.across_rows = view.shape[neighbours] >= 16 &&
                       std::abs(view.strides[neighbours]) < std::abs(view.strides[kExtent]);
-  // Barriers are dear on a CPU, and loops are not.
-  const int64_t lane_elements = hardware.kind == AdapterKind::Software ? 256 : 16;
+  // Barriers are dear on a CPU, and loops are not. A GPU is quickest over a short row with one
+  // vector for each lane.
+  const int64_t lane_elements = hardware.kind == AdapterKind::Software      ? 256
+                                : extent <= kShortRow && !split.across_rows ? 4
+                                                                            : 16;
   const int most_lane_bits = split.across_rows ? kThreadBits - 5 : kThreadBits;
   split.lane_bits =
       std::min<int>(most_lane_bits, std::bit_width<uint64_t>((extent - 1) / lane_elements));
@@ -227,10 +231,12 @@ void reduce(Runner& runner, const ReduceDesc& desc) {
 }
 
 void argmax(Runner& runner, const ArgmaxDesc& desc) {
-  run_fold(runner, {.file = "fold_argmax.wgsl",
-                    .settings = {{.name = "input_type", .text = type_suffix(desc.input.dtype)}},
-                    .inputs = {{"input", desc.input}},
-                    .output = desc.output});
+  run_fold(runner,
+           {.file = "fold_argmax.wgsl",
+            .settings = {{.name = "input_type", .text = type_suffix(desc.input.dtype)},
+                         {.name = "rank_type", .text = type_suffix(rank_type(desc.input.dtype))}},
+            .inputs = {{"input", desc.input}},
+            .output = desc.output});
 }
 
 void softmax(Runner& runner, const SoftmaxDesc& desc) {

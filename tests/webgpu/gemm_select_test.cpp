@@ -21,6 +21,15 @@ TEST(GemmSelect, ALargeProductGetsALargeTileAndNoSplit) {
   EXPECT_EQ(select_gemm(problem, kDiscrete).chunk, 4096);
 }
 
+TEST(GemmSelect, OnlyAColumnMajorAGetsTheShallowTile) {
+  for (GemmProblem problem : {GemmProblem{.m = 4096, .n = 4096, .k = 4096},
+                              GemmProblem{.m = 8192, .n = 3072, .k = 768}}) {
+    EXPECT_EQ(tile_for(problem).k, 16);
+    problem.a_is_column_major = true;
+    EXPECT_EQ(tile_for(problem).k, 8);
+  }
+}
+
 TEST(GemmSelect, FewTilesAreMadeSmallerToFillTheGpu) {
   const GemmTile tile = tile_for({.m = 640, .n = 640, .k = 256});
   EXPECT_EQ(tile.m, 64);

@@ -37,7 +37,9 @@ class GemmKernels : public AdapterTest, public testing::WithParamInterface<std::
 
 INSTANTIATE_TEST_SUITE_P(, GemmKernels, testing::ValuesIn(every_kernel()), [](const auto& info) {
   const std::optional<Tile>& tile = info.param;
-  return tile ? std::to_string(tile->m) + "x" + std::to_string(tile->n) : "direct";
+  return tile ? std::to_string(tile->m) + "x" + std::to_string(tile->n) + "x" +
+                    std::to_string(tile->k)
+              : "direct";
 });
 
 AssertionResult layer_matches(const Tensor& a, const Tensor& b, const Tensor& bias) {

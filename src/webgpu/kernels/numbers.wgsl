@@ -27,12 +27,28 @@ fn is_finite(x: f32) -> bool { return magnitude_bits(x) < INFINITY_BITS; }
 fn keep_nan(x: f32, result: f32) -> f32 { return select(result, x, is_nan(x)); }
 fn power_of_two(exponent: i32) -> f32 { return from_bits(u32(exponent + 127) << 23u); }
 
+// An integer that orders as the float does, with the two zeros equal.
+fn ordinal(x: f32) -> i32 {
+  let size = i32(magnitude_bits(x));
+  return select(size, -size, sign_bit(x) != 0u);
+}
+
+// Ranks order as the values do, with NaN above everything.
+fn rank_of_f32(x: f32) -> i32 { return select(ordinal(x), 0x7fffffff, is_nan(x)); }
+fn rank_of_i32(x: i32) -> i32 { return x; }
+fn rank_of_i64(x: Int64) -> Int64 { return x; }
+
 fn add_f32(a: f32, b: f32) -> f32 { return a + b; }
 fn subtract_f32(a: f32, b: f32) -> f32 { return a - b; }
 fn multiply_f32(a: f32, b: f32) -> f32 { return a * b; }
-fn equal_f32(a: f32, b: f32) -> bool { return a == b; }
-fn less_f32(a: f32, b: f32) -> bool { return a < b; }
-fn less_equal_f32(a: f32, b: f32) -> bool { return a <= b; }
+// Floats are compared as integers. NVIDIA's driver turns a float comparison and a `select` into a
+// minimum or a maximum, which loses NaN.
+fn are_ordered(a: f32, b: f32) -> bool {
+  return max(magnitude_bits(a), magnitude_bits(b)) <= INFINITY_BITS;
+}
+fn equal_f32(a: f32, b: f32) -> bool { return are_ordered(a, b) & (ordinal(a) == ordinal(b)); }
+fn less_f32(a: f32, b: f32) -> bool { return are_ordered(a, b) & (ordinal(a) < ordinal(b)); }
+fn less_equal_f32(a: f32, b: f32) -> bool { return are_ordered(a, b) & (ordinal(a) <= ordinal(b)); }
 fn maximum_f32(a: f32, b: f32) -> f32 { return keep_nan(a, keep_nan(b, max(a, b))); }
 fn minimum_f32(a: f32, b: f32) -> f32 { return keep_nan(a, keep_nan(b, min(a, b))); }
 
