@@ -7,7 +7,9 @@
 #include "cuda/memory.hpp"
 #include "cuda/provider.hpp"
 #include "cuda/reduce.hpp"
-#include "cuda/softmax.hpp"
+#include "cuda/rows.hpp"
+#include "cuda/scan.hpp"
+#include "cuda/sort.hpp"
 #include "cuda/streams.hpp"
 
 namespace tenfuse::cuda {
@@ -45,6 +47,10 @@ class CudaBackend final : public Backend {
     run(launch_index_select, faults_, desc);
   }
   void index_add(const IndexAddDesc& desc) override { run(launch_index_add, faults_, desc); }
+  void norm(const NormDesc& desc) override { run(launch_norm, desc); }
+  void norm_backward(const NormBackwardDesc& desc) override { run(launch_norm_backward, desc); }
+  void scan(const ScanDesc& desc) override { run(launch_scan, desc); }
+  void argsort(const ArgsortDesc& desc) override { run(launch_argsort, desc); }
 
   void synchronize() override {
     const Context::Scope scope(context_);

@@ -24,6 +24,8 @@ std::string_view reducer_name(Reducer reducer) {
       return "ArgmaxOf";
     case Reducer::Exponentials:
       return "ExponentialsOf";
+    case Reducer::Moments:
+      return "MomentsOf";
     case Reducer::Sum:
       break;
   }
@@ -47,13 +49,8 @@ Reduction next_pass(const Reduction& first) {
   const bool counts = first.reducer == Reducer::Sum && !is_floating(first.input);
   return {.reducer = first.reducer,
           .input = counts ? DType::Int64 : compute_type(first.input),
-          .reads_pairs = first.reducer == Reducer::Argmax || first.reducer == Reducer::Exponentials,
+          .reads_structs = first.reducer == Reducer::Argmax || first.reads_structs,
           .output = first.output};
-}
-
-int64_t element_bytes(const Reduction& reduction) {
-  if (!reduction.reads_pairs) return itemsize(reduction.input);
-  return 2 * itemsize(reduction.reducer == Reducer::Argmax ? DType::Int64 : reduction.input);
 }
 
 // Memory runs at full speed with 32 bytes or more in flight for each thread.
@@ -64,7 +61,7 @@ int loads_in_flight(const ReduceKernel& kernel) {
 
 int choose_width(const Reduction& reduction, const LineShape& shape, const arguments::Lines& input,
                  bool across) {
-  if (reduction.reads_pairs || shape.lines() * shape.extent < kFewestPackedElements) return 1;
+  if (reduction.reads_structs || shape.lines() * shape.extent < kFewestPackedElements) return 1;
   const int64_t bytes = itemsize(reduction.input);
   const int64_t width = std::min(kPackBytes / bytes, kMostElementsPerLoad);
   const int64_t alignment =
@@ -76,26 +73,32 @@ int choose_width(const Reduction& reduction, const LineShape& shape, const argum
 
 Function load_kernel(Context& context, const ReduceKernel& kernel) {
   const Reduction& reduction = kernel.reduction;
-  const KernelKey key{
-      "reduce",
-      {static_cast<int64_t>(reduction.reducer), static_cast<int64_t>(reduction.input),
-       reduction.reads_pairs, static_cast<int64_t>(reduction.output), kernel.width, kernel.across}};
+  const KernelKey key{"reduce",
+                      {static_cast<int64_t>(reduction.reducer),
+                       static_cast<int64_t>(reduction.input), reduction.reads_structs,
+                       static_cast<int64_t>(reduction.output), kernel.width, kernel.across}};
   return context.kernel(key, [&] { return kernel.source(); });
 }
 
 }  // namespace
 
+int64_t element_bytes(const Reduction& reduction) {
+  if (!reduction.reads_structs) return itemsize(reduction.input);
+  if (reduction.reducer == Reducer::Argmax) return 2 * itemsize(DType::Int64);
+  return (reduction.reducer == Reducer::Moments ? 3 : 2) * itemsize(reduction.input);
+}
+
 std::string ReduceKernel::source() const {
+  const bool writes_structs = reduction.reads_structs && reduction.reducer != Reducer::Argmax;
   constexpr std::string_view kValue = "Reducer::Value";
-  return concat(
-      "#include \"reducers.cuh\"\n",  //
-      "using Reducer = ", reducer_name(reduction.reducer), "<",
-      type_name(next_pass(reduction).input), ">;\n",                                      //
-      "using In = ", reduction.reads_pairs ? kValue : type_name(reduction.input), ";\n",  //
-      "using Out = ",
-      reduction.reducer == Reducer::Exponentials ? kValue : type_name(reduction.output), ";\n",  //
-      "constexpr int kWidth = ", width, ", kUnroll = ", loads_in_flight(*this), ";\n",           //
-      "constexpr bool kAcross = ", across, ";\n#include \"reduce.cuh\"\n");
+  return concat("#include \"reducers.cuh\"\n",  //
+                "using Reducer = ", reducer_name(reduction.reducer), "<",
+                type_name(next_pass(reduction).input), ">;\n",  //
+                "using In = ", reduction.reads_structs ? kValue : type_name(reduction.input),
+                ";\n",                                                                            //
+                "using Out = ", writes_structs ? kValue : type_name(reduction.output), ";\n",     //
+                "constexpr int kWidth = ", width, ", kUnroll = ", loads_in_flight(*this), ";\n",  //
+                "constexpr bool kAcross = ", across, ";\n#include \"reduce.cuh\"\n");
 }
 
 void reduce_lines(Context& context, const Reduction& reduction, const LineShape& shape,

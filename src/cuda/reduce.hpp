@@ -7,13 +7,13 @@
 namespace tenfuse::cuda {
 
 /// The reducers of kernels/reducers.cuh.
-enum class Reducer : uint8_t { Sum, Max, Min, Argmax, Exponentials };
+enum class Reducer : uint8_t { Sum, Max, Min, Argmax, Exponentials, Moments };
 
 struct Reduction {
   Reducer reducer = Reducer::Sum;
   DType input = DType::Float32;
-  /// Whether the input holds the pairs that Argmax or Exponentials make of `input`.
-  bool reads_pairs = false;
+  /// Whether the input holds the structs that Argmax, Exponentials or Moments make of `input`.
+  bool reads_structs = false;
   DType output = DType::Float32;
 };
 
@@ -26,6 +26,8 @@ struct ReduceKernel {
 
   std::string source() const;
 };
+
+int64_t element_bytes(const Reduction& reduction);
 
 /// Reduces each line of `input` into the dense `output`. Long lines take more than one pass.
 void reduce_lines(Context& context, const Reduction& reduction, const LineShape& shape,

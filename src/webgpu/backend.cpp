@@ -8,6 +8,8 @@
 #include "webgpu/gemm.hpp"
 #include "webgpu/map.hpp"
 #include "webgpu/rows.hpp"
+#include "webgpu/scan.hpp"
+#include "webgpu/sort.hpp"
 
 namespace tenfuse::webgpu {
 namespace {
@@ -96,6 +98,12 @@ void WebGpuBackend::softmax_backward(const SoftmaxBackwardDesc& desc) {
 }
 void WebGpuBackend::index_select(const IndexSelectDesc& desc) { indexer_.select(desc); }
 void WebGpuBackend::index_add(const IndexAddDesc& desc) { indexer_.add(desc); }
+void WebGpuBackend::norm(const NormDesc& desc) { webgpu::norm(runner_, desc); }
+void WebGpuBackend::norm_backward(const NormBackwardDesc& desc) {
+  webgpu::norm_backward(runner_, desc);
+}
+void WebGpuBackend::scan(const ScanDesc& desc) { webgpu::scan(runner_, desc); }
+void WebGpuBackend::argsort(const ArgsortDesc& desc) { webgpu::argsort(runner_, desc); }
 
 void WebGpuBackend::synchronize() {
   queue_.synchronize();

@@ -24,6 +24,10 @@ class WebGpuBackend : public Backend {
   void softmax_backward(const SoftmaxBackwardDesc& desc) override;
   void index_select(const IndexSelectDesc& desc) override;
   void index_add(const IndexAddDesc& desc) override;
+  void norm(const NormDesc& desc) override;
+  void norm_backward(const NormBackwardDesc& desc) override;
+  void scan(const ScanDesc& desc) override;
+  void argsort(const ArgsortDesc& desc) override;
 
   void synchronize() override;
   void empty_cache() override;

@@ -1,10 +1,10 @@
 #include "webgpu/indexing.hpp"
 
 #include <algorithm>
-#include <bit>
 
 #include "core/fail.hpp"
 #include "webgpu/codegen.hpp"
+#include "webgpu/sort.hpp"
 
 namespace tenfuse::webgpu {
 namespace {
@@ -13,8 +13,10 @@ namespace {
 constexpr size_t kTable = 0;
 constexpr size_t kSelected = 1;
 
-// A thread of index_add.wgsl scans every index of its launch.
+// A thread of index_add.wgsl may loop over every index of its launch.
 constexpr int64_t kIndicesPerLaunch = 16384;
+// A loop over this many takes about as long as the launches of a sort.
+constexpr int64_t kFewIndices = 32;
 
 struct Record {
   uint32_t is_set;
@@ -85,25 +87,42 @@ void Indexer::select(const IndexSelectDesc& desc) {
 }
 
 void Indexer::add(const IndexAddDesc& desc) {
-  Shape shape = desc.source.shape;
-  const int64_t count = shape[1];
-  shape.push_back(desc.target.shape[1]);
-  for (int64_t first = 0; first < count; first += kIndicesPerLaunch) {
-    shape[1] = std::min(kIndicesPerLaunch, count - first);
-    runner_.run(shape, {}, [&](Box box) {
-      box.origin[1] += first;
-      Launch launch = describe(desc.op, desc.target, desc.indices, desc.source, box);
-      launch.files[1] = "index_add.wgsl";
-      launch.operands[kTable].role = Role::Write;
-      // Every owner scans all the indices, so there are only as many as run at once.
-      const int64_t owners = std::min(
-          runner_.hardware().busy_threads() / 4 / (box.shape[0] * box.shape[2]), box.shape[3]);
-      launch.grid[1] = static_cast<int64_t>(std::bit_floor<uint64_t>(std::max<int64_t>(owners, 1)));
-      launch.one_thread_per_place();
-      return launch;
-    });
+  const Hardware& hardware = runner_.hardware();
+  const Shape& shape = desc.source.shape;
+  // A sort gives a GPU more threads than it has lines. A CPU has no use for them.
+  const bool sorts = hardware.kind != AdapterKind::Software && shape[1] > kFewIndices &&
+                     shape[0] * shape[2] < hardware.busy_threads();
+  int64_t batch = kIndicesPerLaunch;
+  if (sorts) {
+    batch = std::min({batch, longest_run(desc.source, 1, hardware),
+                      hardware.binding_bytes / 2 / itemsize(DType::Int64)});
+  }
+  for (int64_t first = 0; first < shape[1]; first += batch) {
+    const Box box{{0, first, 0}, {shape[0], std::min(batch, shape[1] - first), shape[2]}};
+    add_batch({desc.op, desc.target, slice(desc.indices, box), slice(desc.source, box)}, sorts);
   }
   has_run_ = true;
+}
+
+void Indexer::add_batch(const IndexAddDesc& desc, bool sorts) {
+  Shape shape = desc.source.shape;
+  shape.push_back(desc.target.shape[1]);
+  const SortedLines sorted = sorts ? sort_lines(runner_, desc.indices, false) : SortedLines{};
+  runner_.run(shape, {1, sorts ? shape[1] : 1, 1, 1}, [&](const Box& box) {
+    Launch launch =
+        describe(desc.op, desc.target, sorts ? sorted.keys.view : desc.indices, desc.source, box);
+    launch.files[1] = "index_add.wgsl";
+    launch.settings.push_back({"sorted", sorts});
+    launch.operands[kTable].role = Role::Write;
+    if (sorts) {
+      launch.operands.push_back(
+          {"positions", slice(sorted.positions.view, box.on_axes({0, 1, 2}))});
+    } else {
+      launch.grid[1] = 1;
+    }
+    launch.one_thread_per_place();
+    return launch;
+  });
 }
 
 void Indexer::check() {

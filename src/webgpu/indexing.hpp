@@ -27,6 +27,7 @@ class Indexer {
   /// `box` is a part of [outer, indices, inner, the table's rows].
   Launch describe(const char* op, const View& table, const View& indices, const View& selected,
                   const Box& box);
+  void add_batch(const IndexAddDesc& desc, bool sorts);
   int64_t op_number(const char* op);
 
   Runner& runner_;

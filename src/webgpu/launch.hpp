@@ -42,8 +42,8 @@ struct Argument {
 /// One run of a kernel. Its code depends on the files, the program, the settings and the operands'
 /// dtypes and packing. The files fix which settings and arguments there are, and their order.
 struct Launch {
-  /// Names in kernels/, as literals. The second is optional.
-  std::array<const char*, 2> files{};
+  /// Names in kernels/, as literals. All but the first are optional.
+  std::array<const char*, 3> files{};
   /// Without a program, `apply` copies the accumulator, of this type, to "out0". Without either
   /// there is no `apply`.
   std::optional<DType> accumulator{};

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "core/arithmetic.hpp"
 #include "webgpu/codegen.hpp"
+#include "webgpu/lanes.hpp"
 
 namespace tenfuse::webgpu {
 namespace {
@@ -12,13 +14,13 @@ namespace {
 constexpr int64_t kExtent = 1;
 constexpr int64_t kStateWords = 4;
 constexpr int64_t kShortRow = 256;
-constexpr int kThreadBits = std::countr_zero(unsigned{kWorkgroupThreads});
 
 /// An op, as a fold_*.wgsl file and its tensors.
 struct Fold {
   const char* file;
   std::vector<Setting> settings{};
   std::vector<Argument> arguments{};
+  /// The tensors of the rows' own shape but the output. Some may be written.
   std::vector<Operand> inputs{};
   View output{};
   /// Whether the output has the inputs' extent, rather than one element for each row.
@@ -26,10 +28,7 @@ struct Fold {
 };
 
 /// How rows are shared out among threads.
-struct Split {
-  int lane_bits = 0;
-  /// Neighbouring threads take neighbouring rows, because those are closer in memory.
-  bool across_rows = false;
+struct Split : Lanes {
   int64_t chunk = 0;
 };
 
@@ -47,9 +46,7 @@ Split split_rows(const std::vector<View>& views, const Hardware& hardware) {
   const int64_t lane_elements = hardware.kind == AdapterKind::Software      ? 256
                                 : extent <= kShortRow && !split.across_rows ? 4
                                                                             : 16;
-  const int most_lane_bits = split.across_rows ? kThreadBits - 5 : kThreadBits;
-  split.lane_bits =
-      std::min<int>(most_lane_bits, std::bit_width<uint64_t>((extent - 1) / lane_elements));
+  split.fit(extent, lane_elements);
 
   // Few rows are cut finer, for more threads. Either way a thread's loop is short, which keeps its
   // sum accurate, and within the 65,535 iterations after which lavapipe leaves a loop.
@@ -86,7 +83,7 @@ struct Pass {
 /// Adds the tensors that have a whole extent, and returns whether runs are four neighbours.
 bool add_elements(Launch& launch, const Fold& fold, const Pass& pass, const Box& box) {
   for (const Operand& input : fold.inputs) {
-    launch.operands.push_back({input.name, slice(input.view, box)});
+    launch.operands.push_back({input.name, slice(input.view, box), input.role});
   }
   if (fold.rewrites && pass.saved == nullptr) {
     launch.operands.push_back({"output", slice(fold.output, box), Role::Write});
@@ -104,12 +101,12 @@ Launch describe_pass(const Fold& fold, const Pass& pass, const Box& box) {
   const Box chunks = box.in_chunks(kExtent, split.chunk);
   const bool saves = pass.saved != nullptr;
   const bool finishes = !saves && !fold.rewrites;
-  Launch launch{.files = {"rows.wgsl", fold.file},
+  Launch launch{.files = {"lanes.wgsl", "rows.wgsl", fold.file},
                 .settings = fold.settings,
                 .arguments = fold.arguments,
                 .grid = chunks.shape,
-                .workgroups = ceil_div(chunks.shape.numel(), kWorkgroupThreads >> split.lane_bits),
                 .work = box.shape.numel()};
+  split.share_out(launch);
 
   const bool packed = pass.source != Source::ChunkStates && add_elements(launch, fold, pass, box);
   if (pass.states != nullptr) {
@@ -118,22 +115,17 @@ Launch describe_pass(const Fold& fold, const Pass& pass, const Box& box) {
   if (saves) launch.operands.push_back({"saved", slice(*pass.saved, chunks), Role::Write, true});
   if (finishes) launch.operands.push_back({"output", slice(fold.output, chunks), Role::Write});
 
-  launch.settings.insert(launch.settings.end(), {{"threads", kWorkgroupThreads},
-                                                 {"absorbs", pass.source == Source::Elements},
+  launch.settings.insert(launch.settings.end(), {{"absorbs", pass.source == Source::Elements},
                                                  {"merges", pass.source == Source::ChunkStates},
                                                  {"folds", pass.source != Source::RowState},
                                                  {"saves", saves},
                                                  {"finishes", finishes},
                                                  {"rewrites", !saves && fold.rewrites}});
-  launch.arguments.insert(launch.arguments.end(),
-                          {{"items", chunks.shape.numel()},
-                           {"extent", box.shape[kExtent]},
-                           {"chunk", split.chunk},
-                           {"packed", packed},
-                           {"lane_bits", split.lane_bits},
-                           {"lane_shift", split.across_rows ? kThreadBits - split.lane_bits : 0},
-                           {"origin_low", box.origin[kExtent]},
-                           {"origin_high", box.origin[kExtent] >> 32}});
+  launch.arguments.insert(launch.arguments.end(), {{"extent", box.shape[kExtent]},
+                                                   {"chunk", split.chunk},
+                                                   {"packed", packed},
+                                                   {"origin_low", box.origin[kExtent]},
+                                                   {"origin_high", box.origin[kExtent] >> 32}});
   return launch;
 }
 
@@ -214,6 +206,38 @@ const char* combining_function(ReduceOp op) {
   return "minimum";
 }
 
+/// A view of [rows, extent] or [extent], as [rows, extent, 1].
+View over_rows(View view, const Shape& shape) {
+  view.strides = {view.shape.size() == 2 ? view.strides[0] : 0, view.strides[-1], 0};
+  view.shape = {shape[0], shape[1], 1};
+  return view;
+}
+
+int64_t bits_of(double value) { return std::bit_cast<uint32_t>(static_cast<float>(value)); }
+
+/// The fold over a norm's rows, with the weight and the statistics where it has them.
+Fold norm_fold(const char* file, const View& input, const View& weight, const View& statistics,
+               Role statistics_role, const View& output, bool centered) {
+  const Shape& shape = input.shape;
+  Fold fold{.file = file,
+            .settings = {{"centered", centered},
+                         {"weighted", weight.storage != nullptr},
+                         {"has_statistics", statistics.storage != nullptr}},
+            .arguments = {{"per_element", bits_of(1 / static_cast<double>(shape[1]))}},
+            .inputs = {{"input", over_rows(input, shape)}},
+            .output = over_rows(output, shape),
+            .rewrites = true};
+  if (weight.storage != nullptr) fold.inputs.push_back({"weight", over_rows(weight, shape)});
+  if (statistics.storage != nullptr) {
+    View column = over_rows(statistics, shape);
+    const int64_t step = std::exchange(column.strides[kExtent], 0);
+    fold.inputs.push_back({"mean", column, statistics_role});
+    column.byte_offset += step * itemsize(column.dtype);
+    fold.inputs.push_back({"scale", column, statistics_role});
+  }
+  return fold;
+}
+
 }  // namespace
 
 void reduce(Runner& runner, const ReduceDesc& desc) {
@@ -253,6 +277,23 @@ void softmax_backward(Runner& runner, const SoftmaxBackwardDesc& desc) {
                     .inputs = {{"input", desc.output}, {"grad", desc.grad}},
                     .output = desc.result,
                     .rewrites = true});
+}
+
+void norm(Runner& runner, const NormDesc& desc) {
+  Fold fold = norm_fold("fold_norm.wgsl", desc.input, desc.weight, desc.statistics, Role::Write,
+                        desc.output, desc.centered);
+  const bool biased = desc.bias.storage != nullptr;
+  if (biased) fold.inputs.push_back({"bias", over_rows(desc.bias, desc.input.shape)});
+  fold.settings.push_back({"biased", biased});
+  fold.arguments.push_back({"eps", bits_of(desc.eps)});
+  run_fold(runner, fold);
+}
+
+void norm_backward(Runner& runner, const NormBackwardDesc& desc) {
+  Fold fold = norm_fold("fold_norm_backward.wgsl", desc.input, desc.weight, desc.statistics,
+                        Role::Read, desc.result, desc.centered);
+  fold.inputs.push_back({"grad", over_rows(desc.grad, desc.input.shape)});
+  run_fold(runner, fold);
 }
 
 }  // namespace tenfuse::webgpu

@@ -38,6 +38,12 @@ Scratch Runner::scratch(DType dtype, const Shape& shape) const {
   return {std::move(storage), view};
 }
 
+Scratch Runner::scratch_lines(DType dtype, const Shape& shape) const {
+  Scratch lines = scratch(dtype, shape);
+  lines.view.strides = {shape[2] * shape[1], 1, shape[1]};
+  return lines;
+}
+
 void Runner::run(const Shape& shape, const Shape& granules,
                  const std::function<Launch(const Box&)>& describe) {
   gpu_.check();

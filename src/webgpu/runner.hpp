@@ -13,7 +13,6 @@ namespace tenfuse::webgpu {
 /// Memory for the steps within one op.
 struct Scratch {
   std::shared_ptr<Storage> storage;
-  /// Contiguous.
   View view;
 };
 
@@ -24,7 +23,10 @@ class Runner {
       : device_(device), hardware_(hardware), gpu_(gpu), queue_(queue) {}
 
   const Hardware& hardware() const { return hardware_; }
+  /// Contiguous.
   Scratch scratch(DType dtype, const Shape& shape) const;
+  /// For [outer, extent, inner], with each line dense, so that a long run of it fits a binding.
+  Scratch scratch_lines(DType dtype, const Shape& shape) const;
 
   /// Runs `describe(box)` over boxes that cover `shape`, in order along each axis. That is one box,
   /// unless an operand spans more than a binding can: then boxes are halved until each fits, and

@@ -8,7 +8,9 @@
 #include "cuda/map.hpp"
 #include "cuda/programs.hpp"
 #include "cuda/reduce.hpp"
-#include "cuda/softmax.hpp"
+#include "cuda/rows.hpp"
+#include "cuda/scan.hpp"
+#include "cuda/sort.hpp"
 #include "cuda/support.hpp"
 
 namespace tenfuse::test {
@@ -17,7 +19,8 @@ namespace {
 using cuda::MapKernel;
 using cuda::ReduceKernel;
 using cuda::Reducer;
-using cuda::SoftmaxKernel;
+using cuda::RowKernel;
+using cuda::RowOp;
 using enum DType;
 
 void expect_clean(const std::string& source, const std::string& architecture = "sm_90a") {
@@ -90,6 +93,7 @@ TEST_F(Compile, Reductions) {
       {{Reducer::Argmax, Float16, false, Int64}, 8, true},
       {{Reducer::Argmax, Float64, true, Int64}},
       {{Reducer::Exponentials, Float32, true, Float32}},
+      {{Reducer::Moments, Float64, true, Float64}},
   };
   for (const ReduceKernel& kernel : kernels) expect_clean(kernel.source());
   expect_clean(kernels[0].source(), "sm_80");
@@ -97,10 +101,26 @@ TEST_F(Compile, Reductions) {
 
 TEST_F(Compile, Softmax) {
   for (const bool backward : {false, true}) {
-    expect_clean(SoftmaxKernel{BFloat16, backward, false, 8, backward ? 4 : 8}.source());
-    expect_clean(SoftmaxKernel{Float32, backward, true, 1, backward ? 16 : 32}.source());
-    expect_clean(SoftmaxKernel{Float64, backward, false, 2, 4}.source(), "sm_80");
+    expect_clean(RowKernel{RowOp::Softmax, BFloat16, backward, 8, backward ? 4 : 8}.source());
+    expect_clean(RowKernel{RowOp::LogSoftmax, Float32, backward, 1, backward ? 16 : 32}.source());
+    expect_clean(RowKernel{RowOp::Softmax, Float64, backward, 2, 4}.source(), "sm_80");
   }
+}
+
+TEST_F(Compile, Norms) {
+  for (const bool backward : {false, true}) {
+    expect_clean(RowKernel{RowOp::LayerNorm, BFloat16, backward, 8, backward ? 4 : 8}.source());
+    expect_clean(RowKernel{RowOp::RmsNorm, Float32, backward, 1, 16}.source());
+    expect_clean(RowKernel{RowOp::LayerNorm, Float64, backward, 2, backward ? 2 : 4}.source(),
+                 "sm_80");
+  }
+}
+
+TEST_F(Compile, ScansAndSorts) {
+  expect_clean(cuda::scan_source(Float32, false));
+  expect_clean(cuda::scan_source(Int64, true), "sm_80");
+  expect_clean(cuda::sort_source(Float64));
+  expect_clean(cuda::sort_source(Int32), "sm_80");
 }
 
 TEST_F(Compile, Indexing) {

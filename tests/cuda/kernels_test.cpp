@@ -6,6 +6,7 @@
 #include "cuda/programs.hpp"
 #include "cuda/support.hpp"
 #include "support/formats.hpp"
+#include "support/line_kernels.hpp"
 #include "tenfuse/tenfuse.hpp"
 
 namespace tenfuse::test {
@@ -28,11 +29,6 @@ class GpuKernels : public NeedsGpu, public testing::WithParamInterface<DType>, p
 
 INSTANTIATE_TEST_SUITE_P(, GpuKernels, testing::Values(Float64, Float32, Float16, BFloat16),
                          testing::PrintToStringParamName());
-
-View view_of(const Tensor& tensor) {
-  return {tensor.storage().get(), tensor.byte_offset(), tensor.dtype(), tensor.shape(),
-          tensor.strides()};
-}
 
 TEST_P(GpuKernels, MapTakesEveryLayout) {
   for (const Shape& shape : {Shape{3, 75, 168}, Shape{3, 72, 167}}) {
@@ -115,6 +111,13 @@ TEST_P(GpuKernels, SoftmaxSharesUnalignedAndStridedLinesOverACluster) {
   expect_softmax(normal({2, 9000, 3}), 1);
 }
 
+TEST_P(GpuKernels, NormsTakeRowsForAWarpABlockAClusterAndMore) {
+  for (const int64_t columns : {1, 8, 101, 768, 1025, 4096, 16392, 50257, 600'000}) {
+    EXPECT_TRUE(norms_match(*this, {columns < 5000 ? 19 : 2, columns}));
+  }
+  EXPECT_TRUE(norms_match(*this, {37, 264}, Layout::Transposed));
+}
+
 TEST_P(GpuKernels, AnEmbeddingAndItsGradientMatch) {
   const Tensor table = normal({3000, 136});
   const Tensor source = normal({9001, 136});
@@ -130,6 +133,28 @@ TEST_P(GpuKernels, ArgmaxOfNothingButTheLowestIsTheFirst) {
   const Tensor x = full({3, 100'000}, -kInf, {GetParam(), kGpu});
   assign(select(select(x, 0, 1), 0, 77'777), 0);
   EXPECT_TRUE(has_values(argmax(x, 1), {0, 77'777, 0}));
+}
+
+class GpuLines : public NeedsGpu, public testing::WithParamInterface<DType>, public Inputs {
+ protected:
+  GpuLines() : Inputs(GetParam(), kGpu) {}
+};
+
+INSTANTIATE_TEST_SUITE_P(, GpuLines, testing::Values(Float64, Float32, Int64, Int32),
+                         testing::PrintToStringParamName());
+
+TEST_P(GpuLines, ScansTakeEveryTeamShape) {
+  const Shape shapes[] = {{1, 1, 1},    {1, 100'001, 1}, {3, 4100, 1}, {9000, 11, 1},
+                          {1, 601, 70}, {1, 5, 9000},    {2, 9001, 3}, {3000, 13, 3}};
+  for (const Shape& shape : shapes) EXPECT_TRUE(scans_match(*this, shape));
+  for (const Layout layout : kLayouts) EXPECT_TRUE(scans_match(*this, {3, 200, 5}, layout));
+}
+
+TEST_P(GpuLines, SortsTakeShortLinesAndOddNumbersOfRuns) {
+  const Shape shapes[] = {{5, 1, 1},    {700, 3, 1},  {9, 100, 3},   {2, 1024, 1},
+                          {2, 1025, 2}, {1, 5000, 1}, {1, 50'257, 1}};
+  for (const Shape& shape : shapes) EXPECT_TRUE(sorts_match(*this, shape));
+  for (const Layout layout : kLayouts) EXPECT_TRUE(sorts_match(*this, {3, 40, 5}, layout));
 }
 
 class GpuActivations : public NeedsGpu {

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "support/formats.hpp"
+#include "support/line_kernels.hpp"
 #include "webgpu/adapter_test.hpp"
 
 namespace tenfuse::test {
@@ -97,7 +98,44 @@ TEST_F(AsADiscreteGpu, RowsOfEveryWidthOfLanes) {
   }
 }
 
-TEST_F(AsADiscreteGpu, IndexingWithVectorsAndManyOwners) {
+TEST_F(AsADiscreteGpu, Norms) {
+  Inputs inputs = draw();
+  for (const Shape& shape : {Shape{5, 1}, Shape{9, 130}, Shape{23, 768}, Shape{2, 40000}}) {
+    EXPECT_TRUE(norms_match(inputs, shape));
+  }
+  EXPECT_TRUE(norms_match(inputs, {37, 130}, Layout::Transposed));
+}
+
+TEST_F(AsADiscreteGpu, Scans) {
+  Inputs inputs = draw();
+  for (const Shape& shape :
+       {Shape{300, 7, 1}, Shape{3, 9001, 1}, Shape{2, 20000, 1}, Shape{2, 301, 17}}) {
+    EXPECT_TRUE(scans_match(inputs, shape));
+  }
+}
+
+TEST_F(AsADiscreteGpu, Sorts) {
+  Inputs inputs = draw();
+  for (const Shape& shape :
+       {Shape{5, 1, 1}, Shape{300, 7, 1}, Shape{2, 5000, 1}, Shape{2, 1025, 3}}) {
+    EXPECT_TRUE(sorts_match(inputs, shape));
+  }
+}
+
+TEST_F(AsADiscreteGpu, SortedIndicesAreAddedInTheirFirstOrder) {
+  Inputs inputs = draw();
+  const Tensor index = inputs.uniform({20000}, 0, 50, {.dtype = DType::Int64});
+  const Tensor source = inputs.normal({20000});
+  const std::vector<int64_t> rows = index.to_vector<int64_t>();
+  const std::vector<float> values = source.to_vector<float>();
+  std::vector<float> sums(50);
+  for (size_t j = 0; j < rows.size(); ++j) sums[rows[j]] += values[j];
+  const TensorOptions there{.device = source.device()};
+  EXPECT_EQ(index_add(zeros({50}, there), 0, index, source).to_vector<float>(), sums);
+  EXPECT_FAILS(IndexOutOfRange, host(index_add(zeros({49}, there), 0, index, source)), "index 49");
+}
+
+TEST_F(AsADiscreteGpu, IndexingWithVectors) {
   Inputs inputs = draw();
   const Tensor table = inputs.normal({50, 64});
   const Tensor index = inputs.uniform({300}, 0, 50, {.dtype = DType::Int64});

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "support/formula.hpp"
+#include "support/line_kernels.hpp"
 #include "webgpu/adapter_test.hpp"
 
 namespace tenfuse::test {
@@ -83,14 +84,28 @@ TEST_F(SmallBindings, RowsAlongEveryAxis) {
   }
 }
 
-TEST_F(SmallBindings, Indexing) {
+TEST_F(SmallBindings, NormsScansAndSorts) {
   Inputs inputs = draw();
-  const Tensor table = inputs.normal({300, 7});
-  const Tensor index = inputs.uniform({400}, 0, 300, {.dtype = DType::Int64});
-  const Tensor source = inputs.normal({400, 7});
-  EXPECT_TRUE(equals(index_select(table, 0, index), index_select(host(table), 0, host(index))));
-  EXPECT_TRUE(matches(index_add(table, 0, index, source),
-                      index_add(host(table), 0, host(index), host(source))));
+  EXPECT_TRUE(norms_match(inputs, {3, 1500}));
+  EXPECT_TRUE(norms_match(inputs, {300, 5}, Layout::Transposed));
+  for (const Shape& shape : {Shape{2, 1500, 1}, Shape{1, 9, 300}}) {
+    EXPECT_TRUE(scans_match(inputs, shape));
+    EXPECT_TRUE(sorts_match(inputs, shape));
+  }
+}
+
+TEST_F(SmallBindings, Indexing) {
+  webgpu::Hardware discrete = hardware();
+  discrete.kind = webgpu::AdapterKind::Discrete;
+  discrete.binding_bytes = 2048;
+  for (Inputs inputs : {draw(), Inputs(DType::Float32, TestBackend::start(discrete).device())}) {
+    const Tensor table = inputs.normal({300, 7});
+    const Tensor index = inputs.uniform({400}, 0, 300, {.dtype = DType::Int64});
+    const Tensor source = inputs.normal({400, 7});
+    EXPECT_TRUE(equals(index_select(table, 0, index), index_select(host(table), 0, host(index))));
+    EXPECT_TRUE(matches(index_add(table, 0, index, source),
+                        index_add(host(table), 0, host(index), host(source))));
+  }
 }
 
 using Limits = AdapterTest;

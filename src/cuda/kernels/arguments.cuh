@@ -61,7 +61,7 @@ struct Lines {
   Size inner_stride;
 };
 
-// How the parts of a softmax's line learn of one another.
+// How the parts of a line learn of one another.
 enum class Exchange {
   None,     // There is one part.
   Cluster,  // Through shared memory; the parts are the blocks of a cluster.
@@ -69,12 +69,57 @@ enum class Exchange {
   Apply,    // This launch reads the line's summary.
 };
 
-struct SoftmaxArguments {
+struct RowArguments {
   Teams teams;
   Lines inputs[2];
   Lines result;
   Lines summaries;
   Exchange exchange;
+  // The rest is for the norms. The data of an absent view is null.
+  Lines weight;
+  Lines bias;
+  Lines statistics;
+  double eps;
+};
+
+struct ScanArguments {
+  // Its extents count runs of 16 bytes' worth of elements.
+  Teams teams;
+  Size extent;
+  Lines input;
+  // With null data, the launch writes each part's total to `totals`. Else `totals`, which is read
+  // only if there are several parts, holds the scan of those.
+  Lines output;
+  Lines totals;
+  // Whether a whole run is one aligned pack.
+  bool packs_input;
+  bool packs_output;
+};
+
+// The elements that a block sorts in shared memory.
+constexpr int kSortTile = 1024;
+
+// Each line in sorted runs of 2^width_log2 elements, of which the first `kept` count.
+struct SortedRuns {
+  Lines keys;
+  Lines positions;
+  int width_log2;
+  Size kept;
+};
+
+struct SortArguments {
+  Size lines;
+  Divisor inner;
+  Size extent;
+  // The threads of a merge, or the places in the tiles, that each line has.
+  Divisor places;
+  // A merge takes `kept` of them for each run.
+  Divisor kept;
+  Lines input;
+  bool descending;
+  SortedRuns from;
+  // The last launch has null keys.
+  SortedRuns to;
 };
 
 // Where a kernel reports an index out of range, in host memory. `op` is null until one does.

@@ -4,10 +4,6 @@
 #include "pack.cuh"
 #include "teams.cuh"
 
-__forceinline__ char* element_of(const Lines& view, int64 outer, int64 position, int64 inner) {
-  return view.data + outer * view.outer_stride + position * view.stride + inner * view.inner_stride;
-}
-
 __forceinline__ int64 load_index(const Indices& indices, int64 outer, int64 position, int64 inner) {
   const char* address = element_of(indices.view, outer, position, inner);
   return indices.is_int64 ? load_pack<int64>(address)[0] : load_pack<int>(address)[0];

@@ -118,6 +118,46 @@ struct ExponentialsOf {
   }
 };
 
+template <class T>
+struct Moments {
+  T count;
+  T mean;
+  // The sum of the squared distances from the mean.
+  T squares;
+};
+
+template <class T>
+__forceinline__ Moments<T> widen(Moments<T> x) {
+  return x;
+}
+
+// Chan's update, in which nothing cancels however far the mean is from 0.
+template <class T>
+struct MomentsOf {
+  using Value = Moments<T>;
+
+  static __forceinline__ Value identity() { return {0, 0, 0}; }
+  static __forceinline__ Value lift(Value value, int64) { return value; }
+
+  static __forceinline__ Value combine(Value a, Value b) {
+    const bool a_leads = a.count > b.count || (a.count == b.count && a.mean > b.mean);
+    const Value major = a_leads ? a : b;
+    const Value minor = a_leads ? b : a;
+    const T count = a.count + b.count;
+    const T distance = minor.mean - major.mean;
+    const T step = distance * (minor.count * reciprocal(fmax(count, T(1))));
+    return {count, major.mean + step, fma(step * major.count, distance, a.squares + b.squares)};
+  }
+
+  template <class Out>
+  static __forceinline__ Out finish(Value value) {
+    return value;
+  }
+
+  static __forceinline__ float reciprocal(float x) { return reciprocal_approximate(x); }
+  static __forceinline__ double reciprocal(double x) { return 1 / x; }
+};
+
 // As `combine`, where `b` is of later elements than `a`, which some reducers can make use of.
 template <class Reducer, class Value>
 __forceinline__ Value append(const Value& a, const Value& b) {

@@ -12,6 +12,10 @@ __forceinline__ int64 operator/(int64 number, const Divisor& divisor) {
   return (__umul64hi(number, divisor.multiplier) + number) >> divisor.shift;
 }
 
+__forceinline__ char* element_of(const Lines& view, int64 outer, int64 position, int64 inner) {
+  return view.data + outer * view.outer_stride + position * view.stride + inner * view.inner_stride;
+}
+
 // This thread's place.
 struct Member {
   // A thread past the last line touches no memory, but still takes part in barriers.

@@ -20,8 +20,7 @@ fn merge(a: State, b: State) -> State {
 fn absorb(state: State, run: Run) -> State {
   let x = read_input(run);
   let largest = max(from_bits(state.x), max(max(x.x, x.y), max(x.z, x.w)));
-  let terms = select(vec4(0.0), exp2((x - largest) * LOG2_E), present(run));
-  return state_of(largest, sum_below(state, largest) + ((terms.x + terms.y) + (terms.z + terms.w)));
+  return state_of(largest, sum_below(state, largest) + sum_of(run, exp2((x - largest) * LOG2_E)));
 }
 #end
 

@@ -11,11 +11,10 @@ fn merge(a: State, b: State) -> State { return plus(a, from_bits(b.x)); }
 #if absorbs
 fn absorb(state: State, run: Run) -> State {
 #if log
-  let terms = select(vec4(0.0), read_grad(run), present(run));
+  return plus(state, sum_of(run, read_grad(run)));
 #else
-  let terms = select(vec4(0.0), read_grad(run) * read_input(run), present(run));
+  return plus(state, sum_of(run, read_grad(run) * read_input(run)));
 #end
-  return plus(state, (terms.x + terms.y) + (terms.z + terms.w));
 }
 #end
 

@@ -1,18 +1,38 @@
-// Each element of the table has one owner, which scans the indices in order and adds what is its
-// own. So the sums need no atomics, and are those of a serial loop. The grid is
-// [outer, owner, inner], with a power of two of owners.
+// One thread makes all the additions to an element of the table, in the order of the indices. So
+// the sums need no atomics, and are those of a serial loop.
+
+#if sorted
+// The indices are sorted, and `positions` says where each came from. There is a thread for each,
+// and that of the first of equal ones adds for them all.
+fn add_from(first: Place) {
+  let row = row_in_window(first);
+  var j = first[0].y;
+  if row == NOT_HERE { return; }
+  if j != 0u && row_in_window(on_row(first, j - 1u)) == row { return; }
+  var sum = get_table(on_row(first, row));
+  for (; j < args.index_count; j++) {
+    let at = on_row(first, j);
+    if row_in_window(at) != row { break; }
+    sum = add_$value_type(sum, get_selected(on_row(at, u32(get_positions(at)))));
+  }
+  put_table(on_row(first, row), sum);
+}
+#else
+// There is a thread for each line.
+fn add_from(first: Place) {
+  for (var j = 0u; j < args.index_count; j++) {
+    let at = on_row(first, j);
+    let row = row_in_window(at);
+    if row != NOT_HERE {
+      put_table(on_row(at, row), add_$value_type(get_table(on_row(at, row)), get_selected(at)));
+    }
+  }
+}
+#end
 
 @compute @workgroup_size($threads)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(num_workgroups) count: vec3<u32>,
         @builtin(local_invocation_index) thread: u32) {
   let index = workgroup_index(id, count) * $threads + thread;
-  if index >= args.items { return; }
-  let owner = unravel(index);
-  for (var j = 0u; j < args.index_count; j++) {
-    let at = on_row(owner, j);
-    let row = row_in_window(at);
-    if row != NOT_HERE && (row & (args.grid[0].y - 1u)) == owner[0].y {
-      put_table(on_row(at, row), add_$value_type(get_table(on_row(at, row)), get_selected(at)));
-    }
-  }
+  if index < args.items { add_from(unravel(index)); }
 }

@@ -15,6 +15,12 @@ fn whole_state_at(at: Place) -> Run { return Run(at, vec4<u32>(), 4u); }
 // Which of a run's four elements exist.
 fn present(run: Run) -> vec4<bool> { return vec4(0u, 1u, 2u, 3u) < vec4(run.count); }
 
+// The sum of those that exist.
+fn sum_of(run: Run, quad: vec4<f32>) -> f32 {
+  let terms = select(vec4(0.0), quad, present(run));
+  return (terms.x + terms.y) + (terms.z + terms.w);
+}
+
 // A lane's elements start at `first`, and come in runs that are `4 * lanes` apart.
 struct Share {
   first: Place,
@@ -58,7 +64,7 @@ fn fold_share(share: Share) -> State {
   return state;
 }
 
-// Gives every lane the merged state. Lanes sit `1 << lane_shift` threads apart.
+// Gives every lane the merged state.
 fn merge_lanes(own: State, thread: u32, lane: u32) -> State {
   if args.lane_bits == 0u { return own; }
   var state = own;
@@ -77,10 +83,8 @@ fn merge_lanes(own: State, thread: u32, lane: u32) -> State {
 @compute @workgroup_size($threads)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(num_workgroups) count: vec3<u32>,
         @builtin(local_invocation_index) thread: u32) {
-  let lane = (thread >> args.lane_shift) & ((1u << args.lane_bits) - 1u);
-  let seat = select(thread - (lane << args.lane_shift), thread >> args.lane_bits,
-                    args.lane_shift == 0u);
-  let item = workgroup_index(id, count) * (u32($threads) >> args.lane_bits) + seat;
+  let lane = lane_of(thread);
+  let item = item_of(workgroup_index(id, count), thread);
   let chunk = unravel(item);
   var share = share_of(chunk, lane);
   // A thread with no item stays for the barriers.

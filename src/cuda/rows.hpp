@@ -6,11 +6,13 @@
 
 namespace tenfuse::cuda {
 
-/// The constants of kernels/softmax.cuh.
-struct SoftmaxKernel {
+enum class RowOp : uint8_t { Softmax, LogSoftmax, LayerNorm, RmsNorm };
+
+/// The constants of kernels/softmax.cuh and kernels/norm.cuh.
+struct RowKernel {
+  RowOp op = RowOp::Softmax;
   DType dtype = DType::Float32;
   bool backward = false;
-  bool log = false;
   int width = 1;
   int slots = 1;
 
@@ -19,5 +21,7 @@ struct SoftmaxKernel {
 
 void launch_softmax(Context& context, const SoftmaxDesc& desc);
 void launch_softmax_backward(Context& context, const SoftmaxBackwardDesc& desc);
+void launch_norm(Context& context, const NormDesc& desc);
+void launch_norm_backward(Context& context, const NormBackwardDesc& desc);
 
 }  // namespace tenfuse::cuda
