@@ -16,7 +16,7 @@ DEVELOPMENT := -DTENFUSE_BUILD_TESTS=ON -DTENFUSE_BUILD_PYTHON=ON \
 INSTALL_DATA := test -d $(DATA_FOLDER) -o $(DATA_FOLDER) != $(DEBIAN_DATA) || scripts/setup.sh data
 CTEST := ctest --test-dir $(BUILD) --output-on-failure --parallel $(JOBS)
 
-.PHONY: build demo develop test test-full test-arm sanitize lint format clean help
+.PHONY: build demo develop test test-full test-arm test-emulator sanitize lint format clean help
 
 build: ## Build the library and the tenfuse command
 	@scripts/setup.sh build
@@ -39,11 +39,14 @@ test-full: develop ## Also the multi-gigabyte cases, the demo, the installs, Arm
 	@$(INSTALL_DATA)
 	TENFUSE_TEST_FULL=1 TENFUSE_TEST_DATA=$(DATA_FOLDER) $(CTEST)
 	scripts/test-install.sh
-	$(MAKE) test-arm sanitize
+	$(MAKE) test-arm test-emulator sanitize
 
 test-arm: ## Cross-compile, and run the conformance suite on NEON under qemu; ARGS=--short for a part
 	@scripts/setup.sh build arm
 	scripts/test-arm.sh $(ARGS)
+
+test-emulator: develop ## Run the CUDA kernels on the processor, as an A100's; for x86-64 Linux
+	cmake --build $(BUILD) --parallel $(JOBS) --target test_emulator
 
 sanitize: ## Run the C++ tests on the CPU under ASan and UBSan
 	@scripts/setup.sh build test
