@@ -9,5 +9,4 @@ git ls-files -z '*.cpp' '*.hpp' '*.cuh' | xargs -0 clang-format --dry-run --Werr
 .venv/bin/ruff check
 .venv/bin/ruff format --check
 .venv/bin/mypy
-git ls-files -z '*.cpp' | xargs -0 -n 4 -P "$jobs" clang-tidy -p "$build" --quiet 2>&1 |
-  { grep -v 'warnings\? generated\.$' || true; }
+.venv/bin/python scripts/tidy.py "$build" --jobs "$jobs"
