@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ import torch
 import tenfuse as tn
 
 FULL = os.environ.get("TENFUSE_TEST_FULL") == "1"
+SANITIZED = os.environ.get("TENFUSE_TEST_SANITIZED") == "1"
 
 
 def available(name):
@@ -42,6 +44,14 @@ def torch_device(request):
     return available("cpu") if request.param == "cpu" else request.getfixturevalue("cuda")
 
 
+@pytest.fixture(scope="session")
+def build_folder():
+    folder = Path(os.environ.get("TENFUSE_BUILD_DIR", Path(tn._core.__file__).parents[2]))
+    if not (folder / "CMakeCache.txt").exists():
+        pytest.skip("needs the C++ build: set TENFUSE_BUILD_DIR")
+    return folder
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
@@ -50,6 +60,7 @@ def seeded():
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "full: runs only with TENFUSE_TEST_FULL=1")
+    config.addinivalue_line("markers", "unsanitized(reason): cannot run under a sanitizer")
     # These tensors are tiny, and PyTorch's spinning workers would only slow them down.
     torch.set_num_threads(1)
 
@@ -57,3 +68,5 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("full") and not FULL:
         pytest.skip("a long test: set TENFUSE_TEST_FULL=1")
+    if SANITIZED and (marker := item.get_closest_marker("unsanitized")):
+        pytest.skip(f"under a sanitizer: {marker.args[0]}")

@@ -1,10 +1,8 @@
-"""The package as a whole: its names, its documentation, its examples and its benchmark."""
+"""The package as a whole: its names, its docstrings, its examples and its benchmark."""
 
 import json
-import os
 import re
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 
@@ -12,38 +10,14 @@ import pytest
 
 import tenfuse as tn
 import tenfuse.torch as tt
+from processes import ROOT, run
 
-ROOT = Path(__file__).parents[2]
 PACKAGE = Path(tn._core.__file__).parent
-PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
 
 SEAM = {"backend.hpp", "descriptors.hpp", "program.hpp", "storage.hpp", "layer_steps.hpp"}
 # What Python has under another name, or as an operator.
 RESPELLED = {"name", "to_string", "parse_dtype", "parse_activation", "binary_in_place", "all"}
 RESPELLED |= {"from_host", "from_memory", "only_result", "Scalar", "Shape"}
-
-
-def run(*command, **options):
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-def snippets(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
-
-
-def pages_with(language):
-    pages = [page for page in PAGES if snippets(page, language)]
-    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
-
-
-@pytest.fixture
-def build_folder():
-    folder = Path(os.environ.get("TENFUSE_BUILD_DIR", PACKAGE.parents[1]))
-    if not (folder / "CMakeCache.txt").exists():
-        pytest.skip("needs the C++ build: set TENFUSE_BUILD_DIR")
-    return folder
 
 
 def test_every_public_name_of_the_headers_is_in_python(build_folder):
@@ -69,6 +43,7 @@ def test_public_functions_and_classes_have_docstrings():
                 assert [line for line in lines if line and not line.startswith(f"{name}(")], name
 
 
+@pytest.mark.unsanitized("that build makes no stub")
 def test_the_package_is_typed(build_folder):
     assert (PACKAGE / "py.typed").exists()
     assert "def matmul_bias_activation(" in (PACKAGE / "_core.pyi").read_text()
@@ -110,37 +85,6 @@ if os.fork() == 0:
 print(os.wait()[1])
 """
     assert run(sys.executable, "-c", code).strip() == "0"
-
-
-@pages_with("python")
-def test_the_python_snippets_run(page, tmp_path, monkeypatch):
-    """A page's snippets run in order, and share their names."""
-    monkeypatch.chdir(tmp_path)
-    names = {"__name__": "__main__"}
-    for snippet in snippets(page, "python"):
-        exec(compile(snippet, page.name, "exec"), names)
-
-
-@pages_with("cpp")
-def test_the_cpp_snippets_run(page, tmp_path, build_folder):
-    """A snippet with a `main` is a program. The others of a page together are the body of one."""
-    programs = [text for text in snippets(page, "cpp") if "int main(" in text]
-    if body := "".join(text for text in snippets(page, "cpp") if text not in programs):
-        body = re.sub(r"^#include .*", "", body, flags=re.MULTILINE)
-        head = "#include <iostream>\n#include <tenfuse/tenfuse.hpp>\nusing namespace tenfuse;\n"
-        programs.append(f"{head}int main() {{\n{body}}}\n")
-    library = build_folder / "lib"
-    flags = [
-        "-std=c++20",
-        f"-I{ROOT}/include",
-        f"-L{library}",
-        f"-Wl,-rpath,{library}",
-        "-ltenfuse",
-    ]
-    for program in programs:
-        (tmp_path / "snippet.cpp").write_text(program)
-        run(os.environ.get("CXX", "c++"), "snippet.cpp", *flags, "-o", "snippet", cwd=tmp_path)
-        run(tmp_path / "snippet", cwd=tmp_path)
 
 
 def accuracy_in(output):

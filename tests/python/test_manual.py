@@ -1,0 +1,133 @@
+"""Runs the snippets of README.md and docs/. docs/building.md has the rules for writing one."""
+
+import re
+import shlex
+import struct
+import sys
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+
+import tenfuse as tn
+from conftest import FULL
+from processes import ROOT, compile_program, run
+
+PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
+FENCE = re.compile(r"^(<!-- full -->\n+)?```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+INCLUDE = re.compile(r"^#include .*", re.MULTILINE)
+MAIN = "int main()"
+
+
+class Snippet(NamedTuple):
+    line: int
+    text: str
+    runs: bool
+
+
+def snippets(page, language):
+    text = page.read_text()
+    return [
+        Snippet(text.count("\n", 0, found.start(3)) + 1, found[3], FULL or not found[1])
+        for found in FENCE.finditer(text)
+        if found[2] == language
+    ]
+
+
+def pages_with(language):
+    pages = [page for page in PAGES if snippets(page, language)]
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
+
+
+@pages_with("python")
+def test_the_python_snippets_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "__main__"}
+    for snippet in snippets(page, "python"):
+        code = compile("\n" * (snippet.line - 1) + snippet.text, page, "exec")
+        if snippet.runs:
+            exec(code, names)
+
+
+def cpp_programs(page):
+    """Whether each of the page's programs runs, and its text, which defines `entry`."""
+    body, long_body = "", ""
+    for snippet in snippets(page, "cpp"):
+        text = f'#line {snippet.line} "{page}"\n{INCLUDE.sub("", snippet.text)}'
+        if MAIN in text:
+            yield snippet.runs, text.replace(MAIN, "auto entry()")
+        elif snippet.runs:
+            body += text
+        else:
+            long_body += text
+    if body or long_body:
+        statements = f"{body}if (false) {{\n{long_body}}}\n"
+        yield True, f"using namespace tenfuse;\nvoid entry() {{\n{statements}}}\n"
+
+
+@pytest.fixture(scope="module")
+def cpp_snippets(tmp_path_factory, build_folder):
+    """One executable for all pages, so that the headers are parsed once. It takes a page's name."""
+    headers = (path.relative_to(ROOT / "include") for path in (ROOT / "include").rglob("*.hpp"))
+    includes = {f"#include <{header}>" for header in ("iostream", "string_view", *headers)}
+    definitions, calls = [], []
+    for page in PAGES:
+        includes.update(*(INCLUDE.findall(snippet.text) for snippet in snippets(page, "cpp")))
+        for runs, program in cpp_programs(page):
+            space = f"snippet_{len(definitions)}"
+            definitions.append(f"namespace {space} {{\n{program}}}")
+            if runs:
+                calls.append(f'if (page == "{page.name}") {space}::entry();')
+    main = ["int main(int, char** argv) {", "const std::string_view page = argv[1];", *calls, "}"]
+    source = tmp_path_factory.mktemp("manual") / "snippets.cpp"
+    source.write_text("\n".join([*sorted(includes), *definitions, *main]))
+    library = build_folder / "lib"
+    flags = [f"-I{ROOT}/include", f"-L{library}", f"-Wl,-rpath,{library}", "-ltenfuse"]
+    return compile_program(source, *flags)
+
+
+@pytest.mark.unsanitized("the compiler would inherit the sanitizer")
+@pages_with("cpp")
+def test_the_cpp_snippets_run(page, tmp_path, cpp_snippets):
+    run(cpp_snippets, page.name, cwd=tmp_path)
+
+
+@pytest.fixture(scope="module")
+def images(tmp_path_factory):
+    """A folder like Fashion-MNIST's, with a few random images."""
+    folder = tmp_path_factory.mktemp("images")
+    random = np.random.default_rng(0)
+    for part in ("train", "t10k"):
+        for kind, shape in (("images", (16, 28, 28)), ("labels", (16,))):
+            header = struct.pack(f">4B{len(shape)}I", 0, 0, 8, len(shape), *shape)
+            values = random.integers(0, 10, shape, np.uint8).tobytes()
+            (folder / f"{part}-{kind}-idx{len(shape)}-ubyte").write_bytes(header + values)
+    return folder
+
+
+def run_tenfuse(arguments, images, folder):
+    if "--data" in arguments:
+        arguments[arguments.index("--data") + 1] = images
+    if "--device" in arguments:
+        position = arguments.index("--device") + 1
+        # A GPU compiles every kernel first, which takes long.
+        present = [device.type for device in tn.registered_devices()] if FULL else []
+        if arguments[position] not in present:
+            arguments[position] = "cpu"
+    run(sys.executable, "-m", "tenfuse", *arguments, cwd=folder)
+
+
+@pages_with("sh")
+def test_the_shell_snippets_run_or_name_what_exists(page, tmp_path, images):
+    """Commands that build, install or benchmark are too long to run from here."""
+    makefile = (ROOT / "Makefile").read_text()
+    for snippet in snippets(page, "sh"):
+        for line in snippet.text.replace("\\\n", " ").splitlines():
+            words = shlex.split(line, comments=True)
+            for word in words:
+                if re.fullmatch(r"(bench|examples|scripts|tests)/[\w./-]+", word):
+                    assert (ROOT / word).exists(), line
+            if len(words) > 1 and words[0] == "make" and "=" not in words[1]:
+                assert f"\n{words[1]}:" in makefile, line
+            if snippet.runs and "tenfuse" in words and words[0] in ("tenfuse", "mpirun"):
+                run_tenfuse(words[words.index("tenfuse") + 1 :], images, tmp_path)
