@@ -10,7 +10,7 @@ CMAKE_FLAGS ?=
 
 BUILD := build/$(PRESET)
 CONFIGURE := cmake --preset $(PRESET) $(CMAKE_FLAGS)
-DEVELOPMENT := -DTENFUSE_BUILD_TESTS=ON -DTENFUSE_BUILD_PYTHON=ON \
+DEVELOPMENT := -DTENFUSE_BUILD_TESTS=ON -DTENFUSE_BUILD_PYTHON=ON -DTENFUSE_PRECOMPILE_HEADERS=ON \
                -DPython_EXECUTABLE=$(CURDIR)/.venv/bin/python
 # Installing the package is no help for a folder of your own.
 INSTALL_DATA := test -d $(DATA_FOLDER) -o $(DATA_FOLDER) != $(DEBIAN_DATA) || scripts/setup.sh data
@@ -28,7 +28,7 @@ demo: build ## Train on Fashion-MNIST; ARGS="--device cuda" passes options
 	$(BUILD)/bin/tenfuse train --data $(DATA_FOLDER) --out build/fashion-mnist.safetensors $(ARGS)
 
 develop: ## Build everything: the tests, the examples and the Python package too
-	@scripts/setup.sh build test
+	@scripts/setup.sh build test python
 	$(CONFIGURE) $(DEVELOPMENT)
 	cmake --build $(BUILD) --parallel $(JOBS)
 
@@ -48,18 +48,16 @@ test-arm: ## Cross-compile, and run the conformance suite on NEON under qemu; AR
 test-emulator: develop ## Run the CUDA kernels on the processor, as an A100's; for x86-64 Linux
 	cmake --build $(BUILD) --parallel $(JOBS) --target test_emulator
 
-sanitize: ## Run the C++ tests on the CPU under ASan and UBSan
-	@scripts/setup.sh build test
-	cmake --preset asan $(CMAKE_FLAGS) -DTENFUSE_BUILD_TESTS=ON
-	cmake --build build/asan --parallel $(JOBS)
-	ctest --test-dir build/asan --output-on-failure --parallel $(JOBS) --exclude-regex 'cuda|webgpu'
+sanitize: ## Run the tests under ASan with UBSan (clang), and under TSan (g++)
+	@scripts/setup.sh build test python clang
+	scripts/sanitize.sh $(CMAKE_FLAGS)
 
 lint: develop ## Check with clang-format, clang-tidy, ruff and mypy
 	@scripts/setup.sh lint
 	scripts/lint.sh $(BUILD) $(JOBS)
 
 format: ## Format the C++, CUDA and Python sources
-	@scripts/setup.sh test lint
+	@scripts/setup.sh python lint
 	git ls-files -z '*.cpp' '*.hpp' '*.cuh' | xargs -0 clang-format -i
 	.venv/bin/ruff format
 
@@ -67,4 +65,4 @@ clean: ## Remove what was built; .deps and .venv stay
 	rm -rf build
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-10s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-15s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)

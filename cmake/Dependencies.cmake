@@ -104,6 +104,10 @@ if(TENFUSE_BUILD_CLI)
     URL https://github.com/CLIUtils/CLI11/archive/refs/tags/v2.5.0.tar.gz)
 endif()
 
+if(NOT TENFUSE_BUILD_GPU)
+  return()
+endif()
+
 # wgpu-native has no CMake package, and its ABI changes with each major version.
 if(APPLE)
   set(wgpu_system macos)

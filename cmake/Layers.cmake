@@ -1,3 +1,19 @@
+# With TENFUSE_PRECOMPILE_HEADERS, gives `target` the standard headers and any further arguments,
+# compiled once for all targets of `group`. These must have the same flags.
+function(tenfuse_precompile target group)
+  if(NOT TENFUSE_PRECOMPILE_HEADERS)
+    return()
+  endif()
+  get_property(first GLOBAL PROPERTY tenfuse_precompiled_${group})
+  if(first)
+    target_precompile_headers(${target} REUSE_FROM ${first})
+  else()
+    target_precompile_headers(${target} PRIVATE <algorithm> <cmath> <functional> <map> <memory>
+      <mutex> <optional> <span> <sstream> <string> <unordered_map> <variant> <vector> ${ARGN})
+    set_property(GLOBAL PROPERTY tenfuse_precompiled_${group} ${target})
+  endif()
+endfunction()
+
 # A layer is a folder of src/ and an object library. Its include path holds a link to itself and to
 # the layers that it USES, and nothing else, so an include against the order does not compile.
 function(tenfuse_add_layer name)
@@ -14,6 +30,11 @@ function(tenfuse_add_layer name)
   list(TRANSFORM arg_USES PREPEND tenfuse_)
   target_link_libraries(tenfuse_${name} PUBLIC ${arg_USES} PRIVATE ${arg_PRIVATE})
   set_property(GLOBAL APPEND PROPERTY tenfuse_layers tenfuse_${name})
+  # A precompiled header would hide a missing #include, so a build that can be shipped has none.
+  # The CPU layer has flags of its own.
+  if(TENFUSE_SANITIZE AND NOT name STREQUAL cpu)
+    tenfuse_precompile(tenfuse_${name} layers)
+  endif()
 endfunction()
 
 # Embeds the files that match `pattern` in src/<layer>/kernels, and defines

@@ -29,25 +29,19 @@ foreach(module IN LISTS modules)
 endforeach()
 file(CREATE_LINK ${CMAKE_RUNTIME_OUTPUT_DIRECTORY} ${package}/bin SYMBOLIC)
 
-nanobind_add_stub(tenfuse_python MODULE tenfuse._core OUTPUT ${package}/_core.pyi INCLUDE_PRIVATE
-                  PATTERN_FILE ${CMAKE_CURRENT_SOURCE_DIR}/stub_patterns.txt
-                  PYTHON_PATH ${CMAKE_CURRENT_BINARY_DIR} DEPENDS tenfuse_extension)
+# Python cannot import a sanitized extension unless the sanitizer is loaded first.
+if(TENFUSE_SANITIZE)
+  add_custom_target(tenfuse_python ALL DEPENDS tenfuse_extension)
+else()
+  nanobind_add_stub(tenfuse_python MODULE tenfuse._core OUTPUT ${package}/_core.pyi INCLUDE_PRIVATE
+                    PATTERN_FILE ${CMAKE_CURRENT_SOURCE_DIR}/stub_patterns.txt
+                    PYTHON_PATH ${CMAKE_CURRENT_BINARY_DIR} DEPENDS tenfuse_extension)
+endif()
 
 if(SKBUILD)
-  if(APPLE)
-    set(origin @loader_path)
-  else()
-    set(origin $ORIGIN)
-  endif()
-  set_target_properties(tenfuse_extension PROPERTIES INSTALL_RPATH ${origin}/lib)
-  set_target_properties(tenfuse_cli PROPERTIES INSTALL_RPATH ${origin}/../lib)
+  set_target_properties(tenfuse_extension PROPERTIES INSTALL_RPATH ${tenfuse_origin}/lib)
   install(TARGETS tenfuse_extension LIBRARY DESTINATION tenfuse COMPONENT python)
-  install(TARGETS tenfuse LIBRARY DESTINATION tenfuse/lib COMPONENT python)
-  install(TARGETS tenfuse_cli RUNTIME DESTINATION tenfuse/bin COMPONENT python)
   install(FILES ${package}/_core.pyi DESTINATION tenfuse COMPONENT python)
-  if(TENFUSE_WGPU_LIBRARY)
-    install(FILES ${TENFUSE_WGPU_LIBRARY} DESTINATION tenfuse/lib COMPONENT python)
-  endif()
 endif()
 
 if(TENFUSE_BUILD_TESTS)
@@ -55,5 +49,9 @@ if(TENFUSE_BUILD_TESTS)
            WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set(environment PYTHONPATH=${CMAKE_CURRENT_BINARY_DIR} TENFUSE_BUILD_DIR=${PROJECT_BINARY_DIR}
                   CXX=${CMAKE_CXX_COMPILER})
-  set_tests_properties(python PROPERTIES ENVIRONMENT "${environment}")
+  if(TENFUSE_SANITIZE)
+    list(APPEND environment ${tenfuse_python_sanitizer})
+  endif()
+  # The longest test starts first.
+  set_tests_properties(python PROPERTIES ENVIRONMENT "${environment}" COST 1000)
 endif()

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Installs what the named jobs lack, and says what that is: Debian packages, and for `test` the
-# Python packages of pyproject.toml's dev group in .venv. CMake fetches the C++ headers itself.
+# Installs what the named jobs lack, and says what that is: Debian packages, and for `python` the
+# packages of pyproject.toml's dev group in .venv. CMake fetches the C++ headers itself.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -8,10 +8,13 @@ packages_for() {
   case $1 in
     build) echo g++ cmake ninja-build zlib1g-dev ca-certificates ;;
     data) echo dataset-fashion-mnist ;;
-    test) echo libgtest-dev libgmock-dev libvulkan1 mesa-vulkan-drivers python3-dev python3-venv ;;
+    test) echo libgtest-dev libgmock-dev libvulkan1 mesa-vulkan-drivers pkg-config python3-dev \
+               python3-venv libopenmpi-dev openmpi-bin ;;
+    python) echo python3-venv ;;
+    clang) echo clang libclang-rt-dev llvm ;;
     lint) echo clang-format clang-tidy git ;;
     arm) echo g++-aarch64-linux-gnu qemu-user googletest ;;
-    *) echo "setup.sh: no job $1; use build, data, test, lint or arm" >&2; return 2 ;;
+    *) echo "setup.sh: no job $1; use build, data, test, python, clang, lint or arm" >&2; return 2 ;;
   esac
 }
 
@@ -47,4 +50,4 @@ install_python_packages() {
 packages=$(for job; do packages_for "$job" || exit; done)
 # shellcheck disable=SC2086  # one word per package
 install_debian_packages $packages
-if [[ " $* " == *" test "* ]]; then install_python_packages; fi
+if [[ " $* " == *" python "* ]]; then install_python_packages; fi

@@ -51,8 +51,8 @@ std::vector<std::string> library_directories() {
   std::vector<std::string> directories = added_directories();
   Dl_info info{};
   if (dladdr(&directories_mutex, &info) != 0 && info.dli_fname != nullptr) {
-    const std::string own = std::filesystem::path(info.dli_fname).parent_path();
-    if (!own.empty()) directories.push_back(own);
+    const std::filesystem::path own = std::filesystem::path(info.dli_fname).parent_path();
+    if (!own.empty()) directories.insert(directories.end(), {own / "tenfuse", own});
   }
   return directories;
 }

@@ -22,15 +22,17 @@ add_subdirectory(${PROJECT_SOURCE_DIR}/src/cpu cpu)
 target_compile_options(tenfuse_cpu PRIVATE -O3 -DNDEBUG)
 
 set(tests ${PROJECT_SOURCE_DIR}/tests)
-set(patterns core platform expr backend autograd ops nn)
+set(patterns core platform expr backend autograd ops nn library)
 list(TRANSFORM patterns REPLACE ".+" ${PROJECT_SOURCE_DIR}/src/\\0/*.cpp)
 file(GLOB_RECURSE layers CONFIGURE_DEPENDS ${patterns})
 file(GLOB support CONFIGURE_DEPENDS ${tests}/support/*.cpp)
-add_library(common STATIC providers.cpp ${layers} ${support}
+add_library(common STATIC ${layers} ${support}
                           ${GOOGLETEST_DIR}/googletest/src/gtest-all.cc
                           ${GOOGLETEST_DIR}/googlemock/src/gmock-all.cc)
 set_source_files_properties(${tests}/support/reference_product.cpp PROPERTIES COMPILE_OPTIONS -O2
                             SKIP_PRECOMPILE_HEADERS ON)
+set_source_files_properties(${PROJECT_SOURCE_DIR}/src/library/providers.cpp PROPERTIES
+                            COMPILE_DEFINITIONS "TENFUSE_CPU_ONLY;TENFUSE_VERSION=\"arm\"")
 target_include_directories(common PUBLIC ${tests})
 target_include_directories(common SYSTEM PUBLIC ${GOOGLETEST_DIR}/googletest
   ${GOOGLETEST_DIR}/googletest/include ${GOOGLETEST_DIR}/googlemock
