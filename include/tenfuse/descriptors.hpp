@@ -92,7 +92,7 @@ struct NormBackwardDesc {
 // The rest work along the middle axis of views [outer, extent, inner]. Outputs are contiguous.
 
 /// `output` is [outer, 1, inner], and extent is at least 1. Its dtype is the input's or that
-/// dtype's `compute_type`; a sum of integers or bools is an int64. NaN wins Max and Min.
+/// dtype's `compute_type`; a sum or product of integers or bools is an int64. NaN wins Max and Min.
 struct ReduceDesc {
   ReduceOp op = ReduceOp::Sum;
   View input{};

@@ -51,8 +51,8 @@ struct Instruction {
 
   Kind kind = Kind::Constant;
   DType type = DType::Float32;
-  /// The dtype that a tensor of this value would have: `type` is its `compute_type`. Only Input
-  /// and Cast depend on it.
+  /// The dtype that a tensor of this value would have: `type` is its `compute_type`. Only Input,
+  /// Cast and BinaryOp::NextAfter, whose arguments are rounded to it, depend on it.
   DType dtype = DType::Float32;
   UnaryOp unary = UnaryOp::Negative;
   BinaryOp binary = BinaryOp::Add;

@@ -9,7 +9,8 @@
 namespace tenfuse {
 
 /// The `...Slope` ops are the derivatives of their activations, as single ops because they share
-/// most of their work. Only Negative, Abs, Sign and Relu run on integers.
+/// most of their work. A backend gets integers only for Negative, Abs, Sign, Relu and
+/// BitwiseInvert, and never floats for the last. It gives IsNan and IsFinite as a float 0 or 1.
 enum class UnaryOp : uint8_t {
   Negative,
   Abs,
@@ -29,10 +30,30 @@ enum class UnaryOp : uint8_t {
   GeluSlope,
   GeluTanhSlope,
   SiluSlope,
+  Expm1,
+  Log1p,
+  Log2,
+  Log10,
+  Asin,
+  Acos,
+  Atan,
+  Sinh,
+  Cosh,
+  Asinh,
+  Acosh,
+  Atanh,
+  Floor,
+  Ceil,
+  Round,
+  Trunc,
+  IsNan,
+  IsFinite,
+  BitwiseInvert,
 };
 
-/// All but Divide also run on integers, exactly and wrapping; a negative integer power is
-/// truncated towards zero.
+/// A backend gets only floats for Divide and for Atan2 to NextAfter, and only integers for the
+/// bitwise ops. Integer results are exact and wrap. A negative integer power is truncated towards
+/// zero, and an integer quotient or remainder by 0 is 0.
 enum class BinaryOp : uint8_t {
   Add,
   Subtract,
@@ -47,9 +68,21 @@ enum class BinaryOp : uint8_t {
   LessEqual,
   Greater,
   GreaterEqual,
+  Atan2,
+  Hypot,
+  LogAddExp,
+  Copysign,
+  NextAfter,
+  FloorDivide,
+  Remainder,
+  BitwiseAnd,
+  BitwiseOr,
+  BitwiseXor,
+  BitwiseLeftShift,
+  BitwiseRightShift,
 };
 
-enum class ReduceOp : uint8_t { Sum, Max, Min };
+enum class ReduceOp : uint8_t { Sum, Max, Min, Prod };
 
 /// What a GEMM's built-in epilogue applies. `Gelu` is the erf form.
 enum class Activation : uint8_t { None, Relu, Gelu, GeluTanh, Silu, Sigmoid, Tanh };
@@ -74,12 +107,15 @@ TENFUSE_API std::string_view name(Activation activation);
 /// The inverse of `name`. Throws InvalidArgument.
 TENFUSE_API Activation parse_activation(std::string_view text);
 
-/// The op's definition, in float64. A comparison gives 0 or 1.
+/// The op's definition, in float64. A comparison or a test gives 0 or 1, and a bitwise op takes its
+/// arguments as int64.
 TENFUSE_API double eval(UnaryOp op, double x);
 TENFUSE_API double eval(BinaryOp op, double a, double b);
 TENFUSE_API double identity(ReduceOp op);
 TENFUSE_API double combine(ReduceOp op, double a, double b);
 
-constexpr bool is_comparison(BinaryOp op) { return op >= BinaryOp::Equal; }
+constexpr bool is_comparison(BinaryOp op) {
+  return op >= BinaryOp::Equal && op <= BinaryOp::GreaterEqual;
+}
 
 }  // namespace tenfuse

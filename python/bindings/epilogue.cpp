@@ -4,6 +4,7 @@
 #include <charconv>
 
 #include "bindings.hpp"
+#include "composites.hpp"
 #include "tenfuse/error.hpp"
 #include "tenfuse/ops/elementwise.hpp"
 #include "tenfuse/ops/fused.hpp"
@@ -58,13 +59,16 @@ class Reader {
     for (const UnaryOp each : all<UnaryOp>()) {
       if (name(each) == op) return unary(each, first);
     }
+    if (const Composite* composite = find_composite(op)) {
+      std::vector<Expr> arguments = {first};
+      while (arguments.size() < composite->arity) arguments.push_back(pick(values_));
+      return composite->on_exprs(arguments);
+    }
     const Expr second = pick(values_);
     for (const BinaryOp each : all<BinaryOp>()) {
       if (name(each) == op) return binary(each, first, second);
     }
     if (op == "random_uniform") return random_uniform(first, second, parse_dtype(words_));
-    if (op == "where") return where(first, second, pick(values_));
-    if (op == "clip") return clip(first, second, pick(values_));
     malformed();
   }
 

@@ -59,7 +59,14 @@ void bind_operators(nb::class_<Tensor>& tensor) {
                                  {"sub", BinaryOp::Subtract},
                                  {"mul", BinaryOp::Multiply},
                                  {"truediv", BinaryOp::Divide},
-                                 {"pow", BinaryOp::Pow}}) {
+                                 {"pow", BinaryOp::Pow},
+                                 {"floordiv", BinaryOp::FloorDivide},
+                                 {"mod", BinaryOp::Remainder},
+                                 {"and", BinaryOp::BitwiseAnd},
+                                 {"or", BinaryOp::BitwiseOr},
+                                 {"xor", BinaryOp::BitwiseXor},
+                                 {"lshift", BinaryOp::BitwiseLeftShift},
+                                 {"rshift", BinaryOp::BitwiseRightShift}}) {
     bind("__" + stem + "__", op, Form::Plain);
     bind("__r" + stem + "__", op, Form::Reflected);
     bind("__i" + stem + "__", op, Form::InPlace);
@@ -81,6 +88,7 @@ void bind_operators(nb::class_<Tensor>& tensor) {
   }
   define(tensor, "__neg__", &negative<Tensor>);
   define(tensor, "__abs__", &abs<Tensor>);
+  define(tensor, "__invert__", &bitwise_invert<Tensor>);
   tensor.def("__pos__", [](const Tensor& x) { return x; });
   // `==` is elementwise, so a tensor hashes by identity, as PyTorch's does.
   tensor.def("__hash__", [](nb::handle self) { return reinterpret_cast<uintptr_t>(self.ptr()); });

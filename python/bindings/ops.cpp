@@ -1,6 +1,8 @@
 // The ops on tensors, but for the matrix products.
 
 #include "bindings.hpp"
+#include "composites.hpp"
+#include "tenfuse/error.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/elementwise.hpp"
 #include "tenfuse/ops/indexing.hpp"
@@ -20,15 +22,18 @@ void bind_elementwise(nb::module_& module) {
     return without_gil([kind = convert<BinaryOp>("binary", nb::str(op)), a = a.as(op),
                         b = b.as(op)] { return binary(kind, a, b); });
   });
-  module.def("_where", [](Given<Tensor> condition, Given<Operand> a, Given<Operand> b) {
-    return without_gil([condition = condition.as("where"), a = a.as("where"), b = b.as("where")] {
-      return where(condition, a, b);
-    });
-  });
-  module.def("_clip", [](Given<Tensor> x, Given<Operand> low, Given<Operand> high) {
-    return without_gil([x = x.as("clip"), low = low.as("clip"), high = high.as("clip")] {
-      return clip(x, low, high);
-    });
+  module.def("_as_tensor", [](const char* op, Given<Tensor> x) { return x.as(op); });
+  module.def("_composite", [](const char* op, const nb::args& given) {
+    const Composite* composite = find_composite(op);
+    if (composite == nullptr || composite->arity != given.size()) {
+      throw InvalidArgument(std::string(op) + ": no elementwise function has this name and arity");
+    }
+    std::vector<Operand> operands;
+    for (const nb::handle each : given) {
+      const bool must_be_tensor = operands.empty() && composite->leads_with_tensor;
+      operands.push_back(must_be_tensor ? convert<Tensor>(op, each) : convert<Operand>(op, each));
+    }
+    return without_gil([&] { return composite->on_tensors(operands); });
   });
 }
 
@@ -90,7 +95,7 @@ void bind_reductions(nb::module_& module) {
             "The int64 index of the first NaN, else of the first largest; with no axis, in\n"
             "row-major order.");
   define(module, "reduce", &reduce, "op"_a, "x"_a, "axis"_a = nb::none(), "keepdims"_a = false,
-         "`sum`, `max` or `min`, by name.");
+         "`sum`, `max`, `min` or `prod`, by name.");
 }
 
 void bind_rows(nb::module_& module) {

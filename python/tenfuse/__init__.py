@@ -14,7 +14,9 @@ from tenfuse import scalar_op as scalar_op
 from tenfuse._autograd import *
 from tenfuse._core import *
 from tenfuse._device import *
+from tenfuse._discrete import *
 from tenfuse._dtype import *
+from tenfuse._elementary import *
 from tenfuse._elementwise import *
 from tenfuse._errors import *
 from tenfuse._expr import *

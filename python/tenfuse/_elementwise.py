@@ -87,15 +87,19 @@ def activate(activation: str, x: T) -> T:
     return x if checked_activation("activate", activation) == "none" else unary(activation, x)
 
 
-def _ternary(op: str, on_tensors: Any, a: object, b: object, c: object) -> Any:
-    traced = isinstance(a, Expr) or isinstance(b, Expr) or isinstance(c, Expr)
-    return record(op, a, b, c) if traced else on_tensors(a, b, c)
+def composite(op: str, *operands: T | float) -> T:
+    """The function named `op` that has no row in the table of scalar ops."""
+    apply: Any = _core._composite
+    for operand in operands:
+        if isinstance(operand, Expr):
+            apply = record
+    result: T = apply(op, *operands)
+    return result
 
 
 def where(condition: T, a: T | float, b: T | float) -> T:
     """`a` where `condition`, a bool, holds, and `b` elsewhere."""
-    result: T = _ternary("where", _core._where, condition, a, b)
-    return result
+    return composite("where", condition, a, b)
 
 
 def clip(x: T, min: T | float | None = None, max: T | float | None = None) -> T:
@@ -104,8 +108,7 @@ def clip(x: T, min: T | float | None = None, max: T | float | None = None) -> T:
         return x if max is None else where(greater(x, max), max, x)
     if max is None:
         return where(less(x, min), min, x)
-    result: T = _ternary("clip", _core._clip, x, min, max)
-    return result
+    return composite("clip", x, min, max)
 
 
 def astype(x: T, dtype: DTypeLike) -> T:

@@ -24,6 +24,9 @@ _REDUCTIONS = (
 _NUMPY_OPERATORS = {
     "power": "pow",
     **{op: op for op in ("add", "subtract", "multiply", "divide", "equal", "not_equal")},
+    "left_shift": "bitwise_left_shift",
+    "right_shift": "bitwise_right_shift",
+    **{op: op for op in ("floor_divide", "remainder", "bitwise_and", "bitwise_or", "bitwise_xor")},
     **{op: op for op in ("less", "less_equal", "greater", "greater_equal")},
 }
 
@@ -138,8 +141,8 @@ def _operator(op: str, reflected: bool = False) -> Callable[[Expr, Expr | float]
 class Expr:
     """One element of an operand, or something computed from such, inside a fused function.
 
-    It has the arithmetic and comparison operators, and the elementwise functions take it in place
-    of a tensor. It gets its type when the function meets its operands.
+    It has the arithmetic, bitwise and comparison operators, and the elementwise functions take it
+    in place of a tensor. It gets its type when the function meets its operands.
     """
 
     def __init__(self, trace: Trace, index: int) -> None:
@@ -151,6 +154,15 @@ class Expr:
     __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
     __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
     __pow__, __rpow__ = _operator("pow"), _operator("pow", True)
+    __floordiv__, __rfloordiv__ = _operator("floor_divide"), _operator("floor_divide", True)
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", True)
+    __and__, __rand__ = _operator("bitwise_and"), _operator("bitwise_and", True)
+    __or__, __ror__ = _operator("bitwise_or"), _operator("bitwise_or", True)
+    __xor__, __rxor__ = _operator("bitwise_xor"), _operator("bitwise_xor", True)
+    __lshift__ = _operator("bitwise_left_shift")
+    __rlshift__ = _operator("bitwise_left_shift", True)
+    __rshift__ = _operator("bitwise_right_shift")
+    __rrshift__ = _operator("bitwise_right_shift", True)
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
@@ -165,6 +177,9 @@ class Expr:
     def __abs__(self) -> Expr:
         return record("abs", self)
 
+    def __invert__(self) -> Expr:
+        return record("bitwise_invert", self)
+
     def astype(self, dtype: object) -> Expr:
         """Rounds to `dtype`."""
         return record("astype", self, dtype=dtype_name("astype", dtype))
@@ -175,7 +190,7 @@ class Expr:
     def __bool__(self) -> NoReturn:
         raise _misuse(
             "branch on a value (if, and, or, not, max, min)",
-            "use tenfuse.where(condition, a, b), tenfuse.maximum or tenfuse.minimum",
+            "use tenfuse.where(condition, a, b), tenfuse.maximum or tenfuse.minimum, and &, | or ~",
         )
 
     def __float__(self) -> NoReturn:
@@ -185,13 +200,6 @@ class Expr:
         )
 
     __int__ = __index__ = __float__
-
-    def _logic(self, other: object = None) -> NoReturn:
-        raise _misuse(
-            "use &, |, ^ or ~", "for masks, write a * b, tenfuse.maximum(a, b), a != b and a == 0"
-        )
-
-    __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __invert__ = _logic
 
     def __getitem__(self, key: object) -> NoReturn:
         raise _misuse(

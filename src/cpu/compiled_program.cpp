@@ -73,6 +73,9 @@ class Lowering {
       case Instruction::Kind::Unary:
         return apply(instruction, unary_kernel(instruction.unary, instruction.type));
       case Instruction::Kind::Binary:
+        if (instruction.binary == BinaryOp::NextAfter) {
+          return apply(instruction, next_after_kernel(instruction.dtype));
+        }
         return apply(instruction, binary_kernel(instruction.binary, instructions_[first].type));
       case Instruction::Kind::Select:
         return apply(instruction, select_kernel(instruction.type));
@@ -135,10 +138,14 @@ void size_buffers(CompiledProgram& program) {
 }
 
 double cycles_of(const Instruction& instruction) {
+  const UnaryOp unary = instruction.unary;
+  const BinaryOp binary = instruction.binary;
   const bool is_long =
       instruction.kind == Instruction::Kind::Random ||
-      (instruction.kind == Instruction::Kind::Unary && instruction.unary >= UnaryOp::Exp) ||
-      (instruction.kind == Instruction::Kind::Binary && instruction.binary == BinaryOp::Pow);
+      (instruction.kind == Instruction::Kind::Unary && unary >= UnaryOp::Exp &&
+       unary <= UnaryOp::Atanh) ||
+      (instruction.kind == Instruction::Kind::Binary &&
+       (binary == BinaryOp::Pow || (binary >= BinaryOp::Atan2 && binary <= BinaryOp::Remainder)));
   return (is_long ? 0.3 : 0.04) * static_cast<double>(itemsize(instruction.type));
 }
 

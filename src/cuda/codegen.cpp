@@ -48,6 +48,9 @@ std::string expression(const Instruction& instruction) {
     case Kind::Unary:
       return concat("Ops::", name(instruction.unary), "(v", a, ")");
     case Kind::Binary:
+      if (instruction.binary == BinaryOp::NextAfter) {
+        return concat("Ops::nextafter<", type_name(instruction.dtype), ">(v", a, ", v", b, ")");
+      }
       return concat("Ops::", name(instruction.binary), "(v", a, ", v", b, ")");
     case Kind::Select:
       return concat("v", a, " != 0 ? v", b, " : v", c);

@@ -20,6 +20,8 @@ std::string_view reducer_name(Reducer reducer) {
       return "MaxOf";
     case Reducer::Min:
       return "MinOf";
+    case Reducer::Prod:
+      return "ProductOf";
     case Reducer::Argmax:
       return "ArgmaxOf";
     case Reducer::Exponentials:
@@ -38,6 +40,8 @@ Reducer reducer_for(ReduceOp op) {
       return Reducer::Max;
     case ReduceOp::Min:
       return Reducer::Min;
+    case ReduceOp::Prod:
+      return Reducer::Prod;
     case ReduceOp::Sum:
       break;
   }
@@ -46,7 +50,8 @@ Reducer reducer_for(ReduceOp op) {
 
 // The reduction of the values that `first` leaves for each part of a line.
 Reduction next_pass(const Reduction& first) {
-  const bool counts = first.reducer == Reducer::Sum && !is_floating(first.input);
+  const bool accumulates = first.reducer == Reducer::Sum || first.reducer == Reducer::Prod;
+  const bool counts = accumulates && !is_floating(first.input);
   return {.reducer = first.reducer,
           .input = counts ? DType::Int64 : compute_type(first.input),
           .reads_structs = first.reducer == Reducer::Argmax || first.reads_structs,

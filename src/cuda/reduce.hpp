@@ -7,7 +7,7 @@
 namespace tenfuse::cuda {
 
 /// The reducers of kernels/reducers.cuh.
-enum class Reducer : uint8_t { Sum, Max, Min, Argmax, Exponentials, Moments };
+enum class Reducer : uint8_t { Sum, Max, Min, Prod, Argmax, Exponentials, Moments };
 
 struct Reduction {
   Reducer reducer = Reducer::Sum;

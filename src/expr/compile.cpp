@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <map>
 
+#include "expr/op_table.hpp"
 #include "expr/program_data.hpp"
 
 namespace tenfuse {
@@ -69,10 +70,7 @@ class Compiler {
       case ExprNode::Kind::Constant:
         return constant(node.constant, dtype);
       case ExprNode::Kind::Unary:
-        return arithmetic({.kind = Kind::Unary,
-                           .unary = node.unary,
-                           .arguments = {value(arguments[0], type), -1, -1}},
-                          dtype);
+        return row_of(node.unary).domain == Domain::Tests ? test(node) : unary(node, dtype);
       case ExprNode::Kind::Binary:
         return is_comparison(node.binary) ? comparison(node) : binary(node, dtype);
       case ExprNode::Kind::Select:
@@ -114,7 +112,27 @@ class Compiler {
     return add({.kind = Kind::Constant, .constant = number}, compute_type(dtype));
   }
 
+  int unary(const ExprNode& node, DType dtype) {
+    const int x = value(node.arguments[0], compute_type(dtype));
+    if (row_of(node.unary).domain == Domain::Rounding && !is_floating(dtype)) return x;
+    if (node.unary == UnaryOp::BitwiseInvert && dtype == DType::Bool) {
+      return combine(BinaryOp::Equal, x, constant(0, dtype), dtype);
+    }
+    return arithmetic({.kind = Kind::Unary, .unary = node.unary, .arguments = {x, -1, -1}}, dtype);
+  }
+
+  /// A test gives 0 or 1 in its argument's type, so that no unary instruction changes type.
+  int test(const ExprNode& node) {
+    const ValueType own = typing_(node.arguments[0]);
+    const DType type = own.dtype == DType::Float64 ? own.dtype : DType::Float32;
+    return convert(unary(node, type), DType::Bool);
+  }
+
   int binary(const ExprNode& node, DType dtype) {
+    if (node.binary == BinaryOp::NextAfter) {
+      const int from = cast(node.arguments[0], dtype);
+      return combine(node.binary, from, cast(node.arguments[1], dtype), dtype);
+    }
     const int left = value(node.arguments[0], compute_type(dtype));
     const std::optional<int> exponent = small_exponent(node);
     if (exponent && (*exponent > 0 || is_floating(dtype))) return power(left, *exponent, dtype);

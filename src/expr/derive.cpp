@@ -122,7 +122,9 @@ int keepable_count(Program program) {
   const std::span<const Instruction> steps = program.instructions();
   const auto accumulator = std::ranges::find(steps, Kind::Accumulator, &Instruction::kind);
   const auto end = std::find_if(accumulator, steps.end(), [](const Instruction& step) {
-    const bool is_exponential = (step.kind == Kind::Unary && step.unary == UnaryOp::Exp) ||
+    const bool grows = step.unary == UnaryOp::Exp || step.unary == UnaryOp::Expm1 ||
+                       step.unary == UnaryOp::Sinh || step.unary == UnaryOp::Cosh;
+    const bool is_exponential = (step.kind == Kind::Unary && grows) ||
                                 (step.kind == Kind::Binary && step.binary == BinaryOp::Pow);
     return is_exponential && step.dtype == DType::Float16;
   });

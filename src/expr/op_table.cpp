@@ -1,6 +1,8 @@
 #include "expr/op_table.hpp"
 
+#include <algorithm>
 #include <cmath>
+#include <functional>
 #include <limits>
 #include <numbers>
 #include <optional>
@@ -49,16 +51,50 @@ Expr gated_curvature(E x, E u, E u_slope, E u_curvature) {
 /// The gradient of `maximum` or `minimum` for one argument. A tie is shared evenly.
 Expr unless_beaten(E g, E tie, E beaten) { return where(beaten, 0, where(tie, 0.5 * g, g)); }
 
+Expr flat(E /*g*/, E /*x*/, E /*y*/) { return 0.0; }
+
+/// 1 - x * x, in a form that does not cancel near 1.
+Expr one_less_square(E x) { return (1 - x) * (1 + x); }
+
+double log_add_exp(double a, double b) {
+  return larger(a, b) + std::log1p(std::exp(a == b ? 0 : -std::fabs(a - b)));
+}
+
+double floored_remainder(double a, double b) {
+  const double rest = std::fmod(a, b);
+  if (rest == 0) return std::copysign(0.0, b);
+  return (rest < 0) == (b < 0) ? rest : rest + b;
+}
+
+/// Not `floor(a / b)`, whose quotient may be rounded up to a whole number, as 1 / 0.1 is.
+double floored_quotient(double a, double b) {
+  const double quotient = a / b;
+  if (!std::isfinite(quotient) || std::isinf(b)) return quotient;
+  const double whole = std::floor(quotient);
+  const double rest = std::fma(-whole, b, a);
+  return rest != 0 && (rest < 0) != (b < 0) ? whole - 1 : whole;
+}
+
+using ShiftLeft = decltype([](int64_t a, uint64_t count) { return count < 64 ? a << count : 0; });
+using ShiftRight = decltype([](int64_t a, uint64_t count) {
+  return a >> std::min<uint64_t>(count, 63);
+});
+
+template <class Op>
+double on_bits(double a, double b) {
+  return static_cast<double>(Op{}(Scalar(a).to_int64(), Scalar(b).to_int64()));
+}
+
 // clang-format off
 constexpr UnaryRow kUnaryRows[] = {
   {UnaryOp::Negative, "negative", [](double x) { return -x; },
-   [](E g, E, E) { return -g; }, true},
+   [](E g, E, E) { return -g; }, Domain::Numbers},
   {UnaryOp::Abs, "abs", [](double x) { return std::fabs(x); },
-   [](E g, E x, E) { return g * sign(x); }, true},
+   [](E g, E x, E) { return g * sign(x); }, Domain::Any},
   {UnaryOp::Sign, "sign", [](double x) { return x > 0 ? 1.0 : x < 0 ? -1.0 : 0.0; },
-   [](E, E, E) { return Expr(0.0); }, true},
+   flat, Domain::Any},
   {UnaryOp::Relu, "relu", [](double x) { return larger(x, 0); },
-   [](E g, E, E y) { return where(y <= 0, 0, g); }, true},
+   [](E g, E, E y) { return where(y <= 0, 0, g); }, Domain::Any},
   {UnaryOp::Exp, "exp", [](double x) { return std::exp(x); },
    [](E g, E, E y) { return g * y; }},
   {UnaryOp::Log, "log", [](double x) { return std::log(x); },
@@ -89,17 +125,51 @@ constexpr UnaryRow kUnaryRows[] = {
    [](E g, E x, E) { return g * gated_curvature(x, cubic(x), cubic_slope(x), 6 * kCubic * x); }},
   {UnaryOp::SiluSlope, "silu_slope", [](double x) { return gated_slope(x, x, 1); },
    [](E g, E x, E) { return g * gated_curvature(x, x, 1, 0); }},
+  {UnaryOp::Expm1, "expm1", [](double x) { return std::expm1(x); },
+   [](E g, E x, E) { return g * exp(x); }},
+  {UnaryOp::Log1p, "log1p", [](double x) { return std::log1p(x); },
+   [](E g, E x, E) { return g / (1 + x); }},
+  {UnaryOp::Log2, "log2", [](double x) { return std::log2(x); },
+   [](E g, E x, E) { return g * std::numbers::log2e / x; }},
+  {UnaryOp::Log10, "log10", [](double x) { return std::log10(x); },
+   [](E g, E x, E) { return g * std::numbers::log10e / x; }},
+  {UnaryOp::Asin, "asin", [](double x) { return std::asin(x); },
+   [](E g, E x, E) { return g / sqrt(one_less_square(x)); }},
+  {UnaryOp::Acos, "acos", [](double x) { return std::acos(x); },
+   [](E g, E x, E) { return -g / sqrt(one_less_square(x)); }},
+  {UnaryOp::Atan, "atan", [](double x) { return std::atan(x); },
+   [](E g, E x, E) { return g / (1 + x * x); }},
+  {UnaryOp::Sinh, "sinh", [](double x) { return std::sinh(x); },
+   [](E g, E x, E) { return g * cosh(x); }},
+  {UnaryOp::Cosh, "cosh", [](double x) { return std::cosh(x); },
+   [](E g, E x, E) { return g * sinh(x); }},
+  {UnaryOp::Asinh, "asinh", [](double x) { return std::asinh(x); },
+   [](E g, E x, E) { return g / hypot(x, 1); }},
+  {UnaryOp::Acosh, "acosh", [](double x) { return std::acosh(x); },
+   [](E g, E x, E) { return g / (sqrt(x - 1) * sqrt(x + 1)); }},
+  {UnaryOp::Atanh, "atanh", [](double x) { return std::atanh(x); },
+   [](E g, E x, E) { return g / one_less_square(x); }},
+  {UnaryOp::Floor, "floor", [](double x) { return std::floor(x); }, flat, Domain::Rounding},
+  {UnaryOp::Ceil, "ceil", [](double x) { return std::ceil(x); }, flat, Domain::Rounding},
+  {UnaryOp::Round, "round", [](double x) { return std::rint(x); }, flat, Domain::Rounding},
+  {UnaryOp::Trunc, "trunc", [](double x) { return std::trunc(x); }, flat, Domain::Rounding},
+  {UnaryOp::IsNan, "isnan", [](double x) -> double { return std::isnan(x); },
+   nullptr, Domain::Tests},
+  {UnaryOp::IsFinite, "isfinite", [](double x) -> double { return std::isfinite(x); },
+   nullptr, Domain::Tests},
+  {UnaryOp::BitwiseInvert, "bitwise_invert", [](double x) { return -1 - std::trunc(x); },
+   nullptr, Domain::Bits},
 };
 
 constexpr BinaryRow kBinaryRows[] = {
   {BinaryOp::Add, "add", "+", [](double a, double b) { return a + b; },
    [](E g, E, E, E) { return Pair{g, g}; }},
   {BinaryOp::Subtract, "subtract", "-", [](double a, double b) { return a - b; },
-   [](E g, E, E, E) { return Pair{g, -g}; }},
+   [](E g, E, E, E) { return Pair{g, -g}; }, Domain::Numbers},
   {BinaryOp::Multiply, "multiply", "*", [](double a, double b) { return a * b; },
    [](E g, E a, E b, E) { return Pair{g * b, g * a}; }},
   {BinaryOp::Divide, "divide", "/", [](double a, double b) { return a / b; },
-   [](E g, E a, E b, E) { return Pair{g / b, -g * (a / b / b)}; }},
+   [](E g, E a, E b, E) { return Pair{g / b, -g * (a / b / b)}; }, Domain::Floats},
   {BinaryOp::Pow, "pow", nullptr, [](double a, double b) { return std::pow(a, b); },
    [](E g, E a, E b, E y) {
      // The inner `where` keeps 0 * inf out of the second derivative.
@@ -121,6 +191,34 @@ constexpr BinaryRow kBinaryRows[] = {
   {BinaryOp::Greater, "greater", ">", [](double a, double b) -> double { return a > b; }},
   {BinaryOp::GreaterEqual, "greater_equal", ">=",
    [](double a, double b) -> double { return a >= b; }},
+  {BinaryOp::Atan2, "atan2", nullptr, [](double a, double b) { return std::atan2(a, b); },
+   [](E g, E a, E b, E) {
+     const Expr radius = hypot(a, where((a == 0) & (b == 0), 1, b));
+     return Pair{g * (b / radius / radius), -g * (a / radius / radius)};
+   }, Domain::Floats},
+  {BinaryOp::Hypot, "hypot", nullptr, [](double a, double b) { return std::hypot(a, b); },
+   [](E g, E a, E b, E y) {
+     const Expr radius = where(y == 0, 1, y);
+     return Pair{g * (a / radius), g * (b / radius)};
+   }, Domain::Floats},
+  {BinaryOp::LogAddExp, "logaddexp", nullptr, log_add_exp,
+   [](E g, E a, E b, E) { return Pair{g * sigmoid(a - b), g * sigmoid(b - a)}; }, Domain::Floats},
+  {BinaryOp::Copysign, "copysign", nullptr, [](double a, double b) { return std::copysign(a, b); },
+   [](E g, E a, E, E y) { return Pair{g * sign(a) * sign(y), 0.0}; }, Domain::Floats},
+  {BinaryOp::NextAfter, "nextafter", nullptr,
+   [](double a, double b) { return std::nextafter(a, b); },
+   [](E g, E a, E b, E) { return Pair{where(a == b, 0, g), 0.0}; }, Domain::Floats},
+  {BinaryOp::FloorDivide, "floor_divide", "//", floored_quotient,
+   [](E, E, E, E) { return Pair{0.0, 0.0}; }, Domain::Numbers},
+  {BinaryOp::Remainder, "remainder", "%", floored_remainder,
+   [](E g, E a, E b, E) { return Pair{g, -g * floor_divide(a, b)}; }, Domain::Numbers},
+  {BinaryOp::BitwiseAnd, "bitwise_and", "&", on_bits<std::bit_and<>>, nullptr, Domain::Bits},
+  {BinaryOp::BitwiseOr, "bitwise_or", "|", on_bits<std::bit_or<>>, nullptr, Domain::Bits},
+  {BinaryOp::BitwiseXor, "bitwise_xor", "^", on_bits<std::bit_xor<>>, nullptr, Domain::Bits},
+  {BinaryOp::BitwiseLeftShift, "bitwise_left_shift", "<<", on_bits<ShiftLeft>,
+   nullptr, Domain::Integers},
+  {BinaryOp::BitwiseRightShift, "bitwise_right_shift", ">>", on_bits<ShiftRight>,
+   nullptr, Domain::Integers},
 };
 // clang-format on
 
@@ -135,6 +233,7 @@ constexpr ReduceRow kReduceRows[] = {
     {ReduceOp::Sum, "sum", 0, BinaryOp::Add},
     {ReduceOp::Max, "max", -std::numeric_limits<double>::infinity(), BinaryOp::Maximum},
     {ReduceOp::Min, "min", std::numeric_limits<double>::infinity(), BinaryOp::Minimum},
+    {ReduceOp::Prod, "prod", 1, BinaryOp::Multiply},
 };
 
 struct ActivationRow {

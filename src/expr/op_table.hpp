@@ -6,6 +6,17 @@
 
 namespace tenfuse {
 
+/// The dtypes that an op takes.
+enum class Domain : uint8_t {
+  Floats,    ///< An integer or a bool becomes float32.
+  Tests,     ///< As Floats, but the result is a bool.
+  Rounding,  ///< Any, and only a float changes.
+  Any,
+  Numbers,  ///< All but bool.
+  Bits,     ///< Integers and bool.
+  Integers,
+};
+
 // A gradient rule gets the result's gradient `g`, the arguments, and the result `y`. Backward keeps
 // only what the rule reads, so one that reads `y` alone saves nothing extra.
 
@@ -13,9 +24,9 @@ struct UnaryRow {
   UnaryOp op;
   const char* name;
   double (*eval)(double x);
+  /// Null where the result is never a float.
   Expr (*gradient)(const Expr& g, const Expr& x, const Expr& y);
-  /// Otherwise an integer argument becomes float32.
-  bool runs_on_integers = false;
+  Domain domain = Domain::Floats;
 };
 
 struct BinaryRow {
@@ -24,9 +35,10 @@ struct BinaryRow {
   /// Null for an op that prints as a call.
   const char* symbol;
   double (*eval)(double a, double b);
-  /// Null for a comparison.
+  /// Null where the result is never a float.
   std::array<Expr, 2> (*gradient)(const Expr& g, const Expr& a, const Expr& b,
                                   const Expr& y) = nullptr;
+  Domain domain = Domain::Any;
 };
 
 const UnaryRow& row_of(UnaryOp op);

@@ -14,14 +14,22 @@ ValueType number_type(DType dtype) {
   return {is_floating(dtype) ? DType::Float32 : dtype, Strength::Number};
 }
 
-ValueType as_floating(ValueType type) {
-  return {is_floating(type.dtype) ? type.dtype : DType::Float32, type.strength};
-}
-
-void check_not_bool(std::string_view op, ValueType type) {
-  if (type.dtype == DType::Bool) {
-    fail<DTypeMismatch>(op, "bool has no such op; use a comparison, or convert it with astype");
+/// The type of an op's result, given the one that its arguments promote to.
+template <class Row>
+ValueType result_type(const Row& row, ValueType common) {
+  const bool needs_number = row.domain == Domain::Numbers || row.domain == Domain::Integers;
+  if (needs_number && common.dtype == DType::Bool) {
+    fail<DTypeMismatch>(row.name,
+                        "bool has no such op; use a comparison, or convert it with astype");
   }
+  const bool needs_bits = row.domain == Domain::Bits || row.domain == Domain::Integers;
+  if (needs_bits && is_floating(common.dtype)) {
+    fail<DTypeMismatch>(row.name, common.dtype,
+                        " has no such op; convert it to an integer with astype");
+  }
+  if (row.domain == Domain::Tests) common.dtype = DType::Bool;
+  if (row.domain == Domain::Floats && !is_floating(common.dtype)) common.dtype = DType::Float32;
+  return common;
 }
 
 }  // namespace
@@ -59,13 +67,11 @@ ValueType Typing::infer(const ExprNode& node) {
     case ExprNode::Kind::Constant:
       return number_type(node.constant.dtype());
     case ExprNode::Kind::Unary:
-      if (node.unary == UnaryOp::Negative) check_not_bool(name(node.unary), argument(0));
-      return row_of(node.unary).runs_on_integers ? argument(0) : as_floating(argument(0));
+      return result_type(row_of(node.unary), argument(0));
     case ExprNode::Kind::Binary: {
       const ValueType common = promote(argument(0), argument(1));
-      if (node.binary == BinaryOp::Subtract) check_not_bool(name(node.binary), common);
       if (is_comparison(node.binary)) return {DType::Bool, common.strength};
-      return node.binary == BinaryOp::Divide ? as_floating(common) : common;
+      return result_type(row_of(node.binary), common);
     }
     case ExprNode::Kind::Select: {
       const ValueType common = promote(argument(1), argument(2));

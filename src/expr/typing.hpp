@@ -38,7 +38,7 @@ class Typing {
  public:
   explicit Typing(std::span<const OperandType> operands) : operands_(operands) {}
 
-  /// Throws DTypeMismatch for an op that bools lack.
+  /// Throws DTypeMismatch for an op that a dtype lacks.
   ValueType operator()(const Expr& expr);
   const OperandType& operand(int index) const;
 

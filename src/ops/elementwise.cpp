@@ -30,6 +30,14 @@ const Formula& binary_formula(BinaryOp op, const Operand& b) {
                     [](BinaryOp each) { return binary(each, Expr::operand(0), Expr::operand(1)); });
 }
 
+/// Runs `function`, which takes and gives Exprs, on `given`.
+template <class Function, class... Given>
+Tensor compose(const char* op, Function /*function*/, const Given&... given) {
+  const Formula& formula =
+      cached_formula([] { return std::apply(Function{}, operands<sizeof...(Given)>()); });
+  return apply_map(op, formula, {given...})[0];
+}
+
 }  // namespace
 
 Tensor unary(UnaryOp op, const Tensor& x) {
@@ -85,19 +93,60 @@ Tensor& binary_in_place(BinaryOp op, Tensor& a, const Operand& b) {
 Tensor where(const Tensor& condition, const Operand& a, const Operand& b) {
   check_defined("where", {condition});
   check_same_dtype("where", "the condition", condition, DType::Bool);
-  const Formula& formula = cached_formula([] {
-    const auto [condition, a, b] = operands<3>();
-    return where(condition, a, b);
-  });
-  return apply_map("where", formula, {condition, a, b})[0];
+  return compose(
+      "where", [](auto... in) { return where(in...); }, condition, a, b);
 }
 
 Tensor clip(const Tensor& x, const Operand& low, const Operand& high) {
-  const Formula& formula = cached_formula([] {
-    const auto [x, low, high] = operands<3>();
-    return clip(x, low, high);
-  });
-  return apply_map("clip", formula, {x, low, high})[0];
+  return compose(
+      "clip", [](auto... in) { return clip(in...); }, x, low, high);
+}
+
+Tensor tan(const Tensor& x) {
+  return compose(
+      "tan", [](auto... in) { return tan(in...); }, x);
+}
+Tensor rsqrt(const Tensor& x) {
+  return compose(
+      "rsqrt", [](auto... in) { return rsqrt(in...); }, x);
+}
+Tensor isinf(const Tensor& x) {
+  return compose(
+      "isinf", [](auto... in) { return isinf(in...); }, x);
+}
+Tensor signbit(const Tensor& x) {
+  return compose(
+      "signbit", [](auto... in) { return signbit(in...); }, x);
+}
+Tensor imag(const Tensor& x) {
+  return compose(
+      "imag", [](auto... in) { return imag(in...); }, x);
+}
+
+Tensor logical_and(const Operand& a, const Operand& b) {
+  return compose(
+      "logical_and", [](auto... in) { return logical_and(in...); }, a, b);
+}
+Tensor logical_or(const Operand& a, const Operand& b) {
+  return compose(
+      "logical_or", [](auto... in) { return logical_or(in...); }, a, b);
+}
+Tensor logical_xor(const Operand& a, const Operand& b) {
+  return compose(
+      "logical_xor", [](auto... in) { return logical_xor(in...); }, a, b);
+}
+
+Tensor softplus(const Tensor& x, const Operand& beta, const Operand& threshold) {
+  return compose(
+      "softplus", [](auto... in) { return softplus(in...); }, x, beta, threshold);
+}
+Tensor leaky_relu(const Tensor& x, const Operand& negative_slope) {
+  return compose(
+      "leaky_relu", [](auto... in) { return leaky_relu(in...); }, x, negative_slope);
+}
+Tensor elu(const Tensor& x, const Operand& alpha) {
+  return compose(
+      "elu", [](auto... in) { return elu(in...); }, x, alpha);
 }
 
 }  // namespace tenfuse

@@ -18,12 +18,14 @@ namespace {
 using autograd::Backward;
 using autograd::Gradients;
 
+bool accumulates(ReduceOp op) { return op == ReduceOp::Sum || op == ReduceOp::Prod; }
+
 /// One kernel for each run of neighbouring reduced axes, innermost first. Nothing is recorded.
 Tensor reduce_values(ReduceOp op, const Tensor& input, const Reduced& reduced, bool keepdims,
                      DType dtype) {
   const Shape result = reduced.shape(keepdims);
   const TensorOptions options{.dtype = dtype, .device = input.device()};
-  if (input.size() == 0) return zeros(result, options);
+  if (input.size() == 0) return full(result, op == ReduceOp::Prod ? 1 : 0, options);
   Tensor x = input.detach();
   if (reduced.count() == 1) return reshape(dtype == x.dtype() ? clone(x) : x.astype(dtype), result);
   const bool to_one = result.numel() == 1;
@@ -37,9 +39,9 @@ Tensor reduce_values(ReduceOp op, const Tensor& input, const Reduced& reduced, b
     Shape shape = x.shape();
     while (first > 0 && is_reduced(first - 1)) shape[--first] = 1;
     if (shape == x.shape()) continue;
-    // A sum that takes several kernels stays wide until the end, and no kernel narrows its input.
+    // A sum or product of several kernels stays wide until the end; no kernel narrows its input.
     const bool is_only = x.size() == input.size() && shape.numel() == result.numel();
-    const DType step = op == ReduceOp::Sum && !is_only ? compute_type(dtype) : dtype;
+    const DType step = accumulates(op) && !is_only ? compute_type(dtype) : dtype;
     const Tensor y = empty(shape, {.dtype = step, .device = x.device()});
     dispatch(ReduceDesc{op, AxisView(x, first, last), AxisView(y, first, last)});
     x = y;
@@ -62,13 +64,46 @@ Tensor extreme_gradient(const char* op, const Backward& backward, const Reduced&
   return apply_map(op, share, {tie, reshape(backward.grad(), kept), sum_to(tie, kept)})[0];
 }
 
+/// The product of the other elements. Zeros are kept out of the quotient, and those among the
+/// others are counted: one alone stays a factor, so that the second derivative sees it.
+Tensor product_gradient(const Backward& backward, const Reduced& reduced) {
+  const Formula& split = cached_formula([] {
+    const Expr x = Expr::operand(0);
+    return Results{{x == 0}, {where(x == 0, x, 0)}, {where(x == 0, 1, x)}};
+  });
+  const Formula& others = cached_formula([] {
+    const auto [x, grad, zero_count, zero_sum, product] = operands<5>();
+    const Expr is_zero = x == 0;
+    const Expr count = zero_count - is_zero;
+    const Expr zeros = where(count == 1, zero_sum - where(is_zero, x, 0), count == 0);
+    return grad * where(count > 1, 0, product / where(is_zero, 1, x) * zeros);
+  });
+  const DType dtype = backward.saved[0].dtype();
+  const Tensor x = backward.saved[0].astype(compute_type(dtype));
+  Shape axes;
+  for (int64_t axis = 0; axis < x.ndim(); ++axis) {
+    if (reduced.axes[axis]) axes.push_back(axis);
+  }
+  const std::vector<Tensor> parts = apply_map("prod", split, {x});
+  return apply_map("prod", others,
+                   {x, reduced.spread(backward.grad()), sum(parts[0], axes, true),
+                    sum(parts[1], axes, true), reduce(ReduceOp::Prod, parts[2], axes, true)})[0]
+      .astype(dtype);
+}
+
 }  // namespace
 
 Tensor reduce(ReduceOp op, const Tensor& x, const Axes& axis, bool keepdims) {
   const char* label = name(op).data();
   const Reduced reduced(label, x, axis);
+  const DType dtype = is_floating(x.dtype()) ? x.dtype() : DType::Int64;
+  if (op == ReduceOp::Prod) {
+    return autograd::record(label, reduce_values(op, x, reduced, keepdims, dtype), {x}, {x},
+                            [reduced](const Backward& backward) {
+                              return Gradients{product_gradient(backward, reduced)};
+                            });
+  }
   if (op == ReduceOp::Sum) {
-    const DType dtype = is_floating(x.dtype()) ? x.dtype() : DType::Int64;
     return autograd::record(
         label, reduce_values(op, x, reduced, keepdims, dtype), {x}, {},
         [reduced](const Backward& backward) { return Gradients{reduced.spread(backward.grad())}; });

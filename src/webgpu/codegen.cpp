@@ -1,5 +1,7 @@
 #include "webgpu/codegen.hpp"
 
+#include <algorithm>
+
 #include "core/fail.hpp"
 
 namespace tenfuse::webgpu {
@@ -26,6 +28,18 @@ std::string binary(BinaryOp op, const char* type, const std::string& a, const st
     case BinaryOp::Pow:
     case BinaryOp::Maximum:
     case BinaryOp::Minimum:
+    case BinaryOp::Atan2:
+    case BinaryOp::Hypot:
+    case BinaryOp::LogAddExp:
+    case BinaryOp::Copysign:
+    case BinaryOp::NextAfter:
+    case BinaryOp::FloorDivide:
+    case BinaryOp::Remainder:
+    case BinaryOp::BitwiseAnd:
+    case BinaryOp::BitwiseOr:
+    case BinaryOp::BitwiseXor:
+    case BinaryOp::BitwiseLeftShift:
+    case BinaryOp::BitwiseRightShift:
       break;
     case BinaryOp::Equal:
     case BinaryOp::Less:
@@ -49,6 +63,14 @@ std::string cast(const std::string& value, const char* from, DType to) {
   return concat("decode_", name(to), "(encode_", name(to), "(", converted, "))");
 }
 
+/// Steps through the bits of `dtype`, whose highest is the sign.
+std::string next_after(DType dtype, const std::string& a, const std::string& b) {
+  const auto bits = [&](const std::string& x) { return concat("encode_", dtype, "(", x, ")"); };
+  const std::string next =
+      concat("next_bits(", bits(a), ", ", bits(b), ", 1u << ", 8 * itemsize(dtype) - 1, "u)");
+  return concat("keep_nan(", a, ", keep_nan(", b, ", decode_", dtype, "(", next, ")))");
+}
+
 std::string formula(const Instruction& step, std::span<const Instruction> steps) {
   const char* type = type_suffix(step.type);
   const auto argument = [&](int index) { return value_name(step.arguments[index]); };
@@ -67,6 +89,8 @@ std::string formula(const Instruction& step, std::span<const Instruction> steps)
     case Instruction::Kind::Unary:
       return concat(name(step.unary), "_", type, "(", argument(0), ")");
     case Instruction::Kind::Binary:
+      if (step.binary == BinaryOp::NextAfter)
+        return next_after(step.dtype, argument(0), argument(1));
       return binary(step.binary, argument_type(), argument(0), argument(1));
     case Instruction::Kind::Select:
       return concat("select(", argument(2), ", ", argument(1), ", ", argument(0), " != 0)");
@@ -120,6 +144,13 @@ std::string evaluate_source(const Program& program, DType accumulator) {
     text += concat("  let ", value_name(index), " = ", formula(steps[index], steps), ";\n");
   }
   return concat(text, "  return Results(", results, ");\n}\n");
+}
+
+bool needs_more_ops(const Program& program) {
+  return std::ranges::any_of(program.instructions(), [](const Instruction& step) {
+    return (step.kind == Instruction::Kind::Unary && step.unary >= UnaryOp::Expm1) ||
+           (step.kind == Instruction::Kind::Binary && step.binary >= BinaryOp::Atan2);
+  });
 }
 
 std::string identity_source(DType accumulator) {

@@ -23,6 +23,9 @@ std::string scalar_name(size_t slot);
 std::string evaluate_source(const Program& program, DType accumulator);
 /// The same for a bare product, whose one result is its accumulator.
 std::string identity_source(DType accumulator);
+/// Whether `evaluate` calls into elementary_ops.wgsl or discrete_ops.wgsl. Other shaders are spared
+/// the time that it takes to parse them.
+bool needs_more_ops(const Program& program);
 
 /// The words in which `value` reaches a kernel as a `type`, low one first.
 std::array<uint32_t, 2> scalar_words(const Scalar& value, DType type);

@@ -198,6 +198,8 @@ const char* combining_function(ReduceOp op) {
   switch (op) {
     case ReduceOp::Sum:
       return "add";
+    case ReduceOp::Prod:
+      return "multiply";
     case ReduceOp::Max:
       return "maximum";
     case ReduceOp::Min:

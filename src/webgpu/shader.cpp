@@ -172,6 +172,9 @@ std::string shader_source(const Launch& launch, const std::vector<Access>& acces
     source = add_evaluate(launch, *launch.accumulator, scope);
     files.push_back("program.wgsl");
   }
+  if (launch.program && needs_more_ops(*launch.program)) {
+    files.insert(files.end(), {"elementary_ops.wgsl", "discrete_ops.wgsl"});
+  }
   files.insert(files.end(), launch.files.begin(), launch.files.end());
   for (const char* file : files) {
     if (file != nullptr) source += expand(kernel_file(file), scope);

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 
 #include "conformance/device_test.hpp"
@@ -6,21 +7,47 @@
 namespace tenfuse::test {
 namespace {
 
-bool needs_positive(UnaryOp op) { return op == UnaryOp::Log || op == UnaryOp::Sqrt; }
+using reference::float_ops;
+
+bool needs_positive(UnaryOp op) {
+  return op == UnaryOp::Log || op == UnaryOp::Sqrt ||
+         (op >= UnaryOp::Log1p && op <= UnaryOp::Log10);
+}
+
+bool needs_below_one(UnaryOp op) {
+  return op == UnaryOp::Asin || op == UnaryOp::Acos || op == UnaryOp::Atanh;
+}
+
+/// Values in the op's domain, at least `margin` from its ends.
+Tensor arguments(Inputs& inputs, UnaryOp op, int64_t size, double scale, double margin = 0) {
+  const double bound = std::min(scale, 1 - margin);
+  if (needs_below_one(op)) return inputs.uniform({size}, -bound, bound);
+  if (!needs_positive(op) && op != UnaryOp::Acosh) return inputs.normal({size}, {.scale = scale});
+  const double low = margin + (op == UnaryOp::Acosh ? 1 : 0);
+  return inputs.uniform({size}, low, low + 4 * scale * scale);
+}
+
+/// All but `nextafter`, whose result depends on the dtype.
+std::vector<BinaryOp> rounding_ops() {
+  std::vector<BinaryOp> ops = float_ops<BinaryOp>();
+  std::erase(ops, BinaryOp::NextAfter);
+  return ops;
+}
 
 /// These multiply by their argument, and PyTorch has NaN for some infinities.
-bool is_defined_at_infinity(UnaryOp op) { return op < UnaryOp::Gelu || op == UnaryOp::Sigmoid; }
+bool is_defined_at_infinity(UnaryOp op) {
+  return op < UnaryOp::Gelu || op == UnaryOp::Sigmoid || op > UnaryOp::SiluSlope;
+}
 
-CONFORMANCE_SUITE(Unary, cases(floats(), all<UnaryOp>()));
+CONFORMANCE_SUITE(Unary, cases(floats(), float_ops<UnaryOp>()));
 
 TEST_P(Unary, MatchesItsFormula) {
   const auto op = variant<UnaryOp>();
   for (const int64_t size : {1, 7, 64, 1031}) {
     for (const double scale : {0.01, 1.0, 6.0}) {
-      const Tensor x = needs_positive(op) ? uniform({size}, 0, 4 * scale * scale)
-                                          : normal({size}, {.scale = scale});
+      const Tensor x = arguments(*this, op, size, scale);
       const Tensor y = unary(op, x);
-      ASSERT_EQ(y.dtype(), dtype());
+      ASSERT_EQ(y.dtype(), reference::is_test(op) ? DType::Bool : dtype());
       ASSERT_TRUE(matches(y, unary(op, host(x)))) << "scale " << scale;
     }
   }
@@ -29,7 +56,8 @@ TEST_P(Unary, MatchesItsFormula) {
 TEST_P(Unary, IsRightAtSpecialAndLargeValues) {
   const auto op = variant<UnaryOp>();
   std::vector<double> values = {0, -0.0, kNaN};
-  for (const double value : {1e-4, 1.0, 11.0, 13.24, 20.625, 44.0, 80.0, 100.0, 1000.0, 60000.0}) {
+  for (const double value :
+       {1e-4, 0.5, 1.0, 2.5, 11.0, 13.24, 20.625, 44.0, 80.0, 100.0, 1000.0, 60000.0}) {
     values.insert(values.end(), {value, -value});
   }
   if (op != UnaryOp::Sin && op != UnaryOp::Cos && dtype() != DType::Float16) {
@@ -40,13 +68,20 @@ TEST_P(Unary, IsRightAtSpecialAndLargeValues) {
   EXPECT_TRUE(matches(unary(op, x), unary(op, host(x)))) << x;
 }
 
-TEST_P(Unary, GradientMatchesDifferences) {
+TEST_P(Unary, GradientMatchesDifferencesUnlessItTests) {
   const auto op = variant<UnaryOp>();
-  const Tensor x = needs_positive(op) ? uniform({24}, 0.25, 4) : normal({24}, {.scale = 1.5});
-  EXPECT_TRUE(gradients_match([op](const auto& in) { return unary(op, in[0]); }, {x}));
+  const Tensor x = arguments(*this, op, 24, needs_positive(op) ? 1 : 1.5, 0.25);
+  if (reference::is_test(op)) {
+    EXPECT_FALSE(unary(op, leaves({x})[0]).requires_grad());
+  } else if (op >= UnaryOp::Floor) {
+    const Tensor leaf = leaves({x})[0];
+    EXPECT_TRUE(equals(grad(unary(op, leaf), {leaf}, x)[0], Array({24}, dtype())));
+  } else {
+    EXPECT_TRUE(gradients_match([op](const auto& in) { return unary(op, in[0]); }, {x}));
+  }
 }
 
-CONFORMANCE_SUITE(Binary, cases(floats(), all<BinaryOp>()));
+CONFORMANCE_SUITE(Binary, cases(floats(), rounding_ops()));
 
 TEST_P(Binary, MatchesItsFormula) {
   const auto op = variant<BinaryOp>();
@@ -73,12 +108,26 @@ TEST_P(Binary, IsRightForEveryPairOfSpecialValues) {
 
 TEST_P(Binary, GradientMatchesDifferencesUnlessItCompares) {
   const auto op = variant<BinaryOp>();
-  const Tensors inputs = {uniform({24}, 0.5, 2), uniform({24}, 0.5, 2)};
+  // No quotient is a whole number, where these would jump.
+  const bool jumps = op == BinaryOp::FloorDivide || op == BinaryOp::Remainder;
+  const Tensors inputs = jumps ? Tensors{uniform({24}, -2.8, -2.5), uniform({24}, 1, 1.2)}
+                               : Tensors{uniform({24}, 0.5, 2), uniform({24}, 0.5, 2)};
   if (is_comparison(op)) {
     EXPECT_FALSE(binary(op, leaves(inputs)[0], inputs[1]).requires_grad());
   } else {
     EXPECT_TRUE(gradients_match([op](const auto& in) { return binary(op, in[0], in[1]); }, inputs));
   }
+}
+
+CONFORMANCE_SUITE(NextAfter, cases({DType::Float64, DType::Float32, DType::Float16, DType::BFloat16,
+                                    DType::Float8E5M2, DType::Float8E4M3FN}));
+
+TEST_P(NextAfter, GivesTheNeighbourInTheDType) {
+  const Tensor a = tensor({1, 1, -1, -1, 1.5, 2, kNaN, 1});
+  const Tensor b = tensor({2, 0, -2, 2, 2, 2, 1, kNaN});
+  const double gap = reference::epsilon(dtype());
+  EXPECT_TRUE(has_values(nextafter(a, b),
+                         {1 + gap, 1 - gap / 2, -1 - gap, -1 + gap / 2, 1.5 + gap, 2, kNaN, kNaN}));
 }
 
 CONFORMANCE_SUITE(Elementwise, cases(floats()));
@@ -255,19 +304,32 @@ Array wrapped(Array values, DType dtype) {
   return values;
 }
 
-CONFORMANCE_SUITE(IntegerBinary, cases(integers(), all<BinaryOp>()));
+/// Division stands for the ops that turn integers into floats.
+std::vector<BinaryOp> integer_ops() {
+  std::vector<BinaryOp> ops(all<BinaryOp>().begin(), all<BinaryOp>().end());
+  std::erase_if(ops,
+                [](BinaryOp op) { return op >= BinaryOp::Atan2 && op <= BinaryOp::NextAfter; });
+  return ops;
+}
+
+CONFORMANCE_SUITE(IntegerBinary, cases(integers(), integer_ops()));
 
 TEST_P(IntegerBinary, IsExactAndWraps) {
   const auto op = variant<BinaryOp>();
   const Tensor a = op == BinaryOp::Pow ? uniform({301}, -9, 10) : normal({301});
-  const Tensor b = op == BinaryOp::Pow ? uniform({301}, 0, 7) : normal({301});
+  const bool is_exponent = op == BinaryOp::Pow || op >= BinaryOp::BitwiseLeftShift;
+  const Tensor b = is_exponent ? uniform({301}, 0, op == BinaryOp::Pow ? 7 : 40) : normal({301});
   const Tensor y = binary(op, a, b);
   if (op == BinaryOp::Divide) {
     EXPECT_EQ(y.dtype(), DType::Float32);
     EXPECT_TRUE(matches(y, astype(host(a), DType::Float32) / host(b)));
   } else {
+    Array expected = binary(op, host(a), host(b));
+    // A quotient or a remainder by 0.
+    std::ranges::replace_if(
+        expected.values, [](double x) { return !std::isfinite(x); }, 0);
     EXPECT_EQ(y.dtype(), is_comparison(op) ? DType::Bool : dtype());
-    EXPECT_TRUE(equals(y, wrapped(binary(op, host(a), host(b)), dtype())));
+    EXPECT_TRUE(equals(y, wrapped(expected, dtype())));
   }
 }
 
@@ -275,7 +337,8 @@ CONFORMANCE_SUITE(IntegerUnary, cases(integers()));
 
 TEST_P(IntegerUnary, IsExactOrPromotesToFloat32) {
   const Tensor x = normal({301});
-  for (const UnaryOp op : {UnaryOp::Negative, UnaryOp::Abs, UnaryOp::Sign, UnaryOp::Relu}) {
+  for (const UnaryOp op : {UnaryOp::Negative, UnaryOp::Abs, UnaryOp::Sign, UnaryOp::Relu,
+                           UnaryOp::Round, UnaryOp::BitwiseInvert}) {
     EXPECT_EQ(unary(op, x).dtype(), dtype());
     EXPECT_TRUE(equals(unary(op, x), wrapped(unary(op, host(x)), dtype()))) << name(op);
   }

@@ -174,14 +174,17 @@ TEST_P(FusedMap, GradientsOfSeveralResultsAddUp) {
 /// One step of a random expression, kept inside each op's domain and away from overflow.
 template <class T>
 T random_step(Inputs& choices, const T& last, const T& other) {
-  const int64_t choice = choices.below(2 * std::ssize(all<UnaryOp>()));
-  if (choice < std::ssize(all<UnaryOp>())) {
+  // Later ops have narrow domains or jumps, and tests of their own.
+  constexpr auto kUnaryCount = static_cast<int64_t>(UnaryOp::Expm1);
+  constexpr auto kBinaryCount = static_cast<int64_t>(BinaryOp::Atan2);
+  const int64_t choice = choices.below(2 * kUnaryCount);
+  if (choice < kUnaryCount) {
     const UnaryOp op = all<UnaryOp>()[choice];
     if (op == UnaryOp::Log || op == UnaryOp::Sqrt) return unary(op, last * last + 0.5);
     if (op == UnaryOp::Sign) return unary(op, other) * last;
     return unary(op, op == UnaryOp::Exp ? clip(last, -2.1, 1.1) : last);
   }
-  const BinaryOp op = all<BinaryOp>()[choices.below(std::ssize(all<BinaryOp>()))];
+  const BinaryOp op = all<BinaryOp>()[choices.below(kBinaryCount)];
   if (is_comparison(op)) return where(binary(op, other, T(0.25)), last, last * -0.5);
   if (op == BinaryOp::Pow) return pow(abs(last) + 0.5, tanh(other));
   return binary(op, last, op == BinaryOp::Divide ? T(other * other + 1) : other);

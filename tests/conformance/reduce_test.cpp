@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 
 #include "conformance/device_test.hpp"
 
@@ -10,12 +11,30 @@ struct Problem {
   Shape axes;
 };
 
+/// Factors whose products stay in range: all but a few of those that meet are 1 or -1.
+Tensor factors(Inputs& inputs, const Problem& problem, const Draw& draw = {}) {
+  const Tensor signs = inputs.normal(problem.shape, draw);
+  int64_t count = 1;
+  for (const int64_t axis : problem.axes) count *= problem.shape[axis];
+  const DType dtype = signs.dtype();
+  Array values = host(signs);
+  for (double& value : values.values) {
+    const auto fraction = static_cast<double>(inputs.below(1000)) / 1000;
+    const double size = is_floating(dtype) ? 0.5 + fraction : dtype == DType::Bool ? 0 : 3;
+    const bool is_rare = inputs.below(2 * count) < (dtype == DType::Bool ? 1 : 8);
+    value = std::copysign(is_rare ? size : 1, value);
+  }
+  return place(values, dtype, signs.device(), draw.layout);
+}
+
 void expect_reductions(Inputs& inputs, ReduceOp op, const std::vector<Problem>& problems,
                        const Draw& draw = {}) {
   for (const auto& [shape, axes] : problems) {
-    const Tensor x = inputs.normal(shape, draw);
+    const Tensor x =
+        op == ReduceOp::Prod ? factors(inputs, {shape, axes}, draw) : inputs.normal(shape, draw);
+    const bool accumulates = op == ReduceOp::Sum || op == ReduceOp::Prod;
     const Tensor y = reduce(op, x, axes);
-    EXPECT_EQ(y.dtype(), op == ReduceOp::Sum && !is_floating(x.dtype()) ? DType::Int64 : x.dtype());
+    EXPECT_EQ(y.dtype(), accumulates && !is_floating(x.dtype()) ? DType::Int64 : x.dtype());
     EXPECT_TRUE(matches(y, reduce(op, host(x), axes))) << shape << " over " << axes;
   }
 }
@@ -55,7 +74,8 @@ TEST_P(Reduce, IsRightOverAnyAxes) {
 TEST_P(Reduce, NanWinsWhereverItIs) {
   const auto op = variant<ReduceOp>();
   for (const int64_t size : {5, 1031, 20'001}) {
-    Array values = host(normal({5, size}));
+    Array values =
+        host(op == ReduceOp::Prod ? factors(*this, {{5, size}, {1}}) : normal({5, size}));
     values.values[0] = values.values[size + size / 2] = values.values[3 * size - 1] = kNaN;
     std::fill_n(&values.values[3 * size], size, op == ReduceOp::Min ? kInf : -kInf);
     const Tensor rows = place(values, dtype(), device());

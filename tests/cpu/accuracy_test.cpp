@@ -36,6 +36,18 @@ const Claim kClaims[] = {
     {"erf", UnaryOp::Erf, [](Real x) { return std::erf(x); }, -30, 30, 3},
     {"sin", UnaryOp::Sin, [](Real x) { return std::sin(x); }, -1e5, 1e5, 4},
     {"cos", UnaryOp::Cos, [](Real x) { return std::cos(x); }, -1e5, 1e5, 4},
+    {"expm1", UnaryOp::Expm1, [](Real x) { return std::expm1(x); }, -100, 88.7, 3},
+    {"log1p", UnaryOp::Log1p, [](Real x) { return std::log1p(x); }, -1, 10, 2},
+    {"log2", UnaryOp::Log2, [](Real x) { return std::log2(x); }, 1e-44, 3e38, 3},
+    {"log10", UnaryOp::Log10, [](Real x) { return std::log10(x); }, 1e-44, 3e38, 3},
+    {"asin", UnaryOp::Asin, [](Real x) { return std::asin(x); }, -1, 1, 3},
+    {"acos", UnaryOp::Acos, [](Real x) { return std::acos(x); }, -1, 1, 2},
+    {"atan", UnaryOp::Atan, [](Real x) { return std::atan(x); }, -100, 100, 3},
+    {"sinh", UnaryOp::Sinh, [](Real x) { return std::sinh(x); }, -89.4, 89.4, 4},
+    {"cosh", UnaryOp::Cosh, [](Real x) { return std::cosh(x); }, -89.4, 89.4, 3},
+    {"asinh", UnaryOp::Asinh, [](Real x) { return std::asinh(x); }, -3e38, 3e38, 4},
+    {"acosh", UnaryOp::Acosh, [](Real x) { return std::acosh(x); }, 1, 100, 4},
+    {"atanh", UnaryOp::Atanh, [](Real x) { return std::atanh(x); }, -1, 1, 3},
     {"sigmoid", UnaryOp::Sigmoid, logistic, -87, 100, 4},
     {"silu", UnaryOp::Silu, [](Real x) { return x * logistic(x); }, -87, 100, 4},
     {"gelu", UnaryOp::Gelu, exact_gelu, 0, 100, 4},
@@ -111,6 +123,7 @@ TEST(KernelPosition, DoesNotChangeAnElementsValue) {
   // The large angles take another path than their neighbours in a vector.
   const Tensor x = exp(randn({3000}, {}, Generator(1)) * 4) * sign(randn({3000}, {}, Generator(2)));
   for (const UnaryOp op : all<UnaryOp>()) {
+    if (op >= UnaryOp::IsNan) continue;  // These give no floats.
     const std::vector<float> whole = unary(op, x).to_vector<float>();
     for (const int64_t first : {1, 17, 2990}) {
       const std::vector<float> part = unary(op, slice(x, 0, first, {})).to_vector<float>();

@@ -12,6 +12,7 @@
 #include "cuda/scan.hpp"
 #include "cuda/sort.hpp"
 #include "cuda/support.hpp"
+#include "support/reference.hpp"
 
 namespace tenfuse::test {
 namespace {
@@ -35,8 +36,9 @@ using Compile = NeedsNvrtc;
 
 TEST_F(Compile, SpellsEveryOpOnFloats) {
   Expr value = Expr::operand(0);
-  for (const UnaryOp op : all<UnaryOp>()) value = unary(op, value);
-  for (const BinaryOp op : all<BinaryOp>()) value = value + binary(op, value, Expr::operand(1));
+  for (const UnaryOp op : reference::float_ops<UnaryOp>()) value = value + unary(op, value);
+  for (const BinaryOp op : reference::float_ops<BinaryOp>())
+    value = value + binary(op, value, Expr::operand(1));
   for (const DType dtype : {Float64, Float32, BFloat16}) {
     expect_clean(MapKernel{program_of({{value}}, {dtype, dtype})}.source());
   }
@@ -44,11 +46,14 @@ TEST_F(Compile, SpellsEveryOpOnFloats) {
 
 TEST_F(Compile, SpellsEveryOpOnIntegers) {
   Expr value = Expr::operand(0);
-  for (const UnaryOp op : {UnaryOp::Negative, UnaryOp::Abs, UnaryOp::Sign, UnaryOp::Relu}) {
+  for (const UnaryOp op :
+       {UnaryOp::Negative, UnaryOp::Abs, UnaryOp::Sign, UnaryOp::Relu, UnaryOp::BitwiseInvert}) {
     value = unary(op, value);
   }
   for (const BinaryOp op : all<BinaryOp>()) {
-    if (op != BinaryOp::Divide) value = value + binary(op, value, Expr::operand(1));
+    const bool gives_floats =
+        op == BinaryOp::Divide || (op >= BinaryOp::Atan2 && op <= BinaryOp::NextAfter);
+    if (!gives_floats) value = value + binary(op, value, Expr::operand(1));
   }
   for (const DType dtype : {Int64, Int32}) {
     expect_clean(MapKernel{program_of({{value}}, {dtype, dtype})}.source());
@@ -90,6 +95,7 @@ TEST_F(Compile, Reductions) {
       {{Reducer::Sum, Bool, false, Int64}, 8, true},
       {{Reducer::Max, Float8E4M3FN, false, Float8E4M3FN}},
       {{Reducer::Min, Int64, false, Int64}, 2, true},
+      {{Reducer::Prod, Int8, false, Int64}, 8, false},
       {{Reducer::Argmax, Float16, false, Int64}, 8, true},
       {{Reducer::Argmax, Float64, true, Int64}},
       {{Reducer::Exponentials, Float32, true, Float32}},

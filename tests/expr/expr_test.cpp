@@ -17,10 +17,13 @@ bool is_close(double a, double b) {
 TEST(OpTable, EvalMatchesTheFormulas) {
   for (const double a : kPoints) {
     for (const UnaryOp op : all<UnaryOp>()) {
+      if (reference::is_bitwise(op) && std::isnan(a)) continue;
       EXPECT_PRED2(is_close, eval(op, a), reference::formula(op, a)) << name(op) << " of " << a;
     }
     for (const double b : kPoints) {
       for (const BinaryOp op : all<BinaryOp>()) {
+        if (reference::is_bitwise(op) && (a != std::trunc(a) || b != std::trunc(b))) continue;
+        if (op == BinaryOp::LogAddExp && std::max(a, b) == 0) continue;  // The formula cancels.
         EXPECT_PRED2(is_close, eval(op, a, b), reference::formula(op, a, b)) << name(op);
       }
     }
@@ -41,6 +44,7 @@ TEST(OpTable, ReductionsHaveAnIdentityAndKeepNan) {
   EXPECT_EQ(combine(ReduceOp::Sum, 2, 3), 5);
   EXPECT_EQ(combine(ReduceOp::Max, 2, 3), 3);
   EXPECT_EQ(combine(ReduceOp::Min, 2, 3), 2);
+  EXPECT_EQ(combine(ReduceOp::Prod, 2, 3), 6);
 }
 
 TEST(OpTable, ListsEveryOpUnderItsOwnName) {
@@ -48,8 +52,8 @@ TEST(OpTable, ListsEveryOpUnderItsOwnName) {
   for (const UnaryOp op : all<UnaryOp>()) names.insert(name(op));
   for (const BinaryOp op : all<BinaryOp>()) names.insert(name(op));
   EXPECT_EQ(names.size(), all<UnaryOp>().size() + all<BinaryOp>().size());
-  EXPECT_EQ(all<UnaryOp>().back(), UnaryOp::SiluSlope);
-  EXPECT_EQ(all<BinaryOp>().back(), BinaryOp::GreaterEqual);
+  EXPECT_EQ(all<UnaryOp>().back(), UnaryOp::BitwiseInvert);
+  EXPECT_EQ(all<BinaryOp>().back(), BinaryOp::BitwiseRightShift);
   for (const Activation each : all<Activation>()) EXPECT_EQ(parse_activation(name(each)), each);
   EXPECT_FAILS(InvalidArgument, parse_activation("swish"), "swish", "silu");
 }

@@ -34,7 +34,6 @@ MISUSES = {
     "if": (branches, "branch.*tenfuse.where"),
     "and": (lambda acc: (acc > 0) and acc, "branch.*tenfuse.where"),
     "builtin max": (lambda acc: max(acc, 0), "branch.*tenfuse.maximum"),
-    "&": (lambda acc: (acc > 0) & (acc < 1), r"a \* b"),
     "tn.sum": (lambda acc: acc / tn.sum(acc), "reduce with sum.*afterwards"),
     "tn.max": (lambda acc: tn.max(acc, 0), "reduce with max.*tenfuse.maximum"),
     "tn.softmax": (lambda acc: tn.softmax(acc), "reduce with softmax"),

@@ -30,7 +30,9 @@ UNARY = {
     **{op: function for op, function in ACTIVATIONS.items() if op != "none"},
 }
 BINARY = {
-    **{op: getattr(torch, op) for op in tn.scalar_op.BINARY if op != "equal"},
+    **{op: getattr(torch, op) for op in ("add", "subtract", "multiply", "divide", "pow")},
+    **{op: getattr(torch, op) for op in ("maximum", "minimum", "not_equal", "less", "less_equal")},
+    **{op: getattr(torch, op) for op in ("greater", "greater_equal")},
     "equal": torch.eq,
 }
 REDUCTIONS = {"sum": torch.sum, "mean": torch.mean, "max": torch.amax, "min": torch.amin}

@@ -36,6 +36,20 @@ DType coarser(DType a, DType b);
 /// The offset of each element of a strided view, in row-major order.
 std::vector<int64_t> offsets(const Shape& shape, const Strides& strides);
 
+/// Whether the op refuses floats.
+constexpr bool is_bitwise(UnaryOp op) { return op == UnaryOp::BitwiseInvert; }
+constexpr bool is_bitwise(BinaryOp op) { return op >= BinaryOp::BitwiseAnd; }
+/// Whether the op gives a bool.
+constexpr bool is_test(UnaryOp op) { return op == UnaryOp::IsNan || op == UnaryOp::IsFinite; }
+
+/// The ops that take floats.
+template <class Op>
+std::vector<Op> float_ops() {
+  std::vector<Op> ops(all<Op>().begin(), all<Op>().end());
+  std::erase_if(ops, [](Op op) { return is_bitwise(op); });
+  return ops;
+}
+
 double formula(UnaryOp op, double x);
 double formula(BinaryOp op, double a, double b);
 

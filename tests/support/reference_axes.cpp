@@ -85,6 +85,20 @@ Array add_up(const Array& x, const Shape& shape, const std::vector<int64_t>& pla
   return y;
 }
 
+/// Of factors that have no errors of their own.
+Array multiply_up(const Array& x, const Shape& shape, const std::vector<int64_t>& places) {
+  Array y(shape, x.dtype);
+  std::ranges::fill(y.values, 1);
+  for (int64_t i = 0; i < x.size(); ++i) {
+    y.values[places[i]] *= x.values[i];
+    if (std::abs(x.values[i]) != 1) y.errors[places[i]] += x.epsilon();
+  }
+  for (int64_t i = 0; i < y.size(); ++i) {
+    y.errors[i] = std::isfinite(y.values[i]) ? y.errors[i] * std::abs(y.values[i]) : 0;
+  }
+  return y;
+}
+
 Array extreme(BinaryOp op, const Array& x, const Shape& shape, const std::vector<int64_t>& places) {
   Array y(shape, x.dtype);
   std::ranges::fill(y.values, op == BinaryOp::Maximum ? -kInfinity : kInfinity);
@@ -162,6 +176,7 @@ Array reduce(ReduceOp op, const Array& x, const Shape& axes, bool keepdims) {
   const Shape& shape = keepdims ? kept : dropped;
   const std::vector<int64_t> places = offsets(x.shape, broadcast_strides(kept, x.shape));
   if (op == ReduceOp::Sum) return add_up(x, shape, places);
+  if (op == ReduceOp::Prod) return multiply_up(x, shape, places);
   return extreme(op == ReduceOp::Max ? BinaryOp::Maximum : BinaryOp::Minimum, x, shape, places);
 }
 

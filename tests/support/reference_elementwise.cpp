@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <limits>
 #include <numbers>
 
@@ -23,7 +24,35 @@ double distance(double moved, double value) {
   return std::isnan(moved) ? std::numeric_limits<double>::infinity() : std::abs(moved - value);
 }
 
-bool is_exact(UnaryOp op) { return op <= UnaryOp::Relu; }
+bool is_exact(UnaryOp op) { return op <= UnaryOp::Relu || op >= UnaryOp::Floor; }
+
+/// Exact, since `fmod` is, but for the last sum.
+double floored_remainder(double a, double b) {
+  const double rest = std::fmod(a, b);
+  return std::copysign(rest != 0 && std::signbit(a) != std::signbit(b) ? rest + b : rest, b);
+}
+
+double floored_quotient(double a, double b) {
+  if (!std::isfinite(a / b) || std::isinf(b)) return a / b;
+  const long double multiple = static_cast<long double>(a) - floored_remainder(a, b);
+  return std::copysign(static_cast<double>(std::round(multiple / b)), a / b);
+}
+
+/// The sum of the place values at which `holds` does, in two's complement.
+template <class Holds>
+double digit_by_digit(double a, double b, Holds holds) {
+  const auto digit = [](double x, int place) {
+    return std::fmod(std::floor(std::ldexp(std::trunc(x), -place)), 2) != 0;
+  };
+  constexpr int kSignPlace = 52;
+  double total = holds(digit(a, kSignPlace), digit(b, kSignPlace)) ? -std::ldexp(1, kSignPlace) : 0;
+  for (int place = 0; place < kSignPlace; ++place) {
+    if (holds(digit(a, place), digit(b, place))) total += std::ldexp(1, place);
+  }
+  return total;
+}
+
+int shift_count(double count) { return count < 0 || count > 63 ? 64 : static_cast<int>(count); }
 
 /// The absolute error allowed beside the relative one, where a formula cancels or where GPUs bound
 /// only that. A half's activation may be a fast approximation, to a sixteenth of the half's gap.
@@ -36,6 +65,25 @@ double absolute_error(UnaryOp op, const Array& x, double value) {
     case UnaryOp::Relu:
     case UnaryOp::Exp:
     case UnaryOp::Sqrt:
+    case UnaryOp::Expm1:
+    case UnaryOp::Log1p:
+    case UnaryOp::Log2:
+    case UnaryOp::Log10:
+    case UnaryOp::Asin:
+    case UnaryOp::Acos:
+    case UnaryOp::Atan:
+    case UnaryOp::Sinh:
+    case UnaryOp::Cosh:
+    case UnaryOp::Asinh:
+    case UnaryOp::Acosh:
+    case UnaryOp::Atanh:
+    case UnaryOp::Floor:
+    case UnaryOp::Ceil:
+    case UnaryOp::Round:
+    case UnaryOp::Trunc:
+    case UnaryOp::IsNan:
+    case UnaryOp::IsFinite:
+    case UnaryOp::BitwiseInvert:
       return 0;
     case UnaryOp::Log:
     case UnaryOp::Sin:
@@ -75,8 +123,10 @@ double roundings(BinaryOp op, double b, double result) {
   if (op == BinaryOp::Pow) {
     return result == 0 ? 0 : 8 + 4 * std::abs(b) + 4 * std::abs(std::log(std::abs(result)));
   }
-  if (op == BinaryOp::Divide) return 3;
-  return op < BinaryOp::Divide ? 1 : 0;
+  if (op == BinaryOp::Divide || op == BinaryOp::Hypot) return 3;
+  if (op == BinaryOp::Atan2 || op == BinaryOp::LogAddExp) return 4;
+  if (op == BinaryOp::FloorDivide) return std::abs(result) > 0x1p23 ? 2 : 0;
+  return op < BinaryOp::Divide || op == BinaryOp::Remainder ? 1 : 0;
 }
 
 }  // namespace
@@ -117,6 +167,44 @@ double formula(UnaryOp op, double x) {
       return normal_cdf(x) + x * normal_pdf(x);
     case UnaryOp::GeluTanhSlope:
       return tanh_cdf(x) * (1 + x * tanh_cdf(-x) * 2 * kRootTwoOverPi * (1 + 3 * kCubic * x * x));
+    case UnaryOp::Expm1:
+      return static_cast<double>(expm1l(x));
+    case UnaryOp::Log1p:
+      return static_cast<double>(log1pl(x));
+    case UnaryOp::Log2:
+      return static_cast<double>(log2l(x));
+    case UnaryOp::Log10:
+      return static_cast<double>(log10l(x));
+    case UnaryOp::Asin:
+      return static_cast<double>(asinl(x));
+    case UnaryOp::Acos:
+      return static_cast<double>(acosl(x));
+    case UnaryOp::Atan:
+      return static_cast<double>(atanl(x));
+    case UnaryOp::Sinh:
+      return static_cast<double>(sinhl(x));
+    case UnaryOp::Cosh:
+      return static_cast<double>(coshl(x));
+    case UnaryOp::Asinh:
+      return static_cast<double>(asinhl(x));
+    case UnaryOp::Acosh:
+      return static_cast<double>(acoshl(x));
+    case UnaryOp::Atanh:
+      return static_cast<double>(atanhl(x));
+    case UnaryOp::Floor:
+      return static_cast<double>(floorl(x));
+    case UnaryOp::Ceil:
+      return static_cast<double>(ceill(x));
+    case UnaryOp::Round:
+      return x - std::remainder(std::isinf(x) ? 0 : x, 1.0);
+    case UnaryOp::Trunc:
+      return static_cast<double>(truncl(x));
+    case UnaryOp::IsNan:
+      return std::fpclassify(x) == FP_NAN;
+    case UnaryOp::IsFinite:
+      return std::abs(x) <= std::numeric_limits<double>::max();
+    case UnaryOp::BitwiseInvert:
+      return digit_by_digit(x, 0, [](bool digit, bool) { return !digit; });
     case UnaryOp::SiluSlope:
       break;
   }
@@ -149,6 +237,30 @@ double formula(BinaryOp op, double a, double b) {
       return a <= b;
     case BinaryOp::Greater:
       return a > b;
+    case BinaryOp::Atan2:
+      return static_cast<double>(atan2l(a, b));
+    case BinaryOp::Hypot:
+      return static_cast<double>(hypotl(a, b));
+    case BinaryOp::LogAddExp:
+      return static_cast<double>(logl(expl(a) + expl(b)));
+    case BinaryOp::Copysign:
+      return std::signbit(b) ? -std::abs(a) : std::abs(a);
+    case BinaryOp::NextAfter:
+      return std::nexttoward(a, b);
+    case BinaryOp::FloorDivide:
+      return floored_quotient(a, b);
+    case BinaryOp::Remainder:
+      return floored_remainder(a, b);
+    case BinaryOp::BitwiseAnd:
+      return digit_by_digit(a, b, std::logical_and());
+    case BinaryOp::BitwiseOr:
+      return digit_by_digit(a, b, std::logical_or());
+    case BinaryOp::BitwiseXor:
+      return digit_by_digit(a, b, std::not_equal_to());
+    case BinaryOp::BitwiseLeftShift:
+      return std::remainder(std::ldexp(std::trunc(a), shift_count(b)), 0x1p64);
+    case BinaryOp::BitwiseRightShift:
+      return std::floor(std::ldexp(std::trunc(a), -shift_count(b)));
     case BinaryOp::GreaterEqual:
       break;
   }
@@ -189,6 +301,8 @@ Array binary(BinaryOp op, const Array& a, const Array& b) {
         }
       }
     }
+    // The logarithm of a sum near 1 has the sum's absolute error.
+    if (op == BinaryOp::LogAddExp) error += 2 * eps;
     y.errors[i] = error + roundings(op, v, value) * eps * std::abs(value);
   }
   return y;

@@ -39,7 +39,7 @@ TENFUSE_API Tensor mean(const Tensor& x, const Axes& axis = Axes::all(), bool ke
 TENFUSE_API Tensor max(const Tensor& x, const Axes& axis = Axes::all(), bool keepdims = false);
 /// As `max`.
 TENFUSE_API Tensor min(const Tensor& x, const Axes& axis = Axes::all(), bool keepdims = false);
-/// `sum`, `max` or `min`.
+/// `sum`, `max`, `min` or the product, which has the dtypes of a sum and is 1 when empty.
 TENFUSE_API Tensor reduce(ReduceOp op, const Tensor& x, const Axes& axis = Axes::all(),
                           bool keepdims = false);
 

@@ -9,8 +9,7 @@
 #define HWY_TARGET_INCLUDE "cpu/kernels/binary.cpp"
 #include "hwy/foreach_target.h"
 
-#include "cpu/kernels/math-inl.hpp"
-#include "hwy/contrib/math/math-inl.h"
+#include "cpu/kernels/discrete-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace tenfuse::cpu::HWY_NAMESPACE {
@@ -55,6 +54,17 @@ template <class T, class Formula>
 struct Arithmetic {
   static void chunk(T* target, const T* a, const T* b, const T* /*c*/) {
     store(Formula{}(load<Chunk<T>>(a), load<Chunk<T>>(b)), target);
+  }
+};
+
+/// For a long formula, which is not worth unrolling.
+template <class T, class Formula>
+struct Stepwise {
+  static void chunk(T* target, const T* a, const T* b, const T* /*c*/) {
+#pragma GCC unroll 1
+    for (int64_t i = 0; i < kChunk; i += kLanes<T>) {
+      store(Formula{}(load<Pack<T, 1>>(a + i), load<Pack<T, 1>>(b + i)), target + i);
+    }
   }
 };
 
@@ -108,8 +118,6 @@ T integer_power(T base, T exponent) {
   }
   return static_cast<T>(power);
 }
-
-TENFUSE_PACK_FUNCTION(positive_log, hn::Log(tag, a))
 
 template <class T>
 struct Power {
@@ -175,6 +183,11 @@ ElementwiseKernel arithmetic(Formula /*formula*/) {
 }
 
 template <class T, class Formula>
+ElementwiseKernel stepwise(Formula /*formula*/) {
+  return &for_each_chunk<Stepwise<T, Formula>, T, T>;
+}
+
+template <class T, class Formula>
 ElementwiseKernel comparison(Formula /*formula*/) {
   return &for_each_chunk<Comparison<T, Formula>, int32_t, T>;
 }
@@ -183,6 +196,30 @@ ElementwiseKernel comparison(Formula /*formula*/) {
 
 /// `b` where it is NaN, else `a`.
 TENFUSE_PACK_FUNCTION(unless_nan, hn::IfThenElse(hn::Eq(b, b), a, b))
+
+template <std::floating_point T>
+ElementwiseKernel kernel_by_kind(BinaryOp op) {
+  if (op == BinaryOp::Divide) return arithmetic<T>(TENFUSE_SPELL(a / b));
+  if (op == BinaryOp::Atan2) return stepwise<T>(TENFUSE_SPELL(atan2(a, b)));
+  if (op == BinaryOp::Hypot) return stepwise<T>(TENFUSE_SPELL(hypot(a, b)));
+  if (op == BinaryOp::LogAddExp) return stepwise<T>(TENFUSE_SPELL(logaddexp(a, b)));
+  if (op == BinaryOp::Copysign) return stepwise<T>(TENFUSE_SPELL(copysign(a, b)));
+  if (op == BinaryOp::FloorDivide) return stepwise<T>(TENFUSE_SPELL(floored<false>(a, b)));
+  if (op == BinaryOp::Remainder) return stepwise<T>(TENFUSE_SPELL(floored<true>(a, b)));
+  return nullptr;
+}
+
+template <std::integral T>
+ElementwiseKernel kernel_by_kind(BinaryOp op) {
+  if (op == BinaryOp::FloorDivide) return &for_each_chunk<IntegerDivision<false, T>, T, T>;
+  if (op == BinaryOp::Remainder) return &for_each_chunk<IntegerDivision<true, T>, T, T>;
+  if (op == BinaryOp::BitwiseAnd) return stepwise<T>(TENFUSE_SPELL(bitwise_and(a, b)));
+  if (op == BinaryOp::BitwiseOr) return stepwise<T>(TENFUSE_SPELL(bitwise_or(a, b)));
+  if (op == BinaryOp::BitwiseXor) return stepwise<T>(TENFUSE_SPELL(bitwise_xor(a, b)));
+  if (op == BinaryOp::BitwiseLeftShift) return stepwise<T>(TENFUSE_SPELL(shift<true>(a, b)));
+  if (op == BinaryOp::BitwiseRightShift) return stepwise<T>(TENFUSE_SPELL(shift<false>(a, b)));
+  return nullptr;
+}
 
 template <class T>
 ElementwiseKernel kernel_for(BinaryOp op) {
@@ -193,9 +230,6 @@ ElementwiseKernel kernel_for(BinaryOp op) {
       return arithmetic<T>(TENFUSE_SPELL(a - b));
     case BinaryOp::Multiply:
       return arithmetic<T>(TENFUSE_SPELL(a * b));
-    case BinaryOp::Divide:
-      if constexpr (std::is_floating_point_v<T>) return arithmetic<T>(TENFUSE_SPELL(a / b));
-      break;
     case BinaryOp::Pow:
       return &for_each_chunk<std::conditional_t<std::is_same_v<T, float>, SinglePower, Power<T>>, T,
                              T>;
@@ -215,14 +249,40 @@ ElementwiseKernel kernel_for(BinaryOp op) {
       return comparison<T>(TENFUSE_SPELL(hn::Gt(a, b)));
     case BinaryOp::GreaterEqual:
       return comparison<T>(TENFUSE_SPELL(hn::Ge(a, b)));
+    case BinaryOp::Divide:
+    case BinaryOp::Atan2:
+    case BinaryOp::Hypot:
+    case BinaryOp::LogAddExp:
+    case BinaryOp::Copysign:
+    case BinaryOp::NextAfter:
+    case BinaryOp::FloorDivide:
+    case BinaryOp::Remainder:
+    case BinaryOp::BitwiseAnd:
+    case BinaryOp::BitwiseOr:
+    case BinaryOp::BitwiseXor:
+    case BinaryOp::BitwiseLeftShift:
+    case BinaryOp::BitwiseRightShift:
+      break;
   }
-  return nullptr;
+  return kernel_by_kind<T>(op);
 }
 
 ElementwiseKernel find_binary(BinaryOp op, DType type) {
   if (type == DType::Float32) return kernel_for<float>(op);
   if (type == DType::Float64) return kernel_for<double>(op);
   return type == DType::Int32 ? kernel_for<int32_t>(op) : kernel_for<int64_t>(op);
+}
+
+template <DType kDType, class Bits, class T = float>
+constexpr ElementwiseKernel kNextAfter = &for_each_chunk<NextAfter<kDType, Bits, T>, T, T>;
+
+ElementwiseKernel find_next_after(DType dtype) {
+  using enum DType;
+  if (dtype == Float64) return kNextAfter<Float64, uint64_t, double>;
+  if (dtype == Float32) return kNextAfter<Float32, uint32_t>;
+  if (dtype == Float16) return kNextAfter<Float16, uint16_t>;
+  if (dtype == BFloat16) return kNextAfter<BFloat16, uint16_t>;
+  return dtype == Float8E5M2 ? kNextAfter<Float8E5M2, uint8_t> : kNextAfter<Float8E4M3FN, uint8_t>;
 }
 
 ElementwiseKernel find_select(DType type) {
@@ -244,6 +304,10 @@ namespace tenfuse::cpu {
 
 ElementwiseKernel binary_kernel(BinaryOp op, DType type) {
   return TENFUSE_DISPATCH(find_binary)(op, type);
+}
+
+ElementwiseKernel next_after_kernel(DType dtype) {
+  return TENFUSE_DISPATCH(find_next_after)(dtype);
 }
 
 ElementwiseKernel select_kernel(DType type) { return TENFUSE_DISPATCH(find_select)(type); }

@@ -1,5 +1,5 @@
-// Sums, extremes and their positions, as plain loops that the compiler vectorises. Floats are
-// folded in float64, so that no sum of float32 values needs a tree to stay accurate.
+// Sums, products, extremes and their positions, as plain loops that the compiler vectorises. Floats
+// are folded in float64, so that no sum of float32 values needs a tree to stay accurate.
 
 #include "cpu/kernels/kernels.hpp"
 #include "cpu/kernels/targets.hpp"
@@ -23,15 +23,18 @@ HWY_INLINE bool is_nan(T value) {
   return false;
 }
 
+template <ReduceOp kOp>
+constexpr bool kIsExtreme = kOp == ReduceOp::Max || kOp == ReduceOp::Min;
+
 template <ReduceOp kOp, class T>
 HWY_INLINE T combined(T total, T value) {
-  if constexpr (kOp != ReduceOp::Sum) {
+  if constexpr (kIsExtreme<kOp>) {
     const T extreme = (kOp == ReduceOp::Max ? value > total : value < total) ? value : total;
     return is_nan(value) ? value : extreme;
-  } else if constexpr (std::is_integral_v<T>) {
-    return static_cast<T>(static_cast<uint64_t>(total) + static_cast<uint64_t>(value));
   } else {
-    return total + value;
+    using Wrapping = std::conditional_t<std::is_integral_v<T>, uint64_t, T>;
+    const auto a = static_cast<Wrapping>(total), b = static_cast<Wrapping>(value);
+    return static_cast<T>(kOp == ReduceOp::Sum ? a + b : a * b);
   }
 }
 
@@ -49,7 +52,7 @@ void fold_down(const Matrix& values, Extent extent, void* totals) {
 
 template <ReduceOp kOp, class T>
 void fold_along(const Matrix& values, Extent extent, void* totals) {
-  using Wide = std::conditional_t<kOp == ReduceOp::Sum, Total<T>, T>;
+  using Wide = std::conditional_t<kIsExtreme<kOp>, T, Total<T>>;
   constexpr int64_t kWidth = 32;
   const int64_t whole = extent.columns / kWidth * kWidth;
   for (int64_t row = 0; row < extent.rows; ++row) {
@@ -104,6 +107,8 @@ FoldKernels find_folds(ReduceOp op, DType type) {
       return folds_for<ReduceOp::Max>(type);
     case ReduceOp::Min:
       return folds_for<ReduceOp::Min>(type);
+    case ReduceOp::Prod:
+      return folds_for<ReduceOp::Prod>(type);
     case ReduceOp::Sum:
       break;
   }

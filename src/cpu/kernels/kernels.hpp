@@ -23,6 +23,8 @@ using ElementwiseKernel = void (*)(const Matrix& result, const Arguments& argume
 ElementwiseKernel unary_kernel(UnaryOp op, DType type);
 /// `type` is that of the arguments.
 ElementwiseKernel binary_kernel(BinaryOp op, DType type);
+/// Steps through the numbers of `dtype`, which it takes and gives in their `compute_type`.
+ElementwiseKernel next_after_kernel(DType dtype);
 ElementwiseKernel select_kernel(DType type);
 ElementwiseKernel random_kernel(DType type);
 /// Takes rows of any length, which do not overlap. It widens a dtype to its `compute_type`, narrows

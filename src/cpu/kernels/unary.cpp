@@ -9,8 +9,7 @@
 #define HWY_TARGET_INCLUDE "cpu/kernels/unary.cpp"
 #include "hwy/foreach_target.h"
 
-#include "cpu/kernels/math-inl.hpp"
-#include "hwy/contrib/math/math-inl.h"
+#include "cpu/kernels/elementary-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace tenfuse::cpu::HWY_NAMESPACE {
@@ -24,7 +23,7 @@ HWY_INLINE int64_t apply_while_whole(const T* source, T* target, int64_t column,
   return column;
 }
 
-template <class T, class Formula>
+template <class P, class Formula, class T = typename P::Lane>
 HWY_FLATTEN void apply(const Matrix& result, const Arguments& arguments, Extent extent) {
   const Matrix& source = *arguments[0];
   if (source.row_step == result.row_step &&
@@ -34,31 +33,25 @@ HWY_FLATTEN void apply(const Matrix& result, const Arguments& arguments, Extent 
   for (int64_t row = 0; row < extent.rows; ++row) {
     const T* from = source.row<T>(row);
     T* to = result.row<T>(row);
-    const int64_t done = apply_while_whole<WidePack<T>, Formula>(from, to, 0, extent.columns);
-    if constexpr (kChunk % WidePack<T>::kSize != 0) {
+    const int64_t done = apply_while_whole<P, Formula>(from, to, 0, extent.columns);
+    if constexpr (kChunk % P::kSize != 0) {
       apply_while_whole<Pack<T, kChunk / kLanes<T>>, Formula>(from, to, done, extent.columns);
     }
   }
 }
 
-template <class T, class Formula>
+template <class P, class Formula>
 ElementwiseKernel kernel_of(Formula /*formula*/) {
-  return &apply<T, Formula>;
+  return &apply<P, Formula>;
 }
 
-#define TENFUSE_SPELL(formula) kernel_of<T>([](auto x) HWY_ATTR { return formula; })
+#define TENFUSE_SPELL(formula) kernel_of<WidePack<T>>([](auto x) HWY_ATTR { return formula; })
+/// One vector at a time: a fifth of the code, for the ops that models seldom use.
+#define TENFUSE_SPELL_SMALL(formula) kernel_of<Pack<T, 1>>([](auto x) HWY_ATTR { return formula; })
 
-TENFUSE_PACK_FUNCTION(positive_log, hn::Log(tag, a))
-TENFUSE_PACK_FUNCTION(bounded_sin, hn::Sin(tag, a))
+// Highway's sine of -0 is +0.
+TENFUSE_PACK_FUNCTION(bounded_sin, hn::IfThenElse(hn::Eq(a, hn::Zero(tag)), a, hn::Sin(tag, a)))
 TENFUSE_PACK_FUNCTION(bounded_cos, hn::Cos(tag, a))
-
-template <class P>
-HWY_INLINE P log(const P& x) {
-  using Limits = std::numeric_limits<typename P::Lane>;
-  const P finite = where_less(x, 0, Limits::quiet_NaN(), positive_log(x));
-  return where_less(abs(x), Limits::denorm_min(), -Limits::infinity(),
-                    where_less(x, Limits::infinity(), finite, x));
-}
 
 /// Highway reduces angles up to a limit. The C library takes the rest, lane by lane.
 template <bool kCosine, class T>
@@ -87,6 +80,7 @@ ElementwiseKernel exact_kernel(UnaryOp op) {
   if (op == UnaryOp::Negative) return TENFUSE_SPELL(negative(x));
   if (op == UnaryOp::Abs) return TENFUSE_SPELL(abs(x));
   if (op == UnaryOp::Relu) return TENFUSE_SPELL(at_least(x, 0));
+  if (op == UnaryOp::BitwiseInvert) return TENFUSE_SPELL_SMALL(bitwise_invert(x));
   return TENFUSE_SPELL(where_less(x, 0, -1, where_less(splat<decltype(x)>(0), x, 1, 0)));
 }
 
@@ -121,6 +115,43 @@ ElementwiseKernel float_kernel(UnaryOp op) {
       return TENFUSE_SPELL(gelu_tanh_slope(x));
     case UnaryOp::SiluSlope:
       return TENFUSE_SPELL(gate_slope(x, x));
+    case UnaryOp::Expm1:
+      return TENFUSE_SPELL_SMALL(expm1(x));
+    case UnaryOp::Log1p:
+      return TENFUSE_SPELL_SMALL(log1p(x));
+    case UnaryOp::Log2:
+      return TENFUSE_SPELL_SMALL(log2(x));
+    case UnaryOp::Log10:
+      return TENFUSE_SPELL_SMALL(log10(x));
+    case UnaryOp::Asin:
+      return TENFUSE_SPELL_SMALL(asin(x));
+    case UnaryOp::Acos:
+      return TENFUSE_SPELL_SMALL(acos(x));
+    case UnaryOp::Atan:
+      return TENFUSE_SPELL_SMALL(atan(x));
+    case UnaryOp::Sinh:
+      return TENFUSE_SPELL_SMALL(sinh(x));
+    case UnaryOp::Cosh:
+      return TENFUSE_SPELL_SMALL(cosh(x));
+    case UnaryOp::Asinh:
+      return TENFUSE_SPELL_SMALL(asinh(x));
+    case UnaryOp::Acosh:
+      return TENFUSE_SPELL_SMALL(acosh(x));
+    case UnaryOp::Atanh:
+      return TENFUSE_SPELL_SMALL(atanh(x));
+    case UnaryOp::Floor:
+      return TENFUSE_SPELL_SMALL(floor(x));
+    case UnaryOp::Ceil:
+      return TENFUSE_SPELL_SMALL(ceil(x));
+    case UnaryOp::Round:
+      return TENFUSE_SPELL_SMALL(round(x));
+    case UnaryOp::Trunc:
+      return TENFUSE_SPELL_SMALL(trunc(x));
+    case UnaryOp::IsNan:
+      return TENFUSE_SPELL_SMALL(is_nan(x));
+    case UnaryOp::IsFinite:
+      return TENFUSE_SPELL_SMALL(is_finite(x));
+    case UnaryOp::BitwiseInvert:
     case UnaryOp::Negative:
     case UnaryOp::Abs:
     case UnaryOp::Sign:

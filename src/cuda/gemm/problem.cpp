@@ -72,10 +72,17 @@ int unary_instructions(UnaryOp op) {
     case UnaryOp::Negative:
     case UnaryOp::Abs:
     case UnaryOp::Relu:
+    case UnaryOp::IsNan:
+    case UnaryOp::IsFinite:
+    case UnaryOp::BitwiseInvert:
       return 1;
     case UnaryOp::Sign:
     case UnaryOp::Exp:
     case UnaryOp::Sqrt:
+    case UnaryOp::Floor:
+    case UnaryOp::Ceil:
+    case UnaryOp::Round:
+    case UnaryOp::Trunc:
       return 5;
     case UnaryOp::Sigmoid:
     case UnaryOp::Silu:
@@ -89,12 +96,32 @@ int unary_instructions(UnaryOp op) {
       return 17;
     case UnaryOp::Log:
     case UnaryOp::Erf:
+    case UnaryOp::Expm1:
+    case UnaryOp::Log1p:
+    case UnaryOp::Log2:
+    case UnaryOp::Log10:
+    case UnaryOp::Asin:
+    case UnaryOp::Acos:
+    case UnaryOp::Atan:
+    case UnaryOp::Sinh:
+    case UnaryOp::Cosh:
       return 25;
+    case UnaryOp::Asinh:
+    case UnaryOp::Acosh:
+    case UnaryOp::Atanh:
+      return 50;
     case UnaryOp::Sin:
     case UnaryOp::Cos:
       break;
   }
   return 100;
+}
+
+int binary_instructions(BinaryOp op, bool narrow_outputs) {
+  if (op == BinaryOp::Divide) return narrow_outputs ? 5 : 20;
+  if (op == BinaryOp::Pow || op == BinaryOp::FloorDivide || op == BinaryOp::Remainder) return 100;
+  if (op == BinaryOp::Atan2 || op == BinaryOp::LogAddExp) return 50;
+  return op == BinaryOp::Hypot || op == BinaryOp::NextAfter ? 20 : 1;
 }
 
 int instructions_of(const Instruction& instruction, bool narrow_outputs) {
@@ -108,8 +135,7 @@ int instructions_of(const Instruction& instruction, bool narrow_outputs) {
     case Kind::Unary:
       return unary_instructions(instruction.unary) * width * (narrow_outputs ? 1 : 2);
     case Kind::Binary:
-      if (instruction.binary == BinaryOp::Pow) return 100 * width;
-      return instruction.binary == BinaryOp::Divide ? (narrow_outputs ? 5 : 20) * width : width;
+      return binary_instructions(instruction.binary, narrow_outputs) * width;
     case Kind::Random:
       return 100;
     case Kind::Cast:

@@ -35,6 +35,12 @@ struct SumOf : NumberReducer<T> {
 };
 
 template <class T>
+struct ProductOf : NumberReducer<T> {
+  static __forceinline__ T identity() { return 1; }
+  static __forceinline__ T combine(T a, T b) { return ExactOps::multiply(a, b); }
+};
+
+template <class T>
 struct MaxOf : NumberReducer<T> {
   static __forceinline__ T identity() { return lowest<T>(); }
   static __forceinline__ T combine(T a, T b) { return ExactOps::maximum(a, b); }

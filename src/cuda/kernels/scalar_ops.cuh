@@ -40,6 +40,25 @@ struct ScalarOps : Activations<kAccuracy> {
   static __forceinline__ auto sin(auto x) { return ::sin(x); }
   static __forceinline__ auto cos(auto x) { return ::cos(x); }
   static __forceinline__ auto erf(auto x) { return ::erf(x); }
+  static __forceinline__ auto expm1(auto x) { return ::expm1(x); }
+  static __forceinline__ auto log1p(auto x) { return ::log1p(x); }
+  static __forceinline__ auto log2(auto x) { return ::log2(x); }
+  static __forceinline__ auto log10(auto x) { return ::log10(x); }
+  static __forceinline__ auto asin(auto x) { return ::asin(x); }
+  static __forceinline__ auto acos(auto x) { return ::acos(x); }
+  static __forceinline__ auto atan(auto x) { return ::atan(x); }
+  static __forceinline__ auto sinh(auto x) { return ::sinh(x); }
+  static __forceinline__ auto cosh(auto x) { return ::cosh(x); }
+  static __forceinline__ auto asinh(auto x) { return ::asinh(x); }
+  static __forceinline__ auto acosh(auto x) { return ::acosh(x); }
+  static __forceinline__ auto atanh(auto x) { return ::atanh(x); }
+  static __forceinline__ auto floor(auto x) { return ::floor(x); }
+  static __forceinline__ auto ceil(auto x) { return ::ceil(x); }
+  static __forceinline__ auto round(auto x) { return ::rint(x); }
+  static __forceinline__ auto trunc(auto x) { return ::trunc(x); }
+  static __forceinline__ int isnan(auto x) { return x != x; }
+  static __forceinline__ int isfinite(auto x) { return fabs(x) < __int_as_float(0x7f800000); }
+  static __forceinline__ auto bitwise_invert(auto x) { return ~x; }
 
   template <class T>
   static __forceinline__ T add(T a, T b) {
@@ -93,6 +112,72 @@ struct ScalarOps : Activations<kAccuracy> {
   static __forceinline__ int less_equal(auto a, auto b) { return a <= b; }
   static __forceinline__ int greater(auto a, auto b) { return a > b; }
   static __forceinline__ int greater_equal(auto a, auto b) { return a >= b; }
+
+  static __forceinline__ auto atan2(auto a, auto b) { return ::atan2(a, b); }
+  static __forceinline__ auto hypot(auto a, auto b) { return ::hypot(a, b); }
+  static __forceinline__ auto copysign(auto a, auto b) { return ::copysign(a, b); }
+
+  template <class T>
+  static __forceinline__ T logaddexp(T a, T b) {
+    return maximum(a, b) + log1p(exp(a == b ? T(0) : -fabs(a - b)));
+  }
+
+  // Neighbouring floats of one sign have neighbouring bits.
+  template <class Stored, class T>
+  static __forceinline__ T nextafter(T a, T b) {
+    if constexpr (kSame<Stored, T>) {
+      return ::nextafter(a, b);
+    } else {
+      using Bits = decltype(Stored::bits);
+      if (a == b) return b;
+      if (a != a || b != b) return a + b;
+      if (a == 0) return copysign(widen(Stored{1}), b);
+      return widen(Stored{Bits(narrow<Stored>(a).bits + ((a < b) == (a > 0) ? 1 : -1))});
+    }
+  }
+
+  // Whether a quotient that leaves `rest` over lies above the exact one.
+  template <class T>
+  static __forceinline__ bool is_past(T rest, T divisor) {
+    return rest != 0 && (rest < 0) != (divisor < 0);
+  }
+
+  template <class T>
+  static __forceinline__ T floor_divide(T a, T b) {
+    if constexpr (kIsFloating<T>) {
+      const T whole = floor(a / b);
+      if (!isfinite(whole) || !isfinite(b)) return whole;
+      return is_past(fma(-whole, b, a), b) ? whole - 1 : whole;
+    } else {
+      if (b == 0 || b == -1) return multiply(a, b);
+      return a / b - is_past(a % b, b);
+    }
+  }
+
+  template <class T>
+  static __forceinline__ T remainder(T a, T b) {
+    if constexpr (kIsFloating<T>) {
+      const T rest = fmod(a, b);
+      return copysign(is_past(rest, b) ? rest + b : rest, b);
+    } else {
+      if (b == 0 || b == -1) return 0;
+      return is_past(a % b, b) ? a % b + b : a % b;
+    }
+  }
+
+  static __forceinline__ auto bitwise_and(auto a, auto b) { return a & b; }
+  static __forceinline__ auto bitwise_or(auto a, auto b) { return a | b; }
+  static __forceinline__ auto bitwise_xor(auto a, auto b) { return a ^ b; }
+
+  template <class T>
+  static __forceinline__ T bitwise_left_shift(T a, T count) {
+    return Wrapping<T>(count) < 8 * sizeof(T) ? T(Wrapping<T>(a) << count) : T(0);
+  }
+
+  template <class T>
+  static __forceinline__ T bitwise_right_shift(T a, T count) {
+    return a >> (Wrapping<T>(count) < 8 * sizeof(T) ? count : T(8 * sizeof(T) - 1));
+  }
 };
 
 // The host's `random_bits`: Threefry-2x32 with 20 rounds.

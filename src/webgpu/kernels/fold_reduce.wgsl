@@ -1,4 +1,4 @@
-// Sum, maximum or minimum, in float32 or int64. See rows.wgsl.
+// Sum, product, maximum or minimum, in float32 or int64. See rows.wgsl.
 
 fn state_from_f32(value: f32) -> State { return State(bitcast<u32>(value), 0u, 0u, 0u); }
 fn state_from_i64(value: Int64) -> State { return State(value, 0u, 0u); }

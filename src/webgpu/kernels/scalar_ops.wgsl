@@ -72,12 +72,13 @@ fn exp2_split(whole: f32, fraction: f32) -> f32 {
   return exp2(fraction) * power_of_two(exponent >> 1u) * power_of_two(exponent - (exponent >> 1u));
 }
 
+// x - whole * ln 2, with ln 2 in two parts, of which the first times `whole` is exact.
+fn rest_after_ln_2(x: f32, whole: f32) -> f32 { return (x - whole * 0.693359375) + whole * 2.12194440e-4; }
+
 fn exp_f32(x: f32) -> f32 {
   let bounded = clamp(x, -110.0, 90.0);
   let whole = round(bounded * LOG2_E);
-  // ln 2 in two parts, of which the first times `whole` is exact.
-  let rest = (bounded - whole * 0.693359375) + whole * 2.12194440e-4;
-  return keep_nan(x, exp2_split(whole, rest * LOG2_E));
+  return keep_nan(x, exp2_split(whole, rest_after_ln_2(bounded, whole) * LOG2_E));
 }
 
 // (e, ln m), where the finite `|x|` is 2^e m and m is within a factor of sqrt 2 of 1.
