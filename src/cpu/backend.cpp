@@ -6,6 +6,7 @@
 #include "cpu/hardware.hpp"
 #include "cpu/operations.hpp"
 #include "cpu/provider.hpp"
+#include "platform/memory.hpp"
 #include "tenfuse/runtime.hpp"
 
 namespace tenfuse::cpu {

@@ -1,7 +1,6 @@
 #include "platform/processor.hpp"
 
 #include <pthread.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -14,6 +13,7 @@
 #include <thread>
 
 #include "core/arithmetic.hpp"
+#include "platform/cgroup.hpp"
 
 #if defined(__APPLE__)
 #include <sys/sysctl.h>
@@ -29,9 +29,6 @@
 
 namespace tenfuse::platform {
 namespace {
-
-constexpr int64_t kCacheLine = 64;
-constexpr int64_t kHugePage = int64_t{2} << 20;
 
 #if defined(__APPLE__)
 int64_t system_number(const char* name, int64_t otherwise) {
@@ -164,22 +161,9 @@ bool request_amx() {
 
 std::optional<int> cgroup_processor_quota(const std::string& membership, const std::string& root) {
   std::optional<int> tightest;
-  std::ifstream lines(membership);
-  // A line is "id:controllers:/path", with no controllers in version 2.
-  for (std::string line; std::getline(lines, line);) {
-    const size_t first = line.find(':');
-    const size_t second = line.find(":/");
-    if (second == std::string::npos || first == second) continue;
-    const std::string controllers = line.substr(first + 1, second - first - 1);
-    if (!controllers.empty() && ("," + controllers + ",").find(",cpu,") == std::string::npos) {
-      continue;
-    }
-    const std::string mount = controllers.empty() ? root : root + "/cpu";
-    for (std::string path = line.substr(second + 1);; path.erase(path.rfind('/'))) {
-      if (const std::optional<int> quota = quota_of_group(mount + path)) {
-        tightest = std::min(*quota, tightest.value_or(*quota));
-      }
-      if (path.empty()) break;
+  for (const std::string& folder : cgroup_folders("cpu", membership, root)) {
+    if (const std::optional<int> quota = quota_of_group(folder)) {
+      tightest = std::min(*quota, tightest.value_or(*quota));
     }
   }
   return tightest;
@@ -192,36 +176,10 @@ int usable_processors() {
 #else
   cpu_set_t mask;
   if (sched_getaffinity(0, sizeof(mask), &mask) == 0) count = CPU_COUNT(&mask);
-  const std::optional<int> quota = cgroup_processor_quota("/proc/self/cgroup", "/sys/fs/cgroup");
+  const std::optional<int> quota = cgroup_processor_quota(kOwnCgroups, kCgroupRoot);
   count = std::min(count, quota.value_or(count));
 #endif
   return std::max(count, 1);
-}
-
-void* allocate_pages(int64_t bytes) {
-  if (bytes < kHugePage) return std::aligned_alloc(kCacheLine, round_up(bytes, kCacheLine));
-  if (bytes > INT64_MAX - 2 * kHugePage) return nullptr;
-  // A huge page must be aligned to its size, so map one more and trim both ends.
-  const int64_t length = round_up(bytes, getpagesize());
-  void* mapping =
-      mmap(nullptr, length + kHugePage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
-  if (mapping == MAP_FAILED) return nullptr;
-  const int64_t lead = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(mapping) % kHugePage);
-  std::byte* block = static_cast<std::byte*>(mapping) + lead;
-  if (lead > 0) munmap(mapping, lead);
-  munmap(block + length, kHugePage - lead);
-#if defined(MADV_HUGEPAGE)
-  madvise(block, length, MADV_HUGEPAGE);
-#endif
-  return block;
-}
-
-void release_pages(void* block, int64_t bytes) {
-  if (bytes < kHugePage) {
-    std::free(block);
-  } else {
-    munmap(block, bytes);
-  }
 }
 
 void call_in_child_of_fork(void (*handler)()) { pthread_atfork(nullptr, nullptr, handler); }

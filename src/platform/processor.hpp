@@ -35,10 +35,6 @@ int usable_processors();
 /// like /proc/self/cgroup) names under the folder `root`.
 std::optional<int> cgroup_processor_quota(const std::string& membership, const std::string& root);
 
-/// Memory aligned to a cache line, on huge pages if it is large. Null if there is none.
-void* allocate_pages(int64_t bytes);
-void release_pages(void* block, int64_t bytes);
-
 void call_in_child_of_fork(void (*handler)());
 
 /// This thread's rounding mode and its treatment of subnormal numbers.

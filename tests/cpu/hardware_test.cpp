@@ -8,6 +8,7 @@
 #include <fstream>
 #include <thread>
 
+#include "platform/memory.hpp"
 #include "tenfuse/error.hpp"
 
 namespace tenfuse::cpu {
@@ -43,6 +44,9 @@ class Cgroup : public testing::Test {
   std::optional<int> quota() const {
     return platform::cgroup_processor_quota(root_ / "self", root_);
   }
+  int64_t memory_room(int64_t held = 0, int64_t swap = 0) const {
+    return platform::cgroup_memory_room(root_ / "self", root_, held, swap);
+  }
 
  private:
   std::filesystem::path root_ = testing::TempDir() + "tenfuse-cgroup-" + std::to_string(getpid());
@@ -66,6 +70,31 @@ TEST_F(Cgroup, Version1ReadsOnlyTheCpuController) {
   EXPECT_EQ(quota(), std::nullopt);
   write("cpu/box/cpu.cfs_quota_us", "400000");
   EXPECT_EQ(quota(), 4);
+}
+
+TEST_F(Cgroup, Version2LeavesTheMemoryThatNoAncestorUses) {
+  write("self", "0::/pod/box");
+  write("pod/box/memory.max", "max");
+  EXPECT_EQ(memory_room(), INT64_MAX);
+  write("pod/box/memory.max", "1000");
+  EXPECT_EQ(memory_room(300), 700);
+  write("pod/memory.max", "2000");
+  write("pod/memory.stat", "file 400\ninactive_anon 1000\nactive_anon 500");
+  EXPECT_EQ(memory_room(300), 500);
+  EXPECT_EQ(memory_room(300, 5000), 5500);
+  write("pod/box/memory.swap.max", "0");
+  EXPECT_EQ(memory_room(300, 5000), 700);
+}
+
+TEST_F(Cgroup, Version1LeavesTheMemoryUnderItsLimit) {
+  write("self", "4:memory:/box");
+  write("memory/memory.limit_in_bytes", "9223372036854771712");
+  EXPECT_EQ(memory_room(), INT64_MAX);
+  write("memory/box/memory.limit_in_bytes", "1000");
+  write("memory/box/memory.stat", "active_anon 1\ntotal_active_anon 100\ntotal_cache 800");
+  EXPECT_EQ(memory_room(), 900);
+  write("memory/box/memory.memsw.limit_in_bytes", "1200");
+  EXPECT_EQ(memory_room(0, 5000), 1100);
 }
 
 TEST_F(Cgroup, MissingOrOddFilesMeanNoQuota) {
