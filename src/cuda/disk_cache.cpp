@@ -8,6 +8,7 @@
 #include "core/fail.hpp"
 #include "cuda/compiler.hpp"
 #include "cuda/hash.hpp"
+#include "platform/atomic_file.hpp"
 #include "platform/files.hpp"
 
 // An entry is a checksum of the rest, the whole key, and the cubin. The driver trusts a cubin, so

@@ -7,7 +7,8 @@
 #include <array>
 #include <memory>
 
-#include "core/fail.hpp"
+#include "io/elements.hpp"
+#include "io/reject.hpp"
 #include "platform/files.hpp"
 #include "tenfuse/io.hpp"
 #include "tenfuse/ops/creation.hpp"
@@ -17,8 +18,6 @@ namespace {
 
 constexpr const char* kOp = "load_idx";
 constexpr uint8_t kUnsignedByte = 0x08;
-// No deflate stream expands further, so a header that claims more is refused before any allocation.
-constexpr int64_t kMostExpansion = 1032;
 
 /// Reads a file through gzip if its content is compressed, whatever its name.
 class Reader {
@@ -30,9 +29,9 @@ class Reader {
     if (file_ == nullptr) fail<InvalidArgument>(kOp, "cannot open ", path);
   }
 
-  int64_t most_bytes() const {
-    return stored_bytes_ * (gzdirect(file_.get()) != 0 ? 1 : kMostExpansion);
-  }
+  const std::string& path() const { return path_; }
+  bool is_compressed() const { return gzdirect(file_.get()) == 0; }
+  int64_t most_bytes() const { return stored_bytes_ * (is_compressed() ? io::kMaxExpansion : 1); }
 
   void read(void* data, int64_t bytes, const char* what) {
     const int64_t count = read_some(data, bytes);
@@ -86,12 +85,15 @@ Shape read_shape(Reader& reader) {
     reader.read(bytes.data(), 4, "header");
     shape.push_back(int64_t{bytes[0]} << 24 | bytes[1] << 16 | bytes[2] << 8 | bytes[3]);
   }
-  try {
-    if (shape.numel() <= reader.most_bytes()) return shape;
-  } catch (const InvalidArgument& error) {
-    reader.reject("it has a bad ", error.what());
+  io::within(concat(kOp, ": ", reader.path()), [&] { io::checked_shape(shape); });
+  if (shape.numel() > reader.most_bytes()) {
+    reader.reject("it is truncated: its header claims ", shape, ", more than the file can hold");
   }
-  reader.reject("it is truncated: its header claims ", shape, ", more than the file can hold");
+  const int64_t limit = LoadOptions().max_decompressed_bytes;
+  if (reader.is_compressed() && shape.numel() > limit) {
+    reader.reject("it expands to more than ", limit, " bytes; decompress it first");
+  }
+  return shape;
 }
 
 }  // namespace

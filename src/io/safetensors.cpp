@@ -1,73 +1,81 @@
 #include <algorithm>
-#include <bit>
 #include <utility>
 
-#include "core/fail.hpp"
+#include "io/formats.hpp"
+#include "io/reject.hpp"
 #include "io/safetensors_header.hpp"
-#include "platform/files.hpp"
-#include "tenfuse/ops/copy.hpp"
+#include "io/text.hpp"
 #include "tenfuse/ops/creation.hpp"
 
-namespace tenfuse {
+namespace tenfuse::io {
 namespace {
 
-static_assert(std::endian::native == std::endian::little, "the format is little-endian");
-
-constexpr int64_t kLengthBytes = sizeof(uint64_t);
+using safetensors::kLengthBytes;
 
 struct Contents {
   safetensors::Header header;
   int64_t data_start;
 };
 
-Contents read_header(const platform::InputFile& file, const std::string& path) {
+Contents read_header(const platform::InputFile& file) {
   if (file.size() < kLengthBytes) {
-    fail<FormatError>("load", path, ": it has ", file.size(),
-                      " bytes, too few for a safetensors file");
+    reject("it has ", file.size(), " bytes, too few for a safetensors file");
   }
   uint64_t length = 0;
   file.read(0, &length, kLengthBytes);
-  if (std::cmp_greater(length,
-                       std::min(file.size() - kLengthBytes, safetensors::kMaxHeaderBytes))) {
-    fail<FormatError>("load", path, ": its header claims ", length, " bytes, but the file has ",
-                      file.size(), " and the limit is ", safetensors::kMaxHeaderBytes,
-                      "; it is truncated, or no safetensors file");
+  if (std::cmp_greater(length, std::min(file.size() - kLengthBytes, kMaxHeaderBytes))) {
+    reject("its header claims ", length, " bytes, but the file has ", file.size(),
+           " and the limit is ", kMaxHeaderBytes, "; it is truncated, or no safetensors file");
   }
-  std::string text(length, ' ');
-  file.read(kLengthBytes, text.data(), std::ssize(text));
+  const std::string text = file.read(kLengthBytes, static_cast<int64_t>(length));
   const int64_t data_start = kLengthBytes + std::ssize(text);
-  try {
-    return {safetensors::parse_header(text, file.size() - data_start), data_start};
-  } catch (const FormatError& error) {
-    fail<FormatError>("load", path, ": ", error.what());
-  }
+  return {safetensors::parse_header(text, file.size() - data_start), data_start};
 }
 
-/// NumPy would take such a file for its own.
-void check_extension(const std::string& path) {
-  if (path.ends_with(".npy") || path.ends_with(".npz")) {
-    fail<InvalidArgument>("save", "cannot write ", path,
-                          ": the format is safetensors, so end the name with .safetensors");
-  }
+/// Whether kernels can use the bytes where they lie.
+bool is_usable_in_place(const StoredArray& array, int64_t offset) {
+  return array.type->lacking.empty() && array.type->dtype != DType::Bool && array.bytes() > 0 &&
+         offset % array.type->bytes == 0;
 }
 
 }  // namespace
 
-void save(const std::string& path, const TensorMap& tensors, const Metadata& metadata) {
-  check_extension(path);
-  std::vector<std::pair<std::string, Tensor>> ordered(tensors.begin(), tensors.end());
-  for (const auto& [name, tensor] : ordered) {
-    if (!tensor.defined()) fail<InvalidArgument>("save", "the tensor \"", name, "\" is undefined");
+TensorMap read_safetensors(const platform::InputFile& file, Device device,
+                           const LoadOptions& options) {
+  const Contents contents = read_header(file);
+  const std::shared_ptr<std::byte> mapping = options.mmap && device.is_cpu() ? file.map() : nullptr;
+  TensorMap tensors;
+  for (const auto& [name, entry] : contents.header.entries) {
+    const StoredArray& array = entry.array;
+    const int64_t offset = contents.data_start + entry.offset;
+    if (mapping != nullptr && is_usable_in_place(array, offset)) {
+      // A storage each, or a write to one tensor would count as a write to all that backward saved.
+      tensors[name] = from_memory(mapping.get() + offset, array.type->dtype, array.shape,
+                                  contiguous_strides(array.shape), device, mapping);
+    } else {
+      const auto read = [&](void* data, int64_t bytes) { file.read(offset, data, bytes); };
+      tensors[name] = within("tensor " + in_quotes(name),
+                             [&] { return read_array(array, read, options).to(device); });
+    }
   }
+  return tensors;
+}
+
+Metadata read_safetensors_metadata(const platform::InputFile& file) {
+  return read_header(file).header.metadata;
+}
+
+void write_safetensors(const std::string& path, const TensorMap& tensors,
+                       const Metadata& metadata) {
+  std::vector<std::pair<std::string, Tensor>> ordered(tensors.begin(), tensors.end());
   // The widest dtypes come first, which leaves every tensor aligned.
   std::ranges::stable_sort(ordered, std::greater(),
                            [](const auto& named) { return itemsize(named.second.dtype()); });
   safetensors::Header header{.entries = {}, .metadata = metadata};
   int64_t offset = 0;
   for (const auto& [name, tensor] : ordered) {
-    offset +=
-        header.entries.emplace(name, safetensors::Entry{tensor.dtype(), tensor.shape(), offset})
-            .first->second.bytes();
+    header.entries[name] = {{&element_type(tensor.dtype()), tensor.shape()}, offset};
+    offset += stored_bytes(tensor);
   }
   const std::string text = safetensors::format_header(header);
   const uint64_t length = text.size();
@@ -75,34 +83,8 @@ void save(const std::string& path, const TensorMap& tensors, const Metadata& met
   platform::AtomicFile file("save", path);
   file.write(&length, kLengthBytes);
   file.write(text);
-  for (const auto& [name, tensor] : ordered) {
-    const Tensor host = contiguous(tensor.detach().to(Device()));
-    file.write(host.data(), header.entries.at(name).bytes());
-  }
+  for (const auto& [name, tensor] : ordered) file.write(HostBytes(tensor).view());
   file.commit();
 }
 
-void check_writable(const std::string& path) {
-  check_extension(path);
-  const platform::AtomicFile trial("save", path);
-}
-
-TensorMap load(const std::string& path, Device device) {
-  const platform::InputFile file("load", path);
-  const auto [header, data_start] = read_header(file, path);
-  TensorMap tensors;
-  for (const auto& [name, entry] : header.entries) {
-    const bool is_bool = entry.dtype == DType::Bool;
-    // Any byte but 0 is true in a file, while the kernels expect 1.
-    const Tensor host = empty(entry.shape, {.dtype = is_bool ? DType::UInt8 : entry.dtype});
-    file.read(data_start + entry.offset, host.data(), entry.bytes());
-    tensors.emplace(name, host.astype(entry.dtype).to(device));
-  }
-  return tensors;
-}
-
-Metadata load_metadata(const std::string& path) {
-  return read_header(platform::InputFile("load", path), path).header.metadata;
-}
-
-}  // namespace tenfuse
+}  // namespace tenfuse::io

@@ -7,19 +7,16 @@
 #include <string>
 #include <string_view>
 
-#include "tenfuse/io.hpp"
+#include "io/elements.hpp"
 
-namespace tenfuse::safetensors {
+namespace tenfuse::io::safetensors {
 
-inline constexpr int64_t kMaxHeaderBytes = 100'000'000;
+inline constexpr int64_t kLengthBytes = sizeof(uint64_t);
 
 struct Entry {
-  DType dtype;
-  Shape shape;
+  StoredArray array;
   /// From the end of the header.
   int64_t offset;
-
-  int64_t bytes() const { return shape.numel() * itemsize(dtype); }
 };
 
 struct Header {
@@ -27,11 +24,11 @@ struct Header {
   Metadata metadata;
 };
 
-/// The JSON, padded to a multiple of 8 bytes. Throws InvalidArgument for a name that it cannot
-/// hold.
+/// The JSON, padded so that the data starts on a cache line. Throws InvalidArgument for a name that
+/// it cannot hold.
 std::string format_header(const Header& header);
 
-/// Throws FormatError, with the cause alone, unless the entries fill `data_bytes` exactly.
+/// Throws FormatError unless the entries fill `data_bytes` exactly.
 Header parse_header(std::string_view text, int64_t data_bytes);
 
-}  // namespace tenfuse::safetensors
+}  // namespace tenfuse::io::safetensors

@@ -2,34 +2,15 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <string>
-#include <string_view>
 
 namespace tenfuse::platform {
 
-/// A file that takes the place of `path` on `commit`, and leaves no trace otherwise. Every failure
-/// throws InvalidArgument in the name of `op`.
-class AtomicFile {
- public:
-  AtomicFile(const char* op, const std::string& path);
-  AtomicFile(const AtomicFile&) = delete;
-  AtomicFile& operator=(const AtomicFile&) = delete;
-  ~AtomicFile();
-
-  void write(const void* data, size_t bytes);
-  void write(std::string_view text) { write(text.data(), text.size()); }
-  /// With `durable`, the data is on disk before the file is replaced.
-  void commit(bool durable = true);
-
- private:
-  [[noreturn]] void fail_with(int error) const;
-
-  const char* op_;
-  std::string path_;
-  std::string target_;
-  std::string temporary_;
-  int descriptor_ = -1;
-};
+/// Whether the system would take all of `path` for a name.
+inline bool is_valid_path(const std::string& path) {
+  return !path.empty() && path.find('\0') == std::string::npos;
+}
 
 /// A regular file, open for reading. Every failure throws InvalidArgument in the name of `op`.
 class InputFile {
@@ -39,8 +20,13 @@ class InputFile {
   InputFile& operator=(const InputFile&) = delete;
   ~InputFile();
 
+  const std::string& path() const { return path_; }
   int64_t size() const { return size_; }
   void read(int64_t offset, void* data, int64_t bytes) const;
+  std::string read(int64_t offset, int64_t bytes) const;
+  /// The whole file in memory that is read on first use and copied on write, so a write never
+  /// reaches the file. It may outlive this object. Null if the system cannot map the file.
+  std::shared_ptr<std::byte> map() const;
 
  private:
   const char* op_;

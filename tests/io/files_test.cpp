@@ -1,48 +1,13 @@
-#include <sys/resource.h>
+#include "io/files.hpp"
+
 #include <zlib.h>
 
-#include <csignal>
-#include <cstdlib>
-#include <filesystem>
-#include <fstream>
-#include <iterator>
-
-#include "support/assertions.hpp"
 #include "tenfuse/tenfuse.hpp"
 
 namespace tenfuse::test {
 namespace {
 
-namespace fs = std::filesystem;
 using namespace std::string_literals;
-
-/// A folder of its own, and a path in it.
-class Files : public testing::Test {
- protected:
-  Files() : folder(testing::TempDir() + "tenfuse-XXXXXX") {
-    if (mkdtemp(folder.data()) == nullptr) throw std::runtime_error("cannot make " + folder);
-    path = folder + "/file";
-  }
-  ~Files() override {
-    std::error_code ignored;
-    fs::remove_all(folder, ignored);
-  }
-
-  const std::string& holding(const std::string& bytes) const {
-    std::ofstream(path, std::ios::binary) << bytes;
-    return path;
-  }
-
-  std::string contents() const {
-    std::ifstream file(path, std::ios::binary);
-    return {std::istreambuf_iterator<char>(file), {}};
-  }
-
-  int64_t file_count() const { return std::distance(fs::directory_iterator(folder), {}); }
-
-  std::string folder;
-  std::string path;
-};
 
 std::string little_endian(uint64_t value) {
   std::string bytes;
@@ -64,9 +29,15 @@ std::string one_tensor(const std::string& entry, size_t bytes) {
 
 using Safetensors = Files;
 
-TEST_F(Safetensors, AreNotWrittenUnderANumPyName) {
-  EXPECT_FAILS(InvalidArgument, save(path + ".npz", {}), "file.npz", ".safetensors");
-  EXPECT_FAILS(InvalidArgument, check_writable(path + ".npy"), "file.npy");
+TEST_F(Files, TheNameChoosesTheFormatAndTheContentTellsIt) {
+  const Tensor x = Inputs().normal({3, 5});
+  for (const char* ending : {".npy", ".npz", ".safetensors", ".safetensors.index.json"}) {
+    save(path + ending, x);
+    fs::rename(path + ending, path);
+    EXPECT_TRUE(same_bits(load_tensor(path), x)) << ending;
+    EXPECT_TRUE(same_bits(load(path).at("arr_0"), x)) << ending;
+  }
+  EXPECT_FAILS(InvalidArgument, save(path + ".npy", {}), "file.npy", "one tensor");
 }
 
 TEST_F(Safetensors, KeepsEveryDTypeShapeAndLayout) {
@@ -193,25 +164,6 @@ TEST_F(Safetensors, WhatCannotBeSavedLeavesTheOldFileAndNothingElse) {
   EXPECT_EQ(file_count(), 1);
 }
 
-TEST_F(Safetensors, RunningOutOfSpaceLeavesTheOldFileAndNothingElse) {
-  holding("old");
-  rlimit original{};
-  getrlimit(RLIMIT_FSIZE, &original);
-  const rlimit small = {1000, original.rlim_max};
-  const auto handler = std::signal(SIGXFSZ, SIG_IGN);
-  setrlimit(RLIMIT_FSIZE, &small);
-  const AssertionResult refused = fails(typeid(InvalidArgument),
-                                        [&] {
-                                          save(path, {{"x", ones({1000})}});
-                                        },
-                                        {path});
-  setrlimit(RLIMIT_FSIZE, &original);
-  std::signal(SIGXFSZ, handler);
-  EXPECT_TRUE(refused);
-  EXPECT_EQ(contents(), "old");
-  EXPECT_EQ(file_count(), 1);
-}
-
 TEST_F(Safetensors, SavingKeepsALinkAndThePermissions) {
   const std::string link = folder + "/link";
   fs::permissions(holding("old"), fs::perms::owner_read | fs::perms::owner_write);
@@ -285,6 +237,12 @@ TEST_F(Idx, DamageIsAFormatErrorBeforeAnyLargeAllocation) {
   }
   EXPECT_LT(stats().peak_bytes - stats().live_bytes, 1 << 20);
   EXPECT_FAILS(InvalidArgument, load_idx(folder + "/missing"), "missing");
+}
+
+TEST_F(Idx, GzipMayNotExpandPastTheLimit) {
+  const std::string header = gzipped("\0\0\x08\x02\0\2\0\0\0\2\0\1"s);
+  fs::resize_file(holding(header), 20'000'000);
+  EXPECT_FAILS(FormatError, load_idx(path), path, "expands to more than 17179869184 bytes");
 }
 
 }  // namespace

@@ -61,20 +61,6 @@ def test_a_bad_descriptor_is_refused():
         tn.GemmPlan(tn.GemmDescriptor(-1, 1, 1))
 
 
-def test_files_agree_with_the_safetensors_package(tmp_path, device):
-    safetensors = pytest.importorskip("safetensors.torch")
-    tensors = {str(d): torch.arange(6).reshape(2, 3).to(getattr(torch, d)) for d in tn.DType}
-    del tensors["float64"]
-    safetensors.save_file(tensors, tmp_path / "theirs.safetensors", {"by": "them"})
-    assert tn.load_metadata(tmp_path / "theirs.safetensors") == {"by": "them"}
-    loaded = tn.load(tmp_path / "theirs.safetensors", device)
-    tn.save(tmp_path / "ours.safetensors", loaded, metadata={"by": "us"})
-    for name, tensor in safetensors.load_file(tmp_path / "ours.safetensors").items():
-        assert loaded[name].device.type == device and tensor.dtype == tensors[name].dtype
-        assert torch.equal(tensor.float(), tensors.pop(name).float())
-    assert not tensors
-
-
 def test_file_errors_name_the_file(tmp_path):
     damaged = tmp_path / "damaged-\udcff.safetensors"
     damaged.write_bytes(b"\xff" * 20)

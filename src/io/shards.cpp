@@ -1,0 +1,233 @@
+// An index is JSON: {"metadata": {"total_size": bytes}, "weight_map": {tensor: file}}, where each
+// file is a safetensors file in the index's folder.
+//
+// Many files cannot be replaced in one step. So a save gives its shards names that the old index
+// does not use, replaces the index, and only then removes the old shards.
+
+#include <algorithm>
+#include <charconv>
+#include <filesystem>
+#include <iomanip>
+#include <nlohmann/json.hpp>
+#include <optional>
+
+#include "io/elements.hpp"
+#include "io/formats.hpp"
+#include "io/reject.hpp"
+#include "io/text.hpp"
+
+namespace tenfuse::io {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+struct Index {
+  /// The names of each file's tensors.
+  std::map<std::string, std::vector<std::string>> shards;
+  Metadata metadata;
+};
+
+/// With no folder in it, it cannot lead outside, not even through a link to another folder.
+bool is_plain_name(std::string_view name) {
+  constexpr size_t kLongest = 255;
+  return !name.empty() && name.size() <= kLongest && name != "." && name != ".." &&
+         name.find_first_of(std::string_view("/\\\0", 3)) == std::string_view::npos;
+}
+
+Index read_index(const platform::InputFile& file) {
+  if (file.size() > kMaxHeaderBytes) {
+    reject("it has ", file.size(), " bytes; the limit for a shard index is ", kMaxHeaderBytes);
+  }
+  const json root = parse_json_object(file.read(0, file.size()), "the shard index");
+  const auto weights = root.find("weight_map");
+  if (weights == root.end() || !weights->is_object()) {
+    reject("it is JSON, but has no weight_map as a shard index does");
+  }
+  Index index;
+  for (const auto& [name, value] : weights->items()) {
+    if (!value.is_string()) reject("its weight_map has no file name for ", in_quotes(name));
+    const auto& shard = value.get_ref<const std::string&>();
+    if (!is_plain_name(shard)) {
+      reject("the shard ", in_quotes(shard),
+             " may be outside the index's folder; it must be the plain name of a file there");
+    }
+    index.shards[shard].push_back(name);
+  }
+  if (const auto metadata = root.find("metadata");
+      metadata != root.end() && metadata->is_object()) {
+    for (const auto& [key, value] : metadata->items()) {
+      if (value.is_string()) index.metadata[key] = value.get<std::string>();
+    }
+  }
+  return index;
+}
+
+/// Nothing if it is absent or damaged.
+std::optional<Index> index_at(const std::string& path) {
+  if (std::error_code ignored; !fs::exists(path, ignored)) return std::nullopt;
+  try {
+    return read_index(platform::InputFile("load", path));
+  } catch (const FormatError&) {
+    return std::nullopt;
+  }
+}
+
+TensorMap read_listed(const Index& index, const fs::path& folder, Device device,
+                      const LoadOptions& options) {
+  TensorMap tensors;
+  for (const auto& shard : index.shards) {
+    const fs::path path = folder / shard.first;
+    within("its shard " + in_quotes(shard.first), [&] {
+      std::error_code unknown;
+      if (fs::status(path, unknown).type() == fs::file_type::not_found) reject("it is missing");
+      const platform::InputFile file("load", path);
+      if (format_by_content(file) != Format::Safetensors) reject("it is no safetensors file");
+      TensorMap held = read_safetensors(file, device, options);
+      for (const std::string& name : shard.second) {
+        if (!held.contains(name)) reject("it lacks ", in_quotes(name), ", which the index lists");
+        tensors.insert(held.extract(name));
+      }
+    });
+  }
+  return tensors;
+}
+
+/// The shards of model.safetensors.index.json are model-00001-of-00003.safetensors and so on, and
+/// in each later generation `g` model-00001-of-00003.g.safetensors.
+class ShardNames {
+ public:
+  explicit ShardNames(const fs::path& index) : stem_(index.filename()) {
+    stem_.resize(stem_.size() - kIndexEnding.size());
+  }
+
+  std::string name(int64_t number, int64_t count, int64_t generation) const {
+    return tenfuse::concat(stem_, '-', std::setfill('0'), std::setw(5), number, "-of-",
+                           std::setw(5), count, generation > 0 ? "." : "",
+                           generation > 0 ? std::to_string(generation) : "", ".safetensors");
+  }
+
+  /// Nothing for another file's name.
+  std::optional<int64_t> generation_of(std::string_view file) const {
+    const char* next = file.data() + std::min(stem_.size(), file.size());
+    const char* end = file.data() + file.size();
+    const auto next_number = [&] {
+      uint32_t value = 0;
+      next = std::find_if(next, end, [](char c) { return c >= '0' && c <= '9'; });
+      next = std::from_chars(next, end, value).ptr;
+      return value;
+    };
+    const int64_t number = next_number();
+    const int64_t count = next_number();
+    const int64_t generation = next_number();
+    if (file != name(number, count, generation)) return std::nullopt;
+    return generation;
+  }
+
+ private:
+  std::string stem_;
+};
+
+/// Removes the shards of earlier saves, finished or not, that `kept` does not list.
+void remove_unlisted(const fs::path& folder, const ShardNames& names, const Index& kept) {
+  std::error_code error;
+  for (fs::directory_iterator entry(folder.empty() ? "." : folder, error), end;
+       !error && entry != end; entry.increment(error)) {
+    const std::string file = entry->path().filename();
+    std::error_code ignored;
+    if (names.generation_of(file) && !kept.shards.contains(file))
+      fs::remove(entry->path(), ignored);
+  }
+}
+
+std::vector<TensorMap> split(const TensorMap& tensors, int64_t max_shard_bytes) {
+  std::vector<TensorMap> shards;
+  int64_t filled = 0;
+  for (const auto& [name, tensor] : tensors) {
+    if (shards.empty() || stored_bytes(tensor) > max_shard_bytes - filled) {
+      shards.emplace_back();
+      filled = 0;
+    }
+    shards.back().emplace(name, tensor);
+    filled += stored_bytes(tensor);
+  }
+  return shards;
+}
+
+std::string format_index(const Index& index, const TensorMap& tensors) {
+  int64_t total = 0;
+  for (const auto& [name, tensor] : tensors) total += stored_bytes(tensor);
+  json root = {{"metadata", {{"total_size", total}}}, {"weight_map", json::object()}};
+  for (const auto& [key, value] : index.metadata) root["metadata"][key] = value;
+  for (const auto& [file, names] : index.shards) {
+    for (const std::string& name : names) root["weight_map"][name] = file;
+  }
+  return format_json(root, 2) + '\n';
+}
+
+}  // namespace
+
+TensorMap read_shards(const platform::InputFile& index, Device device, const LoadOptions& options) {
+  Index listed = read_index(index);
+  while (true) {
+    try {
+      return read_listed(listed, fs::path(index.path()).parent_path(), device, options);
+    } catch (const Error&) {
+      // A save may have replaced the index, and removed these shards, since it was read.
+      std::optional<Index> newer = index_at(index.path());
+      if (!newer || newer->shards == listed.shards) throw;
+      listed = std::move(*newer);
+    }
+  }
+}
+
+Metadata read_index_metadata(const platform::InputFile& index) {
+  return read_index(index).metadata;
+}
+
+void check_index_path(const std::string& path) {
+  if (!path.ends_with(kIndexEnding) || !is_plain_name(fs::path(path).filename().native())) {
+    fail<InvalidArgument>("save", "cannot write ", path, ": name a shard index like model",
+                          kIndexEnding);
+  }
+  if (std::error_code ignored; fs::is_symlink(path, ignored)) {
+    fail<InvalidArgument>("save", "cannot write ", path,
+                          ": it is a link, and an index must lie beside its shards");
+  }
+}
+
+void write_shards(const std::string& path, const TensorMap& tensors, const Metadata& metadata,
+                  int64_t max_shard_bytes) {
+  check_index_path(path);
+  platform::AtomicFile file("save", path);
+  const platform::WriterLock lock(path);
+  const fs::path folder = fs::path(path).parent_path();
+  const ShardNames names(path);
+  const std::optional<Index> old = index_at(path);
+  int64_t generation = 0;
+  if (old) {
+    remove_unlisted(folder, names, *old);
+    for (const auto& [shard, listed] : old->shards) {
+      generation = std::max(generation, names.generation_of(shard).value_or(-1) + 1);
+    }
+  }
+
+  const std::vector<TensorMap> shards = split(tensors, max_shard_bytes);
+  Index index{.shards = {}, .metadata = metadata};
+  try {
+    for (int64_t i = 0; i < std::ssize(shards); ++i) {
+      const std::string shard = names.name(i + 1, std::ssize(shards), generation);
+      write_safetensors(folder / shard, shards[i], metadata);
+      for (const auto& [name, tensor] : shards[i]) index.shards[shard].push_back(name);
+    }
+    file.write(format_index(index, tensors));
+    file.commit();
+  } catch (...) {
+    std::error_code ignored;
+    for (const auto& [shard, listed] : index.shards) fs::remove(folder / shard, ignored);
+    throw;
+  }
+  remove_unlisted(folder, names, index);
+}
+
+}  // namespace tenfuse::io
