@@ -16,7 +16,7 @@ DEVELOPMENT := -DTENFUSE_BUILD_TESTS=ON -DTENFUSE_BUILD_PYTHON=ON -DTENFUSE_PREC
 INSTALL_DATA := test -d $(DATA_FOLDER) -o $(DATA_FOLDER) != $(DEBIAN_DATA) || scripts/setup.sh data
 CTEST := ctest --test-dir $(BUILD) --output-on-failure --parallel $(JOBS)
 
-.PHONY: build demo develop test test-full test-arm test-emulator sanitize lint format clean help
+.PHONY: build demo develop test test-full test-arm test-emulator sanitize fuzz lint format clean help
 
 build: ## Build the library and the tenfuse command
 	@scripts/setup.sh build
@@ -51,6 +51,12 @@ test-emulator: develop ## Run the CUDA kernels on the processor, as an A100's; f
 sanitize: ## Run the tests under ASan with UBSan (clang), and under TSan (g++)
 	@scripts/setup.sh build test python clang
 	scripts/sanitize.sh $(CMAKE_FLAGS)
+
+fuzz: ## Fuzz each parser for FUZZ_SECONDS (600), with clang; ARGS="npy npz" picks some
+	@scripts/setup.sh build test python clang
+	$(CONFIGURE) $(DEVELOPMENT)
+	cmake --build $(BUILD) --parallel $(JOBS) --target fuzzers
+	scripts/fuzz.sh $(BUILD) $(or $(FUZZ_SECONDS),600) $(ARGS)
 
 lint: develop ## Check with clang-format, clang-tidy, ruff and mypy
 	@scripts/setup.sh lint
