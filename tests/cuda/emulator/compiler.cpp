@@ -51,7 +51,7 @@ std::string translated(const std::string& line) {
   }
   if (has("__grid_constant__")) return std::regex_replace(line, grid_constant, "$1&");
   // g++ lets only a template call a member whose `auto` result is deduced further down the class.
-  if (has("void load(const Stage<")) return std::regex_replace(line, stage, "auto");
+  if (has("void load(") && has("Stage<")) return std::regex_replace(line, stage, "auto");
   return has("asm(") ? without_asm(line) : line;
 }
 
