@@ -49,6 +49,8 @@ struct Launch {
   std::optional<DType> accumulator{};
   std::optional<Program> program{};
   std::span<const Scalar> scalars{};
+  /// The kind of sum that `apply` adds to. It stores each term of the other kind.
+  Sum running_sum = Sum::OverRows;
   std::vector<Setting> settings{};
   std::vector<Argument> arguments{};
   std::vector<Operand> operands{};

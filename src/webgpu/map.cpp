@@ -20,18 +20,41 @@ int64_t band_rows(const MapDesc& desc, const View* product, const Hardware& hard
   return rows;
 }
 
+/// How far apart the columns lie that one thread adds up, or 0 if every term is stored. Threads
+/// take several only where there are enough to spare.
+int64_t column_step(const MapDesc& desc, const View* product, const Hardware& hardware) {
+  constexpr int64_t kTerms = 16;
+  // Neighbouring threads still read whole cache lines.
+  constexpr int64_t kLine = 32;
+  if (product != nullptr || !has_sum(desc.program, Sum::OverColumns) ||
+      has_sum(desc.program, Sum::OverRows))
+    return 0;
+  const int64_t columns = desc.shape[1];
+  const auto row_fits = [&](const View& view) { return columns <= longest_run(view, 1, hardware); };
+  const bool is_large =
+      columns > kLine && desc.shape.numel() >= 4 * kTerms * hardware.busy_threads();
+  const bool fits = row_fits({.dtype = DType::Int64, .strides = {0, 1}}) &&
+                    std::ranges::all_of(desc.inputs, row_fits) &&
+                    std::ranges::all_of(desc.outputs, row_fits);
+  return is_large && fits ? round_up(ceil_div(columns, kTerms), kLine) : 0;
+}
+
 }  // namespace
 
 void map(Runner& runner, const MapDesc& desc, DType accumulator, const View* product) {
   const bool sums_rows = has_sum(desc.program, Sum::OverRows);
   const int64_t band = sums_rows ? band_rows(desc, product, runner.hardware()) : 1;
-  const ProgramOperands operands(runner, desc, band, ceil_div(desc.shape[0], band));
+  const int64_t step = column_step(desc, product, runner.hardware());
+  const ProgramOperands operands(runner, desc, band, ceil_div(desc.shape[0], band), step);
 
   const auto describe = [&](const Box& box) {
     Launch launch{.files = {"map.wgsl"},
                   .accumulator = accumulator,
-                  .settings = {{"has_product", product != nullptr}},
-                  .arguments = {{"band_rows", band}, {"rows", box.shape[0]}},
+                  .settings = {{"has_product", product != nullptr}, {"sums_columns", step > 0}},
+                  .arguments = {{"band_rows", band},
+                                {"rows", box.shape[0]},
+                                {"column_step", step},
+                                {"columns", box.shape[-1]}},
                   .grid = box.in_chunks(0, band).shape,
                   .work = box.shape.numel()};
     const int width = operands.add_to(launch, box, launch.work >= kFewElements);
@@ -39,6 +62,7 @@ void map(Runner& runner, const MapDesc& desc, DType accumulator, const View* pro
       const View part = slice(*product, box);
       launch.operands.push_back({"product", part, Role::Read, width > 1 && is_packed(part, -1)});
     }
+    if (step > 0) launch.grid[-1] = step;
     launch.grid[-1] /= width;
     launch.one_thread_per_place();
     return launch;
@@ -52,6 +76,8 @@ void map(Runner& runner, const MapDesc& desc, DType accumulator, const View* pro
     runner.run({leftover}, {}, [&](const Box& box) {
       return describe({{quads + box.origin[0]}, box.shape});
     });
+  } else if (step > 0) {
+    runner.run(desc.shape, {1, desc.shape[1]}, describe);
   } else {
     runner.run(desc.shape, sums_rows ? Shape{band, 1} : Shape{}, describe);
   }

@@ -22,20 +22,26 @@ bool has_sum(const Program& program, Sum sum) {
 }
 
 ProgramOperands::ProgramOperands(Runner& runner, const MapDesc& desc, int64_t band_rows,
-                                 int64_t bands)
-    : runner_(runner), desc_(desc), band_rows_(band_rows), bands_(bands) {
+                                 int64_t bands, int64_t column_step)
+    : runner_(runner),
+      desc_(desc),
+      band_rows_(band_rows),
+      bands_(bands),
+      column_step_(column_step) {
   for (size_t slot = 0; slot < desc.outputs.size(); ++slot) {
     const ProgramOutput& output = desc.program.outputs()[slot];
     if (output.sum == Sum::None) continue;
     partial_sums_.resize(desc.outputs.size());
     const int64_t rows = output.sum == Sum::OverRows ? bands : desc.shape[0];
-    partial_sums_[slot] = runner.scratch(compute_type(output.dtype), {rows, desc.shape[1]});
+    const int64_t columns = column_step > 0 ? column_step : desc.shape[1];
+    partial_sums_[slot] = runner.scratch(compute_type(output.dtype), {rows, columns});
   }
 }
 
 int ProgramOperands::add_to(Launch& launch, const Box& box, bool may_widen) const {
   launch.program = desc_.program;
   launch.scalars = desc_.scalars;
+  if (column_step_ > 0) launch.running_sum = Sum::OverColumns;
   const size_t first = launch.operands.size();
   launch.operands.reserve(first + desc_.inputs.size() + desc_.outputs.size() + 2);
   for (size_t slot = 0; slot < desc_.inputs.size(); ++slot) {
@@ -49,13 +55,15 @@ int ProgramOperands::add_to(Launch& launch, const Box& box, bool may_widen) cons
       part = box.in_chunks(0, band_rows_);
       // A GEMM's last tile also writes the bands that lie past the last row.
       if (box.origin[0] + box.shape[0] == desc_.shape[0]) part.shape[0] = bands_ - part.origin[0];
+    } else if (sum == launch.running_sum) {
+      part.shape[1] = column_step_;
     }
     const View& view = sum == Sum::None ? desc_.outputs[slot] : partial_sums_[slot].view;
     launch.operands.push_back({output_name(slot), slice(view, part), Role::Write});
   }
 
-  const bool is_wide =
-      may_widen && is_packed(launch.operands[first + desc_.inputs.size()].view, -1);
+  const bool is_wide = may_widen && box.shape[-1] % 4 == 0 &&
+                       is_packed(launch.operands[first + desc_.inputs.size()].view, -1);
   for (Operand& operand : std::span(launch.operands).subspan(first)) {
     operand.packed = is_wide && operand.role != Role::Position && is_packed(operand.view, -1);
   }

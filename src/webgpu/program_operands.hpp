@@ -8,8 +8,10 @@ namespace tenfuse::webgpu {
 /// sums, which `add_up_sums` reduces.
 class ProgramOperands {
  public:
-  /// Each thread sums `band_rows` rows, and there are `bands` rows of such sums.
-  ProgramOperands(Runner& runner, const MapDesc& desc, int64_t band_rows, int64_t bands);
+  /// Each thread sums `band_rows` rows, and there are `bands` rows of such sums. Or, with a
+  /// `column_step`, it sums a row's columns that lie so far apart, and boxes hold whole rows.
+  ProgramOperands(Runner& runner, const MapDesc& desc, int64_t band_rows, int64_t bands,
+                  int64_t column_step = 0);
 
   /// Adds the program and its tensors within `box` to `launch`, and returns how many neighbours
   /// `apply` serves: four if `may_widen` and the tensors allow it, else one.
@@ -21,6 +23,7 @@ class ProgramOperands {
   const MapDesc& desc_;
   int64_t band_rows_;
   int64_t bands_;
+  int64_t column_step_;
   /// By output, if there is any sum.
   std::vector<Scratch> partial_sums_;
 };

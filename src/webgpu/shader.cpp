@@ -76,12 +76,12 @@ void add_operands(const Launch& launch, const std::vector<Access>& access, Scope
   }
 }
 
-void add_output(size_t slot, DType dtype, Sum sum, Scope& scope) {
-  scope.lists[sum == Sum::OverRows ? "sums" : "outputs"].push_back(
+void add_output(size_t slot, DType dtype, bool is_summed, Scope& scope) {
+  scope.lists[is_summed ? "sums" : "outputs"].push_back(
       {.words = {{"name", output_name(slot)}, {"type", type_suffix(dtype)}}});
 }
 
-void add_program(const Program& program, Scope& scope) {
+void add_program(const Program& program, Sum running_sum, Scope& scope) {
   for (size_t slot = 0; slot < program.inputs().size(); ++slot) {
     scope.lists["inputs"].push_back(
         {.words = {{"name", input_name(slot)},
@@ -91,7 +91,8 @@ void add_program(const Program& program, Scope& scope) {
     scope.lists["scalars"].push_back(named(scalar_name(slot)));
   }
   for (size_t slot = 0; slot < program.outputs().size(); ++slot) {
-    add_output(slot, program.outputs()[slot].dtype, program.outputs()[slot].sum, scope);
+    add_output(slot, program.outputs()[slot].dtype, program.outputs()[slot].sum == running_sum,
+               scope);
   }
 }
 
@@ -99,10 +100,10 @@ void add_program(const Program& program, Scope& scope) {
 std::string add_evaluate(const Launch& launch, DType accumulator, Scope& scope) {
   scope.words["accumulator"] = type_suffix(accumulator);
   if (!launch.program) {
-    add_output(0, accumulator, Sum::None, scope);
+    add_output(0, accumulator, false, scope);
     return identity_source(accumulator);
   }
-  add_program(*launch.program, scope);
+  add_program(*launch.program, launch.running_sum, scope);
   return evaluate_source(*launch.program, accumulator);
 }
 
@@ -140,6 +141,7 @@ std::string shader_key(const Launch& launch, const std::vector<Access>& access) 
   const auto append_text = [&](const char* text) { (key += text != nullptr ? text : "") += ' '; };
   for (const char* file : launch.files) append_text(file);
   append_bytes(key, launch.program ? int64_t{launch.program->id()} : -1);
+  append_bytes(key, launch.running_sum);
   append_bytes(key, launch.accumulator.value_or(DType::Bool));
   append_bytes(key, static_cast<uint8_t>(axis_groups(launch)));
   for (const Setting& setting : launch.settings) {

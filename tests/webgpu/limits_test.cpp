@@ -51,6 +51,19 @@ TEST_F(SmallBindings, SumsInAMap) {
   EXPECT_TRUE(matches(x[1].grad(), sum(host(grad) * host(x[0]), {0}, true)));
 }
 
+TEST_F(SmallBindings, SumsOverTheColumnsOfALargeMap) {
+  Inputs whole(DType::Float32, device());
+  Inputs cut = draw();
+  for (const auto& [inputs, columns] : {std::pair(&whole, 1000), {&whole, 131}, {&cut, 100}}) {
+    const Shape shape = {40000 / columns, columns};
+    const Tensor scale = inputs->normal({shape[0], 1}).set_requires_grad();
+    const Tensor x = inputs->normal(shape);
+    const Tensor grad = inputs->normal(shape);
+    (scale * x).backward(grad);
+    EXPECT_TRUE(matches(scale.grad(), sum(host(grad) * host(x), {1}, true))) << shape;
+  }
+}
+
 TEST_F(SmallBindings, Gemm) {
   Inputs inputs = draw();
   for (const std::optional<webgpu::Tile>& tile :

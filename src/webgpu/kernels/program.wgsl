@@ -45,7 +45,7 @@ fn apply(at: Place, accumulator: Accumulator) {
 #end
 }
 
-// Stores what this thread has summed over its rows as one row of partial sums, and starts afresh.
+// Stores what this thread has summed as partial sums, and starts afresh.
 fn store_sums(at: Place) {
 #each sums
   write_$name(run_from(at), sum_$name);
