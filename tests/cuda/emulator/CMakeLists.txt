@@ -21,9 +21,11 @@ set_target_properties(cuda_emulator PROPERTIES
 configure_file(run.sh ${folder}/run COPYONLY)
 file(CREATE_LINK libcuda.so.1 ${folder}/libnvrtc.so.12 SYMBOLIC)
 
-# The runtime's tests need streams that run beside the host.
+# These need streams that run beside the host, a limit on memory, or a card's speed.
+string(JOIN ":" left_out *.WorkGoesOnTheCallersStream* *.AConsumerStream* *.FillingTheCard*
+       *.HundredRuns* *.ThreadsWithStreams* *.EveryDTypeHasAPeak)
 add_custom_target(test_emulator USES_TERMINAL
   COMMAND ${folder}/run $<TARGET_FILE:conformance_test> --gtest_brief=1
-  COMMAND ${folder}/run $<TARGET_FILE:cuda_test> --gtest_brief=1 --gtest_filter=Gpu*-GpuRuntime.*
+  COMMAND ${folder}/run $<TARGET_FILE:cuda_test> --gtest_brief=1 --gtest_filter=Gpu*-${left_out}
   VERBATIM)
 add_dependencies(test_emulator cuda_emulator conformance_test cuda_test)

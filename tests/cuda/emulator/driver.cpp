@@ -176,8 +176,8 @@ Status cuModuleLoadData(Module* module, const void* image) {
   return give(module, new ModuleTag{static_cast<const char*>(image)});
 }
 Status cuModuleGetFunction(const emulator::Kernel** function, Module module, const char* name) {
-  *function = emulator::load_kernel(module->image, name);
-  return *function != nullptr ? kSuccess : kInvalidImage;
+  const emulator::Kernel* kernel = emulator::load_kernel(module->image, name);
+  return kernel != nullptr ? give(function, new emulator::Kernel(*kernel)) : kInvalidImage;
 }
 Status cuFuncGetAttribute(int* value, FunctionAttribute, Function) { return give(value, 0); }
 Status cuFuncSetAttribute() { return kSuccess; }
