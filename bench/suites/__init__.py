@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from cases import Settings, Table
-from suites import blocks, host, layers, products, recipes, softmax
+from suites import arrays, blocks, host, layers, products, recipes, softmax
 
 SUITES: dict[str, Callable[[Settings], Iterable[Table]]] = {
     "forward": layers.forward,
@@ -18,5 +18,6 @@ SUITES: dict[str, Callable[[Settings], Iterable[Table]]] = {
     "mlp": blocks.mlps,
     "step": blocks.training_step,
     "host": host.small_calls,
+    "arrays": arrays.functions,
 }
 DEFAULT_SUITES = ("forward", "backward", "softmax")

@@ -20,6 +20,17 @@ Tensor drawn(Size size, const Generator& generator, MaybeDType dtype, Device dev
   return Draw(size, {dtype, device, requires_grad}, generator);
 }
 
+TensorOptions options_like(const Tensor& x, MaybeDType dtype, std::optional<Device> device,
+                           bool requires_grad) {
+  return {dtype.value_or(x.dtype()), device.value_or(x.device()), requires_grad};
+}
+
+template <auto Create>
+Tensor filled_like(const Tensor& x, MaybeDType dtype, std::optional<Device> device,
+                   bool requires_grad) {
+  return Create(x.shape(), options_like(x, dtype, device, requires_grad));
+}
+
 Tensor from_bytes(const nb::bytes& data, Given<DType> given_dtype, Given<Shape> given_shape) {
   const DType dtype = given_dtype.as("unpickle");
   const Shape shape = given_shape.as("unpickle");
@@ -96,11 +107,18 @@ void bind_creation(nb::module_& module) {
   creation("randperm", &drawn<randperm, int64_t>, "0, ..., n - 1 in a random order; int64.", "n"_a,
            nb::kw_only(), generator);
 
-  define(module, "empty_like", &empty_like, "x"_a, "`empty`, of the shape, dtype and device of x.");
-  define(module, "zeros_like", &zeros_like, "x"_a, "`zeros`, of the shape, dtype and device of x.");
-  define(module, "ones_like", &ones_like, "x"_a, "`ones`, of the shape, dtype and device of x.");
-  define(module, "full_like", &full_like, "x"_a, "fill_value"_a,
-         "`full`, of the shape, dtype and device of x.");
+  creation("empty_like", &filled_like<empty>,
+           "`empty`, of the shape of `x`, and by default of its dtype and device.", "x"_a,
+           nb::kw_only());
+  creation("zeros_like", &filled_like<zeros>, "As `empty_like`, of zeros.", "x"_a, nb::kw_only());
+  creation("ones_like", &filled_like<ones>, "As `empty_like`, of ones.", "x"_a, nb::kw_only());
+  creation(
+      "full_like",
+      +[](const Tensor& x, Scalar value, MaybeDType dtype, std::optional<Device> device,
+          bool requires_grad) {
+        return full(x.shape(), value, options_like(x, dtype, device, requires_grad));
+      },
+      "As `empty_like`, of one value.", "x"_a, "fill_value"_a, nb::kw_only());
   module.def("_from_bytes", &from_bytes);
 }
 

@@ -57,6 +57,9 @@ void bind_joining(nb::module_& module) {
   define(module, "roll", &roll, "x"_a, "shift"_a, "axis"_a = nb::none(),
          "The entries moved `shift` places up each axis, and around its end. With no axis, they\n"
          "move in row-major order.");
+  define(module, "repeat", &repeat, "x"_a, "repeats"_a, "axis"_a = nb::none(),
+         "Each entry along `axis` so many times, or with no axis each element in row-major order.\n"
+         "`repeats` is an integer, or a tensor with one for each entry.");
   define(module, "tile", &tile, "x"_a, "repetitions"_a,
          "The whole of `x`, so many times along each axis.");
   define(

@@ -14,7 +14,8 @@ NB_MODULE(_core, module) {
   bind_creation(module);
   bind_ops(module);
   bind_manipulation(module);
-  bind_statistics(module);
+  bind_statistics(module, tensor);
+  bind_einsum(module);
   bind_transformer(module);
   bind_products(module);
   bind_convolution(module);

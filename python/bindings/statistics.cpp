@@ -1,7 +1,10 @@
-// The statistical, sorting and searching functions.
+// The statistical, sorting and searching functions, and the questions about dtypes.
 
 #include "tenfuse/ops/statistics.hpp"
 #include "bindings.hpp"
+#include "tenfuse/dtype_info.hpp"
+#include "tenfuse/error.hpp"
+#include "tenfuse/ops/searching.hpp"
 #include "tenfuse/ops/sorting.hpp"
 
 namespace tenfuse::python {
@@ -18,6 +21,7 @@ void bind_more_reductions(nb::module_& module) {
             "The sum over one axis, several, or with None all; an empty tuple reduces nothing.\n"
             "Halves add up in float32, and integers and bools in int64, unless `x` is first\n"
             "converted to a `dtype`. An empty sum is 0.");
+  reduction("prod", &prod, "dtype"_a = nb::none(), "The product; as `sum`, but an empty one is 1.");
   reduction(
       "var", &var, "correction"_a = 0.0,
       "The variance: the squared distances from the mean, added up and divided by their count\n"
@@ -67,9 +71,69 @@ void bind_sorting(nb::module_& module) {
       });
 }
 
+SearchSide search_side(const std::string& name) {
+  if (name == "left") return SearchSide::Left;
+  if (name == "right") return SearchSide::Right;
+  throw InvalidArgument("searchsorted: there is no side \"" + name + "\"; use left or right");
+}
+
+void bind_searching(nb::module_& module) {
+  define(module, "argmin", &argmin, "x"_a, "axis"_a = nb::none(), "keepdims"_a = false,
+         "The int64 index of the first NaN, else of the first smallest; with no axis, in\n"
+         "row-major order.");
+  module.def(
+      "nonzero",
+      [](Given<Tensor> x) {
+        return nb::tuple(nb::cast(without_gil([x = x.as("nonzero")] { return nonzero(x); })));
+      },
+      nb::sig("def nonzero(x: tenfuse._hints.TensorLike) -> tuple[Tensor, ...]"), "x"_a,
+      "For each axis, the indices of the elements that are not zero. Waits for the device.");
+  define(
+      module, "searchsorted",
+      +[](const Tensor& x1, const Operand& x2, const std::string& side, const Tensor& sorter) {
+        return searchsorted(x1, x2, search_side(side), sorter);
+      },
+      "x1"_a, "x2"_a, "side"_a = "left", "sorter"_a = nb::none(),
+      "Where each of `x2` would go in the sorted vector `x1`: before equal values, or with\n"
+      "\"right\" after them. If `x1` is not sorted, `sorter` must be its `argsort`.");
+}
+
+void bind_reduction_methods(nb::class_<Tensor>& tensor) {
+  const auto method = [&](const char* op, auto function, const auto&... rest) {
+    define(tensor, op, function, "axis"_a = nb::none(), "keepdims"_a = false, rest...);
+  };
+  method("sum", TypedReduction{&sum}, "dtype"_a = nb::none(), "See `tenfuse.sum`.");
+  method("prod", &prod, "dtype"_a = nb::none(), "See `tenfuse.prod`.");
+  method("all", PlainReduction{&all}, "See `tenfuse.all`.");
+  method("any", &any, "See `tenfuse.any`.");
+  method("argmin", &argmin, "See `tenfuse.argmin`.");
+}
+
+/// The public functions are in Python, where they also take tensors and tuples.
+void bind_dtype_info(nb::module_& module) {
+  module.def("_finfo", [](Given<DType> dtype) {
+    const FloatInfo info = finfo(dtype.as("finfo"));
+    return std::tuple(info.bits, info.eps, info.max, info.min, info.smallest_normal);
+  });
+  module.def("_iinfo", [](Given<DType> dtype) {
+    const IntegerInfo info = iinfo(dtype.as("iinfo"));
+    return std::tuple(info.bits, info.max, info.min);
+  });
+  module.def("_isdtype", [](Given<DType> dtype, uint8_t kind) {
+    return isdtype(dtype.as("isdtype"), DTypeKind{kind});
+  });
+  define(module, "_can_cast", &can_cast);
+  module.def("_result_type", [](Given<std::vector<Operand>> operands) {
+    return result_type(operands.as("result_type"));
+  });
+}
+
 }  // namespace
 
-void bind_statistics(nb::module_& module) {
+void bind_statistics(nb::module_& module, nb::class_<Tensor>& tensor) {
+  bind_dtype_info(module);
+  bind_reduction_methods(tensor);
+  bind_searching(module);
   bind_more_reductions(module);
   bind_scans(module);
   bind_sorting(module);

@@ -1,95 +1,79 @@
-// Basic indexing: integers, slices, None and an ellipsis, which all give views.
+// `x[key]`, and the rest of the sequence protocol.
+
+#include <algorithm>
 
 #include "bindings.hpp"
-#include "tenfuse/error.hpp"
-#include "tenfuse/ops/copy.hpp"
+#include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/elementwise.hpp"
-#include "tenfuse/ops/views.hpp"
+#include "tenfuse/ops/subscript.hpp"
 
 namespace tenfuse::python {
 namespace {
 
 constexpr const char* kOp = "index";
 
-bool is_ellipsis(nb::handle entry) { return entry.ptr() == Py_Ellipsis; }
+bool is_list(nb::handle object) {
+  return PyList_Check(object.ptr()) || PyTuple_Check(object.ptr()) || PyRange_Check(object.ptr());
+}
 
-int64_t integer_entry(nb::handle entry) {
-  const Tensor* tensor = tensor_in(entry);
-  const bool has_axes = tensor != nullptr
-                            ? tensor->ndim() > 0
-                            : is_numpy_array(entry) && nb::cast<int>(entry.attr("ndim")) > 0;
-  if (has_axes || PyBool_Check(entry.ptr()) || !PyIndex_Check(entry.ptr())) {
-    wrong_type(kOp, "an integer, a slice, None or ... (for the rest, use index_select or where)",
-               entry);
-  }
+int64_t integer_in(nb::handle entry) {
+  if (!PyIndex_Check(entry.ptr()))
+    wrong_type(kOp, "an integer, a slice, None, ..., or an array of integers or bools", entry);
   // Clamps, so that a huge integer is out of range like any other.
   const Py_ssize_t value = PyNumber_AsSsize_t(entry.ptr(), nullptr);
   if (value == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
   return value;
 }
 
-Tensor sliced(const Tensor& x, int64_t axis, nb::handle entry) {
-  Py_ssize_t start = 0;
-  Py_ssize_t stop = 0;
-  Py_ssize_t step = 0;
-  if (PySlice_Unpack(entry.ptr(), &start, &stop, &step) != 0) throw nb::python_error();
-  const Py_ssize_t count = PySlice_AdjustIndices(x.shape()[axis], &start, &stop, step);
-  if (count == 0) return slice(x, axis, 0, 0);
-  if (count == 1) return slice(x, axis, start, start + 1);
-  return slice(x, axis, start, stop < 0 ? std::nullopt : std::optional<int64_t>(stop), step);
+Subscript entry_in(nb::handle entry) {
+  if (PyLong_CheckExact(entry.ptr())) return integer_in(entry);
+  if (entry.is_none()) return NewAxis{};
+  if (entry.ptr() == Py_Ellipsis) return Ellipsis{};
+  if (PySlice_Check(entry.ptr())) {
+    Py_ssize_t start = 0;
+    Py_ssize_t stop = 0;
+    Py_ssize_t step = 0;
+    if (PySlice_Unpack(entry.ptr(), &start, &stop, &step) != 0) throw nb::python_error();
+    return Slice{start, stop, step};
+  }
+  if (tensor_in(entry) != nullptr || is_list(entry) || is_numpy_array(entry)) {
+    const Tensor* given = tensor_in(entry);
+    const Tensor array =
+        given != nullptr
+            ? *given
+            : nb::cast<Tensor>(package_attribute("_interchange", "index_array")(entry));
+    if (array.ndim() > 0 || !is_integer(array.dtype())) return array;
+  } else if (const auto number = number_in(kOp, entry); number && number->dtype() == DType::Bool) {
+    return full({}, *number);
+  }
+  return integer_in(entry);
 }
 
-/// The axes of `x` that an ellipsis among `entries` stands for.
-int64_t axes_left_over(const Tensor& x, const nb::tuple& entries) {
-  int64_t indexed = 0;
-  int64_t ellipses = 0;
-  for (nb::handle entry : entries) {
-    if (is_ellipsis(entry)) {
-      ++ellipses;
-    } else if (!entry.is_none()) {
-      ++indexed;
-    }
-  }
-  if (ellipses > 1) throw IndexOutOfRange("index: there may be only one ellipsis");
-  if (indexed > x.ndim()) {
-    throw IndexOutOfRange("index: " + std::to_string(indexed) + " indices for a tensor of " +
-                          std::to_string(x.ndim()) + " axes");
-  }
-  return x.ndim() - indexed;
+std::vector<Subscript> key_in(nb::handle key) {
+  if (!PyTuple_Check(key.ptr())) return {entry_in(key)};
+  std::vector<Subscript> entries;
+  entries.reserve(nb::len(key));
+  for (nb::handle entry : nb::borrow<nb::tuple>(key)) entries.push_back(entry_in(entry));
+  return entries;
 }
 
-Tensor view_at(Tensor x, nb::handle key) {
-  const nb::tuple entries =
-      PyTuple_Check(key.ptr()) ? nb::borrow<nb::tuple>(key) : nb::make_tuple(key);
-  const int64_t left_over = axes_left_over(x, entries);
-  int64_t axis = 0;
-  for (nb::handle entry : entries) {
-    if (is_ellipsis(entry)) {
-      axis += left_over;
-    } else if (entry.is_none()) {
-      x = expand_dims(x, axis++);
-    } else if (PySlice_Check(entry.ptr())) {
-      x = sliced(x, axis++, entry);
-    } else {
-      x = select(x, axis, integer_entry(entry));
-    }
-  }
-  return x;
+Tensor read_at(Tensor x, nb::handle key) {
+  const std::vector<Subscript> entries = key_in(key);
+  const auto is_array = [](const Subscript& entry) {
+    return std::holds_alternative<Tensor>(entry);
+  };
+  // A view takes less time than handing over the GIL.
+  if (std::ranges::none_of(entries, is_array)) return subscript(x, entries);
+  return without_gil([&] { return subscript(x, entries); });
 }
 
-void assign_at(const Tensor& x, nb::handle key, nb::handle value) {
-  const Tensor target = view_at(x, key);
+void assign_at(Tensor x, nb::handle key, nb::handle value) {
+  const std::vector<Subscript> entries = key_in(key);
   nb::object source = nb::borrow(value);
-  if (PyList_Check(value.ptr()) || PyTuple_Check(value.ptr())) {
-    source = package_attribute("_interchange", "asarray")(value, "dtype"_a = target.dtype());
-  }
-  auto operand = convert<Operand>("assign", source);
-  // As in NumPy, leading axes of size 1 need no counterpart.
-  while (operand.is_tensor() && operand.tensor().ndim() > target.ndim() &&
-         operand.tensor().shape()[0] == 1) {
-    operand = squeeze(operand.tensor(), 0);
-  }
-  without_gil([&] { assign(target, operand); });
+  if (is_list(value))
+    source = package_attribute("_interchange", "asarray")(value, "dtype"_a = x.dtype());
+  without_gil(
+      [&, operand = convert<Operand>("assign", source)] { assign_subscript(x, entries, operand); });
 }
 
 bool contains(const Tensor& x, Given<Operand> value) {
@@ -106,7 +90,7 @@ int64_t length(const Tensor& x) {
 }  // namespace
 
 void bind_subscripts(nb::class_<Tensor>& tensor) {
-  tensor.def("__getitem__", &view_at, "key"_a.none())
+  tensor.def("__getitem__", &read_at, "key"_a.none())
       .def("__setitem__", &assign_at, "key"_a.none(), "value"_a)
       .def("__contains__", &contains)
       .def("__len__", &length)

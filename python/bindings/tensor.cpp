@@ -98,7 +98,6 @@ void bind_methods(nb::class_<Tensor>& tensor) {
   const auto reduction = [&](const char* op, auto function, const char* doc) {
     define(tensor, op, function, "axis"_a = nb::none(), "keepdims"_a = false, doc);
   };
-  reduction("sum", &sum, "See `tenfuse.sum`.");
   reduction("mean", &mean, "See `tenfuse.mean`.");
   reduction("max", &max, "See `tenfuse.max`.");
   reduction("min", &min, "See `tenfuse.min`.");
@@ -147,6 +146,10 @@ void bind_interchange(nb::class_<Tensor>& tensor) {
           "def __array__(self, dtype: typing.Any = None, copy: bool | None = None) -> "
           "tenfuse._hints.NumpyArray",
           "Serves `numpy.asarray`.");
+  forward("__array_function__", "array_function",
+          "def __array_function__(self, func: typing.Any, types: typing.Any, args: typing.Any, "
+          "kwargs: typing.Any) -> typing.Any",
+          "NumPy's functions work on the values, and give NumPy's results.");
   forward("tolist", "to_list", "def tolist(self) -> typing.Any",
           "The values as nested lists of Python numbers.");
   forward("__reduce__", "pickled", "def __reduce__(self) -> tuple[typing.Any, ...]",

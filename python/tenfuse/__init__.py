@@ -16,6 +16,7 @@ from tenfuse._core import *
 from tenfuse._device import *
 from tenfuse._discrete import *
 from tenfuse._dtype import *
+from tenfuse._dtype_info import *
 from tenfuse._elementary import *
 from tenfuse._elementwise import *
 from tenfuse._errors import *

@@ -23,6 +23,8 @@ _DLPACK_CUDA_DEVICES = (2, 13)
 _DLPACK_DEFAULT_STREAM = 1
 # NumPy has these only through the ml_dtypes package, and cannot export them.
 _NOT_IN_NUMPY = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
+# These functions of NumPy's would call a tensor's own method, with keywords that it lacks.
+_CALL_A_METHOD = ("sum", "prod", "mean", "max", "amax", "min", "amin", "all", "any")
 
 
 def from_dlpack(x: Any, *, device: str | None = None, copy: bool | None = None) -> Tensor:
@@ -162,6 +164,21 @@ def tensor_argument(op: str, x: object) -> Tensor:
     raise TypeError(f"{op}: expected a tensor or a NumPy array, got {kind}; {advice}")
 
 
+def index_array(x: Any) -> Tensor:
+    """Serves a subscript that is a list or a NumPy array."""
+    import numpy as np
+
+    try:
+        array = np.asarray(x)
+    except ValueError as error:
+        raise InvalidArgument(f"index: the lists are ragged or too deep: {error}") from None
+    if array.dtype.kind == "u":  # Too large an index must not wrap around to a negative one.
+        array = np.asarray(np.minimum(array.astype(np.uint64), 2**63 - 1))
+    if array.dtype.kind in "iu" or (array.size == 0 and array is not x):
+        array = array.astype(np.int64, copy=False)
+    return _view_of_numpy("index", array)
+
+
 def to_numpy(x: Tensor, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
     """Serves `Tensor.numpy` and `Tensor.__array__`."""
     import numpy as np
@@ -178,6 +195,23 @@ def to_numpy(x: Tensor, dtype: Any = None, copy: bool | None = None) -> NDArray[
     return np.asarray(
         np.from_dlpack(host, copy=False), dtype, copy=False if copy is False else None
     )
+
+
+def array_function(
+    _self: Tensor, function: Any, types: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
+) -> Any:
+    """Serves `Tensor.__array_function__`."""
+    import numpy as np
+
+    if not all(issubclass(each, Tensor | np.ndarray) for each in types):
+        return NotImplemented
+    # The other functions convert a tensor themselves.
+    if function.__name__ in _CALL_A_METHOD:
+        if arguments and isinstance(arguments[0], Tensor):
+            arguments = (to_numpy(arguments[0]), *arguments[1:])
+        elif isinstance(keywords.get("a"), Tensor):
+            keywords = {**keywords, "a": to_numpy(keywords["a"])}
+    return np.empty(0).__array_function__(function, (np.ndarray,), arguments, keywords)
 
 
 def to_list(x: Tensor) -> Any:

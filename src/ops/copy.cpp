@@ -1,5 +1,6 @@
 #include "tenfuse/ops/copy.hpp"
 
+#include "ops/assignable.hpp"
 #include "ops/number_range.hpp"
 #include "ops/pointwise.hpp"
 
@@ -27,18 +28,20 @@ Tensor Tensor::astype(DType dtype) const {
   return dtype == this->dtype() ? *this : apply_map("astype", conversion_to(dtype), {*this})[0];
 }
 
-void assign(const Tensor& target, const Operand& source) {
+void check_assignable(const Tensor& target, const Operand& source) {
   check_defined("assign", {target, source});
   if (tracked_operands("assign", {target, source}) != 0) {
     fail<InvalidArgument>("assign",
                           "a write in place is not recorded, and a tensor here requires a "
                           "gradient; use no_grad, or build a new tensor with where");
   }
-  if (source.is_tensor()) {
-    check_broadcasts("assign", "the source", source.tensor(), target.shape());
-  } else {
-    check_in_range("assign", source.number(), target.dtype());
-  }
+  if (!source.is_tensor()) check_in_range("assign", source.number(), target.dtype());
+  check_writable_tensor("assign", target);
+}
+
+void assign(const Tensor& target, const Operand& source) {
+  check_assignable(target, source);
+  if (source.is_tensor()) check_broadcasts("assign", "the source", source.tensor(), target.shape());
   const Operand local = source.is_tensor() ? source.tensor().to(target.device()) : source;
   write_map("assign", conversion_to(target.dtype()), {local}, {target});
 }

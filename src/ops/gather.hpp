@@ -21,6 +21,9 @@ Tensor scatter_along(const char* op, const Tensor& base, const Shape& shape, int
 /// A list of indices along `axis`, repeated to the shape of `x` on the other axes.
 Tensor spread_indices(const char* op, const Tensor& x, int64_t axis, const Tensor& index);
 
+/// Where `x` is not zero, in row-major order. Waits for the device.
+Tensor flat_nonzero(const Tensor& x);
+
 /// Indices in ascending order along an axis, for writes in which the last of equal ones wins.
 struct SortedIndices {
   Tensor values;

@@ -3,14 +3,19 @@
 #include "ops/joining.hpp"
 
 #include <algorithm>
+#include <limits>
 
 #include "autograd/tape.hpp"
 #include "core/arithmetic.hpp"
 #include "ops/axes.hpp"
 #include "ops/check.hpp"
+#include "ops/gather.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"
+#include "tenfuse/ops/indexing.hpp"
 #include "tenfuse/ops/manipulation.hpp"
+#include "tenfuse/ops/searching.hpp"
+#include "tenfuse/ops/statistics.hpp"
 #include "tenfuse/ops/views.hpp"
 
 namespace tenfuse {
@@ -67,6 +72,28 @@ Tensor roll_along(const Tensor& x, int64_t shift, int64_t axis) {
   std::vector<Tensor> pieces = cut("roll", x, {size - moved, moved}, axis);
   std::swap(pieces[0], pieces[1]);
   return join("roll", pieces, axis);
+}
+
+/// A copy in which each run of the axes from `first` on comes `count` times, so that `axis` grows.
+Tensor repeat_runs(const Tensor& x, int64_t axis, int64_t first, int64_t count) {
+  const int64_t outer = x.shape().range(0, first).numel();
+  const int64_t inner = x.shape().range(first, x.ndim()).numel();
+  return reshape(clone(broadcast_to(reshape(x, {outer, 1, inner}), {outer, count, inner})),
+                 with_size(x.shape(), axis, Shape{x.shape()[axis], count}.numel()));
+}
+
+/// For each entry of the result, which of the `counts` it stems from.
+Tensor origins_of(const Tensor& counts) {
+  if (counts.size() == 0) return counts;
+  const auto fewest = min(counts).item<int64_t>();
+  const auto most = max(counts).item<int64_t>();
+  if (fewest < 0 || most > std::numeric_limits<int64_t>::max() / counts.size()) {
+    fail<InvalidArgument>("repeat", "a count is ", fewest < 0 ? fewest : most,
+                          "; it must be 0 or more, and leave a size that a tensor can have");
+  }
+  const Tensor ends = cumulative_sum(counts);
+  return searchsorted(ends, arange(0, select(ends, 0, -1).scalar(), 1, {.device = counts.device()}),
+                      SearchSide::Right);
 }
 
 }  // namespace
@@ -180,12 +207,6 @@ Tensor roll(const Tensor& x, const Shape& shift, const Axes& axis) {
   return y;
 }
 
-Tensor repeat_runs(const Tensor& x, int64_t first, int64_t count) {
-  const int64_t outer = x.shape().range(0, first).numel();
-  const int64_t inner = x.shape().range(first, x.ndim()).numel();
-  return clone(broadcast_to(reshape(x, {outer, 1, inner}), {outer, count, inner}));
-}
-
 Tensor tile(const Tensor& x, const Shape& repetitions) {
   check_defined("tile", {x});
   if (std::ranges::any_of(repetitions, [](int64_t count) { return count < 0; }))
@@ -194,12 +215,28 @@ Tensor tile(const Tensor& x, const Shape& repetitions) {
   while (y.ndim() < repetitions.size()) y = expand_dims(y, 0);
   if (std::ranges::count(repetitions, 1) == repetitions.size()) return clone(y);
   for (int64_t axis = -1; axis >= -repetitions.size(); --axis) {
-    if (repetitions[axis] == 1) continue;
-    const int64_t size = Shape{y.shape()[axis], repetitions[axis]}.numel();
-    y = reshape(repeat_runs(y, y.ndim() + axis, repetitions[axis]),
-                with_size(y.shape(), axis, size));
+    if (repetitions[axis] != 1) y = repeat_runs(y, axis, y.ndim() + axis, repetitions[axis]);
   }
   return y;
+}
+
+Tensor repeat(const Tensor& x, const Operand& repeats, std::optional<int64_t> axis) {
+  constexpr const char* kOp = "repeat";
+  check_defined(kOp, {x, repeats});
+  if (!axis) return repeat(flatten(x), repeats, 0);
+  const int64_t along = resolve_axis(kOp, *axis, x.ndim());
+  if (!repeats.is_tensor()) {
+    const Scalar& count = repeats.number();
+    if (is_floating(count.dtype()) || count.to_int64() < 0)
+      fail<InvalidArgument>(kOp, "repeats is ", count, "; it must be an integer, 0 or more");
+    return repeat_runs(x, along, along + 1, count.to_int64());
+  }
+  const Tensor& counts = repeats.tensor();
+  const Shape list = {x.shape()[along]};
+  check_index_dtype(kOp, "repeats", counts);
+  common_device(kOp, {x, counts});
+  check_broadcasts(kOp, "repeats", counts, list);
+  return index_select(x, along, origins_of(broadcast_to(counts, list)));
 }
 
 }  // namespace tenfuse

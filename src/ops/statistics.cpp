@@ -42,11 +42,21 @@ Tensor reduce_truth(const char* label, ReduceOp op, const Tensor& x, const Axes&
   return reduce(op, is_nonzero(x), axis, keepdims);
 }
 
+Tensor reduce_as(ReduceOp op, const Tensor& x, const Axes& axis, bool keepdims,
+                 std::optional<DType> dtype) {
+  if (!dtype) return reduce(op, x, axis, keepdims);
+  check_defined(name(op).data(), {x});
+  return reduce(op, x.astype(*dtype), axis, keepdims).astype(*dtype);
+}
+
 }  // namespace
 
 Tensor sum(const Tensor& x, const Axes& axis, bool keepdims, std::optional<DType> dtype) {
-  check_defined("sum", {x});
-  return dtype ? sum(x.astype(*dtype), axis, keepdims).astype(*dtype) : sum(x, axis, keepdims);
+  return reduce_as(ReduceOp::Sum, x, axis, keepdims, dtype);
+}
+
+Tensor prod(const Tensor& x, const Axes& axis, bool keepdims, std::optional<DType> dtype) {
+  return reduce_as(ReduceOp::Prod, x, axis, keepdims, dtype);
 }
 
 Tensor var(const Tensor& x, const Axes& axis, bool keepdims, double correction) {

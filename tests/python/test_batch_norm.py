@@ -5,6 +5,8 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+
+import tenfuse as tn
 from reference import (
     ACTIVATIONS,
     as_torch,
@@ -16,8 +18,6 @@ from reference import (
     strided,
     trials,
 )
-
-import tenfuse as tn
 
 
 class Problem:

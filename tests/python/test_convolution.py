@@ -5,6 +5,8 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+
+import tenfuse as tn
 from reference import (
     ACTIVATIONS,
     assert_close,
@@ -16,8 +18,6 @@ from reference import (
     randn,
     trials,
 )
-
-import tenfuse as tn
 
 # Groups, and the input and output channels of each.
 GROUPINGS = {

@@ -113,6 +113,24 @@ def tile(rng, draw):
     return lambda x: tn.tile(x, counts), lambda x: torch.tile(x, counts), inputs
 
 
+def repeat(rng, draw):
+    shape = some_shape(rng, (1, 3), smallest=1)
+    axis = rng.choice([None, some_axis(rng, shape)])
+    if rng.random() < 0.4:
+        n = rng.randrange(4)
+        return (
+            lambda x: tn.repeat(x, n, axis),
+            lambda x: x.repeat_interleave(n, axis),
+            [draw(shape)],
+        )
+    counts = torch.randint(0, 4, [rng.choice([1, np.prod(shape) if axis is None else shape[axis]])])
+    return (
+        lambda x, counts: tn.repeat(x, counts, axis=axis),
+        lambda x, counts: torch.repeat_interleave(x, counts, axis),
+        [draw(shape), counts],
+    )
+
+
 def broadcast_arrays(rng, draw):
     shape = some_shape(rng)
     return (
@@ -158,7 +176,7 @@ def meshgrid(rng, draw):
 
 CASES = every(
     *(concat, stack, unstack, split, flatten, squeeze, flip, moveaxis, diagonal, roll, tile),
-    *(broadcast_arrays, pad_with_a_constant, pad_with_entries, triangles, meshgrid),
+    *(repeat, broadcast_arrays, pad_with_a_constant, pad_with_entries, triangles, meshgrid),
 )
 
 
@@ -227,6 +245,15 @@ def test_linspace_meets_both_ends_exactly(device):
     assert ends.tolist() == [np.float32(0.1), np.float32(3e38)]
 
 
+def test_a_tensor_like_another_can_differ_in_dtype_and_device(device):
+    x = tn.zeros((2, 1), dtype="int32", device=device)
+    y = tn.full_like(x, 2.5, dtype="float16", requires_grad=True)
+    assert (y.tolist(), y.device, y.requires_grad) == ([[2.5], [2.5]], x.device, True)
+    for like in (tn.empty_like, tn.zeros_like, tn.ones_like):
+        y = like(x, device="cpu")
+        assert (y.shape, y.dtype, y.device) == ((2, 1), "int32", "cpu")
+
+
 X = tn.zeros((2, 3))
 
 
@@ -250,6 +277,10 @@ X = tn.zeros((2, 3))
         (tn.InvalidArgument, "moveaxis", lambda: tn.moveaxis(X, (0, 1), 0)),
         (tn.InvalidArgument, "diagonal", lambda: tn.diagonal(X, 0, 1, -1)),
         (tn.InvalidArgument, "roll", lambda: tn.roll(X, (1, 2))),
+        (tn.InvalidArgument, "repeat", lambda: tn.repeat(X, 1.5)),
+        (tn.InvalidArgument, "repeat", lambda: tn.repeat(X, tn.asarray([1, -1]), 0)),
+        (tn.InvalidArgument, "repeat", lambda: tn.repeat(X, tn.full(1, 2**62))),
+        (tn.BroadcastIncompatible, "repeat", lambda: tn.repeat(X, tn.arange(3), 0)),
         (tn.InvalidArgument, "tile", lambda: tn.tile(X, -1)),
         (tn.BroadcastIncompatible, "broadcast_arrays", lambda: tn.broadcast_arrays(X, X.T)),
         (tn.InvalidArgument, "pad", lambda: tn.pad(X, [1])),

@@ -6,9 +6,9 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from reference import as_torch, assert_close, check, check_twice, floats_on, randn, strided, trials
 
 import tenfuse as tn
+from reference import as_torch, assert_close, check, check_twice, floats_on, randn, strided, trials
 
 
 def random_pool(rng, dilations):

@@ -48,6 +48,13 @@ def cumulative_prod(rng, draw):
     return lambda x: tn.cumulative_prod(x, axis=axis), lambda x: x.cumprod(axis), inputs
 
 
+def prod(rng, draw):
+    shape = some_shape(rng, (1, 3))
+    axis, keep = some_axis(rng, shape), rng.random() < 0.5
+    inputs = [with_zeros(rng, draw(shape))]
+    return lambda x: tn.prod(x, axis=axis, keepdims=keep), lambda x: x.prod(axis, keep), inputs
+
+
 def diff(rng, draw):
     shape = some_shape(rng)
     axis, n = some_axis(rng, shape), rng.randint(1, 3)
@@ -100,10 +107,34 @@ def truth(rng, draw):
     )
 
 
-DIFFERENTIABLE = (spread, cumulative_sum, cumulative_prod, diff, sort, topk)
+def argmin(rng, draw):
+    shape = some_shape(rng, smallest=1)
+    axis, keep = rng.choice([None, some_axis(rng, shape)]), rng.random() < 0.5
+    return (
+        lambda x: tn.argmin(x, axis=axis, keepdims=keep),
+        lambda x: torch.argmin(x.double(), axis, keep),
+        [draw(shape)],
+    )
 
 
-@every(*DIFFERENTIABLE, argsort, truth)
+def nonzero(rng, draw):
+    inputs = [with_zeros(rng, draw(some_shape(rng)))]
+    return lambda x: tn.stack(tn.nonzero(x), 1), torch.nonzero, inputs
+
+
+def searchsorted(rng, draw):
+    side, entries = rng.choice(["left", "right"]), draw([rng.choice([0, 1, 2, 7, 16, 100])])
+    return (
+        lambda x1, x2, sorter: tn.searchsorted(x1, x2, side=side, sorter=sorter),
+        lambda x1, x2, sorter: torch.searchsorted(x1[sorter].double(), x2.double(), side=side),
+        [entries, torch.cat([draw([9]), entries]), torch.argsort(entries)],
+    )
+
+
+DIFFERENTIABLE = (spread, prod, cumulative_sum, cumulative_prod, diff, sort, topk)
+
+
+@every(*DIFFERENTIABLE, argsort, truth, argmin, nonzero, searchsorted)
 def test_values_and_gradients_are_pytorchs(case, device):
     check_case(case, device, [] if case is spread else EXACT)
 
@@ -145,6 +176,7 @@ def test_dtype_and_include_initial():
     for actual, dtype, expected in [
         (tn.sum(x, dtype="int8"), "int8", -56),
         (tn.sum(x.astype("int8"), dtype="float64"), "float64", 200),
+        (x.prod(dtype="int32"), "int32", 10000),
         (tn.cumulative_sum(x, dtype="int32", include_initial=True), "int32", [0, 100, 200]),
         (tn.cumulative_prod(x[:0], include_initial=True), "float32", [1]),
     ]:
@@ -155,6 +187,16 @@ def test_nan_is_true_and_the_largest(device):
     x = tn.asarray([1, np.nan, -np.inf, np.inf], device=device)
     assert tn.all(x).item() and tn.count_nonzero(x).item() == 4
     assert tn.argsort(x).tolist() == [2, 0, 3, 1] and tn.topk(x, 2).indices.tolist() == [1, 3]
+
+
+def test_searches_take_nan_and_the_ends_of_a_dtype(device):
+    x = tn.asarray([-np.inf, 1, 1, np.inf, np.nan, np.nan], device=device)
+    for side in ("left", "right"):
+        assert tn.searchsorted(x, x, side).tolist() == np.searchsorted(x, x, side).tolist()
+    assert tn.argmin(x).item() == 4
+    assert tn.argmin(tn.asarray([0, -(2**63), 2**63 - 1], device=device)).item() == 1
+    small = tn.asarray([0, 5, 255], "uint8", device)
+    assert [tn.searchsorted(small, number).item() for number in (-1, 4.5, 300)] == [0, 1, 3]
 
 
 def test_topk_of_a_vocabulary_is_pytorchs(device):
@@ -190,6 +232,15 @@ X = tn.zeros((2, 3))
         (tn.InvalidArgument, "cumulative_sum", lambda: tn.cumulative_sum(X)),
         (tn.InvalidArgument, "diff", lambda: tn.diff(X, n=-1)),
         (tn.ShapeMismatch, "diff", lambda: tn.diff(X, prepend=X.T)),
+        (tn.InvalidArgument, "argmin", lambda: tn.argmin(X[:0])),
+        (tn.InvalidArgument, "nonzero", lambda: tn.nonzero(X[0, 0])),
+        (tn.ShapeMismatch, "searchsorted", lambda: tn.searchsorted(X, X)),
+        (tn.InvalidArgument, "searchsorted", lambda: tn.searchsorted(X[0], X, "up")),
+        (
+            tn.IndexOutOfRange,
+            "searchsorted",
+            lambda: tn.searchsorted(X[0], 1, sorter=tn.full(3, 3)),
+        ),
         (tn.InvalidArgument, "sort", lambda: tn.sort(X[0, 0])),
         (tn.InvalidArgument, "topk", lambda: tn.topk(X, 4)),
         (tn.InvalidArgument, "topk", lambda: tn.topk(X, -1)),

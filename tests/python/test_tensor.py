@@ -100,7 +100,7 @@ def test_a_list_can_be_assigned():
     ("key", "error"),
     [
         *[(key, IndexError) for key in (2, -3, 10**30, (0, 0, 0, 0), (..., ...))],
-        *[(key, TypeError) for key in (1.0, "a", [0], True, np.array([0]), tn.arange(1))],
+        *[(key, TypeError) for key in (1.0, "a", [0.0], ["a"], np.ones(1), tn.ones(()))],
         (slice(None, None, 0), ValueError),
         ((None,) * 10, ValueError),
     ],

@@ -4,6 +4,7 @@
 // the end; one that is out of range or repeated throws InvalidArgument.
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "tenfuse/ops/reduce.hpp"
@@ -22,6 +23,11 @@ TENFUSE_API Tensor roll(const Tensor& x, const Shape& shift, const Axes& axis = 
 /// The whole of `x`, so many times along each axis. The shorter of `repetitions` and the shape gets
 /// leading ones.
 TENFUSE_API Tensor tile(const Tensor& x, const Shape& repetitions);
+/// Each entry along `axis` so many times, or with no axis each element in row-major order.
+/// `repeats` is an integer, or an integer vector with one for each entry, which waits for the
+/// device.
+TENFUSE_API Tensor repeat(const Tensor& x, const Operand& repeats,
+                          std::optional<int64_t> axis = {});
 
 // The rest give views.
 

@@ -14,6 +14,7 @@ TENFUSE_API Tensor sort(const Tensor& x, int64_t axis = -1, bool descending = fa
 /// The indices that sort `x` along `axis`.
 TENFUSE_API Tensor argsort(const Tensor& x, int64_t axis = -1, bool descending = false);
 
+/// What `topk` found, and where.
 struct TopK {
   Tensor values;
   Tensor indices;

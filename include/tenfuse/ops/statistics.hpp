@@ -15,6 +15,9 @@ namespace tenfuse {
 /// The sum, in `dtype`.
 TENFUSE_API Tensor sum(const Tensor& x, const Axes& axis, bool keepdims,
                        std::optional<DType> dtype);
+/// The product. An empty one is 1.
+TENFUSE_API Tensor prod(const Tensor& x, const Axes& axis = Axes::all(), bool keepdims = false,
+                        std::optional<DType> dtype = {});
 
 /// The squared distances from the mean, added up and divided by `max(count - correction, 0)`. Needs
 /// a floating dtype. PyTorch's default correction is 1.
