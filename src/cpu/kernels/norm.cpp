@@ -33,13 +33,23 @@ HWY_INLINE std::array<double, 2> means_of(int64_t size, const Terms& terms) {
   return {totals[0] / static_cast<double>(size), totals[1] / static_cast<double>(size)};
 }
 
+/// The pack at `i` less `origin`, and 0 past the row's end. A half could not be padded with
+/// `origin`.
+template <class Stored, class P = typename Row<Stored>::P>
+HWY_INLINE P offsets_at(const Row<Stored>& row, int64_t i, Computed<Stored> origin) {
+  if (HWY_LIKELY(i + P::kSize <= row.size)) return load<P>(row.data + i) - origin;
+  Computed<Stored> lanes[P::kSize];
+  store(row.read(i, 0) - origin, lanes);
+  return load_first<P>(lanes, row.size - i, 0);
+}
+
 /// `input - origin`, and its square.
 template <class Stored>
 struct Moments {
   using P = typename Row<Stored>::P;
 
   HWY_INLINE void add(int64_t i, P& sum, P& squares) const {
-    const P offset = input.read(i, origin) - origin;
+    const P offset = offsets_at(input, i, origin);
     sum = sum + offset;
     squares = fma(offset, offset, squares);
   }
@@ -84,7 +94,7 @@ struct Slopes {
   HWY_INLINE P g(int64_t i) const {
     return weight.data != nullptr ? grad.read(i, 0) * weight.read(i, 0) : grad.read(i, 0);
   }
-  HWY_INLINE P u(int64_t i) const { return (input.read(i, mean) - mean) * scale; }
+  HWY_INLINE P u(int64_t i) const { return offsets_at(input, i, mean) * scale; }
 
   HWY_INLINE void add(int64_t i, P& sum, P& products) const {
     const P slope = g(i);
