@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 #include <unordered_set>
+#include <utility>
 
 namespace tenfuse::autograd {
 namespace {
@@ -43,7 +44,32 @@ class Inboxes {
   std::unordered_map<const Node*, std::vector<Tensor>> inboxes_;
 };
 
+/// Names the node whose gradient function this thread is in. That may start a backward of its own.
+struct Running {
+  Running(Inboxes& inboxes, const Node& node) : inboxes(inboxes), node(node) { innermost = this; }
+  Running(const Running&) = delete;
+  Running& operator=(const Running&) = delete;
+  ~Running() { innermost = outer; }
+
+  static inline thread_local const Running* innermost = nullptr;
+  Inboxes& inboxes;
+  const Node& node;
+  const Running* outer = innermost;
+};
+
 }  // namespace
+
+Tensor take_gradient_so_far(size_t index) {
+  const Running* running = Running::innermost;
+  if (running == nullptr || is_grad_enabled()) return {};
+  const Edge& edge = running->node.inputs()[index];
+  if (!running->inboxes.is_open(edge.node.get())) return {};
+  Tensor& sum = running->inboxes.of(*edge.node)[edge.output];
+  const bool is_alone = sum.defined() && sum.state().weak_from_this().use_count() == 1 &&
+                        sum.storage().use_count() == 1;
+  if (!is_alone || sum.storage()->read_only() || !sum.is_contiguous()) return {};
+  return std::exchange(sum, {});
+}
 
 std::vector<Edge> leaves_below(const Edge& root) {
   std::vector<Edge> leaves;
@@ -85,6 +111,7 @@ std::vector<Tensor> run_backward(Sweep sweep, const std::vector<Edge>& targets) 
     if (std::ranges::none_of(grads, &Tensor::defined)) continue;
     std::vector<bool> wants;
     for (const Edge& input : node->inputs()) wants.push_back(is_wanted(input));
+    const Running running(inboxes, *node);
     Gradients results = Node::apply(node, grads, std::move(wants), sweep.retain_graph);
     if (!target_nodes.contains(node.get())) grads.clear();
     for (size_t i = 0; i < results.size(); ++i)

@@ -25,4 +25,9 @@ std::optional<size_t> first_unreached(const Edge& root, const std::vector<Edge>&
 /// between the root and a target, newest first, so gradients add up in a fixed order.
 std::vector<Tensor> run_backward(Sweep sweep, const std::vector<Edge>& targets);
 
+/// For a gradient function whose result is mostly zeros. If input `index` of the running node has a
+/// gradient already, which nothing else can reach, this takes it away: the function must add its
+/// own to that, in place, and return it. Otherwise it gives an undefined tensor.
+Tensor take_gradient_so_far(size_t index);
+
 }  // namespace tenfuse::autograd

@@ -1,5 +1,6 @@
 // The softmax is taken apart, so that most of it runs in the two products: the first scales and
 // masks, and the second divides by the rows' totals. Scores are never rounded to a half.
+// Backward gets the weights from the first product again, so only two numbers a row are kept.
 
 #include "tenfuse/ops/attention.hpp"
 
@@ -7,6 +8,7 @@
 #include <cmath>
 #include <limits>
 
+#include "core/layout.hpp"
 #include "ops/pointwise.hpp"
 #include "ops/probability.hpp"
 #include "ops/product.hpp"
@@ -32,32 +34,38 @@ struct Settings {
   bool causal;
 };
 
-/// The softmax is `powers / totals`. The total of a fully masked query is 0.
+/// The softmax is `powers / totals`, with `powers = exp(scores - largest)`. The total of a fully
+/// masked query is 0.
 struct Weights {
   Tensor powers;
   Tensor totals;
+  Tensor largest;
 };
 
 Expr divisor(const Expr& total) { return where(total == 0, 1, total); }
 
-Result masked_scores(DType dtype, std::optional<DType> mask_dtype, bool causal) {
-  const auto [acc, scale, mask, row, column] = operands<5>();
+Expr power_of(const Expr& score, const Expr& largest) {
+  return exp(score - where(largest == kMasked, 0, largest));
+}
+
+Result first_epilogue(DType dtype, std::optional<DType> mask_dtype, bool causal, bool to_powers) {
+  const auto [acc, scale, mask, row, column, largest] = operands<6>();
   Expr score = acc * scale;
   if (mask_dtype == DType::Bool) {
     score = where(mask, score, kMasked);
   } else if (mask_dtype) {
     score = score + mask;
   }
-  return {causal ? where(column > row, kMasked, score) : score, compute_type(dtype)};
+  if (causal) score = where(column > row, kMasked, score);
+  if (!to_powers) return {score, compute_type(dtype)};
+  // A fused multiply-add could leave the largest score a rounding error above itself, which for a
+  // huge one would overflow.
+  return {power_of(minimum(score.astype(compute_type(dtype)), largest), largest), dtype};
 }
 
-Results powers_and_totals(DType dtype) {
-  const auto [score, largest] = operands<2>();
-  const Expr power = exp(score - where(largest == kMasked, 0, largest));
-  return {{power, dtype}, {power, compute_type(dtype), Sum::OverColumns}};
-}
-
-Weights weigh(const Tensor& query, const Tensor& key, const Tensor& mask, Settings settings) {
+/// The masked scores, or if their rows' `largest` are given, their powers.
+Tensor first_product(const Tensor& query, const Tensor& key, const Tensor& mask, Settings settings,
+                     const Tensor& largest = {}) {
   Tensor rows, columns;
   if (settings.causal) {
     const int64_t queries = query.shape()[-2], keys = key.shape()[-2];
@@ -66,15 +74,23 @@ Weights weigh(const Tensor& query, const Tensor& key, const Tensor& mask, Settin
     rows = expand_dims(slice(places, 0, 0, queries), 1);
     columns = slice(places, 0, 0, keys);
   }
-  const Formula& scoring =
-      cached_formula([](auto... kind) { return masked_scores(kind...); }, key.dtype(),
-                     mask.defined() ? std::optional(mask.dtype()) : std::nullopt, settings.causal);
-  const Tensor scores = apply_gemm(kOp, query, matrix_transpose(key), scoring,
-                                   {settings.scale, mask, rows, columns})[0];
-  const std::vector<Tensor> weights = apply_map(
-      kOp, cached_formula([](DType dtype) { return powers_and_totals(dtype); }, key.dtype()),
-      {scores, row_shift(scores)});
-  return {weights[0], weights[1]};
+  const Formula& formula =
+      cached_formula([](auto... kind) { return first_epilogue(kind...); }, key.dtype(),
+                     mask.defined() ? std::optional(mask.dtype()) : std::nullopt, settings.causal,
+                     largest.defined());
+  return apply_gemm(kOp, query, matrix_transpose(key), formula,
+                    {settings.scale, mask, rows, columns, largest})[0];
+}
+
+Weights weigh(const Tensor& query, const Tensor& key, const Tensor& mask, Settings settings) {
+  const auto make = [](DType dtype) {
+    const Expr power = power_of(Expr::operand(0), Expr::operand(1));
+    return Results{{power, dtype}, {power, compute_type(dtype), Sum::OverColumns}};
+  };
+  const Tensor scores = first_product(query, key, mask, settings), largest = row_shift(scores);
+  const std::vector<Tensor> weights =
+      apply_map(kOp, cached_formula(make, key.dtype()), {scores, largest});
+  return {weights[0], weights[1], largest};
 }
 
 Tensor after_dropout(const Tensor& powers, Settings settings, const Tensor& random) {
@@ -102,9 +118,11 @@ Gradients attention_gradients(const Backward& backward, Settings settings) {
   const auto& [grads, saved, wants] = backward;
   const Tensor &query = saved[0], &key = saved[1], &value = saved[2], &mask = saved[3];
   const Tensor &random = saved[4], &result = saved[5];
-  // What forward kept is outside the graph, so a recorded backward computes it again.
-  const auto [powers, totals] =
-      is_grad_enabled() ? weigh(query, key, mask, settings) : Weights{saved[6], saved[7]};
+  // What forward kept is outside the graph, so a recorded backward computes that again too.
+  const auto [powers, totals, largest] =
+      is_grad_enabled()
+          ? weigh(query, key, mask, settings)
+          : Weights{first_product(query, key, mask, settings, saved[7]), saved[6], saved[7]};
   const Tensor kept = after_dropout(powers, settings, random);
   const std::vector<Tensor> rows = apply_map(
       kOp, cached_formula([](DType dtype) { return through_the_division(dtype); }, key.dtype()),
@@ -125,6 +143,20 @@ Gradients attention_gradients(const Backward& backward, Settings settings) {
   return gradients;
 }
 
+/// A new tensor with rows of `width`, whose axes lie in memory as those of `query` do. Heads that
+/// were split by a view can then be joined by one.
+Tensor laid_out_like(const Tensor& query, int64_t width) {
+  Shape order = axes_by_stride(query.strides()), shape, inverse = order;
+  if (order[-1] != query.ndim() - 1) std::ranges::sort(order);
+  for (int64_t i = 0; i < order.size(); ++i) {
+    shape.push_back(query.shape()[order[i]]);
+    inverse[order[i]] = i;
+  }
+  shape[-1] = width;
+  return permute_dims(empty(shape, {.dtype = query.dtype(), .device = query.device()}), inverse)
+      .detach();
+}
+
 /// `query` has all the batch axes.
 Tensor attend(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask,
               Settings settings, const Generator& generator) {
@@ -138,12 +170,13 @@ Tensor attend(const Tensor& query, const Tensor& key, const Tensor& value, const
     const auto divided = [](DType dtype) {
       return Result{Expr::operand(0) / divisor(Expr::operand(1)), dtype};
     };
-    result = apply_gemm(kOp, after_dropout(weights.powers, settings, random), value,
-                        cached_formula(divided, key.dtype()), {weights.totals})[0];
+    result = laid_out_like(query, value.shape()[-1]);
+    write_gemm(kOp, after_dropout(weights.powers, settings, random), value,
+               cached_formula(divided, key.dtype()), {weights.totals}, result);
   }
   return autograd::record(
       kOp, result, {query, key, value, mask},
-      {query, key, value, mask, random, result, weights.powers, weights.totals},
+      {query, key, value, mask, random, result, weights.totals, weights.largest},
       [settings](const Backward& backward) { return attention_gradients(backward, settings); });
 }
 

@@ -1,11 +1,10 @@
-// Forward reads the logits twice: for each row's largest, and for a few sums. The derived backward
-// reads them once more as it writes their gradient.
+// Forward reads the logits for each row's largest, again for the softmax's denominator, and with
+// smoothing a third time. Backward reads them once, as it writes their gradient.
 
 #include "ops/gather.hpp"
 #include "ops/pointwise.hpp"
 #include "ops/probability.hpp"
 #include "ops/row_shift.hpp"
-#include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/elementwise.hpp"
 #include "tenfuse/ops/loss.hpp"
 #include "tenfuse/ops/views.hpp"
@@ -35,6 +34,9 @@ int64_t check_operands(const Tensor& logits, const Tensor& target,
     check_floating(kOp, options.weight);
     check_same_shape(kOp, "weight", options.weight, {logits.shape()[axis]});
   }
+  if (autograd::is_tracked(options.weight)) {
+    fail<InvalidArgument>(kOp, "weight requires a gradient, and gets none; detach it");
+  }
   return logits.shape()[axis];
 }
 
@@ -46,30 +48,75 @@ Tensor with_classes_last(const Tensor& logits) {
   return permute_dims(logits, order);
 }
 
-/// The weight of each target's class. This is also where a bad class is found.
-Tensor target_weights(const Tensor& weights, const Tensor& targets, int64_t ignore_index) {
+/// `target` with class 0 in place of the ignored ones.
+Tensor valid_classes(const Tensor& target, int64_t ignore_index) {
   const Formula& valid = cached_formula([] {
-    const auto [target, ignored] = operands<2>();
-    return where(target == ignored, 0, target);
+    const auto [value, ignored] = operands<2>();
+    return where(value == ignored, 0, value);
   });
-  return gather_along(kOp, weights, 0, apply_map(kOp, valid, {targets, ignore_index})[0]);
+  return apply_map(kOp, valid, {target, ignore_index})[0];
 }
 
-/// The softmax's denominator, the target's shifted logit, and the weighted sum of them all.
-Results row_sums(DType wide, bool smooths) {
-  const auto [logit, largest, column, target, weight] = operands<5>();
-  const Expr shifted = logit - largest;
-  Results results = {{exp(shifted), wide, Sum::OverColumns},
-                     {where(column == target, shifted, 0), wide, Sum::OverColumns}};
-  if (smooths) results.push_back({weight * shifted, wide, Sum::OverColumns});
-  return results;
+/// A column each, with the classes' axis last.
+struct RowSums {
+  Tensor largest;
+  /// Of `exp(logit - largest)`.
+  Tensor total;
+  /// The target's logit.
+  Tensor picked;
+  /// Of `weight * (logit - largest)`; undefined without smoothing.
+  Tensor spread;
+};
+
+Result logit_gradient(DType dtype, bool smooths) {
+  const auto [logit, largest, column, target, weight, d_total, d_picked, d_spread] = operands<8>();
+  const Expr slope = exp(logit - largest) * d_total + where(column == target, d_picked, 0);
+  return {smooths ? slope + weight * d_spread : slope, dtype};
+}
+
+Operand or_number(const Tensor& x, double absent) { return x.defined() ? Operand(x) : absent; }
+
+autograd::Gradients row_sums_gradient(const autograd::Backward& backward) {
+  const auto& [grads, saved, wants] = backward;
+  const Tensor& rows = saved[0];
+  const Formula& formula = cached_formula([](auto... key) { return logit_gradient(key...); },
+                                          rows.dtype(), grads[2].defined());
+  return apply_map(kOp, formula,
+                   {rows, saved[1], positions({rows.shape()[-1]}, rows.device()), saved[2],
+                    or_number(saved[3], 1), or_number(grads[0], 0), or_number(grads[1], 0),
+                    or_number(grads[2], 0)});
+}
+
+/// The three are one node of the tape, so that their gradients meet in one kernel.
+RowSums row_sums(const Tensor& logits, const Tensor& classes, const Tensor& weight, bool smooths) {
+  const Tensor rows = with_classes_last(logits), column = expand_dims(classes, -1);
+  const DType wide = compute_type(rows.dtype());
+  const int64_t axis = logits.ndim() == 1 ? 0 : 1;
+  const Tensor picked = gather_along(kOp, logits.detach(), axis, expand_dims(classes, axis));
+  RowSums sums = {row_shift(rows), {}, reshape(picked, column.shape()).astype(wide), {}};
+  const auto add_up = [&](bool of_powers) {
+    const auto make = [](DType dtype, bool powers) {
+      const auto [logit, largest, factor] = operands<3>();
+      return Result{powers ? exp(logit - largest) : factor * (logit - largest), dtype,
+                    Sum::OverColumns};
+    };
+    return apply_map(kOp, cached_formula(make, wide, of_powers),
+                     {rows.detach(), sums.largest, or_number(weight, 1)})[0];
+  };
+  sums.total = add_up(true);
+  if (smooths) sums.spread = add_up(false);
+  if (autograd::is_tracked(rows)) {
+    autograd::record_node(kOp, {sums.total, sums.picked, sums.spread}, {rows},
+                          {rows, sums.largest, column, weight}, row_sums_gradient);
+  }
+  return sums;
 }
 
 /// The terms or their sum, and for a mean its divisor.
 Results terms(DType dtype, Reduction reduction, bool smooths) {
-  const auto [total, picked, spread, target, ignored, weight, all_weights, own_share, even_share] =
-      operands<9>();
-  Expr term = weight * (log(total) - picked);
+  const auto [largest, total, picked, spread, target, ignored, weight, all_weights, own_share,
+              even_share] = operands<10>();
+  Expr term = weight * (log(total) - (picked - largest));
   if (smooths) term = own_share * term + even_share * (all_weights * log(total) - spread);
   term = where(target == ignored, 0, term);
   switch (reduction) {
@@ -88,29 +135,23 @@ Results terms(DType dtype, Reduction reduction, bool smooths) {
 
 Tensor cross_entropy(const Tensor& logits, const Tensor& target,
                      const CrossEntropyOptions& options) {
-  const int64_t classes = check_operands(logits, target, options);
-  const DType dtype = logits.dtype(), wide = compute_type(dtype);
+  const auto class_count = static_cast<double>(check_operands(logits, target, options));
+  const DType dtype = logits.dtype();
   const double smoothing = options.label_smoothing;
-  const bool smooths = smoothing > 0;
-  const Tensor weights =
-      options.weight.defined()
-          ? options.weight.astype(wide)
-          : broadcast_to(ones({}, {.dtype = wide, .device = logits.device()}), {classes});
-  const Tensor targets = reshape(target, {target.size()});
-  const Tensor own_weights = target_weights(weights, targets, options.ignore_index);
+  const bool smooths = smoothing > 0, weighs = options.weight.defined();
+  const Tensor weight = weighs ? options.weight.astype(compute_type(dtype)) : Tensor();
+  const Tensor classes = valid_classes(target, options.ignore_index);
+  const RowSums sums = row_sums(logits, classes, weight, smooths);
 
-  const Tensor rows = with_classes_last(logits);
-  std::vector<Tensor> sums =
-      apply_map(kOp, cached_formula([](auto... key) { return row_sums(key...); }, wide, smooths),
-                {rows, row_shift(rows), positions({classes}, logits.device()),
-                 expand_dims(target, -1), weights});
-  for (Tensor& column : sums) column = reshape(column, targets.shape());
+  const auto flat = [&](const Tensor& x) { return reshape(x, {target.size()}); };
   const std::vector<Tensor> results = apply_map(
       kOp,
       cached_formula([](auto... key) { return terms(key...); }, dtype, options.reduction, smooths),
-      {sums[0], sums[1], sums.back(), targets, options.ignore_index, own_weights,
-       smooths ? Operand(sum(weights)) : Operand(0), 1 - smoothing,
-       smoothing / static_cast<double>(classes)});
+      {flat(sums.largest), flat(sums.total), flat(sums.picked),
+       smooths ? Operand(flat(sums.spread)) : 0.0, flat(target), options.ignore_index,
+       weighs ? Operand(gather_along(kOp, weight, 0, flat(classes))) : 1.0,
+       weighs && smooths ? Operand(sum(weight)) : class_count, 1 - smoothing,
+       smoothing / class_count});
   if (options.reduction == Reduction::None) return reshape(results[0], target.shape());
   const bool is_mean = options.reduction == Reduction::Mean;
   return reshape(is_mean ? (results[0] / results[1]).astype(dtype) : results[0], {});

@@ -22,7 +22,7 @@ Expr squared_error() {
 Expr binary_entropy() {
   const auto [x, given, weight, pos_weight] = operands<4>();
   const Expr target = given * 1.0, positive = x > 0;
-  const Expr tail = log(1 + exp(where(positive, -x, x)));
+  const Expr tail = log1p(exp(where(positive, -x, x)));
   return weight * (pos_weight * target * (tail + where(positive, 0, -x)) +
                    (1 - target) * (tail + where(positive, x, 0)));
 }
