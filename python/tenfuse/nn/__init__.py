@@ -3,4 +3,6 @@
 from tenfuse.nn._activations import *
 from tenfuse.nn._containers import *
 from tenfuse.nn._linear import *
+from tenfuse.nn._losses import *
 from tenfuse.nn._module import *
+from tenfuse.nn._transformer import *
