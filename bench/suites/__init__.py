@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from cases import Settings, Table
-from suites import arrays, blocks, host, layers, products, recipes, softmax
+from suites import arrays, blocks, host, language, layers, products, recipes, softmax
 
 SUITES: dict[str, Callable[[Settings], Iterable[Table]]] = {
     "forward": layers.forward,
@@ -19,5 +19,7 @@ SUITES: dict[str, Callable[[Settings], Iterable[Table]]] = {
     "step": blocks.training_step,
     "host": host.small_calls,
     "arrays": arrays.functions,
+    "gpt2-train": language.training,
+    "gpt2-generate": language.generation,
 }
 DEFAULT_SUITES = ("forward", "backward", "softmax")

@@ -1,0 +1,132 @@
+"""Generation with a cache of keys and values."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+import tenfuse as tn
+from gpt2 import GPT2
+from tenfuse import Tensor
+
+
+class Cache:
+    """The keys and values of the tokens so far."""
+
+    def __init__(self, model: GPT2, batch: int, capacity: int) -> None:
+        config = model.config
+        # Rows of scores stay aligned if the capacity does.
+        self.slots = tn.arange(capacity + -capacity % 8, device=model.device)
+        shape = (2, batch, config.n_head, self.slots.size, config.n_embd // config.n_head)
+        self.layers = [tn.zeros(shape, dtype=model.dtype, device=model.device) for _ in model.h]
+        self.length = 0
+        self.position: Tensor | None = None
+        self.is_new: Tensor | None = None
+        self.is_visible: Tensor | None = None
+
+    def fix_shapes(self) -> None:
+        """From now on the position lives on the device and no shape changes, as capture needs."""
+        self.position = tn.full(1, self.length - 1, device=self.slots.device)
+
+    def begin_step(self, count: int) -> Tensor:
+        """The positions of the next `count` tokens: the whole prompt at first, and then one."""
+        if self.length > 0 and count != 1:
+            raise tn.InvalidArgument("after the prompt, a step is one token")
+        if self.position is None:
+            self.length += count
+            return self.slots[self.length - count : self.length]
+        self.position += 1
+        self.is_new = (self.slots == self.position)[:, None]
+        self.is_visible = self.slots <= self.position
+        return self.position
+
+    def attend(self, layer: int, query: Tensor, fresh: Tensor) -> Tensor:
+        """Stores `fresh`, [2, batch, heads, count, width], and attends to all that is stored."""
+        stored, count = self.layers[layer], query.shape[2]
+        if self.is_new is not None:
+            tn.assign(stored, tn.where(self.is_new, fresh, stored))
+        else:
+            stored = tn.slice(stored, 3, 0, self.length)
+            tn.assign(tn.slice(stored, 3, -count), fresh)
+        return tn.scaled_dot_product_attention(
+            query, stored[0], stored[1], self.is_visible, is_causal=count > 1
+        )
+
+
+# The largest of logits plus Gumbel noise is a draw from their softmax, and needs no host.
+NOISY = tn.Epilogue(lambda logit, uniform, heat: logit - heat * tn.log(-tn.log(uniform)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0
+    """0 always takes the likeliest token."""
+    top_k: int = 0
+    """Draws from this many of the likeliest; 0 means from all."""
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.temperature < math.inf or self.top_k < 0:
+            raise tn.InvalidArgument("the temperature and top_k must be finite, and 0 or more")
+
+    def choose(self, logits: Tensor, generator: tn.Generator) -> Tensor:
+        """A column of tokens."""
+        if self.temperature == 0:
+            return tn.argmax(logits, axis=1, keepdims=True)
+        tokens = None
+        if 0 < self.top_k < logits.shape[1]:
+            logits, tokens = tn.topk(logits, self.top_k)
+        uniform = tn.rand(logits.shape, device=logits.device, generator=generator)
+        noisy = tn.fused_map(NOISY, logits, uniform, float(self.temperature))
+        drawn = tn.argmax(noisy, axis=1, keepdims=True)
+        return drawn if tokens is None else tn.gather(tokens, 1, drawn)
+
+
+GREEDY = Sampling()
+
+
+def generate(
+    model: GPT2,
+    prompts: Sequence[Sequence[int]],
+    count: int,
+    sampling: Sampling = GREEDY,
+    captured: bool | None = None,
+) -> Iterator[list[int]]:
+    """`count` times, the next token of each prompt. The prompts are equally long.
+
+    If `captured`, as it is by default on CUDA, every step after the first replays one graph.
+    """
+    length, limit = len(prompts[0]), model.config.n_positions
+    for prompt in prompts:
+        model.config.check_tokens(prompt)
+    if length == 0 or length + count > limit + 1:
+        raise tn.InvalidArgument(
+            f"the prompt needs a token, and with the new ones must fit in {limit} positions"
+        )
+    if count <= 0:
+        return
+    if captured is None:
+        captured = model.device.startswith("cuda")
+    cache, generator = Cache(model, len(prompts), length + count), tn.Generator(sampling.seed)
+
+    def after(ids: Tensor) -> Tensor:
+        with tn.no_grad():
+            return sampling.choose(model.next_logits(ids, cache), generator)
+
+    tokens = after(tn.asarray(prompts, device=model.device))
+
+    def step() -> None:
+        tn.assign(tokens, after(tokens))
+
+    graph = None
+    yield tokens[:, 0].tolist()
+    for _ in range(count - 1):
+        if graph is not None:
+            graph.replay()
+        elif captured:
+            cache.fix_shapes()
+            graph = tn.capture(step, model.device)
+        else:
+            step()
+        yield tokens[:, 0].tolist()

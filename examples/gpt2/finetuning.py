@@ -1,0 +1,39 @@
+"""Training on a run of tokens."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import tenfuse as tn
+from gpt2 import GPT2
+
+
+def batches(tokens: Sequence[int], batch: int, length: int) -> Iterator[list[Sequence[int]]]:
+    """Rows of `length` + 1 tokens, without end, in an order from the default generator."""
+    windows = (len(tokens) - 1) // length
+    if windows < 1:
+        raise tn.InvalidArgument(f"{len(tokens)} tokens are too few for a length of {length}")
+    starts = itertools.cycle((tn.randperm(windows) * length).tolist())
+    while True:
+        yield [tokens[start : start + length + 1] for start in itertools.islice(starts, batch)]
+
+
+def training_step(model: GPT2, optimizer: tn.optim.Optimizer, rows: tn.Tensor) -> tn.Tensor:
+    """Learns to predict each token of `rows` from those before it, and returns the loss."""
+    loss = model.loss(rows[:, :-1], rows[:, 1:])
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss.detach()
+
+
+def fine_tune(
+    model: GPT2, tokens: Sequence[int], steps: int, batch: int, length: int, lr: float
+) -> Iterator[float]:
+    """Trains with AdamW, and yields each step's loss."""
+    model.config.check_tokens(tokens)
+    optimizer = tn.optim.AdamW(model.train().parameters(), lr=lr)
+    for rows in itertools.islice(batches(tokens, batch, length), steps):
+        yield training_step(model, optimizer, tn.asarray(rows, device=model.device)).item()
+    model.eval()
