@@ -77,7 +77,7 @@ std::vector<Adapter> find_adapters() {
 
   const Api& wgpu = api();
   const QuietDeviceSelection quiet;
-  WGPUInstance instance = wgpu.CreateInstance(&descriptor);
+  static WGPUInstance instance = wgpu.CreateInstance(&descriptor);
   if (instance == nullptr) return {};
   std::vector<WGPUAdapter> handles(wgpu.InstanceEnumerateAdapters(instance, nullptr, nullptr));
   if (handles.empty()) return {};

@@ -57,9 +57,9 @@ class AddressLimit {
 };
 
 TEST_F(Errors, ExhaustedMemoryIsOutOfMemory) {
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
-  GTEST_SKIP() << "a sanitizer needs terabytes of addresses";
-#endif
+  if (std::getenv("TENFUSE_TEST_SANITIZED") != nullptr) {
+    GTEST_SKIP() << "a sanitizer needs terabytes of addresses";
+  }
   // WebGPU touches no memory before its first use.
   const auto fill = [] {
     const AddressLimit limit(backend_for(device()).is_emulated() ? 16ULL << 30 : RLIM_INFINITY);
