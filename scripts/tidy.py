@@ -21,8 +21,10 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 TIDY = ["clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}"]
 BATCH_FILES = 16
+# A type, function or variable at namespace scope, where clang-format does not indent.
 DECLARED = re.compile(
-    r"^(?:(?:struct|class|enum class|enum|using|concept) (\w+)|\w[^(={\n]*[ *&]([\w:]+) ?[(={;])",
+    r"^(?:(?:struct|class|enum class|enum) (\w+)"
+    r"|(?!namespace |using [\w: ]+;)\w[^(={\n]*[ *&]([\w:]+) ?[(={;])",
     re.MULTILINE,
 )
 
@@ -38,7 +40,7 @@ def flags_by_file(build: Path) -> dict[Path, tuple[str, ...]]:
     """Without the precompiled header, which clang cannot read if g++ made it."""
     flags = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
-        command = re.sub(r" -Winvalid-pch .*cmake_pch\.hxx\"?", "", entry["command"])
+        command = re.sub(r" -Winvalid-pch .*?cmake_pch\.hxx\"?", "", entry["command"])
         words = shlex.split(command)
         flags[Path(entry["file"]).resolve()] = tuple(words[1 : words.index("-o")])
     return flags
@@ -53,7 +55,7 @@ def batches(files: list[Path], flags: dict[Path, tuple[str, ...]]) -> list[Batch
         if re.search(r"^#define", text, re.MULTILINE):
             alone.append(Batch(flags[file], [file]))
             continue
-        names = {"".join(groups) for groups in DECLARED.findall(text)} - {"tenfuse", "namespace"}
+        names = {"".join(groups) for groups in DECLARED.findall(text)}
         candidates = joined[flags[file]]
         fitting = (b for b in candidates if len(b.files) < BATCH_FILES and not b.names & names)
         batch = next(fitting, None)
