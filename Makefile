@@ -16,7 +16,8 @@ DEVELOPMENT := -DTENFUSE_BUILD_TESTS=ON -DTENFUSE_BUILD_PYTHON=ON -DTENFUSE_PREC
 INSTALL_DATA := test -d $(DATA_FOLDER) -o $(DATA_FOLDER) != $(DEBIAN_DATA) || scripts/setup.sh data
 CTEST := ctest --test-dir $(BUILD) --output-on-failure --parallel $(JOBS)
 
-.PHONY: build demo develop test test-full test-arm test-emulator sanitize fuzz lint format clean help
+.PHONY: build demo develop test test-full test-arm test-emulator sanitize sanitize-short fuzz lint \
+        format docs dist clean help
 
 build: ## Build the library and the tenfuse command
 	@scripts/setup.sh build
@@ -50,7 +51,10 @@ test-emulator: develop ## Run the CUDA kernels on the processor, as an A100's; f
 
 sanitize: ## Run the tests under ASan with UBSan (clang), and under TSan (g++)
 	@scripts/setup.sh build test python clang
-	scripts/sanitize.sh $(CMAKE_FLAGS)
+	JOBS=$(JOBS) scripts/sanitize.sh $(CMAKE_FLAGS)
+
+sanitize-short: develop ## Run a part of them on a sanitized library for the CPU alone
+	JOBS=$(JOBS) scripts/sanitize-short.sh $(BUILD)
 
 fuzz: ## Fuzz each parser for FUZZ_SECONDS (600), with clang; ARGS="npy npz" picks some
 	@scripts/setup.sh build test python clang
@@ -66,6 +70,13 @@ format: ## Format the C++, CUDA and Python sources
 	@scripts/setup.sh python lint
 	git ls-files -z '*.cpp' '*.hpp' '*.cuh' | xargs -0 clang-format -i
 	.venv/bin/ruff format
+
+docs: develop ## Write docs/api from the headers and the docstrings
+	PYTHONPATH=$(BUILD)/python .venv/bin/python scripts/reference docs/api
+
+dist: ## Make an sdist, and a manylinux wheel from it, in dist/
+	@scripts/setup.sh build wheel
+	scripts/dist.sh dist
 
 clean: ## Remove what was built; .deps and .venv stay
 	rm -rf build

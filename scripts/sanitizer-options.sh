@@ -1,7 +1,7 @@
 # shellcheck shell=bash disable=SC2034
 # What both sanitizer scripts run their tests with.
 
-jobs=$(getconf _NPROCESSORS_ONLN)
+jobs=${JOBS:-$(getconf _NPROCESSORS_ONLN)}
 
 # These compilers' sanitizers can crash at start under a recent kernel's address randomisation.
 fixed_addresses=(setarch --addr-no-randomize)

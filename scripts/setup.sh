@@ -8,13 +8,13 @@ packages_for() {
   case $1 in
     build) echo g++ cmake ninja-build zlib1g-dev ca-certificates ;;
     data) echo dataset-fashion-mnist ;;
-    test) echo libgtest-dev libgmock-dev libvulkan1 mesa-vulkan-drivers pkg-config python3-dev \
-               python3-venv libopenmpi-dev openmpi-bin ;;
-    python) echo python3-venv ;;
+    test) echo libgtest-dev libgmock-dev libvulkan1 mesa-vulkan-drivers pkg-config \
+               libopenmpi-dev openmpi-bin ;;
+    python | wheel) echo python3-dev python3-venv ;;
     clang) echo clang libclang-rt-dev llvm ;;
     lint) echo clang-format clang-tidy git ;;
     arm) echo g++-aarch64-linux-gnu qemu-user googletest ;;
-    *) echo "setup.sh: no job $1; use build, data, test, python, clang, lint or arm" >&2; return 2 ;;
+    *) echo "setup.sh: no job $1; see packages_for" >&2; return 2 ;;
   esac
 }
 

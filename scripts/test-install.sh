@@ -1,7 +1,8 @@
 #!/bin/bash
-# Installs the package as a user would, from a wheel and from a git URL, each into a clean virtual
-# environment. Then it deletes the checkout with its dependencies, and runs what was installed.
-# It tests the last commit. DATA is a folder of Fashion-MNIST's files.
+# Installs the package as a user would, from the wheel that `make dist` builds out of the sdist and
+# from a git URL, each into a clean virtual environment. Then it deletes the checkout with its
+# dependencies, and runs what was installed. It tests the last commit.
+# DATA is a folder of Fashion-MNIST's files.
 set -euo pipefail
 
 root=$(git -C "$(dirname "$0")" rev-parse --show-toplevel)
@@ -24,7 +25,7 @@ if command -v ccache >/dev/null; then
 fi
 
 for source in wheel url; do "$python" -m venv "$source"; done
-wheel/bin/pip wheel --quiet --no-deps --wheel-dir dist ./checkout
+checkout/scripts/dist.sh dist
 wheel/bin/pip install --quiet dist/tenfuse-*.whl
 url/bin/pip install --quiet "git+file://$work/checkout"
 rm -rf checkout deps

@@ -24,8 +24,8 @@ class SharedLibrary {
 /// "libNAME.so[.VERSION]", or "libNAME[.VERSION].dylib".
 std::string library_file_name(const std::string& name, const std::string& version = "");
 
-/// Where to look before the system's places: the folders given to `add_library_directory`, then the
-/// one that holds this library.
+/// Where to look before the system's places: the folders given to `add_library_directory`, then
+/// `tenfuse/` beside this library, which an install fills, then this library's own folder.
 std::vector<std::string> library_directories();
 
 }  // namespace tenfuse::platform
