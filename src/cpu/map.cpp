@@ -58,15 +58,36 @@ Extent choose_cell(const BoundProgram& bound, Extent whole, int64_t planes) {
   return cell;
 }
 
+/// A plain copy needs no interpreter, unless it is a transposition so large that it needs blocks.
+void run_region(const BoundProgram& bound, int64_t plane, const Region& region) {
+  const CompiledProgram& program = bound.program;
+  if (program.steps.size() == 1 && program.steps[0].kind == Step::Kind::Input &&
+      program.results.size() == 1 && !program.has_sums) {
+    const Matrix source = bound.planes.matrix(bound.inputs[0], plane).at(region);
+    const Matrix target = bound.planes.matrix(bound.outputs[0], plane).at(region);
+    if ((source.has_dense_rows() && target.has_dense_rows()) || region.extent.rows < kChunk ||
+        region.extent.columns < kChunk) {
+      return copy_block(source, target, region.extent);
+    }
+  }
+  Interpreter(bound, plane).run(region);
+}
+
 void map_in_cells(const MapDesc& desc, BoundProgram& bound, Extent whole, int64_t planes,
                   double cycles) {
   const Extent cell = choose_cell(bound, whole, planes);
   std::optional<Sums> sums;
   if (bound.program.has_sums) bound.sums = &sums.emplace(desc.program, desc.outputs, whole, cell);
   const Grid grid(planes, whole, cell);
-  parallel_for(grid.size(), workers_for(cycles, grid.size()), [&](int64_t index, int /*worker*/) {
-    const Grid::Task task = grid[index];
-    Interpreter(bound, task.plane).run(task.region);
+  // Small planes go to a thread many at a time: their rows may interleave, and share cache lines.
+  const auto shares = static_cast<int64_t>(cycles / kCyclesPerShare);
+  const int64_t batch = std::max<int64_t>(grid.size() / std::max<int64_t>(shares, 1), 1);
+  const int64_t tasks = ceil_div(grid.size(), batch);
+  parallel_for(tasks, workers_for(cycles, tasks), [&](int64_t task, int /*worker*/) {
+    for (int64_t index = task * batch; index < std::min((task + 1) * batch, grid.size()); ++index) {
+      const auto [plane, region] = grid[index];
+      run_region(bound, plane, region);
+    }
   });
   if (sums) sums->finish();
 }
@@ -81,7 +102,7 @@ void map(const MapDesc& desc) {
   const double cycles =
       bound.program.cycles * static_cast<double>(planes * whole.rows * whole.columns);
   if (planes == 1 && cycles < kCyclesPerShare && !bound.program.has_sums) {
-    return Interpreter(bound, 0).run({.extent = whole});
+    return run_region(bound, 0, {.extent = whole});
   }
   map_in_cells(desc, bound, whole, planes, cycles);
 }
