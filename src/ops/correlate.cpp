@@ -39,15 +39,32 @@ Tensor by_group(const Tensor& images, int64_t groups) {
                       {2, 0, 1, 3});
 }
 
+/// The order within a patch. Whole runs of channels are much the faster to copy, but row-major
+/// weights have the taps last, and must then be copied too.
+enum class Order : uint8_t { ChannelsLast, TapsLast };
+
+/// Whether the weights outnumber the elements of all the patches.
+bool has_more_weights(const Tensor& x, const Shape& filters, const Geometry& geometry) {
+  return filters[1] > x.shape()[0] * geometry.rows.count * geometry.columns.count;
+}
+
+Tensor in_order(const Tensor& filters, Order order) {
+  return order == Order::TapsLast ? permute_dims(filters, {0, 1, 4, 2, 3}) : filters;
+}
+
 /// A row for each window of the tile: [groups, images, pixels, taps * channels of a group].
-Tensor patches_of(const Tensor& x, const Geometry& geometry, const Tile& tile) {
+Tensor patches_of(const Tensor& x, const Geometry& geometry, const Tile& tile, Order order) {
   const auto& [rows, columns, groups] = geometry;
   if (is_pointwise(x, geometry)) return by_group(tile.of(x), groups);
   const int64_t channels = x.shape()[3] / groups;
-  const Tensor windows = reshape(windows_of(x, geometry, tile),
-                                 {tile.images.count, tile.rows.count, tile.columns.count, rows.taps,
-                                  columns.taps, groups, channels});
-  return reshape(contiguous(permute_dims(windows, {5, 0, 1, 2, 3, 4, 6})),
+  const Tensor windows = permute_dims(
+      reshape(windows_of(x, geometry, tile),
+              {tile.images.count, tile.rows.count, tile.columns.count, rows.taps, columns.taps,
+               groups, channels}),
+      order == Order::TapsLast ? Shape{5, 0, 1, 2, 6, 3, 4} : Shape{5, 0, 1, 2, 3, 4, 6});
+  const Tensor patches = windows.is_contiguous() ? windows : scratch(windows.shape(), x);
+  if (!windows.is_contiguous()) assign(patches, windows);
+  return reshape(patches,
                  {groups, tile.images.count, tile.pixels_per_image(), geometry.taps() * channels});
 }
 
@@ -64,7 +81,11 @@ void multiply_into(const std::vector<Tensor>& outputs, const Tensor& x, const Te
                    const Geometry& geometry, const Finish& finish) {
   const Formula& formula = cached_formula(
       [](const Finish::Key& key) { return key.results(Expr::operand(0)); }, finish.key(x.dtype()));
-  const Tensor b = as_right_factor(filters);
+  const bool keeps_taps_last = geometry.taps() > 1 &&
+                               has_more_weights(x, filters.shape(), geometry) &&
+                               in_order(filters, Order::TapsLast).is_contiguous();
+  const Order order = keeps_taps_last ? Order::TapsLast : Order::ChannelsLast;
+  const Tensor b = as_right_factor(in_order(filters, order));
   const std::vector<Tile> tiles = is_pointwise(x, geometry)
                                       ? cut_into_tiles(x.shape()[0], geometry, outputs[0].size())
                                       : tiles_of_patches(x, geometry);
@@ -76,8 +97,8 @@ void multiply_into(const std::vector<Tensor>& outputs, const Tensor& x, const Te
                                            part(finish.residual)};
     std::vector<Tensor> targets(outputs.size());
     std::ranges::transform(outputs, targets.begin(), part);
-    launch_gemm(kOp, program_for(formula, operands, x.dtype()), patches_of(x, geometry, tile), b,
-                targets[0].shape(), operands, targets);
+    launch_gemm(kOp, program_for(formula, operands, x.dtype()),
+                patches_of(x, geometry, tile, order), b, targets[0].shape(), operands, targets);
   }
 }
 
@@ -140,6 +161,8 @@ std::vector<Tensor> correlate(const Tensor& x, const Tensor& filters, const Geom
   }
   if (is_depthwise(filters.shape())) {
     depthwise_into(outputs, x, filters, geometry, spread);
+  } else if (suits_winograd(x, filters.shape(), geometry)) {
+    winograd_into(outputs, x, as_right_factor(filters), geometry, spread);
   } else {
     multiply_into(outputs, x, filters, geometry, spread);
   }
@@ -179,6 +202,8 @@ Tensor correlate_filters(const Tensor& x, const Tensor& grad, const Geometry& ge
 
   const std::vector<Tile> tiles = tiles_of_patches(x, geometry);
   const int64_t k = shape.range(2, 5).numel();
+  // A leaf's gradient is made row-major in the end.
+  const Order order = has_more_weights(x, shape, geometry) ? Order::TapsLast : Order::ChannelsLast;
   const DType dtype = tiles.size() == 1 ? x.dtype() : compute_type(x.dtype());
   const Tensor total = empty({groups, shape[1], k}, {.dtype = dtype, .device = x.device()});
   const auto accumulate = [](DType dtype, bool is_first) {
@@ -190,12 +215,15 @@ Tensor correlate_filters(const Tensor& x, const Tensor& grad, const Geometry& ge
     const int64_t pixels = tile.images.count * tile.pixels_per_image();
     const Tensor a =
         reshape(by_group(contiguous(tile.of(grad)), groups), {groups, pixels, shape[1]});
-    const Tensor b = reshape(patches_of(x, geometry, tile), {groups, pixels, k});
+    const Tensor b = reshape(patches_of(x, geometry, tile, order), {groups, pixels, k});
     const Formula& formula = cached_formula(accumulate, dtype, &tile == tiles.data());
     launch_gemm(kOp, program_for(formula, operands, x.dtype()), matrix_transpose(a), b,
                 total.shape(), operands, {&total, 1});
   }
-  return reshape(total.astype(x.dtype()), shape);
+  const Tensor result = total.astype(x.dtype());
+  if (order == Order::ChannelsLast) return reshape(result, shape);
+  return permute_dims(reshape(result, {groups, shape[1], shape[4], shape[2], shape[3]}),
+                      {0, 1, 3, 4, 2});
 }
 
 }  // namespace tenfuse::windows

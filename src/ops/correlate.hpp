@@ -56,4 +56,11 @@ void depthwise_into(const std::vector<Tensor>& outputs, const Tensor& x, const T
 Tensor depthwise_filters(const Tensor& x, const Tensor& grad, const Geometry& geometry,
                          const Shape& shape);
 
+// A 3x3 kernel over many channels takes fewer products by Winograd's method.
+
+bool suits_winograd(const Tensor& x, const Shape& filters, const Geometry& geometry);
+/// `factor` is the filters as [taps * C, outputs]. The terms of `finish` are shaped as the outputs.
+void winograd_into(const std::vector<Tensor>& outputs, const Tensor& x, const Tensor& factor,
+                   const Geometry& geometry, const Finish& finish);
+
 }  // namespace tenfuse::windows

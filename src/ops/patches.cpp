@@ -1,6 +1,7 @@
 #include "ops/patches.hpp"
 
 #include <algorithm>
+#include <bit>
 
 #include "core/arithmetic.hpp"
 #include "tenfuse/ops/copy.hpp"
@@ -63,6 +64,14 @@ Tensor Tile::of(const Tensor& y) const {
 // fill it, and to hide its launches.
 int64_t scratch_budget(Device device) { return int64_t{device.is_cpu() ? 8 : 128} << 20; }
 
+Tensor scratch(const Shape& shape, const Tensor& like) {
+  const int64_t size = shape.numel();
+  const bool rounds = size <= scratch_budget(like.device()) / itemsize(like.dtype());
+  const int64_t room = rounds ? static_cast<int64_t>(std::bit_ceil<uint64_t>(size)) : size;
+  const Tensor block = empty({room}, {.dtype = like.dtype(), .device = like.device()});
+  return {block.storage(), like.dtype(), shape, contiguous_strides(shape)};
+}
+
 std::vector<Tile> cut_into_tiles(int64_t images, const Geometry& geometry, int64_t pixels) {
   const int64_t height = geometry.rows.count;
   const int64_t width = geometry.columns.count;
@@ -90,14 +99,14 @@ Tensor windows_of(const Tensor& x, const Geometry& geometry, const Tile& tile) {
   if (!is_padded && !transposes)
     return slide_over(along(along(images, 1, rows), 2, columns), geometry, shape);
 
-  const TensorOptions options{.dtype = x.dtype(), .device = x.device()};
   if (!is_sparse) {
-    const Tensor band = empty({tile.images.count, rows.count, columns.count, channels}, options);
+    const Tensor band = scratch({tile.images.count, rows.count, columns.count, channels}, x);
     if (is_padded) assign(band, 0);
     copy_inside(band, images, rows, columns);
     return slide_over(band, geometry, shape);
   }
-  const Tensor windows = zeros(shape, options);
+  const Tensor windows = scratch(shape, x);
+  assign(windows, 0);
   for (int64_t i = 0; i < geometry.rows.taps; ++i) {
     for (int64_t j = 0; j < geometry.columns.taps; ++j) {
       copy_inside(select(select(windows, 4, j), 3, i), images,

@@ -30,6 +30,10 @@ struct Tile {
 /// The scratch memory to aim at. It does not depend on the thread count, as sums over tiles need.
 int64_t scratch_budget(Device device);
 
+/// Contiguous memory with the dtype and device of `like`. It comes in few sizes, so that the
+/// allocator's cache keeps one block for all layers, rather than one for each.
+Tensor scratch(const Shape& shape, const Tensor& like);
+
 /// About equal tiles of at most `pixels`, or of one, that cover the result.
 std::vector<Tile> cut_into_tiles(int64_t images, const Geometry& geometry, int64_t pixels);
 

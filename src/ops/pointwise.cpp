@@ -14,9 +14,35 @@ namespace {
 
 using autograd::Gradients;
 
+/// Whether the first operand that fills `shape` is images whose channels are last in memory, as a
+/// convolution leaves them and best reads them.
+bool follows_channels_last(const Shape& shape, Operands operands) {
+  if (shape.size() != 4 || shape[1] <= 1 || shape[2] * shape[3] <= 1) return false;
+  for (const Operand& operand : operands) {
+    const Tensor* x = tensor_of(operand);
+    if (x != nullptr && x->shape() == shape && std::ranges::count(x->strides(), 0) == 0)
+      return x->strides()[1] == 1;
+  }
+  return false;
+}
+
+/// A copy or a conversion is how one asks for row-major memory, and sums need that too.
+bool must_be_row_major(Program program) {
+  const auto computes = [](const Instruction& step) {
+    return step.kind != Instruction::Kind::Input && step.kind != Instruction::Kind::Cast;
+  };
+  const auto sums = [](const ProgramOutput& output) { return output.sum != Sum::None; };
+  return std::ranges::none_of(program.instructions(), computes) ||
+         std::ranges::any_of(program.outputs(), sums);
+}
+
 std::vector<Tensor> apply_program(const char* op, Program program, const Shape& shape,
                                   Device device, Operands operands) {
   std::vector<Tensor> outputs = allocate_outputs(program, shape, device);
+  if (follows_channels_last(shape, operands) && !must_be_row_major(program)) {
+    const Strides strides = {shape[2] * shape[3] * shape[1], 1, shape[3] * shape[1], shape[1]};
+    for (Tensor& output : outputs) output.state().strides = strides;
+  }
   launch_map(op, program, shape, operands, outputs);
   const Mask tracked = tracked_operands(op, operands);
   if (tracked == 0) return outputs;

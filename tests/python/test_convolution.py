@@ -123,7 +123,7 @@ def test_same_padding_with_a_stride_rounds_the_size_up():
         ([7, 8, 70, 70], [4, 8, 3, 3], 1),
         ([1, 8, 200, 190], [4, 4, 3, 3], 2),
         ([1, 8, 1, 40_000], [4, 8, 3, 3], 1),
-        ([3, 32, 130, 130], [32, 1, 3, 3], 32),
+        ([1, 16, 260, 260], [16, 1, 3, 3], 16),
     ],
     ids=["images", "rows", "columns", "depthwise"],
 )
@@ -136,6 +136,52 @@ def test_a_convolution_of_several_tiles(x, weight, groups):
         "cpu",
         random.Random(0),
     )
+
+
+def test_3x3_kernels_over_many_channels():
+    """These take Winograd's method, forward and for the gradient of the images."""
+    rng = random.Random(5)
+    for trial in range(trials("cpu", 6)):
+        x = (
+            [2, 64, 60, 61]
+            if trial == 0
+            else [3, rng.choice([64, 70]), *rng.sample(range(14, 19), 2)]
+        )
+        weight = randn([rng.choice([64, 67]), x[1], 3, 3], scale=0.05)
+        sides = [rng.choice([0, 1, 1, 3]) for _ in range(4)]
+        shape = [x[0], len(weight), x[2] + sum(sides[2:]) - 2, x[3] + sum(sides[:2]) - 2]
+        options = {"padding": [sides[2:], sides[:2]], "activation": "gelu"}
+        check(
+            lambda x, w, b, s, r, options=options: tn.conv2d(
+                x, w, b, skip=s, residual=r, **options
+            ),
+            lambda x, w, b, s, r, sides=sides: F.gelu(F.conv2d(F.pad(x, sides), w, b) + s) + r,
+            [
+                randn(x),
+                weight,
+                randn([len(weight)]),
+                randn(shape),
+                randn(broadcastable(shape, rng)),
+            ],
+            "cpu",
+            rng,
+        )
+
+
+def test_a_nan_reaches_only_the_windows_that_hold_it():
+    x, weight = randn([1, 64, 24, 24]), randn([64, 64, 3, 3], scale=0.05)
+    x[0, 5, 7, 8] = x[0, 0, 23, 0] = float("nan")
+    found = tn.conv2d(tn.from_dlpack(x), tn.from_dlpack(weight), padding=1)
+    assert_close(found, F.conv2d(x.double(), weight.double(), padding=1))
+
+
+def test_row_major_weights_that_outnumber_the_patches_are_not_copied(device):
+    x, weight = randn([1, 32, 4, 3]), randn([256, 16, 3, 2])
+    ours = [tn.from_dlpack(each, device=device) for each in (x, weight)]
+    assert_close(tn.conv2d(*ours, groups=2), F.conv2d(x, weight, groups=2))
+    last = tn.from_dlpack(weight.contiguous(memory_format=torch.channels_last), device=device)
+    counts = [launches(lambda w=w: tn.conv2d(ours[0], w, groups=2)) for w in (ours[1], last)]
+    assert counts[0] == counts[1]
 
 
 def scratch_bytes(work):
@@ -161,13 +207,18 @@ def test_a_1x1_convolution_and_its_epilogue_are_one_kernel_in_either_layout(devi
 
 
 def test_the_result_has_its_channels_last_in_memory():
-    y = tn.conv2d(tn.ones((2, 3, 5, 6)), tn.ones((4, 3, 2, 2)))
-    assert torch.from_dlpack(y).is_contiguous(memory_format=torch.channels_last)
+    y = tn.conv2d(tn.randn((2, 3, 5, 6)), tn.randn((4, 3, 2, 2)))
+    other = tn.randn(y.shape)
+    for kept in (y, tn.relu(y), 2 * y + other):
+        assert torch.from_dlpack(kept).is_contiguous(memory_format=torch.channels_last)
+    assert_close(2 * y + other, 2 * torch.from_dlpack(y) + torch.from_dlpack(other))
+    for copy in (tn.contiguous(y), tn.clone(y), y.astype("float64"), other + y):
+        assert copy.is_contiguous()
 
 
 def test_the_bits_do_not_depend_on_the_thread_count():
     leaves = [
-        tn.randn(shape).requires_grad_() for shape in ((4, 16, 64, 64), (24, 16, 3, 3), (24,))
+        tn.randn(shape).requires_grad_() for shape in ((2, 64, 48, 48), (66, 64, 3, 3), (66,))
     ]
     threads, runs = tn.get_num_threads(), []
     try:
