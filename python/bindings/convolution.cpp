@@ -6,6 +6,7 @@
 
 #include "bindings.hpp"
 #include "tenfuse/error.hpp"
+#include "tenfuse/nn/convolution.hpp"
 #include "tenfuse/ops/batch_norm.hpp"
 #include "tenfuse/ops/pooling.hpp"
 
@@ -113,6 +114,27 @@ Tensor normalize(const Tensor& x, const Tensor& running_mean, const Tensor& runn
                     {training, momentum, eps, activation, skip});
 }
 
+std::tuple<Tensor, Tensor> fuse_weights(const Tensor& weight, const Tensor& bias,
+                                        const Tensor& running_mean, const Tensor& running_var,
+                                        double eps, const Tensor& norm_weight,
+                                        const Tensor& norm_bias) {
+  const ConvWeights fused =
+      fuse_conv_bn_weights(weight, bias, running_mean, running_var, eps, norm_weight, norm_bias);
+  return {fused.weight, fused.bias};
+}
+
+std::tuple<Tensor, std::optional<Tensor>> conv_parameters(
+    int64_t axes, int64_t in_channels, int64_t out_channels, const PerAxis& kernel_size,
+    int64_t groups, bool bias, DType dtype, Device device, const Generator& generator) {
+  const nn::ConvOptions options{.groups = groups, .bias = bias, .dtype = dtype, .device = device};
+  const auto parameters = [](const auto& layer) {
+    return std::tuple(layer.weight(), if_defined(layer.bias()));
+  };
+  return axes == 1
+             ? parameters(nn::Conv1d(in_channels, out_channels, kernel_size, options, generator))
+             : parameters(nn::Conv2d(in_channels, out_channels, kernel_size, options, generator));
+}
+
 }  // namespace
 
 void bind_convolution(nb::module_& module) {
@@ -153,6 +175,13 @@ void bind_convolution(nb::module_& module) {
          "`activation((x - mean) / sqrt(var + eps) * weight + bias + skip)` for each channel of\n"
          "[N, C, ...]. In training it uses the batch's statistics, and moves the running ones, if\n"
          "given, towards them in place.");
+  define(module, "fuse_conv_bn_weights", &fuse_weights, "weight"_a, "bias"_a.none(),
+         "running_mean"_a.none(), "running_var"_a.none(), "eps"_a, "norm_weight"_a.none(),
+         "norm_bias"_a.none(),
+         "The weight and bias of one convolution that equals a convolution followed by\n"
+         "`batch_norm` with these running statistics. The new weight is channels-last in memory.");
+  define(module, "_conv_parameters", &conv_parameters, "axes"_a, "in_channels"_a, "out_channels"_a,
+         "kernel_size"_a, "groups"_a, "bias"_a, "dtype"_a, "device"_a.none(), "generator"_a.none());
 }
 
 }  // namespace tenfuse::python

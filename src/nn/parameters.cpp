@@ -13,8 +13,10 @@ Tensor uniform_parameter(const char* layer, const Shape& shape, int64_t fan_in, 
     fail<DTypeMismatch>(layer, "the dtype is ", dtype, "; it must be a floating one");
   }
   const double bound = fan_in > 0 ? 1 / std::sqrt(static_cast<double>(fan_in)) : 0;
-  const Tensor unit = rand(shape, {.dtype = compute_type(dtype), .device = device}, generator);
-  return ((unit - 0.5) * (2 * bound)).astype(dtype);
+  Tensor values = rand(shape, {.dtype = compute_type(dtype), .device = device}, generator);
+  values -= 0.5;
+  values *= 2 * bound;
+  return values.astype(dtype);
 }
 
 Tensor narrowed(const Tensor& parameter, const Tensor& x) {

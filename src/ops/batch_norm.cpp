@@ -247,4 +247,29 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
                        }));
 }
 
+ConvWeights fuse_conv_bn_weights(const Tensor& weight, const Tensor& bias,
+                                 const Tensor& running_mean, const Tensor& running_var, double eps,
+                                 const Tensor& norm_weight, const Tensor& norm_bias) {
+  constexpr const char* kFuse = "fuse_conv_bn_weights";
+  check_floating(kFuse, weight);
+  if (weight.ndim() < 3) {
+    fail<ShapeMismatch>(kFuse, "weight is ", weight.shape(),
+                        "; it must be [out_channels, channels, kernel_size...]");
+  }
+  if (!running_mean.defined() || !running_var.defined())
+    fail<InvalidArgument>(kFuse, "a norm with no running statistics is no fixed function");
+  const int64_t outputs = weight.shape()[0];
+  if (bias.defined()) check_same_shape(kFuse, "bias", bias, {outputs});
+  // Each is a norm's input whose channels are the convolution's outputs.
+  const Tensor row = bias.defined() ? reshape(bias, {1, outputs})
+                                    : zeros({1, outputs}, {weight.dtype(), weight.device()});
+  const Tensor last = windows::channels_last(weight);
+  const Tensor rows = reshape(last, {1, outputs, last.shape().range(1, last.ndim()).numel()});
+  const Tensor shifted =
+      batch_norm(row, running_mean, running_var, norm_weight, norm_bias, {.eps = eps});
+  const Tensor scaled =
+      batch_norm(rows, zeros_like(running_mean), running_var, norm_weight, {}, {.eps = eps});
+  return {windows::channels_first(reshape(scaled, last.shape())), reshape(shifted, {outputs})};
+}
+
 }  // namespace tenfuse

@@ -5,6 +5,7 @@
 
 namespace tenfuse {
 
+/// The mode of `batch_norm`, and what its kernel does besides.
 struct BatchNormOptions {
   /// Whether to use the batch's own statistics, and to move the running ones towards them.
   bool training = false;
@@ -26,5 +27,19 @@ struct BatchNormOptions {
 TENFUSE_API Tensor batch_norm(const Tensor& x, const Tensor& running_mean,
                               const Tensor& running_var, const Tensor& weight = {},
                               const Tensor& bias = {}, const BatchNormOptions& options = {});
+
+/// What `fuse_conv_bn_weights` gives.
+struct ConvWeights {
+  Tensor weight;
+  Tensor bias;
+};
+
+/// The weight and bias of one convolution that equals a convolution followed by `batch_norm` with
+/// these running statistics. Either bias, and `norm_weight`, may be undefined. The new weight is
+/// channels-last in memory, which a convolution reads with no copy.
+TENFUSE_API ConvWeights fuse_conv_bn_weights(const Tensor& weight, const Tensor& bias,
+                                             const Tensor& running_mean, const Tensor& running_var,
+                                             double eps, const Tensor& norm_weight,
+                                             const Tensor& norm_bias);
 
 }  // namespace tenfuse

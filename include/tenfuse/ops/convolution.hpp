@@ -13,6 +13,7 @@
 
 namespace tenfuse {
 
+/// The windows of a convolution, and its epilogue.
 struct ConvolutionOptions {
   PerAxis stride = 1;
   /// With zeros.

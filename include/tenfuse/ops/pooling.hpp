@@ -12,6 +12,7 @@
 
 namespace tenfuse {
 
+/// The windows of `max_pool2d`.
 struct MaxPoolOptions {
   /// Defaults to the kernel's size.
   PerAxis stride{};
@@ -26,6 +27,7 @@ struct MaxPoolOptions {
 TENFUSE_API Tensor max_pool2d(const Tensor& x, const PerAxis& kernel_size,
                               const MaxPoolOptions& options = {});
 
+/// What `max_pool2d_with_indices` gives.
 struct PooledMaxima {
   Tensor values;
   /// int64: `row * W + column` of the element that gets the gradient.
@@ -36,6 +38,7 @@ struct PooledMaxima {
 TENFUSE_API PooledMaxima max_pool2d_with_indices(const Tensor& x, const PerAxis& kernel_size,
                                                  const MaxPoolOptions& options = {});
 
+/// The windows of `avg_pool2d`, and their divisors.
 struct AvgPoolOptions {
   /// Defaults to the kernel's size.
   PerAxis stride{};

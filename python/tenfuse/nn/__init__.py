@@ -1,8 +1,11 @@
 """Layers, with PyTorch's names, defaults and state-dict keys."""
 
 from tenfuse.nn._activations import *
+from tenfuse.nn._batch_norm import *
 from tenfuse.nn._containers import *
+from tenfuse.nn._convolution import *
 from tenfuse.nn._linear import *
 from tenfuse.nn._losses import *
 from tenfuse.nn._module import *
+from tenfuse.nn._pooling import *
 from tenfuse.nn._transformer import *
