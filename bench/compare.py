@@ -114,6 +114,7 @@ def main() -> int:
     torch.set_num_threads(tn.get_num_threads())
     tn.set_allow_tf32(arguments.tf32)
     torch.set_float32_matmul_precision("high" if arguments.tf32 else "highest")
+    torch.backends.cudnn.allow_tf32 = arguments.tf32
 
     machine = describe_machine(arguments.device)
     print(", ".join(f"{key}: {value}" for key, value in machine.items()), end="\n\n", flush=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from cases import Settings, Table
-from suites import arrays, blocks, host, language, layers, products, recipes, softmax
+from suites import arrays, blocks, convolutions, host, language, layers, products, recipes, softmax
 
 SUITES: dict[str, Callable[[Settings], Iterable[Table]]] = {
     "forward": layers.forward,
@@ -17,6 +17,9 @@ SUITES: dict[str, Callable[[Settings], Iterable[Table]]] = {
     "recipes": recipes.recipes,
     "mlp": blocks.mlps,
     "step": blocks.training_step,
+    "conv": convolutions.layers,
+    "resnet": convolutions.resnet,
+    "resnet-step": convolutions.resnet_step,
     "host": host.small_calls,
     "arrays": arrays.functions,
     "gpt2-train": language.training,
