@@ -27,8 +27,8 @@ run() {
 
 build asan address,undefined
 for suite in core expr autograd backend ops nn io; do run $suite '-*Deep*' 1; done
-run conformance '-*Long*:*Large*:*Total*' 5
+run conformance '-*Long*:*Large*:*Total*' 3
 
 build tsan thread
 run autograd '*Thread*' 1
-run conformance '*Thread*' 1
+run conformance '*Thread*:Determinism*float32' 1

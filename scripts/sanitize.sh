@@ -4,6 +4,8 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/sanitizer-options.sh
+# PyTorch, the Vulkan driver and wgpu-native order their threads in ways that TSan cannot see.
+TSAN_OPTIONS+=:ignore_noninstrumented_modules=1
 
 for preset in asan tsan; do
   cmake --preset $preset -DTENFUSE_BUILD_TESTS=ON -DTENFUSE_BUILD_PYTHON=ON \

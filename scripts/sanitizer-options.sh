@@ -12,4 +12,4 @@ export TENFUSE_TEST_SANITIZED=1
 # driver, which maps the range that ASan would guard.
 export ASAN_OPTIONS=allocator_may_return_null=1:protect_shadow_gap=0
 export UBSAN_OPTIONS=print_stacktrace=1
-export TSAN_OPTIONS=allocator_may_return_null=1:die_after_fork=0:halt_on_error=1:ignore_noninstrumented_modules=1
+export TSAN_OPTIONS=allocator_may_return_null=1:die_after_fork=0:halt_on_error=1
