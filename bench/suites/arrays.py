@@ -79,4 +79,4 @@ def functions(settings: Settings) -> Iterator[Table]:
         einsum("bqhd,bkhd->bhqk", heads, heads),
         einsum("nchw,oc->nohw", (8, 64, 28, 28), (128, 64)),
     ]
-    yield Table("array functions", cases, in_graphs=False)
+    yield Table("array functions", cases, in_graphs=False, calls_per_turn=10)

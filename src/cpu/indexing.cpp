@@ -15,6 +15,11 @@ namespace {
 constexpr Planes kPlanes = {.row_axis = 1, .column_axis = 2};
 constexpr int64_t kTaskElements = 16384;
 
+/// It takes values, since a reference would keep the caller's out of registers.
+[[noreturn, gnu::cold, gnu::noinline]] void refuse(const char* op, int64_t index, int64_t extent) {
+  fail<IndexOutOfRange>(op, "index ", index, " is outside an axis of size ", extent);
+}
+
 /// One plane of indices into an axis of `extent`.
 struct Indices {
   const char* op;
@@ -25,23 +30,26 @@ struct Indices {
     const Matrix element = matrix.at(row, column);
     const int64_t index =
         matrix.dtype == DType::Int64 ? *element.row<int64_t>(0) : *element.row<int32_t>(0);
-    if (index < 0 || index >= extent) {
-      fail<IndexOutOfRange>(op, "index ", index, " is outside an axis of size ", extent);
-    }
+    if (static_cast<uint64_t>(index) >= static_cast<uint64_t>(extent)) refuse(op, index, extent);
     return index;
   }
   /// Whether whole rows move, and are long enough for a vector loop.
   bool moves_rows(int64_t columns) const { return matrix.column_step == 0 && columns >= 8; }
 };
 
+// The matrices are copies, so that the compiler knows that no store changes them.
 template <class T>
-void select_elements(const Matrix& input, const Indices& indices, const Matrix& output,
-                     Extent extent) {
+void select_elements(Matrix input, Indices indices, Matrix output, Extent extent) {
+  const auto move = [&](int64_t row, int64_t column) {
+    std::memcpy(output.at(row, column).data, input.at(indices.at(row, column), column).data,
+                sizeof(T));
+  };
+  if (extent.columns == 1) {
+    for (int64_t row = 0; row < extent.rows; ++row) move(row, 0);
+    return;
+  }
   for (int64_t row = 0; row < extent.rows; ++row) {
-    for (int64_t column = 0; column < extent.columns; ++column) {
-      std::memcpy(output.at(row, column).data, input.at(indices.at(row, column), column).data,
-                  sizeof(T));
-    }
+    for (int64_t column = 0; column < extent.columns; ++column) move(row, column);
   }
 }
 

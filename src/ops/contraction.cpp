@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/layout.hpp"
+#include "ops/pointwise.hpp"
 #include "ops/product.hpp"
 #include "tenfuse/ops/elementwise.hpp"
 #include "tenfuse/ops/manipulation.hpp"
@@ -175,9 +176,20 @@ Shape matrix_side(const Term& term, LabelSet free, Shape& batch) {
   return labels.range(first, labels.size());
 }
 
+/// A batch of dot products leaves a GEMM's tile empty, and a map that sums is several times faster.
+Tensor multiply_matrices(const char* op, const Tensor& a, const Tensor& b) {
+  const bool are_dots = a.ndim() > 2 && a.shape()[-2] == 1 && b.shape()[-1] == 1;
+  if (!are_dots || !is_floating(a.dtype()) || !a.is_contiguous() || !b.is_contiguous())
+    return matmul(a, b);
+  const auto dots = [](DType dtype) {
+    return Result{Expr::operand(0) * Expr::operand(1), dtype, Sum::OverColumns};
+  };
+  return apply_map(op, cached_formula(dots, product_dtype(a.dtype())), {a, matrix_transpose(b)})[0];
+}
+
 /// Sums over the labels that are not `needed`, all of which are in both terms.
-Term multiply_terms(Term a, Term b, LabelSet needed, const Shape& result, DType dtype,
-                    const Sizes& sizes) {
+Term multiply_terms(const char* op, Term a, Term b, LabelSet needed, const Shape& result,
+                    DType dtype, const Sizes& sizes) {
   const LabelSet summed = a.set() & ~needed;
   if (summed == 0 || a.x.dtype() != b.x.dtype()) {
     a.x = a.x.astype(dtype);
@@ -196,8 +208,8 @@ Term multiply_terms(Term a, Term b, LabelSet needed, const Shape& result, DType 
   Shape batch = a.in_memory_order(b.set() & needed);
   const Shape rows = matrix_side(a, ~b.set(), batch);
   const Shape columns = matrix_side(b, ~a.set(), batch);
-  const Tensor product = matmul(a.grouped(one_by_one(batch, {rows, inner})),
-                                b.grouped(one_by_one(batch, {inner, columns})));
+  const Tensor product = multiply_matrices(op, a.grouped(one_by_one(batch, {rows, inner})),
+                                           b.grouped(one_by_one(batch, {inner, columns})));
   const Shape labels = followed_by(followed_by(batch, rows), columns);
   return {reshape(product, shape_of(labels, sizes)), labels};
 }
@@ -240,7 +252,7 @@ Tensor contract(const char* op, const EinsumEquation& equation, std::span<const 
   while (terms.size() > 1) {
     const auto [first, second, cost] = cheapest_pair(sets, result, sizes);
     terms[first] =
-        multiply_terms(terms[first], terms[second], needed_beside(sets, first, second, result),
+        multiply_terms(op, terms[first], terms[second], needed_beside(sets, first, second, result),
                        only(sets[first] | sets[second], equation.result), dtype, sizes);
     sets[first] = terms[first].set();
     terms.erase(terms.begin() + static_cast<ptrdiff_t>(second));

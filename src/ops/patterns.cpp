@@ -3,6 +3,7 @@
 #include "ops/axes.hpp"
 #include "ops/number_range.hpp"
 #include "ops/pointwise.hpp"
+#include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/elementwise.hpp"
 #include "tenfuse/ops/views.hpp"
@@ -10,18 +11,17 @@
 namespace tenfuse {
 namespace {
 
-/// `source` on the diagonals that compare with `k` as `relation` says, and zeros on the others.
-void write_diagonals(const char* op, const Tensor& target, const Operand& source, BinaryOp relation,
-                     int64_t k) {
-  const auto make = [](BinaryOp relation, DType dtype) {
-    const auto [source, row, column, k] = operands<4>();
-    return Result{where(binary(relation, column - row, k), source, 0), dtype};
+/// A matrix of bools: whether each element's diagonal compares with `k` as `relation` says. It is a
+/// view with one element for each diagonal.
+Tensor diagonals(const char* op, int64_t rows, int64_t columns, BinaryOp relation, int64_t k,
+                 Device device) {
+  const auto make = [](BinaryOp relation) {
+    const auto [index, rows, k] = operands<3>();
+    return binary(relation, index - rows, k);
   };
-  const Shape& shape = target.shape();
-  write_map(op, cached_formula(make, relation, target.dtype()),
-            {source, positions({shape[-2], 1}, target.device()),
-             positions({shape[-1]}, target.device()), k},
-            {target});
+  const Tensor flags = apply_map(op, cached_formula(make, relation),
+                                 {positions({rows + columns}, device), rows, k})[0];
+  return {flags.storage(), DType::Bool, {rows, columns}, {-1, 1}, rows};
 }
 
 Tensor triangle(const char* op, const Tensor& x, BinaryOp relation, int64_t k) {
@@ -29,7 +29,14 @@ Tensor triangle(const char* op, const Tensor& x, BinaryOp relation, int64_t k) {
   if (x.ndim() < 2)
     fail<InvalidArgument>(op, "the tensor is ", x.shape(), "; it needs at least two axes");
   const Tensor y = empty_like(x);
-  write_diagonals(op, y, x, relation, k);
+  if (y.size() > 0) {
+    const auto make = [](DType dtype) {
+      const auto [is_kept, x] = operands<2>();
+      return Result{where(is_kept, x, 0), dtype};
+    };
+    write_map(op, cached_formula(make, x.dtype()),
+              {diagonals(op, x.shape()[-2], x.shape()[-1], relation, k, x.device()), x}, {y});
+  }
   return autograd::record(op, y, {x}, {}, [op, relation, k](const autograd::Backward& backward) {
     return autograd::Gradients{triangle(op, backward.grad(), relation, k)};
   });
@@ -41,7 +48,7 @@ Tensor eye(int64_t n_rows, std::optional<int64_t> n_cols, int64_t k, const Tenso
   const Shape shape = {n_rows, n_cols.value_or(n_rows)};
   if (shape[0] < 0 || shape[1] < 0) fail<InvalidArgument>("eye", shape, " has a negative size");
   const Tensor x = empty(shape, {.dtype = options.dtype, .device = options.device});
-  write_diagonals("eye", x, 1, BinaryOp::Equal, k);
+  if (x.size() > 0) assign(x, diagonals("eye", shape[0], shape[1], BinaryOp::Equal, k, x.device()));
   return x.set_requires_grad(options.requires_grad);
 }
 

@@ -81,8 +81,8 @@ Tensor any(const Tensor& x, const Axes& axis, bool keepdims) {
 }
 
 Tensor count_nonzero(const Tensor& x, const Axes& axis, bool keepdims) {
-  const Reduced reduced("count_nonzero", x, axis);
-  return reshape(sum(is_nonzero(x), axis, true), reduced.shape(keepdims));
+  const Reduced checked("count_nonzero", x, axis);
+  return sum(is_nonzero(x), axis, keepdims);
 }
 
 }  // namespace tenfuse

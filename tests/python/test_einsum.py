@@ -75,6 +75,7 @@ def test_second_derivatives_are_pytorchs(case):
         ("bhqk,bkhd->bqhd", [(2, 3, 5, 6), (2, 6, 3, 4)]),
         ("nchw,oc->nohw", [(2, 3, 6, 7), (4, 3)]),
         ("abcd,cdef->abef", [(2, 3, 4, 5), (4, 5, 3, 2)]),
+        ("bhd,bhd->bh", [(2, 3, 40), (2, 3, 40)]),
         ("ji,kj", [(4, 3), (5, 4)]),
         ("iij,jk->ik", [(3, 3, 4), (4, 5)]),
     ],

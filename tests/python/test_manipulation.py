@@ -226,6 +226,12 @@ def test_a_triangle_drops_nan_and_infinity(device):
     assert tn.triu(tn.tril(x)).tolist() == [[1, 0], [0, 4]]
 
 
+def test_a_mask_of_any_size_is_pytorchs(device):
+    for rows, columns, k in [(70, 131, -3), (131, 70, 2**63 - 1), (64, 64, 0)]:
+        x = torch.randn(2, rows, columns)
+        assert_close(tn.tril(tn.asarray(x, device=device), k), x.tril(min(k, columns)), factor=0)
+
+
 def test_eye_and_linspace_are_numpys(device):
     rng = random.Random(0)
     for _ in range(trials(device, 40)):
