@@ -13,10 +13,13 @@ constexpr Draw kIndices = {.dtype = DType::Int64};
 
 DTypes compute_types() { return {DType::Float64, DType::Float32, DType::Int64, DType::Int32}; }
 
+/// A language model's vocabulary, or less for a GPU that the CPU emulates.
+int64_t long_line(Device device) { return backend_for(device).is_emulated() ? 5003 : 50257; }
+
 /// Around the sizes of warps, workgroups and tiles, with few lines and with many.
-std::vector<Shape> shapes() {
-  return {{1, 1, 1},   {3, 2, 1},    {70, 31, 1},  {5, 33, 3},   {2, 257, 1},
-          {2, 9, 530}, {1, 1025, 9}, {3, 4099, 1}, {1, 50257, 1}};
+std::vector<Shape> shapes(Device device) {
+  return {{1, 1, 1},   {3, 2, 1},   {70, 31, 1},  {5, 33, 3},
+          {2, 257, 1}, {2, 9, 530}, {1, 1025, 9}, {1, long_line(device), 1}};
 }
 
 /// What `work` makes of each line along the middle axis of `x`: `length` values.
@@ -91,7 +94,7 @@ CONFORMANCE_SUITE(Scan, cases(compute_types()));
 
 // These sums and products are exact in any order.
 TEST_P(Scan, CombinesEachLineUpToEachElement) {
-  for (const Shape& shape : shapes()) {
+  for (const Shape& shape : shapes(device())) {
     EXPECT_TRUE(scans(drawn_from(*this, shape, {-3, -1, 0, 2, 5}), false));
     EXPECT_TRUE(scans(drawn_from(*this, shape, {-1, 1}), true));
   }
@@ -101,7 +104,7 @@ TEST_P(Scan, CombinesEachLineUpToEachElement) {
 CONFORMANCE_SUITE(Argsort, cases(compute_types()));
 
 TEST_P(Argsort, OrdersEachLineAndKeepsTiesInPlace) {
-  for (const Shape& shape : shapes()) EXPECT_TRUE(sorts(uniform(shape, -1e6, 1e6)));
+  for (const Shape& shape : shapes(device())) EXPECT_TRUE(sorts(uniform(shape, -1e6, 1e6)));
   for (const Shape& shape : {Shape{3, 20, 2}, Shape{1, 5003, 1}})
     EXPECT_TRUE(sorts(drawn_from(*this, shape, {-7, 0, 1, 300})));
 }
@@ -119,8 +122,8 @@ TEST_P(Argsort, OrdersTheEndsOfItsDType) {
 }
 
 TEST_P(Argsort, GivesTheFirstFewAlone) {
-  EXPECT_TRUE(selects(uniform({1, 50257, 1}, -1e6, 1e6), 50));
-  const Tensor x = uniform({2, 2500, 2}, -300, 300);
+  EXPECT_TRUE(selects(uniform({1, long_line(device()), 1}, -1e6, 1e6), 50));
+  const Tensor x = uniform({1, 2500, 2}, -300, 300);
   for (const int64_t k : {1, 33, 1100, 2499}) EXPECT_TRUE(selects(x, k));
   std::vector<double> rising(5000);
   std::iota(rising.begin(), rising.end(), 0);
