@@ -71,6 +71,30 @@ bool has_only_narrow_outputs(const Program& program) {
   });
 }
 
+// Whether only activations read this value. They would hide an error in its last bits.
+bool only_feeds_activations(const Program& program, int index) {
+  const auto reads_exactly = [&](const Instruction& reader) {
+    using enum UnaryOp;
+    const bool is_activation =
+        reader.kind == Kind::Unary &&
+        std::ranges::count(std::array{Tanh, Sigmoid, Silu, Gelu, GeluTanh}, reader.unary) > 0;
+    return !is_activation && std::ranges::count(reader.arguments, index) > 0;
+  };
+  return std::ranges::none_of(program.instructions(), reads_exactly) &&
+         std::ranges::count(program.outputs(), index, &ProgramOutput::instruction) == 0;
+}
+
+std::string expression(const Program& program, int index) {
+  const Instruction& instruction = program.instructions()[index];
+  if (instruction.kind == Kind::Binary && instruction.binary == BinaryOp::Divide &&
+      instruction.type == DType::Float32 && has_only_narrow_outputs(program) &&
+      only_feeds_activations(program, index)) {
+    return concat("divide_approximate(v", instruction.arguments[0], ", v", instruction.arguments[1],
+                  ")");
+  }
+  return expression(instruction);
+}
+
 template <class Item, class Spell>
 std::string join(std::span<const Item> items, const Spell& spell) {
   std::string text;
@@ -118,8 +142,9 @@ std::string program_source(const Program& program) {
   std::string body;
   int index = 0;
   for (const Instruction& instruction : program.instructions()) {
-    body += concat("    const ", type_name(instruction.type), " v", index++, " = ",
-                   expression(instruction), ";\n");
+    body += concat("    const ", type_name(instruction.type), " v", index, " = ",
+                   expression(program, index), ";\n");
+    ++index;
   }
   index = 0;
   for (const ProgramOutput& output : program.outputs()) {

@@ -44,6 +44,19 @@ TEST_F(Compile, SpellsEveryOpOnFloats) {
   }
 }
 
+TEST_F(Compile, AQuotientIsApproximateOnlyWhereAnActivationHidesIt) {
+  const Expr quotient = Expr::operand(0) / Expr::operand(1);
+  const auto source = [](const Expr& value, DType dtype) {
+    return MapKernel{program_of({{value}}, {dtype, dtype})}.source();
+  };
+  const auto is_approximate = testing::HasSubstr("divide_approximate");
+  EXPECT_THAT(source(tanh(quotient), BFloat16), is_approximate);
+  EXPECT_THAT(source(tanh(quotient), Float32), testing::Not(is_approximate));
+  EXPECT_THAT(source(quotient, BFloat16), testing::Not(is_approximate));
+  EXPECT_THAT(source(tanh(quotient) + floor(quotient), BFloat16), testing::Not(is_approximate));
+  expect_clean(source(tanh(quotient), BFloat16));
+}
+
 TEST_F(Compile, SpellsEveryOpOnIntegers) {
   Expr value = Expr::operand(0);
   for (const UnaryOp op :

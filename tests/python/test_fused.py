@@ -190,3 +190,11 @@ def test_the_zeroth_power_has_a_second_derivative_at_zero():
     for power in (0, tn.zeros(2)):
         (slope,) = tn.grad(tn.sum(x**power + x * x), [x], create_graph=True)
         assert tn.grad(tn.sum(slope), [x])[0].tolist() == [2, 2]
+
+
+def test_soft_capping_in_halves_is_rounded_once(device):
+    a, b = torch.randn(40, 24).half() * 4, torch.randn(24, 56).half()
+    ours = [tn.asarray(x, device=device) for x in (a, b)]
+    capped = tn.fused_matmul(*ours, lambda acc: 30 * tn.tanh(acc / 30))
+    expected = 30 * torch.tanh(a.double() @ b.double() / 30)
+    np.testing.assert_allclose(capped.numpy(), expected.numpy(), rtol=2**-10, atol=1e-4)

@@ -30,6 +30,12 @@ __forceinline__ float reciprocal_approximate(float x) {
   return x;
 }
 
+// Good to 2 units in the last place. It has no branch, and by one number it is two multiplications.
+__forceinline__ float divide_approximate(float a, float b) {
+  asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
 // The coefficients run from the highest power down.
 template <class... Rest>
 __forceinline__ float polynomial(float x, float highest, Rest... rest) {

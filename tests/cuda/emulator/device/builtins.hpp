@@ -163,6 +163,7 @@ inline unsigned to_bfloat(float x) {
 
 inline void ex2_approx_ftz_f32(float& x) { x = flushed(__builtin_exp2f(flushed(x))); }
 inline void rcp_approx_ftz_f32(float& x) { x = flushed(1 / flushed(x)); }
+inline void div_full_f32(float& a, float b) { a /= b; }
 inline void cvt_f32_f16(float& wide, unsigned short bits) { wide = from_half(bits); }
 inline void cvt_rn_f16x2_f32(unsigned& pair, float high, float low) {
   pair = to_half(high) << 16 | to_half(low);
