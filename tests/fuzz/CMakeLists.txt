@@ -50,6 +50,8 @@ tenfuse_fuzz_objects(io ${io_sources} ${source_root}/platform/files.cpp
 foreach(format IN ITEMS safetensors index npy npz idx)
   tenfuse_fuzzer(${format} ${io} ${core})
 endforeach()
+tenfuse_fuzz_objects(equation ${source_root}/ops/einsum_equation.cpp)
+tenfuse_fuzzer(einsum ${equation} ${core})
 
 get_property(programs DIRECTORY PROPERTY fuzzers)
 add_custom_target(fuzzers DEPENDS ${programs})

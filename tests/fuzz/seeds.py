@@ -63,8 +63,15 @@ def idx_seeds():
 
 
 def einsum_seeds():
-    equations = ["ij,jk->ik", "ii", "...ij, ...jk", "bhqd,bhkd->bhqk", "i,j,k->", "a...A->...", ","]
-    yield from map(str.encode, equations)
+    for ranks, equation in [
+        ((2, 2), "ij,jk->ik"),
+        ((2,), "ii"),
+        ((5, 3), "...ij, ...jk"),
+        ((4, 4), "bhqd,bhkd->bhqk"),
+        ((1, 1, 0), "i,j,->"),
+        ((12,), "a...A->A..."),
+    ]:
+        yield bytes([len(ranks), *ranks]) + equation.encode()
 
 
 if __name__ == "__main__":
