@@ -22,15 +22,30 @@ bool is_whole(const Scalar& value) { return std::trunc(value.to_double()) == val
 
 int64_t count_steps(Scalar start, Scalar stop, Scalar step, bool integers) {
   const double estimate = std::ceil((stop.to_double() - start.to_double()) / step.to_double());
-  if (!(std::fabs(estimate) < 0x1p62) || !std::isfinite(step.to_double())) {
+  if (!std::isfinite(estimate) || !std::isfinite(step.to_double())) {
     fail<InvalidArgument>("arange", "from ", start, " to ", stop, " in steps of ", step,
                           " has no end; the step must not be 0, and all must be finite");
   }
-  if (!integers) return std::max<int64_t>(0, static_cast<int64_t>(estimate));
+  if (estimate > 0x1p62) {
+    fail<InvalidArgument>("arange", "from ", start, " to ", stop, " in steps of ", step,
+                          " has too many elements; the limit is 2^59");
+  }
+  if (!integers) return static_cast<int64_t>(std::max(estimate, 0.0));
   const __int128 stride = step.to_int64();
   const __int128 span =
       __int128{stop.to_int64()} - start.to_int64() + stride - (stride > 0 ? 1 : -1);
-  return std::max<int64_t>(0, static_cast<int64_t>(span / stride));
+  return static_cast<int64_t>(std::max<__int128>(span / stride, 0));
+}
+
+/// A stride that no element uses can be anything, and a view's arithmetic on it could overflow.
+Strides tamed(const Shape& shape, Strides strides) {
+  constexpr int64_t kLargest = int64_t{1} << 48;
+  if (shape.numel() == 0) return contiguous_strides(shape);
+  for (int64_t axis = 0; axis < shape.size(); ++axis) {
+    if (shape[axis] == 1 && (strides[axis] > kLargest || strides[axis] < -kLargest))
+      strides[axis] = 1;
+  }
+  return strides;
 }
 
 }  // namespace
@@ -91,7 +106,7 @@ Tensor from_memory(void* first, DType dtype, const Shape& shape, const Strides& 
   Buffer buffer(std::move(owner), static_cast<std::byte*>(first) + range.first);
   const Storage::Kind kind = read_only ? Storage::Kind::ReadOnly : Storage::Kind::Borrowed;
   return {std::make_shared<Storage>(device, std::move(buffer), range.size(), kind), dtype, shape,
-          strides, -range.first};
+          tamed(shape, strides), -range.first};
 }
 
 }  // namespace tenfuse

@@ -33,6 +33,9 @@ View as_bits(View view) {
   return view;
 }
 
+/// A broadcast table can have any number of rows, so it must not be walked a window at a time.
+bool is_one_row(const View& table) { return table.shape[1] > 1 && table.strides[1] == 0; }
+
 }  // namespace
 
 Indexer::Indexer(Runner& runner, Queue& queue, Device device, Buffer record)
@@ -57,7 +60,8 @@ Launch Indexer::describe(const char* op, const View& table, const View& indices,
                         {"extent_high", extent >> 32},
                         {"window_low", box.origin[3]},
                         {"window_high", box.origin[3] >> 32},
-                        {"window_size", box.shape[3]}},
+                        {"window_size", box.shape[3]},
+                        {"is_one_row", int64_t{is_one_row(table)}}},
           .operands = {{"table", rows},
                        {"selected", slice(selected, items)},
                        {"indices", slice(indices, items)},
@@ -68,7 +72,7 @@ Launch Indexer::describe(const char* op, const View& table, const View& indices,
 
 void Indexer::select(const IndexSelectDesc& desc) {
   Shape shape = desc.output.shape;
-  shape.push_back(desc.input.shape[1]);
+  shape.push_back(is_one_row(desc.input) ? 1 : desc.input.shape[1]);
   runner_.run(shape, {}, [&](const Box& box) {
     Launch launch = describe(desc.op, as_bits(desc.input), desc.indices, as_bits(desc.output), box);
     launch.files[1] = "index_select.wgsl";

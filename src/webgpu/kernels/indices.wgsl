@@ -17,7 +17,11 @@ fn report(index: Int64, extent: Int64) {
 fn row_in_window(at: Place) -> u32 {
   let index = i64_from_$index_type(get_indices(at));
   let extent = Int64(args.extent_low, args.extent_high);
-  if index.y >= SIGN_BIT || !less_i64(index, extent) { report(index, extent); }
+  if index.y >= SIGN_BIT || !less_i64(index, extent) {
+    report(index, extent);
+    return NOT_HERE;
+  }
+  if args.is_one_row != 0u { return 0u; }
   let row = subtract_i64(index, Int64(args.window_low, args.window_high));
   return select(NOT_HERE, row.x, row.y == 0u && row.x < args.window_size);
 }
