@@ -3,7 +3,18 @@
 from collections.abc import Callable, Iterable
 
 from cases import Settings, Table
-from suites import arrays, blocks, convolutions, host, language, layers, products, recipes, softmax
+from suites import (
+    arrays,
+    blocks,
+    convolutions,
+    host,
+    language,
+    layers,
+    products,
+    recipes,
+    scaling,
+    softmax,
+)
 
 SUITES: dict[str, Callable[[Settings], Iterable[Table]]] = {
     "forward": layers.forward,
@@ -20,6 +31,7 @@ SUITES: dict[str, Callable[[Settings], Iterable[Table]]] = {
     "conv": convolutions.layers,
     "resnet": convolutions.resnet,
     "resnet-step": convolutions.resnet_step,
+    "scaling": scaling.growth,
     "host": host.small_calls,
     "arrays": arrays.functions,
     "gpt2-train": language.training,

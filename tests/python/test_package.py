@@ -108,7 +108,7 @@ def test_the_pytorch_example_fuses(capsys, monkeypatch):
 
 def test_the_benchmark_checks_and_reports_every_suite(tmp_path):
     pytest.importorskip("matplotlib")
-    suites = "forward backward softmax epilogues matmul layouts int8 recipes mlp step host"
+    suites = "forward backward softmax epilogues matmul layouts int8 recipes mlp step host scaling"
     options = ["--suites", *suites.split(), "--shapes", "24x32x16", "5x7", "--rounds", "1"]
     table = run(
         sys.executable, ROOT / "bench" / "compare.py", *options, "--json", tmp_path / "a.json"
