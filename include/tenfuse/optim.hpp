@@ -1,7 +1,9 @@
 #pragma once
 
 #include <array>
+#include <map>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "tenfuse/tensor.hpp"
@@ -9,25 +11,42 @@
 namespace tenfuse::optim {
 
 /// Updates parameters in place from their gradients, with one kernel per parameter. Names, defaults
-/// and formulas are PyTorch's. State is float32, or float64 for a float64 parameter. Constructors
+/// and formulas are PyTorch's. State is float32, or float64 for a float64 parameter.
+///
+/// A constructor makes group 0, and `add_param_group` a further one with settings of its own. Both
 /// throw InvalidArgument for a setting out of range or a parameter that is no floating leaf.
 class TENFUSE_API Optimizer {
  public:
   /// Parameters with no gradient are left alone.
   void step() const;
+  /// A step that changes no parameter and no moment unless `condition`, a 0-d bool, holds. The host
+  /// does not wait for it, so the step is counted either way.
+  void step_if(const Tensor& condition) const;
   /// Clears every gradient.
   void zero_grad() const;
 
-  double lr() const;
-  /// Takes effect at the next step, also in a captured one.
+  int64_t group_count() const;
+  /// Throws IndexOutOfRange.
+  double lr(int64_t group = 0) const;
+  /// For every group, or for one. It takes effect at the next step, also in a captured one.
   void set_lr(double lr) const;
+  void set_lr(double lr, int64_t group) const;
+  /// Those of all groups, in order.
   const std::vector<Tensor>& parameters() const;
+
+  /// What changes in training, ready for `save`: "param_groups.0.lr", "state.0.step",
+  /// "state.0.exp_avg" and so on. The moments are not copied.
+  std::map<std::string, Tensor> state_dict() const;
+  /// Resumes exactly, given the same settings and order of parameters. A missing, unknown or
+  /// misshapen key is named, and nothing changes.
+  void load_state_dict(const std::map<std::string, Tensor>& state) const;
 
   /// For the library's own layers.
   struct State;
+  State& state() const { return *state_; }
 
  protected:
-  explicit Optimizer(std::shared_ptr<State> state) : state_(std::move(state)) {}
+  Optimizer();
 
  private:
   std::shared_ptr<State> state_;
@@ -39,12 +58,31 @@ struct SGDOptions {
   double dampening = 0;
   double weight_decay = 0;
   bool nesterov = false;
+  bool maximize = false;
 };
 
 /// Stochastic gradient descent, with momentum if asked.
 class TENFUSE_API SGD : public Optimizer {
  public:
   explicit SGD(std::vector<Tensor> parameters, const SGDOptions& options = {});
+  void add_param_group(std::vector<Tensor> parameters, const SGDOptions& options) const;
+};
+
+struct AdamOptions {
+  double lr = 1e-3;
+  std::array<double, 2> betas = {0.9, 0.999};
+  double eps = 1e-8;
+  double weight_decay = 0;
+  bool amsgrad = false;
+  bool maximize = false;
+  bool decoupled_weight_decay = false;
+};
+
+/// Adam. Its weight decay is added to the gradient, unless it is decoupled.
+class TENFUSE_API Adam : public Optimizer {
+ public:
+  explicit Adam(std::vector<Tensor> parameters, const AdamOptions& options = {});
+  void add_param_group(std::vector<Tensor> parameters, const AdamOptions& options) const;
 };
 
 struct AdamWOptions {
@@ -52,12 +90,32 @@ struct AdamWOptions {
   std::array<double, 2> betas = {0.9, 0.999};
   double eps = 1e-8;
   double weight_decay = 1e-2;
+  bool amsgrad = false;
+  bool maximize = false;
 };
 
 /// Adam with decoupled weight decay.
 class TENFUSE_API AdamW : public Optimizer {
  public:
   explicit AdamW(std::vector<Tensor> parameters, const AdamWOptions& options = {});
+  void add_param_group(std::vector<Tensor> parameters, const AdamWOptions& options) const;
+};
+
+struct RMSpropOptions {
+  double lr = 1e-2;
+  double alpha = 0.99;
+  double eps = 1e-8;
+  double weight_decay = 0;
+  double momentum = 0;
+  bool centered = false;
+  bool maximize = false;
+};
+
+/// Divides each gradient by the root of a running mean of its squares.
+class TENFUSE_API RMSprop : public Optimizer {
+ public:
+  explicit RMSprop(std::vector<Tensor> parameters, const RMSpropOptions& options = {});
+  void add_param_group(std::vector<Tensor> parameters, const RMSpropOptions& options) const;
 };
 
 }  // namespace tenfuse::optim

@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/pair.h>
 
+#include "tenfuse/nn/clip_grad.hpp"
 #include "tenfuse/nn/linear.hpp"
 #include "training.hpp"
 
@@ -19,12 +20,8 @@ class Tensors : public nn::Module {
 };
 
 std::pair<std::vector<std::string>, std::vector<std::string>> load_state_dict(
-    nn::NamedTensors tensors, const nb::typed<nb::dict, std::string, Given<Tensor>>& given,
-    bool strict) {
-  std::map<std::string, Tensor> state;
-  for (const auto [key, value] : given) {
-    state[convert<std::string>("load_state_dict", key)] = convert<Tensor>("load_state_dict", value);
-  }
+    nn::NamedTensors tensors, const GivenState& given, bool strict) {
+  const std::map<std::string, Tensor> state = state_in(given);
   auto [missing, unexpected] =
       without_gil([&] { return Tensors(std::move(tensors)).load_state_dict(state, strict); });
   return {std::move(missing), std::move(unexpected)};
@@ -41,7 +38,18 @@ std::tuple<Tensor, std::optional<Tensor>> linear_parameters(int64_t in_features,
 
 }  // namespace
 
+std::map<std::string, Tensor> state_in(const GivenState& given) {
+  std::map<std::string, Tensor> state;
+  for (const auto [key, value] : given) {
+    state[convert<std::string>("load_state_dict", key)] = convert<Tensor>("load_state_dict", value);
+  }
+  return state;
+}
+
 void bind_modules(nb::module_& module) {
+  define(module, "_get_total_norm", &nn::get_total_norm);
+  define(module, "_clip_grad_norm", &nn::clip_grad_norm_);
+  define(module, "_clip_grad_value", &nn::clip_grad_value_);
   module.def("_load_state_dict", &load_state_dict);
   // These keep the GIL: they change tensors that another thread may be reading.
   module.def("_move_tensors", [](nn::NamedTensors tensors, Given<Device> device) {

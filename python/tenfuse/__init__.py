@@ -21,6 +21,7 @@ from tenfuse._elementary import *
 from tenfuse._elementwise import *
 from tenfuse._errors import *
 from tenfuse._expr import *
+from tenfuse._function import *
 from tenfuse._fused import *
 from tenfuse._interchange import *
 from tenfuse._plans import *

@@ -1,10 +1,10 @@
-"""Gradients of chosen inputs, and the switches for recording."""
+"""Gradients of chosen inputs, the switches for recording, and recomputation."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tenfuse import _core
 from tenfuse._core import Tensor
@@ -12,7 +12,9 @@ from tenfuse._core import Tensor
 if TYPE_CHECKING:
     from tenfuse._hints import TensorLike
 
-__all__ = ["enable_grad", "grad", "no_grad"]
+__all__ = ["checkpoint", "enable_grad", "grad", "no_grad"]
+
+_Result = TypeVar("_Result")
 
 
 @contextlib.contextmanager
@@ -50,3 +52,29 @@ def grad(
     """
     listed = [inputs] if isinstance(inputs, Tensor) else inputs
     return tuple(_core._grad(y, listed, grad_output, create_graph, retain_graph))
+
+
+def checkpoint(function: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> _Result:
+    """`function(*args, **kwargs)`, keeping nothing that it saves for backward, which runs it again.
+
+    The gradients are those of the plain call, bit for bit: the second run gets the random numbers
+    of the first, and tensors that `function` captures get their gradients. It must run the same
+    ops on the same values both times, and must not call backward.
+    """
+    others: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
+    count, names = len(args), list(kwargs)
+    places = [place for place, value in others.items() if isinstance(value, Tensor)]
+    inputs = [others.pop(place) for place in places]
+    results: list[_Result] = []
+    first = True
+
+    def run(tensors: list[Tensor]) -> None:
+        given = others | dict(zip(places, tensors, strict=True))
+        result = function(*(given[i] for i in range(count)), **{key: given[key] for key in names})
+        if first:
+            results.append(result)
+
+    _core._checkpoint(run, inputs)
+    first = False
+    # The graph holds `run`, which must not hold the graph.
+    return results.pop()

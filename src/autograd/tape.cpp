@@ -8,6 +8,8 @@ namespace tenfuse {
 namespace {
 
 thread_local bool grad_enabled = true;
+/// The nodes that the outermost ~Node of this thread has yet to let go of.
+thread_local std::vector<std::shared_ptr<autograd::Node>>* orphans = nullptr;
 std::atomic<uint64_t> next_sequence = 0;
 
 }  // namespace
@@ -25,57 +27,47 @@ Node::Node(const char* op, std::vector<Edge> inputs, int output_count, GradientF
       sequence_(next_sequence++) {}
 
 // A chain of nodes is freed by a loop, since recursion would overflow the stack on a deep graph.
+// That holds also where the chain runs through a user's function, which may own any tensor.
 Node::~Node() {
-  std::vector<std::shared_ptr<Node>> orphans;
-  move_edges_to(orphans);
-  while (!orphans.empty()) {
-    const std::shared_ptr<Node> node = std::move(orphans.back());
-    orphans.pop_back();
-    if (node.use_count() == 1) node->move_edges_to(orphans);
+  std::vector<std::shared_ptr<Node>> own;
+  const bool outermost = orphans == nullptr;
+  if (outermost) orphans = &own;
+  for (Edge& edge : inputs_) {
+    if (edge.node != nullptr) orphans->push_back(std::move(edge.node));
   }
+  if (!outermost) return;
+  saved_.clear();
+  function_ = nullptr;
+  while (!own.empty()) {
+    const std::shared_ptr<Node> node = std::move(own.back());
+    own.pop_back();
+  }
+  orphans = nullptr;
 }
 
-void Node::move_edges_to(std::vector<std::shared_ptr<Node>>& nodes) {
-  const auto take = [&](Edge& edge) {
-    if (edge.node != nullptr) nodes.push_back(std::move(edge.node));
-  };
-  for (Edge& edge : inputs_) take(edge);
-  for (Saved& saved : saved_) take(saved.edge);
-}
-
-void Node::save(const Tensor& tensor) {
-  Saved& saved = saved_.emplace_back();
-  if (!tensor.defined()) return;
-  saved = {tensor.detach(), tensor.storage()->version(), tensor.state().edge};
-  saved.is_output = saved.edge.node.get() == this;
-  if (saved.is_output) saved.edge.node = nullptr;
-}
+void Node::save(const Tensor& tensor) { saved_.emplace_back(tensor, this); }
 
 Gradients Node::apply(const std::shared_ptr<Node>& node, std::span<const Tensor> grads,
                       std::vector<bool> wants, bool retain) {
-  std::vector<Tensor> tensors;
+  std::vector<SavedTensor> saved;
   {
     const std::lock_guard lock(node->mutex);
     if (node->freed_) {
       fail<InvalidArgument>("backward", "an earlier backward has freed what ", node->op_,
                             " saved; pass retain_graph to that one");
     }
-    for (const Saved& saved : node->saved_) {
-      Tensor& tensor = tensors.emplace_back();
-      if (!saved.detached.defined()) continue;
-      if (saved.detached.storage()->version() != saved.version) {
-        fail<InvalidArgument>("backward", "a tensor of shape ", saved.detached.shape(), " that ",
-                              node->op_,
-                              " saved has been changed in place; change a clone instead");
-      }
-      tensor = saved.detached.detach();
-      tensor.state().edge = {saved.is_output ? node : saved.edge.node, saved.edge.output};
-    }
-    if (!retain && std::ranges::any_of(tensors, &Tensor::defined)) {
-      node->freed_ = true;
-      node->saved_.clear();
-    }
+    saved = node->saved_;
   }
+  // With no lock held, since this may run a user's function.
+  std::vector<Tensor> tensors;
+  tensors.reserve(saved.size());
+  for (const SavedTensor& each : saved) tensors.push_back(each.restore(node->op_, node));
+  if (!retain && std::ranges::any_of(tensors, &Tensor::defined)) {
+    const std::lock_guard lock(node->mutex);
+    node->freed_ = true;
+    node->saved_.clear();
+  }
+  saved.clear();
   return node->function_({grads, tensors, std::move(wants)});
 }
 

@@ -6,6 +6,7 @@
 #include <span>
 #include <vector>
 
+#include "autograd/saved.hpp"
 #include "core/tensor_state.hpp"
 #include "tenfuse/autograd.hpp"
 
@@ -60,21 +61,11 @@ class Node {
   std::atomic<bool> collects = true;
 
  private:
-  struct Saved {
-    Tensor detached;
-    uint64_t version = 0;
-    /// For this node's own output, the edge's node is null: it would be a cycle.
-    Edge edge;
-    bool is_output = false;
-  };
-
-  void move_edges_to(std::vector<std::shared_ptr<Node>>& nodes);
-
   const char* op_;
   std::vector<Edge> inputs_;
   int output_count_;
   GradientFunction function_;
-  std::vector<Saved> saved_;
+  std::vector<SavedTensor> saved_;
   bool freed_ = false;
   uint64_t sequence_;
 };

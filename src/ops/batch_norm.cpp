@@ -2,6 +2,7 @@
 
 #include "expr/op_table.hpp"
 #include "ops/pointwise.hpp"
+#include "ops/replay.hpp"
 #include "ops/sum_to.hpp"
 #include "ops/windows.hpp"
 #include "tenfuse/ops/copy.hpp"
@@ -232,7 +233,7 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
     const auto guard = no_grad();
     moments = moments_of(values, channels);
     y = normalized(moments);
-    if (running_mean.defined()) {
+    if (running_mean.defined() && !is_repeating()) {
       const auto count = static_cast<double>(channels.values());
       move_towards(running_mean, moments.mean, 1, options.momentum);
       move_towards(running_var, moments.variance, count / (count - 1), options.momentum);

@@ -90,10 +90,8 @@ void record_into(Recording& recording, const std::function<void()>& step) {
   recording.launches = counters.launches - before;
 }
 
-}  // namespace
-
-Tensor step_values(Device device, DType dtype, int64_t count,
-                   std::function<std::vector<Scalar>()> next) {
+Tensor new_step_values(Device device, DType dtype, int64_t count,
+                       std::function<std::vector<Scalar>()> next) {
   const int64_t bytes = count * itemsize(dtype);
   // Not from the pool, where an earlier kernel of the step could overwrite it.
   Tensor values =
@@ -101,19 +99,31 @@ Tensor step_values(Device device, DType dtype, int64_t count,
           ? Tensor(std::make_shared<Storage>(device, backend_for(device).allocate(bytes), bytes),
                    dtype, {count}, {1})
           : empty({count}, {.dtype = dtype, .device = device});
-  auto refill = [values, bytes, next = std::move(next)] {
+  on_each_run([values, bytes, next = std::move(next)] {
     const std::vector<Scalar> numbers = next();
     std::vector<std::byte> host(bytes);
     for (int64_t i = 0; i < values.size(); ++i)
       numbers.at(i).store(&host[i * itemsize(values.dtype())], values.dtype());
     backend_for(values.device()).upload(host.data(), *values.storage(), 0, bytes);
-  };
-  if (active != nullptr) {
-    active->refills.emplace_back(std::move(refill));
-  } else {
-    refill();
-  }
+  });
   return values;
+}
+
+}  // namespace
+
+bool is_capturing() { return active != nullptr; }
+
+void on_each_run(std::function<void()> work) {
+  if (active != nullptr) {
+    active->refills.push_back(std::move(work));
+  } else {
+    work();
+  }
+}
+
+Tensor step_values(Device device, DType dtype, int64_t count,
+                   std::function<std::vector<Scalar>()> next) {
+  return repeatable([&] { return new_step_values(device, dtype, count, std::move(next)); });
 }
 
 void Graph::replay() const {

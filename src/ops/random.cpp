@@ -93,9 +93,15 @@ Tensor randperm(int64_t n, const TensorOptions& options, const Generator& genera
   const Tensor host = empty({n}, {.dtype = DType::Int64});
   const std::span order(static_cast<int64_t*>(host.data()), n);
   std::iota(order.begin(), order.end(), 0);
-  const uint64_t first = generator.advance(n);
+  const auto draw_state = [&] {
+    return asarray(
+        {static_cast<int64_t>(generator.seed()), static_cast<int64_t>(generator.advance(n))});
+  };
+  const std::vector<int64_t> state = repeatable(draw_state).to_vector<int64_t>();
+  const uint64_t key = state[0];
+  const uint64_t first = state[1];
   for (size_t i = order.size(); i > 1; --i) {
-    std::swap(order[i - 1], order[random_bits(generator.seed(), first + i - 1) % i]);
+    std::swap(order[i - 1], order[random_bits(key, first + i - 1) % i]);
   }
   return host.astype(dtype).to(options.device).set_requires_grad(options.requires_grad);
 }

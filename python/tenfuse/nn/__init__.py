@@ -2,9 +2,11 @@
 
 from tenfuse.nn._activations import *
 from tenfuse.nn._batch_norm import *
+from tenfuse.nn._clip_grad import *
 from tenfuse.nn._containers import *
 from tenfuse.nn._convolution import *
 from tenfuse.nn._linear import *
+from tenfuse.nn._lora import *
 from tenfuse.nn._losses import *
 from tenfuse.nn._module import *
 from tenfuse.nn._pooling import *

@@ -13,7 +13,6 @@ def narrowed(parameter: _Parameter, x: Tensor) -> _Parameter | Tensor:
     if not isinstance(parameter, Tensor) or not isinstance(x, Tensor):
         return parameter
     ours, theirs = parameter.dtype, x.dtype
-    if ours != theirs and _core.is_floating(theirs):
-        if _core.itemsize(theirs) < _core.itemsize(ours):
-            return parameter.astype(theirs)
-    return parameter
+    if ours == theirs or not _core.is_floating(theirs):
+        return parameter
+    return parameter.astype(theirs) if _core.itemsize(theirs) < _core.itemsize(ours) else parameter

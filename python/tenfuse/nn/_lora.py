@@ -1,0 +1,81 @@
+"""Low-rank adaptation of a Linear."""
+
+import math
+
+from tenfuse import _core
+from tenfuse._autograd import no_grad
+from tenfuse._core import Generator, Tensor
+from tenfuse._errors import InvalidArgument
+from tenfuse.nn._linear import Linear
+from tenfuse.nn._module import Module
+from tenfuse.nn._parameters import narrowed
+
+__all__ = ["LoRALinear"]
+
+
+class LoRALinear(Module):
+    """A Linear whose weight acts as `weight + alpha / rank * lora_B @ lora_A`.
+
+    It shares the parameters of `base`, and freezes them. `alpha` defaults to `rank`. `lora_B`
+    starts as zeros, so the layer starts as `base`. The factors are at least float32. The update is
+    added in the epilogue of the layer's own product, before its activation.
+    """
+
+    def __init__(
+        self,
+        base: Linear,
+        rank: int,
+        alpha: float | None = None,
+        *,
+        generator: Generator | None = None,
+    ) -> None:
+        if not isinstance(base, Linear):
+            raise TypeError(f"LoRALinear: expected a Linear, got {type(base).__name__}")
+        if rank < 1:
+            raise InvalidArgument(f"LoRALinear: the rank is {rank}; it must be 1 or more")
+        if alpha is not None and not math.isfinite(alpha):
+            raise InvalidArgument("LoRALinear: alpha must be finite")
+        self.scaling = 1.0 if alpha is None else alpha / rank
+        self.activation = base.activation
+        self.weight, self.bias = base.weight, base.bias
+        self._parameter_keys |= {"weight", "bias"}
+        outputs, inputs = self.weight.shape
+        dtype, device = _core.compute_type(self.weight.dtype), self.weight.device
+        self.lora_A, _ = _core._linear_parameters(inputs, rank, False, dtype, device, generator)
+        self.lora_B = _core.zeros((outputs, rank), dtype=dtype, device=device, requires_grad=True)
+        base.requires_grad_(False)
+
+    def forward(self, x: Tensor, activation: str | None = None) -> Tensor:
+        """The layer, with another `activation` than its own if one is given."""
+        activation = activation or self.activation
+        low = _core.gemm(x, narrowed(self.lora_A, x).mT, alpha=self.scaling)
+        update = _core.linear(low, narrowed(self.lora_B, x))
+        weight, bias = narrowed(self.weight, x), narrowed(self.bias, x)
+        # A residual's gradient takes no kernel, but it is added after the activation.
+        if activation == "none":
+            return _core.linear(x, weight, bias, residual=update)
+        return _core.gemm(x, weight.mT, beta=1, c=update, bias=bias, activation=activation)
+
+    def forward_fused(self, x: Tensor, activation: str) -> Tensor | None:
+        return self.forward(x, activation) if self.activation == "none" else None
+
+    def merge(self) -> Linear:
+        """A new Linear that has the update in its weight. This layer stays as it is."""
+        outputs, inputs = self.weight.shape
+        merged = Linear(
+            inputs,
+            outputs,
+            self.bias is not None,
+            activation=self.activation,
+            dtype=self.weight.dtype,
+            device=self.weight.device,
+            generator=Generator(0),
+        )
+        with no_grad():
+            weight = _core.gemm(self.lora_B, self.lora_A, alpha=self.scaling, residual=self.weight)
+        merged.load_state_dict(self.state_dict() | {"weight": weight}, strict=False)
+        return merged
+
+    def __repr__(self) -> str:
+        (rank, inputs), outputs = self.lora_A.shape, self.lora_B.shape[0]
+        return f"LoRALinear({inputs}, {outputs}, rank={rank}, alpha={self.scaling * rank})"

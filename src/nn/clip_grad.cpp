@@ -1,0 +1,106 @@
+#include "tenfuse/nn/clip_grad.hpp"
+
+#include <cmath>
+
+#include "ops/pointwise.hpp"
+#include "tenfuse/ops/copy.hpp"
+#include "tenfuse/ops/creation.hpp"
+#include "tenfuse/ops/elementwise.hpp"
+#include "tenfuse/ops/reduce.hpp"
+#include "tenfuse/ops/views.hpp"
+
+namespace tenfuse::nn {
+namespace {
+
+void check_limit(const char* op, const char* name, double limit) {
+  if (!(limit >= 0)) fail<InvalidArgument>(op, name, " is ", limit, "; it must be 0 or more");
+}
+
+std::vector<Tensor> gradients_of(const char* op, const std::vector<Tensor>& parameters) {
+  std::vector<Tensor> gradients;
+  for (const Tensor& parameter : parameters) {
+    check_defined(op, {parameter});
+    const Tensor grad = parameter.grad();
+    if (!grad.defined()) continue;
+    check_writable_tensor(op, grad);
+    gradients.push_back(grad);
+  }
+  return gradients;
+}
+
+Tensor as_matrix(const Tensor& x) { return reshape(x, {x.ndim() > 1 ? x.shape()[0] : 1, -1}); }
+
+/// The sum of |x|^power over the matrices. One kernel for each leaves its rows' sums in a shared
+/// buffer, so the powers are never stored.
+Tensor sum_of_powers(const char* op, const std::vector<Tensor>& matrices, double power,
+                     const TensorOptions& options) {
+  const auto make = [](DType dtype, bool squares) {
+    const auto [x, exponent] = operands<2>();
+    const Expr wide = x.astype(dtype);
+    return Result{squares ? wide * wide : pow(abs(wide), exponent), dtype, Sum::OverColumns};
+  };
+  int64_t rows = 0;
+  for (const Tensor& x : matrices) rows += x.shape()[0];
+  const Tensor sums = empty({rows, 1}, options);
+  const Formula& formula = cached_formula(make, sums.dtype(), power == 2);
+  int64_t first = 0;
+  for (const Tensor& x : matrices) {
+    const std::vector<Operand> inputs = {x.to(options.device), power};
+    const Tensor part = slice(sums, 0, first, first + x.shape()[0]);
+    launch_map(op, program_for(formula, inputs), x.shape(), inputs, {&part, 1});
+    first += x.shape()[0];
+  }
+  return sum(sums);
+}
+
+Tensor total_norm(const char* op, const std::vector<Tensor>& tensors, double norm_type) {
+  if (!(norm_type > 0)) {
+    fail<InvalidArgument>(op, "norm_type is ", norm_type, "; it must be above 0");
+  }
+  const auto guard = no_grad();
+  TensorOptions options{.dtype = DType::Float32};
+  std::vector<Tensor> matrices;
+  for (const Tensor& x : tensors) {
+    check_floating(op, x);
+    if (x.dtype() == DType::Float64) options.dtype = DType::Float64;
+    if (x.size() > 0) matrices.push_back(as_matrix(x));
+  }
+  if (!tensors.empty()) options.device = tensors[0].device();
+  if (std::isinf(norm_type)) {
+    Tensor largest = zeros({}, options);
+    for (const Tensor& x : matrices) largest = maximum(largest, max(abs(x)).to(options.device));
+    return largest;
+  }
+  const Tensor total = sum_of_powers(op, matrices, norm_type, options);
+  return norm_type == 2 ? sqrt(total) : pow(total, 1 / norm_type);
+}
+
+}  // namespace
+
+Tensor get_total_norm(const std::vector<Tensor>& tensors, double norm_type) {
+  return total_norm("get_total_norm", tensors, norm_type);
+}
+
+Tensor clip_grad_norm_(const std::vector<Tensor>& parameters, double max_norm, double norm_type) {
+  constexpr const char* kOp = "clip_grad_norm_";
+  check_limit(kOp, "max_norm", max_norm);
+  std::vector<Tensor> gradients = gradients_of(kOp, parameters);
+  Tensor norm = total_norm(kOp, gradients, norm_type);
+  const Tensor factor = minimum(max_norm / (norm + 1e-6), 1);
+  for (Tensor& grad : gradients)
+    grad *= factor.astype(compute_type(grad.dtype())).to(grad.device());
+  return norm;
+}
+
+void clip_grad_value_(const std::vector<Tensor>& parameters, double clip_value) {
+  constexpr const char* kOp = "clip_grad_value_";
+  check_limit(kOp, "clip_value", clip_value);
+  const auto make = [](DType dtype) {
+    const auto [grad, limit] = operands<2>();
+    return Result{clip(grad, -limit, limit), dtype};
+  };
+  for (const Tensor& grad : gradients_of(kOp, parameters))
+    write_map(kOp, cached_formula(make, grad.dtype()), {grad, clip_value}, {grad});
+}
+
+}  // namespace tenfuse::nn
