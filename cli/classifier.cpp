@@ -6,6 +6,7 @@ namespace tenfuse::cli {
 namespace {
 
 constexpr int64_t kEvaluationBatch = 1000;
+constexpr std::string_view kTraining = "training.";
 
 std::vector<int64_t> widths_of(const TensorMap& state) {
   std::vector<int64_t> widths;
@@ -47,7 +48,7 @@ Classifier Classifier::load(const std::string& path, Device device) {
   const auto build = [&](Device on) {
     Classifier model(widths_of(state), parse_activation(entry(metadata, "activation")),
                      parse_training_dtype(entry(metadata, "dtype")), on, Generator(0));
-    model.layers_.load_state_dict(state);
+    model.restore(state);
     return model;
   };
   // On the CPU first, where any error is the file's and none the device's.
@@ -60,10 +61,21 @@ Classifier Classifier::load(const std::string& path, Device device) {
   return build(device);
 }
 
-void Classifier::save(const std::string& path) const {
-  tenfuse::save(
-      path, layers_.state_dict(),
-      {{"activation", std::string(name(activation_))}, {"dtype", std::string(name(dtype_))}});
+void Classifier::save(const std::string& path, const TensorMap& training, Metadata settings) const {
+  TensorMap file = layers_.state_dict();
+  for (const auto& [key, tensor] : training) file[std::string(kTraining) + key] = tensor;
+  settings["activation"] = name(activation_);
+  settings["dtype"] = name(dtype_);
+  tenfuse::save(path, file, settings);
+}
+
+TensorMap Classifier::restore(const TensorMap& file) const {
+  TensorMap weights;
+  TensorMap training;
+  for (const auto& [key, tensor] : file)
+    (key.starts_with(kTraining) ? training[key.substr(kTraining.size())] : weights[key]) = tensor;
+  layers_.load_state_dict(weights);
+  return training;
 }
 
 Tensor Classifier::logits(const Tensor& images) const {

@@ -16,8 +16,12 @@ class Classifier {
              const Generator& generator);
   /// Throws FormatError for a file that `save` could not have written.
   static Classifier load(const std::string& path, Device device);
-  void save(const std::string& path) const;
+  /// A checkpoint adds the `training` state, under "training.", and its settings.
+  void save(const std::string& path, const TensorMap& training = {}, Metadata settings = {}) const;
+  /// Takes the weights from the tensors of such a file, and returns the training state.
+  TensorMap restore(const TensorMap& file) const;
 
+  DType dtype() const { return dtype_; }
   std::vector<Tensor> parameters() const { return layers_.parameters(); }
   /// For uint8 images; at least float32.
   Tensor logits(const Tensor& images) const;

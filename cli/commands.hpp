@@ -26,6 +26,7 @@ struct TrainOptions {
   double lr = 2e-3;
   uint64_t seed = 0;
   std::string out = "model.safetensors";
+  bool resume = false;
 };
 
 struct EvalOptions {
@@ -52,6 +53,7 @@ struct ExplainOptions {
   bool tf32 = false;
 };
 
+/// Under mpirun, only rank 0 writes text, and the others return null.
 Json train(const TrainOptions& options, std::ostream& out);
 Json eval(const EvalOptions& options, std::ostream& out);
 /// Its "ok" is false if a device that is present fails its self-test.

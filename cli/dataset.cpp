@@ -1,5 +1,7 @@
 #include "dataset.hpp"
 
+#include <zlib.h>
+
 #include <filesystem>
 #include <set>
 #include <sstream>
@@ -68,8 +70,11 @@ Examples load_examples(const std::string& folder, const std::string& part, Devic
     reject(labels_path, "it has ", labels.size(), " labels for the ", images.shape()[0],
            " images of ", images_path);
   }
+  uint32_t checksum = 0;
+  for (const Tensor& bytes : {images, labels})
+    checksum = crc32_z(checksum, static_cast<const Bytef*>(bytes.data()), bytes.size());
   return {reshape(images, {labels.size(), -1}).to(device), labels.astype(DType::Int64).to(device),
-          images_path, labels_path};
+          images_path, labels_path, checksum};
 }
 
 }  // namespace tenfuse::cli

@@ -14,6 +14,8 @@ struct Examples {
   Tensor labels;
   std::string images_path;
   std::string labels_path;
+  /// Of the pixels and the labels.
+  uint32_t checksum;
 
   int64_t count() const { return images.shape()[0]; }
   int64_t pixels() const { return images.shape()[1]; }

@@ -6,6 +6,8 @@
 #include <nlohmann/json.hpp>
 
 #include "commands.hpp"
+#include "interrupt.hpp"
+#include "ranks.hpp"
 #include "text.hpp"
 
 namespace tenfuse::cli {
@@ -13,6 +15,8 @@ namespace {
 
 constexpr int kFailure = 1;
 constexpr int kBadUsage = 2;
+/// Plus the signal's number, as in a shell.
+constexpr int kSignalled = 128;
 
 using Command = std::function<Json(std::ostream&)>;
 
@@ -70,6 +74,8 @@ void add_options(CLI::App& app, TrainOptions& options) {
   app.add_option("--seed", options.seed, "One seed gives one model file, whatever the thread count")
       ->transform(whole_number(0));
   app.add_option("--out", options.out, "The safetensors file to write")->type_name("FILE");
+  app.add_flag("--resume", options.resume,
+               "Go on from the checkpoint that a run with the same options has left");
 }
 
 void add_options(CLI::App& app, EvalOptions& options) {
@@ -143,7 +149,7 @@ int report_error(std::string message, bool as_json, int status) {
   std::ranges::replace(message, '\n', ' ');
   // Some of CLI11's messages begin with the program's name.
   std::cerr << (message.starts_with("tenfuse: ") ? "" : "tenfuse: ") << message << '\n';
-  if (as_json) print({{"error", message}});
+  if (as_json && speaks_for_the_job()) print({{"error", message}});
   return status;
 }
 
@@ -157,12 +163,15 @@ int run(std::span<char*> arguments) {
       return kBadUsage;
     }
     const Json result = parser.command(as_json ? std::cerr : std::cout);
+    if (result.is_null()) return 0;
     if (as_json) print(result);
     return result.value("ok", true) && std::cout.flush() ? 0 : kFailure;
   } catch (const CLI::Success& request) {
     return parser.app.exit(request);
   } catch (const CLI::ParseError& error) {
     return report_error(std::string(error.what()) + " (see --help)", as_json, kBadUsage);
+  } catch (const Interrupted& stop) {
+    return report_error(stop.what(), as_json, kSignalled + stop.signal);
   } catch (const std::exception& error) {
     return report_error(error.what(), as_json, kFailure);
   }

@@ -4,10 +4,14 @@
 
 #include <iostream>
 
+#include "ranks.hpp"
+
 namespace tenfuse::cli {
 
 ProgressBar::ProgressBar(std::string label, int64_t total)
-    : label_(std::move(label)), total_(total), visible_(isatty(STDERR_FILENO) != 0) {}
+    : label_(std::move(label)),
+      total_(total),
+      visible_(isatty(STDERR_FILENO) != 0 && speaks_for_the_job()) {}
 
 ProgressBar::~ProgressBar() {
   if (visible_) std::cerr << "\r\033[K";

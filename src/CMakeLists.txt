@@ -10,6 +10,7 @@ endif()
 tenfuse_add_layer(autograd USES core)
 tenfuse_add_layer(ops USES autograd backend)
 tenfuse_add_layer(nn USES ops)
+tenfuse_add_layer(distributed USES ops)
 tenfuse_add_layer(io USES ops PRIVATE tenfuse_json ZLIB::ZLIB)
 
 # The one layer that knows which backends are built in.
@@ -42,3 +43,5 @@ endif()
 # The same objects with their internal names in reach, for the tests of single layers.
 add_library(tenfuse_internal STATIC EXCLUDE_FROM_ALL)
 target_link_libraries(tenfuse_internal PUBLIC ${layers} Threads::Threads)
+
+add_subdirectory(mpi)

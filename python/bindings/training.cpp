@@ -80,6 +80,7 @@ void bind_training(nb::module_& module) {
          "Where a stream stands, ready for `save`: int64 [2], the seed and the counters taken.");
   define(module, "set_rng_state", &set_rng_state, "state"_a, "generator"_a = nb::none(),
          "Makes the stream go on from where `get_rng_state` found it.");
+  bind_distributed(module);
   bind_modules(module);
   bind_optimizers(module);
 }

@@ -8,6 +8,7 @@
 
 namespace tenfuse::python {
 
+void bind_distributed(nb::module_& module);
 void bind_modules(nb::module_& module);
 void bind_optimizers(nb::module_& module);
 

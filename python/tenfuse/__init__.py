@@ -8,6 +8,7 @@
 """
 
 from tenfuse import _core, _libraries
+from tenfuse import distributed as distributed
 from tenfuse import nn as nn
 from tenfuse import optim as optim
 from tenfuse import scalar_op as scalar_op

@@ -31,7 +31,7 @@ def test_every_public_name_of_the_headers_is_in_python(build_folder):
         if header.name not in SEAM
         for groups in re.findall(pattern, header.read_text(), re.MULTILINE)
     }
-    modules = (tn, tn.nn, tn.optim, tn.optim.lr_scheduler, tn.scalar_op)
+    modules = (tn, tn.distributed, tn.nn, tn.optim, tn.optim.lr_scheduler, tn.scalar_op)
     present = {name for module in modules for name in vars(module)}
     assert len(declared) > 100 and declared - present - RESPELLED == set()
 

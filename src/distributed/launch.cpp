@@ -1,0 +1,75 @@
+#include "distributed/launch.hpp"
+
+#include <filesystem>
+
+#include "core/fail.hpp"
+#include "platform/environment.hpp"
+#include "platform/shared_library.hpp"
+#include "tenfuse/distributed.hpp"
+
+namespace tenfuse::distributed {
+namespace {
+
+using platform::environment_variable;
+using Connect = Transport* (*)();
+
+constexpr const char* kOp = "distributed";
+
+/// Null if there is none; `error` then says why.
+Connect find_plugin(std::string& error) {
+  const std::string name = platform::library_file_name("tenfuse_mpi");
+  error = "tenfuse was built without MPI; install libopenmpi-dev, and build it again";
+  for (const std::string& directory : platform::library_directories()) {
+    const std::filesystem::path path = std::filesystem::path(directory) / name;
+    if (std::error_code ignored; !std::filesystem::exists(path, ignored)) continue;
+    const auto library = platform::SharedLibrary::open(path, &error);
+    void* symbol = library ? library->symbol(kConnectSymbol) : nullptr;
+    if (symbol != nullptr) return reinterpret_cast<Connect>(symbol);
+    error = library ? path.string() + " is from another version of tenfuse"
+                    : error + "; install the MPI that tenfuse was built with";
+  }
+  return nullptr;
+}
+
+/// The number of ranks, where Open MPI's, MPICH's or Slurm's launcher says it.
+std::optional<std::string> announced_size() {
+  for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE"}) {
+    if (auto size = environment_variable(name)) return size;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+bool is_available() {
+  std::string error;
+  return find_plugin(error) != nullptr;
+}
+
+Transport* connect() {
+  const std::optional<std::string> size = announced_size();
+  if (size ? *size == "1" : !environment_variable("PMIX_RANK")) {
+    if (environment_variable("TORCHELASTIC_RUN_ID") &&
+        environment_variable("WORLD_SIZE").value_or("1") != "1") {
+      fail<BackendUnavailable>(kOp,
+                               "torchrun has started this process, and its ranks are not MPI's; "
+                               "use mpirun, or torch.distributed with tenfuse.torch");
+    }
+    return nullptr;
+  }
+  std::string error;
+  const Connect plugin = find_plugin(error);
+  if (plugin == nullptr) {
+    fail<BackendUnavailable>(kOp, "this process is one of ", size.value_or("several"),
+                             " ranks, but ", error);
+  }
+  Transport* transport = plugin();
+  if (size && *size != std::to_string(transport->place().world_size)) {
+    fail<BackendUnavailable>(kOp, "the launcher has started ", *size, " ranks, but MPI sees ",
+                             transport->place().world_size,
+                             "; use the mpirun of the MPI that tenfuse was built with");
+  }
+  return transport;
+}
+
+}  // namespace tenfuse::distributed
