@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 __all__ = ["checkpoint", "enable_grad", "grad", "no_grad"]
 
 _Result = TypeVar("_Result")
+# Whether this is the second run of a checkpoint, whose side effects have been had already.
+repeating = contextvars.ContextVar("repeating", default=False)
 
 
 @contextlib.contextmanager
@@ -70,7 +73,11 @@ def checkpoint(function: Callable[..., _Result], /, *args: Any, **kwargs: Any) -
 
     def run(tensors: list[Tensor]) -> None:
         given = others | dict(zip(places, tensors, strict=True))
-        result = function(*(given[i] for i in range(count)), **{key: given[key] for key in names})
+        outer = repeating.set(repeating.get() or not first)
+        try:
+            result = function(*map(given.get, range(count)), **{key: given[key] for key in names})
+        finally:
+            repeating.reset(outer)
         if first:
             results.append(result)
 

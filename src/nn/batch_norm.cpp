@@ -3,6 +3,7 @@
 #include <typeinfo>
 
 #include "ops/check.hpp"
+#include "ops/replay.hpp"
 #include "tenfuse/ops/batch_norm.hpp"
 #include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/elementwise.hpp"
@@ -48,7 +49,7 @@ Tensor BatchNorm::forward(const Tensor& x, Activation activation, const Tensor& 
   const Tensor y = batch_norm(
       x, running_mean_, running_var_, weight_, bias_,
       {training() || !running_mean_.defined(), momentum, options_.eps, activation, skip});
-  if (updates) {
+  if (updates && !is_repeating()) {
     Tensor count = num_batches_tracked_;
     count += 1;
   }

@@ -69,9 +69,9 @@ def test_a_checkpoint_repeats_dropout_but_not_the_running_statistics(device):
 
     def results(call):
         tn.manual_seed(1)
-        running = tn.zeros(4, device=device), tn.ones(4, device=device)
-        y = call(lambda x: tn.batch_norm(tn.dropout(x, 0.3), *running, training=True), x)
-        return bits([*tn.grad((y**3).sum(), x), *running])
+        model = tn.nn.Sequential(tn.nn.Dropout(0.3), tn.nn.BatchNorm1d(4, momentum=None)).to(device)
+        gradients = [tn.grad((call(model, x) ** 3).sum(), x)[0] for _ in range(2)]
+        return bits([*gradients, *model.buffers()])
 
     assert results(tn.checkpoint) == results(plain)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from tenfuse import _core
+from tenfuse._autograd import repeating
 from tenfuse._core import Tensor
 from tenfuse._errors import ShapeMismatch
 from tenfuse.nn._module import Module
@@ -51,7 +52,7 @@ class BatchNorm(Module):
         if self._ranks and x.ndim not in self._ranks:
             name = type(self).__name__
             raise ShapeMismatch(f"{name}: the input is {list(x.shape)}; it must be {self._layouts}")
-        count = self.num_batches_tracked if self.training else None
+        count = self.num_batches_tracked if self.training and not repeating.get() else None
         momentum = self.momentum
         if momentum is None:
             momentum = 0 if count is None else 1 / (count.item() + 1)
