@@ -34,13 +34,15 @@ void expect_clean(const std::string& source, const std::string& architecture = "
 
 using Compile = NeedsNvrtc;
 
+// The ops stand side by side: NVRTC takes many minutes over one chain of them all.
 TEST_F(Compile, SpellsEveryOpOnFloats) {
-  Expr value = Expr::operand(0);
-  for (const UnaryOp op : reference::float_ops<UnaryOp>()) value = value + unary(op, value);
-  for (const BinaryOp op : reference::float_ops<BinaryOp>())
-    value = value + binary(op, value, Expr::operand(1));
+  const auto [a, b] = operands<2>();
+  Expr unaries = a, binaries = a;
+  for (const UnaryOp op : reference::float_ops<UnaryOp>()) unaries = unaries + unary(op, a);
+  for (const BinaryOp op : reference::float_ops<BinaryOp>()) binaries = binaries + binary(op, a, b);
   for (const DType dtype : {Float64, Float32, BFloat16}) {
-    expect_clean(MapKernel{program_of({{value}}, {dtype, dtype})}.source());
+    expect_clean(MapKernel{program_of({{unaries}}, {dtype})}.source());
+    expect_clean(MapKernel{program_of({{binaries}}, {dtype, dtype})}.source());
   }
 }
 
@@ -58,15 +60,12 @@ TEST_F(Compile, AQuotientIsApproximateOnlyWhereAnActivationHidesIt) {
 }
 
 TEST_F(Compile, SpellsEveryOpOnIntegers) {
-  Expr value = Expr::operand(0);
-  for (const UnaryOp op :
-       {UnaryOp::Negative, UnaryOp::Abs, UnaryOp::Sign, UnaryOp::Relu, UnaryOp::BitwiseInvert}) {
-    value = unary(op, value);
-  }
+  const auto [a, b] = operands<2>();
+  Expr value = ~a + relu(sign(abs(-a)));
   for (const BinaryOp op : all<BinaryOp>()) {
     const bool gives_floats =
         op == BinaryOp::Divide || (op >= BinaryOp::Atan2 && op <= BinaryOp::NextAfter);
-    if (!gives_floats) value = value + binary(op, value, Expr::operand(1));
+    if (!gives_floats) value = value + binary(op, a, b);
   }
   for (const DType dtype : {Int64, Int32}) {
     expect_clean(MapKernel{program_of({{value}}, {dtype, dtype})}.source());

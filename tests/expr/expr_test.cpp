@@ -23,7 +23,7 @@ TEST(OpTable, EvalMatchesTheFormulas) {
     for (const double b : kPoints) {
       for (const BinaryOp op : all<BinaryOp>()) {
         if (reference::is_bitwise(op) && (a != std::trunc(a) || b != std::trunc(b))) continue;
-        if (op == BinaryOp::LogAddExp && std::max(a, b) == 0) continue;  // The formula cancels.
+        if (op == BinaryOp::LogAddExp && std::abs(std::max(a, b)) < 1e-6) continue;  // It cancels.
         EXPECT_PRED2(is_close, eval(op, a, b), reference::formula(op, a, b)) << name(op);
       }
     }

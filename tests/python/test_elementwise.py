@@ -12,6 +12,7 @@ import torch.nn.functional as F
 
 import tenfuse as tn
 import tenfuse.torch as tt
+from conftest import FULL
 from reference import as_torch, assert_close, check, floats_on, launches, name_of, randn, trials
 
 INF, NAN = math.inf, math.nan
@@ -159,6 +160,8 @@ def second_derivative(library, grad, function, inputs):
 
 @pytest.mark.parametrize("op", [*SMOOTH, *BINARY])
 def test_gradients_are_pytorchs(op, device):
+    if device != "cpu" and not FULL:
+        pytest.skip("the conformance suite has these gradients too: set TENFUSE_TEST_FULL=1")
     rng = random.Random(op)
     low, high = SMOOTH.get(op, (-3, 3))
     ours, theirs = getattr(tn, op), torch_function(op)
