@@ -31,7 +31,9 @@ def in_tenfuse(arguments: argparse.Namespace) -> Callable[[], int]:
 
     def run() -> int:
         where = {"dtype": arguments.dtype, "device": arguments.device}
-        model = make_model().to(**where).train(arguments.train)
+        model = make_model().to(**where).train(arguments.mode == "training step")
+        if arguments.mode == "norms folded":
+            model.fold_norms()
         x = tn.randn((arguments.batch, 3, arguments.size, arguments.size), **where)
         labels = tn.zeros(arguments.batch, dtype="int64", device=arguments.device)
         repeat(tn, model, tn.cross_entropy, x, labels)
@@ -47,12 +49,14 @@ def in_torch(arguments: argparse.Namespace) -> Callable[[], int]:
 
     torch.set_num_threads(arguments.threads)
     # The first optimizer imports much more of PyTorch.
-    if arguments.train:
+    if arguments.mode == "training step":
         torch.optim.SGD([torch.zeros(1)])
 
     def run() -> int:
         where = {"dtype": getattr(torch, arguments.dtype), "device": arguments.device}
-        model = ResNet18().to(**where).train(arguments.train)
+        model = ResNet18().to(**where).train(arguments.mode == "training step")
+        if arguments.mode == "norms folded":
+            model.fold_norms()
         x = torch.randn((arguments.batch, 3, arguments.size, arguments.size), **where)
         labels = torch.zeros(arguments.batch, dtype=torch.int64, device=arguments.device)
         repeat(torch, model, torch.nn.functional.cross_entropy, x, labels)
@@ -77,7 +81,7 @@ def repeat(library: Any, model: Any, loss: Any, x: Any, labels: Any) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("library", choices=["tenfuse", "torch"])
-    parser.add_argument("--train", action="store_true", help="training steps, not inference")
+    parser.add_argument("--mode", choices=["eval", "norms folded", "training step"], default="eval")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--batch", type=int, default=8)

@@ -114,7 +114,7 @@ class _Networks:
             options = {"device": device, "dtype": self.dtype, "batch": batch, "size": size}
             command = [sys.executable, resnet_memory.__file__, library]
             command += [f"--{key}={value}" for key, value in options.items()]
-            command += [f"--threads={tn.get_num_threads()}", *["--train"] * (self.mode != "eval")]
+            command += [f"--threads={tn.get_num_threads()}", f"--mode={self.mode}"]
             peaks = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
             notes |= {f"{name}{key}, MB": f"{value / 1e6:.0f}" for key, value in peaks.items()}
         return notes
@@ -132,7 +132,7 @@ def _resnet_case(settings: Settings, mode: str, batch: int, size: int) -> Case:
         ours(partial(networks, None)),
         [Contender(name, partial(networks, layout)) for name, layout in layouts.items()],
         RESNET_FLOPS_PER_PIXEL * batch * size**2 * (3 if mode == "training step" else 1),
-        notes=None if mode == "norms folded" else partial(networks.memory, batch, size),
+        notes=partial(networks.memory, batch, size),
     )
 
 
