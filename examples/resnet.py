@@ -36,11 +36,10 @@ class Chain(nn.Module):
     def __init__(self, widths: Sequence[int], kernels: Sequence[int], strides: Sequence[int]):
         self.names = [(f"conv{i + 1}", f"bn{i + 1}") for i in range(len(kernels))]
         for i, (conv, norm) in enumerate(self.names):
-            layer = nn.Conv2d(
-                *widths[i : i + 2], kernels[i], strides[i], kernels[i] // 2, bias=False
-            )
+            inputs, outputs, kernel = widths[i], widths[i + 1], kernels[i]
+            layer = nn.Conv2d(inputs, outputs, kernel, strides[i], kernel // 2, bias=False)
             self.register_module(conv, layer)
-            self.register_module(norm, nn.BatchNorm2d(widths[i + 1]))
+            self.register_module(norm, nn.BatchNorm2d(outputs))
 
     def run_chain(self, x: tn.Tensor, skip: tn.Tensor | None = None) -> tn.Tensor:
         """`skip` joins before the last ReLU. Both run in the kernel of the layer before them."""

@@ -106,7 +106,7 @@ class _Networks:
         return self.runner(layout)(x, labels)
 
     def memory(self, batch: int, size: int) -> dict[str, str]:
-        notes = {}
+        notes: dict[str, str] = {}
         for name, library, device in (
             ("", "tenfuse", self.settings.device),
             ("eager's ", "torch", self.settings.peer_device),
