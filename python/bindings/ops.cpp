@@ -23,7 +23,8 @@ void bind_elementwise(nb::module_& module) {
                         b = b.as(op)] { return binary(kind, a, b); });
   });
   module.def("_as_tensor", [](const char* op, Given<Tensor> x) { return x.as(op); });
-  module.def("_composite", [](const char* op, const nb::args& given) {
+  module.def("_composite", [](const char* op, Given<std::vector<Operand>> list) {
+    const nb::tuple given = items_of(op, list.object);
     const Composite* composite = find_composite(op);
     if (composite == nullptr || composite->arity != given.size()) {
       throw InvalidArgument(std::string(op) + ": no elementwise function has this name and arity");

@@ -89,11 +89,9 @@ def activate(activation: str, x: T) -> T:
 
 def composite(op: str, *operands: T | float) -> T:
     """The function named `op` that has no row in the table of scalar ops."""
-    apply: Any = _core._composite
-    for operand in operands:
-        if isinstance(operand, Expr):
-            apply = record
-    result: T = apply(op, *operands)
+    traced = any(isinstance(operand, Expr) for operand in operands)
+    apply: Any = record if traced else _core._composite
+    result: T = apply(op, *operands) if traced else apply(op, operands)
     return result
 
 
