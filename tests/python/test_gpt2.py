@@ -250,8 +250,11 @@ def test_a_published_model_matches_transformers(name, device, tmp_path):
     peer, model = transformers_model(folder), GPT2.load(folder, dropout=0, device=device)
     text = program.load_tokenizer(folder).encode((ROOT / "LICENSE").read_text()).ids
     prompt = program.load_tokenizer(folder).encode("The history of computing began when").ids
-    assert_logits(logits_of(model, text[200:264]), peer, text[200:264])
     expected = greedy(peer, prompt)
+    assert_logits(logits_of(model, prompt + expected), peer, prompt + expected)
+    # On this passage the logits pass 300, and PyTorch's own float32 is 8e-4 from its float64.
+    found = logits_of(model, text[200:264])
+    assert_logits(found, peer, text[200:264], 1e-5 * as_torch(found).abs().max().item())
     assert tokens_of(model, prompt) == expected
     losses = list(fine_tune(model, text, 10, 2, 32, 5e-5))
     del model
@@ -264,5 +267,7 @@ def test_a_published_model_matches_transformers(name, device, tmp_path):
     options = ["--steps", 10, "--batch", 2, "--length", 32, "--dropout", 0]
     output = run_cpp("finetune", folder, tmp_path / "ids", *on, "--output", tmp_path, *options)
     (tmp_path / "model.safetensors").unlink()
+    # In float32, transformers' own losses stray by 3e-3 within three steps.
+    peer.model.double()
     expected = pytest.approx(peer_losses(peer, text, 2, 32, 5e-5), abs=1e-3)
     assert losses == expected and losses_in(output) == expected
