@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tenfuse import _core
@@ -64,14 +64,14 @@ def checkpoint(function: Callable[..., _Result], /, *args: Any, **kwargs: Any) -
     of the first, and tensors that `function` captures get their gradients. It must run the same
     ops on the same values both times, and must not call backward.
     """
-    others: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
+    others: dict[int | str, Any] = dict([*enumerate(args), *kwargs.items()])
     count, names = len(args), list(kwargs)
     places = [place for place, value in others.items() if isinstance(value, Tensor)]
     inputs = [others.pop(place) for place in places]
     results: list[_Result] = []
     first = True
 
-    def run(tensors: list[Tensor]) -> None:
+    def run(tensors: Sequence[Tensor]) -> None:
         given = others | dict(zip(places, tensors, strict=True))
         outer = repeating.set(repeating.get() or not first)
         try:

@@ -70,7 +70,7 @@ class Function:
             return outputs, saved, [i for i, each in enumerate(outputs) if id(each) in constants]
 
         def backward(
-            saved: list[Tensor | None], wanted: list[bool], grads: list[Tensor]
+            saved: Sequence[Tensor | None], wanted: Sequence[bool], grads: Sequence[Tensor]
         ) -> list[Tensor | None]:
             own = copy.copy(context)
             own.saved_tensors, own.needs_input_grad = tuple(saved), tuple(wanted)
