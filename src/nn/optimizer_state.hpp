@@ -48,6 +48,7 @@ struct Rule {
   void (*update)(const Variant&, Terms&);
 };
 
+// A nested class is exported with its outer one, so the methods are hidden by name.
 struct Optimizer::State : std::enable_shared_from_this<State> {
   struct Group {
     Rule rule;
@@ -63,11 +64,11 @@ struct Optimizer::State : std::enable_shared_from_this<State> {
     std::vector<Tensor> moments{};
   };
 
-  void add_group(Rule rule, std::vector<Tensor> added, double lr);
+  [[gnu::visibility("hidden")]] void add_group(Rule rule, std::vector<Tensor> added, double lr);
   const Rule& rule_of(size_t index) const { return groups[records[index].group].rule; }
   /// The moments of a parameter. They are made if it has none, and follow it if it has been moved
   /// or converted.
-  const std::vector<Tensor>& moments_of(size_t index);
+  [[gnu::visibility("hidden")]] const std::vector<Tensor>& moments_of(size_t index);
 
   std::vector<Group> groups;
   std::vector<Tensor> parameters;
