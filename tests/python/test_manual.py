@@ -131,3 +131,48 @@ def test_the_shell_snippets_run_or_name_what_exists(page, tmp_path, images):
                 assert f"\n{words[1]}:" in makefile, line
             if snippet.runs and "tenfuse" in words and words[0] in ("tenfuse", "mpirun"):
                 run_tenfuse(words[words.index("tenfuse") + 1 :], images, tmp_path)
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    for page in PAGES:
+        prose = FENCE.sub("", page.read_text())
+        for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", prose):
+            target = page.parent / path if path else page
+            assert target.exists(), (page.name, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+                assert anchor in anchors, (page.name, path, anchor)
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("api")
+    run(sys.executable, ROOT / "scripts" / "reference", folder)
+    return folder
+
+
+@pytest.mark.unsanitized("that build makes no stub")
+def test_the_reference_has_every_public_name_and_no_private_one(reference):
+    python, cpp = ((reference / name).read_text() for name in ("python.md", "cpp.md"))
+    functions = {name for name, value in vars(tn).items() if callable(value) and name[0] != "_"}
+    assert functions <= set(re.findall(r"^### (\w+)", python, re.MULTILINE))
+    assert "- `astype(dtype" in python
+
+    headers = "".join(path.read_text() for path in (ROOT / "include").rglob("*.hpp"))
+    headers = re.sub(r"namespace detail \{.*?\n\}(  //.*?)?\n\n", "", headers, flags=re.DOTALL)
+    exported = re.findall(r"^TENFUSE_API [^(]*?(\w+\()", headers, re.MULTILINE)
+    assert len(exported) > 100 and [name for name in exported if name not in cpp] == []
+    assert (
+        "private:" not in cpp
+        and "namespace detail" not in cpp
+        and "{ return" not in re.sub("//.*", "", cpp)
+    )
+
+
+@pytest.mark.full
+@pytest.mark.unsanitized("that build makes no stub")
+@pytest.mark.parametrize("name", ["cpp.md", "python.md"])
+def test_the_reference_is_current(reference, name):
+    is_current = (reference / name).read_text() == (ROOT / "docs" / "api" / name).read_text()
+    assert is_current, "run make docs"
