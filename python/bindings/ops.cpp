@@ -14,15 +14,23 @@ namespace {
 
 /// The public functions are in Python, where they also serve expressions.
 void bind_elementwise(nb::module_& module) {
-  module.def("_unary", [](const char* op, Given<Tensor> x) {
-    return without_gil(
-        [kind = convert<UnaryOp>("unary", nb::str(op)), x = x.as(op)] { return unary(kind, x); });
-  });
-  module.def("_binary", [](const char* op, Given<Operand> a, Given<Operand> b) {
-    return without_gil([kind = convert<BinaryOp>("binary", nb::str(op)), a = a.as(op),
-                        b = b.as(op)] { return binary(kind, a, b); });
-  });
-  module.def("_as_tensor", [](const char* op, Given<Tensor> x) { return x.as(op); });
+  module.def(
+      "_unary",
+      [](const char* op, Given<Tensor> x) {
+        return without_gil([kind = convert<UnaryOp>("unary", nb::str(op)), x = x.as(op)] {
+          return unary(kind, x);
+        });
+      },
+      "op"_a, "x"_a.none());
+  module.def(
+      "_binary",
+      [](const char* op, Given<Operand> a, Given<Operand> b) {
+        return without_gil([kind = convert<BinaryOp>("binary", nb::str(op)), a = a.as(op),
+                            b = b.as(op)] { return binary(kind, a, b); });
+      },
+      "op"_a, "a"_a.none(), "b"_a.none());
+  module.def(
+      "_as_tensor", [](const char* op, Given<Tensor> x) { return x.as(op); }, "op"_a, "x"_a.none());
   module.def("_composite", [](const char* op, Given<std::vector<Operand>> list) {
     const nb::tuple given = items_of(op, list.object);
     const Composite* composite = find_composite(op);

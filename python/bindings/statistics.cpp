@@ -63,12 +63,14 @@ void bind_sorting(nb::module_& module) {
           "The values in order along `axis`. NaN is the largest, and the sort is always stable.");
   sorting("argsort", &stably<argsort>, "The int64 indices that `sort` takes the values from.");
   module.def(
-      "_topk", [](Given<Tensor> x, Given<int64_t> k, Given<int64_t> axis, Given<bool> largest) {
+      "_topk",
+      [](Given<Tensor> x, Given<int64_t> k, Given<int64_t> axis, Given<bool> largest) {
         const TopK top =
             without_gil([x = x.as("topk"), k = k.as("topk"), axis = axis.as("topk"),
                          largest = largest.as("topk")] { return topk(x, k, axis, largest); });
         return std::tuple(top.values, top.indices);
-      });
+      },
+      "x"_a.none(), "k"_a.none(), "axis"_a.none(), "largest"_a.none());
 }
 
 SearchSide search_side(const std::string& name) {

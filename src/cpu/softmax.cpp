@@ -15,6 +15,9 @@ namespace {
 /// A shorter line spends more time on its ends than on its elements.
 constexpr int64_t kShortestRow = 64;
 constexpr int64_t kMostTasks = 128;
+/// Lines that would need a buffer of more elements are read twice instead, in pieces.
+constexpr int64_t kLargestBuffer = 1 << 18;
+constexpr int64_t kPieceElements = 4096;
 
 /// A task's lines: one input going forward, and two going backward.
 struct Lines {
@@ -59,6 +62,31 @@ void run_across(const SoftmaxKernels& kernels, const Lines& lines, int64_t width
   });
 }
 
+/// Up to `kChunk` long lines at a time go through buffers of `kPieceElements`.
+void run_in_pieces(const SoftmaxKernels& kernels, const Lines& lines, int64_t width,
+                   std::byte* scratch, int64_t buffer_bytes) {
+  const DType type = compute_type(lines.result.dtype);
+  const Extent limit = {width, kPieceElements / width};
+  const Matrix buffers[] = {Matrix::dense(scratch, type, limit.columns),
+                            Matrix::dense(scratch + buffer_bytes, type, limit.columns)};
+  const auto load = [&](const Region& piece) {
+    for (size_t i = 0; i < lines.inputs.size(); ++i) {
+      copy_block(lines.inputs[i].at(piece), buffers[i], piece.extent);
+    }
+    return Arguments{&buffers[0], &buffers[1]};
+  };
+  for_each_piece({.extent = lines.extent}, {width, lines.extent.columns}, [&](const Region& band) {
+    SoftmaxSummary summaries[kChunk];
+    for_each_piece(band, limit, [&](const Region& piece) {
+      kernels.summarize(load(piece), piece.extent, summaries);
+    });
+    for_each_piece(band, limit, [&](const Region& piece) {
+      kernels.finish(load(piece), piece.extent, summaries);
+      copy_block(buffers[0], lines.result.at(piece), piece.extent);
+    });
+  });
+}
+
 /// As many lines as fit the first-level cache, but enough to read memory in long runs.
 int64_t tile_width(int64_t length, DType type) {
   const int64_t fitting = 8192 / (length * itemsize(type));
@@ -81,7 +109,10 @@ void run(const SoftmaxKernels& kernels, std::span<const View* const> inputs, con
   const Grid grid(plane_count, whole, {round_up(lines, width), whole.columns});
   const int workers =
       workers_for(line_cycles * static_cast<double>(plane_count * whole.rows), grid.size());
-  const int64_t buffer_bytes = round_up(width * whole.columns, kSoftmaxPadding) * itemsize(type);
+  const bool is_long = whole.columns > kLargestBuffer / width;
+  const int64_t buffer_bytes =
+      (is_long ? kPieceElements : round_up(width * whole.columns, kSoftmaxPadding)) *
+      itemsize(type);
   const Scratch scratch(workers, (std::ssize(inputs) + (across ? 0 : 1)) * buffer_bytes);
 
   parallel_for(grid.size(), workers, [&](int64_t index, int worker) {
@@ -91,6 +122,7 @@ void run(const SoftmaxKernels& kernels, std::span<const View* const> inputs, con
     };
     const Matrix sources[] = {part(*inputs.front()), part(*inputs.back())};
     const Lines work = {{sources, inputs.size()}, part(result), task.region.extent};
+    if (is_long) return run_in_pieces(kernels, work, width, scratch[worker], buffer_bytes);
     if (across) return run_across(kernels, work, width, scratch[worker], buffer_bytes);
     run_along(kernels, work, scratch[worker], buffer_bytes);
   });

@@ -121,3 +121,10 @@ def test_no_call_ends_the_process():
             except (tn.Error, TypeError, ValueError, AttributeError, LookupError, OverflowError):
                 outcomes["raised"] += 1
     assert min(outcomes.values()) > 1000
+
+
+@pytest.mark.parametrize("name", ["abs", "add", "topk"])
+def test_none_is_refused_in_the_functions_own_name(name):
+    arguments = [None] if name == "abs" else [tn.ones(2), None]
+    with pytest.raises((TypeError, tn.InvalidArgument), match=f"^{name}: "):
+        getattr(tn, name)(*arguments)

@@ -4,6 +4,7 @@
 // `hardware().isa`. Everything that plans, splits or threads work is ordinary code above them.
 
 #include <array>
+#include <limits>
 
 #include "cpu/matrix.hpp"
 #include "tenfuse/scalar_op.hpp"
@@ -59,6 +60,12 @@ using ArgmaxKernel = void (*)(const Matrix& values, Extent extent, int64_t first
                               int64_t* index);
 ArgmaxKernel argmax_kernel(DType type);
 
+/// What the pieces of a line have come to so far. Backward has only a total.
+struct SoftmaxSummary {
+  double largest = -std::numeric_limits<double>::infinity();
+  double total = 0;
+};
+
 struct SoftmaxKernels {
   /// Over each dense row, in the tensors' dtype. Forward takes {input}, and backward {grad,
   /// output}; `result` may be the first of them. `buffer` holds a row of the compute type, rounded
@@ -66,6 +73,10 @@ struct SoftmaxKernels {
   void (*along)(const Matrix& result, const Arguments& arguments, Extent extent, void* buffer);
   /// Down each column, in the compute type. `result` is the first argument.
   ElementwiseKernel down;
+  /// The two passes over a piece of long lines, which are dense rows of the compute type with a
+  /// summary each. `finish` writes over the first argument.
+  void (*summarize)(const Arguments& arguments, Extent extent, SoftmaxSummary* summaries);
+  void (*finish)(const Arguments& arguments, Extent extent, const SoftmaxSummary* summaries);
 };
 inline constexpr int64_t kSoftmaxPadding = 64;
 SoftmaxKernels softmax_kernels(DType dtype, bool backward, bool log);

@@ -1,4 +1,4 @@
-// Softmax and its gradient, along dense rows or down the columns of a tile.
+// Softmax and its gradient, along dense rows, down the columns of a tile, or a piece at a time.
 
 #include <algorithm>
 #include <cmath>
@@ -30,6 +30,26 @@ HWY_INLINE Computed<Stored> largest_of(const Row<Stored>& row) {
   return hn::ReduceMax(Tag<typename P::Lane>(), vector);
 }
 
+/// The sum of `exp(row - shift)`. `keep(i, shifted, power)` sees each step.
+template <class Stored, class Keep>
+HWY_INLINE double sum_of_powers(const Row<Stored>& row, Computed<Stored> shift, const Keep& keep) {
+  using T = Computed<Stored>;
+  using P = WidePack<T>;
+  double total = 0;
+  for (int64_t i = 0; i < row.size;) {
+    P sum = splat<P>(0);
+    for (const int64_t end = std::min(row.size, i + kStepsPerSum * P::kSize); i < end;
+         i += P::kSize) {
+      const P shifted = row.read(i, -std::numeric_limits<T>::infinity()) - shift;
+      const P power = exp_of_rounded(shifted);
+      keep(i, shifted, power);
+      sum = sum + power;
+    }
+    total += sum_of_lanes(sum);
+  }
+  return total;
+}
+
 template <class Stored, bool kLog>
 HWY_FLATTEN void forward_along(const Matrix& result, const Arguments& arguments, Extent extent,
                                void* buffer) {
@@ -39,21 +59,12 @@ HWY_FLATTEN void forward_along(const Matrix& result, const Arguments& arguments,
   T* kept = static_cast<T*>(buffer);
   for (int64_t row = 0; row < extent.rows; ++row) {
     const Row<Stored> input(*arguments[0], extent, row), output(result, extent, row);
-    const T largest = largest_of(input);
-    double total = 0;
-    for (int64_t i = 0; i < input.size;) {
-      P sum = splat<P>(0);
-      for (const int64_t end = std::min(input.size, i + kStepsPerSum * P::kSize); i < end;
-           i += P::kSize) {
-        input.prefetch(input.next + i);
-        output.prefetch(output.data + i);
-        const P shifted = input.read(i, -std::numeric_limits<T>::infinity()) - largest;
-        const P power = exp_of_rounded(shifted);
-        store(kLog ? shifted : power, kept + i);
-        sum = sum + power;
-      }
-      total += sum_of_lanes(sum);
-    }
+    const double total = sum_of_powers(input, largest_of(input),
+                                       [&](int64_t i, const P& shifted, const P& power) HWY_ATTR {
+                                         input.prefetch(input.next + i);
+                                         output.prefetch(output.data + i);
+                                         store(kLog ? shifted : power, kept + i);
+                                       });
     const auto scale = static_cast<T>(kLog ? std::log(total) : 1 / total);
     for (int64_t i = 0; i < input.size; i += P::kSize) {
       output.write(i, kLog ? load<P>(kept + i) - scale : load<P>(kept + i) * scale);
@@ -66,6 +77,21 @@ HWY_INLINE P gradient(const P& grad, const P& output, const Total& total) {
   return kLog ? grad - exp_of_rounded(output) * total : output * (grad - total);
 }
 
+template <bool kLog, class Stored>
+HWY_INLINE double sum_of_gradients(const Row<Stored>& grad, const Row<Stored>& output) {
+  using P = WidePack<Computed<Stored>>;
+  double total = 0;
+  for (int64_t i = 0; i < grad.size;) {
+    P sum = splat<P>(0);
+    for (const int64_t end = std::min(grad.size, i + kStepsPerSum * P::kSize); i < end;
+         i += P::kSize) {
+      sum = kLog ? sum + grad.read(i, 0) : fma(grad.read(i, 0), output.read(i, 0), sum);
+    }
+    total += sum_of_lanes(sum);
+  }
+  return total;
+}
+
 template <class Stored, bool kLog>
 HWY_FLATTEN void backward_along(const Matrix& result, const Arguments& arguments, Extent extent,
                                 void* /*buffer*/) {
@@ -74,19 +100,62 @@ HWY_FLATTEN void backward_along(const Matrix& result, const Arguments& arguments
   for (int64_t row = 0; row < extent.rows; ++row) {
     const Row<Stored> grad(*arguments[0], extent, row), output(*arguments[1], extent, row);
     const Row<Stored> target(result, extent, row);
-    double total = 0;
-    for (int64_t i = 0; i < grad.size;) {
-      P sum = splat<P>(0);
-      for (const int64_t end = std::min(grad.size, i + kStepsPerSum * P::kSize); i < end;
-           i += P::kSize) {
-        sum = kLog ? sum + grad.read(i, 0) : fma(grad.read(i, 0), output.read(i, 0), sum);
-      }
-      total += sum_of_lanes(sum);
-    }
+    const double total = sum_of_gradients<kLog>(grad, output);
     for (int64_t i = 0; i < grad.size; i += P::kSize) {
       grad.prefetch(grad.next + i);
       output.prefetch(output.next + i);
       target.write(i, gradient<kLog>(grad.read(i, 0), output.read(i, 0), static_cast<T>(total)));
+    }
+  }
+}
+
+template <class T>
+HWY_FLATTEN void summarize_forward(const Arguments& arguments, Extent extent,
+                                   SoftmaxSummary* summaries) {
+  using P = WidePack<T>;
+  for (int64_t row = 0; row < extent.rows; ++row) {
+    const Row<T> input(*arguments[0], extent, row);
+    const auto [before, total] = summaries[row];
+    const double largest = std::max<double>(before, largest_of(input));
+    // A line that is masked so far has a total of 0, and no NaN yet.
+    const double shift = largest == -std::numeric_limits<double>::infinity() ? 0 : largest;
+    summaries[row] = {largest, total * std::exp(before - shift) +
+                                   sum_of_powers(input, static_cast<T>(shift),
+                                                 [](int64_t, const P&, const P&) {})};
+  }
+}
+
+template <class T, bool kLog>
+HWY_FLATTEN void finish_forward(const Arguments& arguments, Extent extent,
+                                const SoftmaxSummary* summaries) {
+  using P = WidePack<T>;
+  for (int64_t row = 0; row < extent.rows; ++row) {
+    const Row<T> values(*arguments[0], extent, row);
+    const auto [largest, total] = summaries[row];
+    const auto scale = static_cast<T>(kLog ? std::log(total) : 1 / total);
+    for (int64_t i = 0; i < values.size; i += P::kSize) {
+      const P shifted = values.read(i, 0) - largest;
+      values.write(i, kLog ? shifted - scale : exp_of_rounded(shifted) * scale);
+    }
+  }
+}
+
+template <class T, bool kLog>
+HWY_FLATTEN void summarize_backward(const Arguments& arguments, Extent extent,
+                                    SoftmaxSummary* summaries) {
+  for (int64_t row = 0; row < extent.rows; ++row) {
+    summaries[row].total += sum_of_gradients<kLog>(Row<T>(*arguments[0], extent, row),
+                                                   Row<T>(*arguments[1], extent, row));
+  }
+}
+
+template <class T, bool kLog>
+HWY_FLATTEN void finish_backward(const Arguments& arguments, Extent extent,
+                                 const SoftmaxSummary* summaries) {
+  for (int64_t row = 0; row < extent.rows; ++row) {
+    const Row<T> grad(*arguments[0], extent, row), output(*arguments[1], extent, row);
+    for (int64_t i = 0; i < grad.size; i += WidePack<T>::kSize) {
+      grad.write(i, gradient<kLog>(grad.read(i, 0), output.read(i, 0), summaries[row].total));
     }
   }
 }
@@ -160,8 +229,13 @@ HWY_FLATTEN void backward_down(const Matrix& result, const Arguments& arguments,
 
 template <class Stored, bool kLog>
 SoftmaxKernels kernels_for(bool backward) {
-  if (backward) return {backward_along<Stored, kLog>, backward_down<Computed<Stored>, kLog>};
-  return {forward_along<Stored, kLog>, forward_down<Computed<Stored>, kLog>};
+  using T = Computed<Stored>;
+  if (backward) {
+    return {backward_along<Stored, kLog>, backward_down<T, kLog>, summarize_backward<T, kLog>,
+            finish_backward<T, kLog>};
+  }
+  return {forward_along<Stored, kLog>, forward_down<T, kLog>, summarize_forward<T>,
+          finish_forward<T, kLog>};
 }
 
 template <class Stored>
