@@ -184,8 +184,9 @@ class GPT2(nn.Module):
         self.eval()
 
     @classmethod
-    def load(cls, folder: Path, dropout: float | None = None, **options: Any) -> GPT2:
+    def load(cls, folder: Path | str, dropout: float | None = None, **options: Any) -> GPT2:
         """Reads config.json and model.safetensors. `dropout` replaces the model's own rates."""
+        folder = Path(folder)
         config = Config.read(folder / "config.json")
         if dropout is not None:
             config = config.with_dropout(dropout)

@@ -129,9 +129,10 @@ struct ScanDesc {
   bool product = false;
 };
 
-/// `indices[o, :, i]`, which is int64 and has the input's shape, lists the positions of
-/// `input[o, :, i]` in ascending order of value. Equal values, the two zeros among them, keep their
-/// order, also with `descending`. NaN is the largest. The input's dtype is its own `compute_type`.
+/// `indices` is int64 [outer, k, inner], with k from 1 to extent. `indices[o, :, i]` lists the
+/// first k positions of `input[o, :, i]` in ascending order of value. Equal values, the two zeros
+/// among them, keep their order, also with `descending`. NaN is the largest. The input's dtype is
+/// its own `compute_type`.
 struct ArgsortDesc {
   View input{};
   View indices{};

@@ -41,8 +41,8 @@ def fuse_modules(model: nn.Module) -> int:
     """Fuses each Linear and the activation after it, in every `nn.Sequential` of `model`.
 
     It works in place, and returns the number of pairs. The Linear's place gets a `Linear` with the
-    same parameters and attributes, and the activation's an `nn.Identity`, so state-dict keys stay as they are and
-    an optimizer carries on.
+    same parameters and attributes, and the activation's an `nn.Identity`, so state-dict keys stay
+    as they are and an optimizer carries on.
 
     A pair is left alone if either module has a hook, is a subclass or has a `forward` of its own,
     if the Sequential has its own `forward`, `__call__` or `__iter__`, or if the parameters are not
