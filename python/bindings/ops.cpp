@@ -30,7 +30,12 @@ void bind_elementwise(nb::module_& module) {
       },
       "op"_a, "a"_a.none(), "b"_a.none());
   module.def(
-      "_as_tensor", [](const char* op, Given<Tensor> x) { return x.as(op); }, "op"_a, "x"_a.none());
+      "_as_tensor",
+      [](const char* op, Given<Tensor> x) {
+        if (x.object.is_none()) wrong_type(op, "a tensor", x.object);
+        return x.as(op);
+      },
+      "op"_a, "x"_a.none());
   module.def("_composite", [](const char* op, Given<std::vector<Operand>> list) {
     const nb::tuple given = items_of(op, list.object);
     const Composite* composite = find_composite(op);

@@ -3,7 +3,7 @@
 Like those of `_elementwise`, they take tensors or the values of a fused function.
 """
 
-from tenfuse._elementwise import T, binary, composite, unary
+from tenfuse._elementwise import T, binary, checked_operand, composite, unary
 
 __all__ = [
     "bitwise_and",
@@ -123,7 +123,7 @@ def bitwise_right_shift(a: T | float, b: T | float) -> T:
 
 def logical_not(x: T) -> T:
     """Whether x is 0, as bool."""
-    return binary("equal", x, False)
+    return binary("equal", checked_operand("logical_not", x), False)
 
 
 def logical_and(a: T | float, b: T | float) -> T:

@@ -3,9 +3,7 @@
 Like those of `_elementwise`, they take tensors or the values of a fused function.
 """
 
-from tenfuse import _core
-from tenfuse._elementwise import T, binary, composite, unary
-from tenfuse._expr import Expr
+from tenfuse._elementwise import T, binary, checked_operand, composite, unary
 
 __all__ = [
     "acos",
@@ -37,23 +35,19 @@ __all__ = [
 ]
 
 
-def _itself(op: str, x: T) -> T:
-    return x if isinstance(x, Expr) else _core._as_tensor(op, x)
-
-
 def positive(x: T) -> T:
     """x itself."""
-    return _itself("positive", x)
+    return checked_operand("positive", x)
 
 
 def real(x: T) -> T:
     """x itself, since no dtype is complex."""
-    return _itself("real", x)
+    return checked_operand("real", x)
 
 
 def conj(x: T) -> T:
     """x itself, since no dtype is complex."""
-    return _itself("conj", x)
+    return checked_operand("conj", x)
 
 
 def imag(x: T) -> T:
@@ -63,12 +57,12 @@ def imag(x: T) -> T:
 
 def square(x: T) -> T:
     """x * x."""
-    return binary("pow", x, 2)
+    return binary("pow", checked_operand("square", x), 2)
 
 
 def reciprocal(x: T) -> T:
     """1 / x; integers give float32."""
-    return binary("divide", 1, x)
+    return binary("divide", 1, checked_operand("reciprocal", x))
 
 
 def rsqrt(x: T) -> T:

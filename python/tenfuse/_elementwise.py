@@ -73,6 +73,11 @@ def binary(op: str, a: T | float, b: T | float) -> T:
     return result
 
 
+def checked_operand(op: str, x: T) -> T:
+    """`x` as a tensor or a fused function's value. An error names `op`."""
+    return x if isinstance(x, Expr) else _core._as_tensor(op, x)
+
+
 def checked_activation(op: str, activation: str) -> str:
     """`activation`, if it names one."""
     if activation not in ACTIVATIONS:

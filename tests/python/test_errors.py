@@ -123,8 +123,8 @@ def test_no_call_ends_the_process():
     assert min(outcomes.values()) > 1000
 
 
-@pytest.mark.parametrize("name", ["abs", "add", "topk"])
+@pytest.mark.parametrize("name", ["abs", "positive", "square", "logical_not", "add", "topk"])
 def test_none_is_refused_in_the_functions_own_name(name):
-    arguments = [None] if name == "abs" else [tn.ones(2), None]
+    arguments = [tn.ones(2), None] if name in ("add", "topk") else [None]
     with pytest.raises((TypeError, tn.InvalidArgument), match=f"^{name}: "):
         getattr(tn, name)(*arguments)
