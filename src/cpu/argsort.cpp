@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 #include <limits>
 #include <span>
 #include <type_traits>
@@ -34,7 +35,7 @@ Key<T> key_of(T value, bool descending) {
   Key<T> key = bits ^ kSign;
   if constexpr (std::is_floating_point_v<T>) {
     key = bits ^ (kSign | -(bits / kSign));
-    if (value != value) key = std::numeric_limits<Key<T>>::max();
+    if (std::isnan(value)) key = std::numeric_limits<Key<T>>::max();
   }
   return descending ? ~key : key;
 }

@@ -39,7 +39,8 @@ void run(NormKernel kernel, NormRows all) {
 
   const int64_t task_rows = std::min(rows, ceil_div(kTaskElements, columns));
   const Grid grid(1, all.extent, {task_rows, columns});
-  const int workers = workers_for(static_cast<double>(rows * (row_bytes / 4 + 100)), grid.size());
+  const double row_cycles = 0.25 * static_cast<double>(row_bytes) + 100;
+  const int workers = workers_for(row_cycles * static_cast<double>(rows), grid.size());
   const Scratch grads(is_strided(all.grad) ? workers : 0, task_rows * row_bytes);
   const Scratch inputs(is_strided(all.input) ? workers : 0, task_rows * row_bytes);
   parallel_for(grid.size(), workers, [&](int64_t index, int worker) {

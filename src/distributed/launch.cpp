@@ -25,8 +25,8 @@ Connect find_plugin(std::string& error) {
     const auto library = platform::SharedLibrary::open(path, &error);
     void* symbol = library ? library->symbol(kConnectSymbol) : nullptr;
     if (symbol != nullptr) return reinterpret_cast<Connect>(symbol);
-    error = library ? path.string() + " is from another version of tenfuse"
-                    : error + "; install the MPI that tenfuse was built with";
+    error = library ? concat(path.string(), " is from another version of tenfuse")
+                    : concat(error, "; install the MPI that tenfuse was built with");
   }
   return nullptr;
 }

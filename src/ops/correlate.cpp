@@ -178,7 +178,7 @@ Tensor correlate_back(const Tensor& grad, const Tensor& filters, const Geometry&
   const std::vector<Phase> column_phases = phases_of(columns);
   const auto gradient_of = [&](const Phase& row, const Phase& column) {
     const Tensor taps = reversed(reversed(transpose(filters, 1, 4), 2, row.taps), 3, column.taps);
-    return correlate(grad, taps, {row.slide, column.slide, groups})[0];
+    return correlate(grad, taps, {row.slide, column.slide, geometry.groups})[0];
   };
   if (rows.stride == 1 && columns.stride == 1) return gradient_of(row_phases[0], column_phases[0]);
 
