@@ -102,8 +102,6 @@ HWY_FLATTEN void backward_along(const Matrix& result, const Arguments& arguments
     const Row<Stored> target(result, extent, row);
     const double total = sum_of_gradients<kLog>(grad, output);
     for (int64_t i = 0; i < grad.size; i += P::kSize) {
-      grad.prefetch(grad.next + i);
-      output.prefetch(output.next + i);
       target.write(i, gradient<kLog>(grad.read(i, 0), output.read(i, 0), static_cast<T>(total)));
     }
   }
