@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -104,6 +104,19 @@ def _forward_table(settings: Settings, activation: str, yardsticks: Sequence[Con
     return Table(f"linear with {activation}", cases)
 
 
+def _our_float32(activation: str) -> Contender:
+    """The same layer on float32 copies of the inputs, which are made in the first call."""
+
+    @lru_cache(maxsize=3)
+    def widened(x: tn.Tensor) -> tn.Tensor:
+        return x.astype("float32")
+
+    def layer(*inputs: tn.Tensor) -> tn.Tensor:
+        return _our_layer(activation, *map(widened, inputs))
+
+    return Contender("our float32", layer, "tenfuse", is_peer=False)
+
+
 def forward(settings: Settings) -> Iterator[Table]:
     """linear with --activation, against eager PyTorch, the fused peers and the bare products."""
     if settings.on_gpu:
@@ -111,7 +124,7 @@ def forward(settings: Settings) -> Iterator[Table]:
     elif settings.dtype in (torch.float32, torch.float64):
         bare = [Contender("OpenBLAS bare", lambda x, w, b: x @ w.mT, "numpy", is_peer=False)]
     else:
-        bare = []
+        bare = [_our_float32(settings.activation)]
     yield _forward_table(settings, settings.activation, [*bare, OUR_BARE])
     if settings.on_gpu and settings.activation == "gelu":
         # cuBLASLt has only the tanh form.
