@@ -76,6 +76,7 @@ std::vector<T> arguments(const Claim& claim) {
 
 template <class T>
 double ulps_off(T actual, Real exact) {
+  if (actual == exact) return 0;  // Also an infinity, whose difference would be NaN.
   using Limits = std::numeric_limits<T>;
   const int exponent =
       std::max(exact == 0 ? INT32_MIN : std::ilogb(exact), Limits::min_exponent - 1);
