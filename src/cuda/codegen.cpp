@@ -64,13 +64,6 @@ std::string expression(const Instruction& instruction) {
   return constant(instruction);
 }
 
-// An integer or a bool shows an error of any size, so it counts as wide.
-bool has_only_narrow_outputs(const Program& program) {
-  return std::ranges::all_of(program.outputs(), [](const ProgramOutput& output) {
-    return is_floating(output.dtype) && itemsize(output.dtype) <= 2;
-  });
-}
-
 // Whether only activations read this value. They would hide an error in its last bits.
 bool only_feeds_activations(const Program& program, int index) {
   const auto reads_exactly = [&](const Instruction& reader) {
@@ -130,6 +123,13 @@ std::string_view type_name(DType dtype) {
       break;
   }
   return "Bool";
+}
+
+// An integer or a bool shows an error of any size, so it counts as wide.
+bool has_only_narrow_outputs(const Program& program) {
+  return std::ranges::all_of(program.outputs(), [](const ProgramOutput& output) {
+    return is_floating(output.dtype) && itemsize(output.dtype) <= 2;
+  });
 }
 
 std::string program_source(const Program& program) {

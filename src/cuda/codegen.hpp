@@ -23,4 +23,7 @@ using PackedScalars = std::array<uint64_t, kMaxScalars>;
 /// Only the words that `program` reads are set.
 PackedScalars pack_scalars(const Program& program, std::span<const Scalar> scalars);
 
+/// Whether every output is a half or an FP8, so that the cheaper activations serve.
+bool has_only_narrow_outputs(const Program& program);
+
 }  // namespace tenfuse::cuda

@@ -8,8 +8,6 @@
 namespace tenfuse::cpu {
 namespace {
 
-int64_t word_bytes(const MicroKernel& kernel) { return itemsize(kernel.b_dtype) * kernel.group; }
-
 /// Packs rows of B into part of a panel whose words hold `group` rows each.
 void pack_words(const Matrix& b, Extent extent, int64_t group, const Matrix& words) {
   int64_t done = extent.rows / group;
@@ -69,12 +67,12 @@ void pack_a(const MicroKernel& kernel, const Matrix& a, Extent extent, const Mat
 }
 
 int64_t panel_bytes(const MicroKernel& kernel, int64_t depth) {
-  return words_of(kernel, depth) * kernel.columns() * word_bytes(kernel);
+  return words_of(kernel, depth) * kernel.columns() * kernel.word_bytes();
 }
 
 void pack_b(const MicroKernel& kernel, const Matrix& b, Extent extent, std::byte* target) {
   const int64_t width = kernel.columns(), bytes = panel_bytes(kernel, extent.rows);
-  const int64_t whole_bytes = extent.rows / kernel.group * width * word_bytes(kernel);
+  const int64_t whole_bytes = extent.rows / kernel.group * width * kernel.word_bytes();
   for (int64_t column = 0; column < extent.columns; column += width) {
     const int64_t filled = column + width <= extent.columns ? whole_bytes : 0;
     if (filled < bytes) std::memset(target + column / width * bytes + filled, 0, bytes - filled);

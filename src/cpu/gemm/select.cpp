@@ -24,8 +24,6 @@ constexpr double kReadCycles = 0.1;
 constexpr double kCopyCycles = 0.35;
 constexpr double kTransposeCycles = 0.6;
 
-int64_t word_bytes(const MicroKernel& kernel) { return itemsize(kernel.b_dtype) * kernel.group; }
-
 /// The size of the fewest equal pieces of at most about `limit`, as a multiple of `unit`.
 int64_t even_pieces(int64_t total, int64_t limit, int64_t unit) {
   total = std::max<int64_t>(total, 1);
@@ -118,7 +116,7 @@ Method choose_route(const Problem& problem, const Machine& machine) {
 /// The most words of k to sum in registers.
 int64_t depth_limit(const Method& method, const platform::CacheSizes& caches) {
   const MicroKernel& kernel = *method.kernel;
-  const int64_t word = word_bytes(kernel);
+  const int64_t word = kernel.word_bytes();
   if (method.route == Route::Dots) return caches.level1 / 2 / word;
   // Each row of B is a stream for the hardware's prefetcher, which follows only so many.
   if (method.route == Route::Streamed) return kernel.rows == 1 ? 8 : 16;

@@ -60,6 +60,7 @@ struct MicroKernel {
   void (*leave)() = nullptr;
 
   int64_t columns() const { return vectors * lanes; }
+  int64_t word_bytes() const { return itemsize(b_dtype) * group; }
   TileKernel tile_kernel(int64_t height, int64_t width) const {
     return tiles[(height - 1) / granule * vectors + (width - 1) / lanes];
   }

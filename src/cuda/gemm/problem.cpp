@@ -4,6 +4,8 @@
 #include <bit>
 #include <cstdlib>
 
+#include "cuda/codegen.hpp"
+
 namespace tenfuse::cuda {
 namespace {
 
@@ -157,12 +159,11 @@ EpilogueShape epilogue_of(const GemmDesc& desc) {
     *slot++ = {input_access(*view++, input), input.is_position ? DType::Int64 : input.dtype};
   }
   view = desc.outputs.begin();
-  bool narrow_outputs = true;
   for (const ProgramOutput& output : desc.program.outputs()) {
     *slot++ = {output.sum == Sum::None ? matrix_access(*view) : Access::Summed, output.dtype};
     ++view;
-    narrow_outputs = narrow_outputs && is_floating(output.dtype) && itemsize(output.dtype) <= 2;
   }
+  const bool narrow_outputs = has_only_narrow_outputs(desc.program);
   for (const Instruction& instruction : desc.program.instructions()) {
     shape.instructions += instructions_of(instruction, narrow_outputs);
   }
