@@ -11,7 +11,23 @@ set(TENFUSE_DEPS_PREFIX "${PROJECT_BINARY_DIR}/deps" CACHE PATH "Private prefix 
 
 set(tenfuse_conda_packages
     libhwy=1.3 wgpu-native=27 webgpu-headers dlpack=1 nlohmann_json=3 cli11=2)
+set(tenfuse_wgpu_release v27.0.4.0)
 set(tenfuse_wgpu_library ${CMAKE_SHARED_LIBRARY_PREFIX}wgpu_native${CMAKE_SHARED_LIBRARY_SUFFIX})
+
+# Sets `result` to the licence files of `package`, if that is in the conda `environment`. They stay
+# in conda's cache of packages.
+function(tenfuse_conda_licenses environment package result)
+  set(files "")
+  file(GLOB records ${environment}/conda-meta/${package}-[0-9]*.json)
+  foreach(record IN LISTS records)
+    file(READ ${record} text)
+    string(JSON unpacked ERROR_VARIABLE error GET "${text}" extracted_package_dir)
+    if(NOT error)
+      file(GLOB files ${unpacked}/info/licenses/*)
+    endif()
+  endforeach()
+  set(${result} ${files} PARENT_SCOPE)
+endfunction()
 
 function(tenfuse_fill_prefix)
   get_property(tried GLOBAL PROPERTY tenfuse_tried_conda)
@@ -31,27 +47,44 @@ function(tenfuse_fill_prefix)
   if(status EQUAL 0)
     file(COPY ${environment}/include DESTINATION ${TENFUSE_DEPS_PREFIX})
     file(COPY ${environment}/lib/${tenfuse_wgpu_library} DESTINATION ${TENFUSE_DEPS_PREFIX}/lib)
+    list(TRANSFORM tenfuse_conda_packages REPLACE "=.*" "" OUTPUT_VARIABLE packages)
+    foreach(package IN LISTS packages)
+      tenfuse_conda_licenses(${environment} ${package} files)
+      file(COPY ${files} DESTINATION ${TENFUSE_DEPS_PREFIX}/share/licenses/${package})
+    endforeach()
   else()
     message(STATUS "conda-forge did not serve them, so GitHub is next: ${output}")
   endif()
   file(REMOVE_RECURSE ${environment})
 endfunction()
 
+# Makes `path` a whole copy of `url`, unless it exists. Sets `failure` to the reason, or to nothing.
+function(tenfuse_download url path failure)
+  set(${failure} "" PARENT_SCOPE)
+  if(EXISTS ${path})
+    return()
+  endif()
+  message(STATUS "Downloading ${url}")
+  file(DOWNLOAD ${url} ${path}.part STATUS status TLS_VERIFY ON INACTIVITY_TIMEOUT 60)
+  list(POP_FRONT status code)
+  if(code EQUAL 0)
+    file(RENAME ${path}.part ${path})
+  else()
+    file(REMOVE ${path}.part)
+    set(${failure} "${status}" PARENT_SCOPE)
+  endif()
+endfunction()
+
 # Unpacks `url` and sets `result` to the folder that holds `header`, or stops with advice.
 function(tenfuse_fetch name url header result)
   get_filename_component(file ${url} NAME)
   set(archive ${PROJECT_BINARY_DIR}/downloads/${name}-${file})
-  if(NOT EXISTS ${archive})
-    message(STATUS "Downloading ${url}")
-    file(DOWNLOAD ${url} ${archive}.part STATUS status TLS_VERIFY ON INACTIVITY_TIMEOUT 60)
-    list(POP_FRONT status code)
-    if(NOT code EQUAL 0)
-      message(FATAL_ERROR
-        "tenfuse needs ${name} (${header}). It is not installed, conda-forge did not serve it, and "
-        "its download failed: ${status}. Put micromamba, mamba or conda on the PATH, or install "
-        "${name}, or set TENFUSE_DEPS_PREFIX to a copy of the .deps folder of another checkout.")
-    endif()
-    file(RENAME ${archive}.part ${archive})
+  tenfuse_download(${url} ${archive} failure)
+  if(failure)
+    message(FATAL_ERROR
+      "tenfuse needs ${name} (${header}). It is not installed, conda-forge did not serve it, and "
+      "its download failed: ${failure}. Put micromamba, mamba or conda on the PATH, or install "
+      "${name}, or set TENFUSE_DEPS_PREFIX to a copy of the .deps folder of another checkout.")
   endif()
   # SOURCE_SUBDIR names no folder, so that the dependency's own build is not run.
   FetchContent_Declare(tenfuse_${name} URL ${archive} SOURCE_SUBDIR headers-only
@@ -74,7 +107,8 @@ function(tenfuse_require name)
     get_target_property(folder ${arg_TARGET} INTERFACE_INCLUDE_DIRECTORIES)
   else()
     set(folder ${TENFUSE_DEPS_PREFIX}/include)
-    if(NOT EXISTS ${folder}/${arg_HEADER})
+    if(NOT EXISTS ${folder}/${arg_HEADER}
+       OR (TENFUSE_INSTALL AND NOT EXISTS ${TENFUSE_DEPS_PREFIX}/share/licenses))
       tenfuse_fill_prefix()
     endif()
     if(NOT EXISTS ${folder}/${arg_HEADER})
@@ -116,6 +150,6 @@ else()
 endif()
 string(REPLACE arm64 aarch64 wgpu_processor "${CMAKE_HOST_SYSTEM_PROCESSOR}")
 tenfuse_require(wgpu HEADER wgpu.h
-  URL https://github.com/gfx-rs/wgpu-native/releases/download/v27.0.4.0/wgpu-${wgpu_system}-${wgpu_processor}-release.zip)
+  URL https://github.com/gfx-rs/wgpu-native/releases/download/${tenfuse_wgpu_release}/wgpu-${wgpu_system}-${wgpu_processor}-release.zip)
 find_file(TENFUSE_WGPU_LIBRARY ${tenfuse_wgpu_library} NO_DEFAULT_PATH NO_CMAKE_FIND_ROOT_PATH
           NO_CACHE PATHS ${tenfuse_wgpu_include}/../lib ${tenfuse_wgpu_include}/../../lib)

@@ -42,6 +42,7 @@ if(SKBUILD)
   set_target_properties(tenfuse_extension PROPERTIES INSTALL_RPATH ${tenfuse_origin}/lib)
   install(TARGETS tenfuse_extension LIBRARY DESTINATION tenfuse COMPONENT python)
   install(FILES ${package}/_core.pyi DESTINATION tenfuse COMPONENT python)
+  tenfuse_install_extension_licenses()
 endif()
 
 if(TENFUSE_BUILD_TESTS)

@@ -46,6 +46,11 @@ print("tenfuse train: test accuracy", accuracy)
 assert accuracy > 0.8
 files = {str(path) for path in importlib.metadata.files("tenfuse")}
 assert {"tenfuse/py.typed", "tenfuse/_core.pyi"} <= files
+licensed = {path.split("/")[2] for path in files if path.startswith("tenfuse/licenses/")}
+assert licensed == {
+    "LICENSE", "cli11", "dlpack", "libhwy", "nanobind", "nlohmann_json", "robin-map",
+    "webgpu-headers", "wgpu-native",
+}, licensed
 installed = {each.name for each in importlib.metadata.distributions()}
 assert installed - {"pip", "setuptools"} == {"tenfuse", "numpy"}, installed'
 done

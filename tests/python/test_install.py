@@ -86,6 +86,21 @@ def test_the_installed_command_finds_the_same_devices(prefix, build_folder):
     ]
 
 
+@pytest.mark.parametrize(
+    ("project", "words"),
+    [
+        ("libhwy", "Apache"),
+        ("nlohmann_json", "Niels Lohmann"),
+        ("cli11", "University of Cincinnati"),
+        ("wgpu-native", "gfx-rs"),
+        ("webgpu-headers", "BSD 3-Clause"),
+    ],
+)
+def test_the_install_has_the_licence_of_each_dependency(prefix, project, words):
+    folder = prefix / "share" / "licenses" / "tenfuse" / project
+    assert any(words in path.read_text() for path in folder.iterdir())
+
+
 def test_the_library_has_a_soname_and_needs_only_the_systems_libraries(library):
     section = run("readelf", "--dynamic", library)
     assert f"soname: [libtenfuse.so.{MINOR_VERSION}]" in section
