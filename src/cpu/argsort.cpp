@@ -8,21 +8,28 @@
 #include <span>
 #include <type_traits>
 #include <utility>
+#include <vector>
 
+#include "cpu/grid.hpp"
+#include "cpu/lines.hpp"
 #include "cpu/operations.hpp"
-#include "cpu/planes.hpp"
 #include "cpu/scratch.hpp"
 #include "cpu/thread_pool.hpp"
 
 namespace tenfuse::cpu {
 namespace {
 
-constexpr Planes kPlanes = {.row_axis = 2, .column_axis = 1};
 constexpr int64_t kTaskElements = 4096;
+/// For each element of a full sort.
+constexpr double kSortCycles = 30;
 /// Below this many entries per byte of the key, clearing the radix sort's counts costs too much.
 constexpr int64_t kRadixEntriesPerByte = 16;
 /// A selection passes over this many values at once if none of them can enter.
 constexpr int64_t kBlock = 32;
+/// If more than one entry in so many is wanted, a full sort is faster than a selection.
+constexpr int64_t kLeastLengthPerSelected = 16;
+constexpr int64_t kMostLinesTogether = 256;
+constexpr int64_t kTileElements = 8192;
 
 template <class T>
 using Key = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
@@ -69,95 +76,182 @@ E* radix_sort(E* entries, E* spare, int64_t count) {
   return entries;
 }
 
-/// One line of the input, and how much of its order is wanted.
+/// The first `wanted` entries of a line that comes in pieces. It collects those that come before
+/// the last of the best so far, and thins them out whenever there are twice too many.
 template <class T, class Index>
-struct Line {
+class Selection {
+ public:
   using E = Entry<Key<T>, Index>;
 
-  const T* values;
-  int64_t stride;
-  int64_t length;
-  int64_t wanted;
-  bool descending;
+  static int64_t room(int64_t wanted) { return 2 * wanted + kBlock; }
 
-  bool selects() const { return wanted <= length / 16; }
-  /// The entries that `order` needs room for.
-  int64_t room() const { return 2 * (selects() ? wanted + kBlock : length); }
-
-  E entry(int64_t index) const {
-    return {key_of(values[index * stride], descending), static_cast<Index>(index)};
+  /// `line` has one row. Its first `wanted` values are taken now, and the rest must be offered.
+  Selection(const Matrix& line, int64_t wanted, bool descending, E* kept)
+      : line_(line), wanted_(wanted), descending_(descending), kept_(kept), count_(wanted) {
+    for (int64_t index = 0; index < wanted; ++index)
+      kept[index] = {key_of(value_at(index), descending), static_cast<Index>(index)};
+    thin_out();
   }
 
-  /// Whether a value of the block may come before `bar`. A NaN on either side may.
-  bool may_pass(int64_t first, T bar) const {
-    const T* block = values + first;
+  /// `values` are the next `count` of the line, of which the first has the index `start`.
+  void offer(const T* values, int64_t start, int64_t count) {
+    for (int64_t first = 0; first < count; first += kBlock) {
+      const int64_t last = std::min(first + kBlock, count);
+      if (last - first == kBlock && !may_pass(values + first)) continue;
+      const Key<T> bar = kept_[wanted_ - 1].key;
+      E* next = kept_ + count_;
+      for (int64_t i = first; i < last; ++i) {
+        *next = {key_of(values[i], descending_), static_cast<Index>(start + i)};
+        next += next->key < bar;
+      }
+      count_ = next - kept_;
+      if (count_ >= 2 * wanted_) thin_out();
+    }
+  }
+
+  const E* sorted() {
+    thin_out();
+    std::sort(kept_, kept_ + wanted_);
+    return kept_;
+  }
+
+ private:
+  T value_at(int64_t index) const { return *line_.at(0, index).template row<T>(0); }
+
+  /// Whether a value of the block may come before the bar. A NaN on either side may.
+  bool may_pass(const T* block) const {
     int behind = 0;
-    if (descending) {
-      for (int64_t i = 0; i < kBlock; ++i) behind += block[i] <= bar;
+    if (descending_) {
+      for (int64_t i = 0; i < kBlock; ++i) behind += block[i] <= bar_;
     } else {
-      for (int64_t i = 0; i < kBlock; ++i) behind += block[i] >= bar;
+      for (int64_t i = 0; i < kBlock; ++i) behind += block[i] >= bar_;
     }
     return behind < kBlock;
   }
 
-  /// Puts the wanted entries first, in no order. It collects those that come before the last of the
-  /// best so far, and thins them out whenever there are twice too many.
-  void select(E* kept) const {
-    const auto last_of_best = [&](int64_t count) {
-      std::nth_element(kept, kept + wanted - 1, kept + count);
-      return kept[wanted - 1];
-    };
-    int64_t count = 0;
-    for (; count < wanted; ++count) kept[count] = entry(count);
-    E bar = last_of_best(count);
-    for (int64_t first = wanted; first < length; first += kBlock) {
-      const int64_t last = std::min(first + kBlock, length);
-      if (stride == 1 && last - first == kBlock && !may_pass(first, values[bar.index])) continue;
-      for (int64_t index = first; index < last; ++index) {
-        kept[count] = entry(index);
-        count += kept[count].key < bar.key;
-      }
-      if (count >= 2 * wanted) bar = last_of_best(std::exchange(count, wanted));
-    }
-    last_of_best(count);
+  void thin_out() {
+    std::nth_element(kept_, kept_ + wanted_ - 1, kept_ + count_);
+    count_ = wanted_;
+    bar_ = value_at(kept_[wanted_ - 1].index);
   }
 
-  const E* order(E* entries) const {
-    if (selects()) {
-      select(entries);
-      std::sort(entries, entries + wanted);
-      return entries;
-    }
-    for (int64_t index = 0; index < length; ++index) entries[index] = entry(index);
-    if (length >= kRadixEntriesPerByte * int64_t{sizeof(T)})
-      return radix_sort(entries, entries + length, length);
-    std::sort(entries, entries + length);
-    return entries;
-  }
+  Matrix line_;
+  int64_t wanted_;
+  bool descending_;
+  E* kept_;
+  int64_t count_;
+  /// The value of the last of the best so far.
+  T bar_{};
 };
+
+template <class E>
+void write_indices(const E* sorted, int64_t count, Matrix line) {
+  for (int64_t i = 0; i < count; ++i) *line.at(0, i).row<int64_t>(0) = sorted[i].index;
+}
+
+/// Shares out cells of `lines` whole lines. `work(input, indices, count, scratch)` gets one of
+/// them.
+template <class Work>
+void for_each_cell(const ArgsortDesc& desc, int64_t lines, double cycles_each,
+                   int64_t scratch_bytes, const Work& work) {
+  const Shape& shape = desc.input.shape;
+  const Planes planes = planes_of_lines(shape);
+  const Grid grid(planes.count(shape), planes.extent(shape), {lines, shape[1]});
+  const int workers = workers_for(static_cast<double>(shape.numel()) * cycles_each, grid.size());
+  const Scratch scratch(workers, scratch_bytes);
+  parallel_for(grid.size(), workers, [&](int64_t task, int worker) {
+    const auto [plane, region] = grid[task];
+    work(planes.matrix(desc.input, plane).at(region), planes.matrix(desc.indices, plane).at(region),
+         region.extent.rows, scratch[worker]);
+  });
+}
+
+template <class T, class Index>
+void select_in_dense_lines(const ArgsortDesc& desc) {
+  using Best = Selection<T, Index>;
+  using E = typename Best::E;
+  const int64_t length = desc.input.shape[1];
+  const int64_t wanted = desc.indices.shape[1];
+  const auto work = [&](Matrix input, Matrix indices, int64_t count, std::byte* scratch) {
+    for (int64_t line = 0; line < count; ++line) {
+      Best best(input.at(line, 0), wanted, desc.descending, reinterpret_cast<E*>(scratch));
+      best.offer(input.row<T>(line) + wanted, wanted, length - wanted);
+      write_indices(best.sorted(), wanted, indices.at(line, 0));
+    }
+  };
+  for_each_cell(desc, ceil_div(kTaskElements, length), 1, Best::room(wanted) * int64_t{sizeof(E)},
+                work);
+}
+
+/// Neighbouring lines go through a tile together, so that a cache line or a page is fetched once,
+/// and not once for each line that crosses it.
+template <class T, class Index>
+void select_in_strided_lines(const ArgsortDesc& desc) {
+  using Best = Selection<T, Index>;
+  using E = typename Best::E;
+  constexpr int64_t kPerCacheLine = kCacheLine / sizeof(T);
+  const Shape& shape = desc.input.shape;
+  const int64_t length = shape[1];
+  const int64_t wanted = desc.indices.shape[1];
+  const int64_t lines = planes_of_lines(shape).extent(shape).rows;
+  const int threads = workers_for(static_cast<double>(shape.numel()), INT32_MAX);
+  const int64_t together =
+      std::min({lines, round_up(ceil_div(lines, threads), kPerCacheLine), kMostLinesTogether});
+  const int64_t piece = round_up(ceil_div(kTileElements, together), kBlock);
+  // With a cache line to spare, the tile's rows do not compete for a few sets of the cache.
+  const int64_t pitch = piece + kPerCacheLine;
+  const int64_t tile_bytes = together * pitch * int64_t{sizeof(T)};
+  const int64_t room = Best::room(wanted);
+
+  const auto work = [&](Matrix input, Matrix indices, int64_t count, std::byte* scratch) {
+    const Matrix tile = Matrix::dense(scratch, input.dtype, pitch);
+    E* kept = reinterpret_cast<E*>(scratch + tile_bytes);
+    std::vector<Best> best;
+    best.reserve(count);
+    for (int64_t line = 0; line < count; ++line)
+      best.emplace_back(input.at(line, 0), wanted, desc.descending, kept + line * room);
+    for (int64_t start = wanted; start < length; start += piece) {
+      const int64_t columns = std::min(piece, length - start);
+      copy_block(input.at(0, start), tile, {count, columns});
+      for (int64_t line = 0; line < count; ++line)
+        best[line].offer(tile.row<T>(line), start, columns);
+    }
+    for (int64_t line = 0; line < count; ++line)
+      write_indices(best[line].sorted(), wanted, indices.at(line, 0));
+  };
+  for_each_cell(desc, together, 1, tile_bytes + together * room * int64_t{sizeof(E)}, work);
+}
+
+/// `entries` has room for twice `length`.
+template <class T, class E>
+const E* sort_line(Matrix line, int64_t length, bool descending, E* entries) {
+  for (int64_t i = 0; i < length; ++i) {
+    entries[i] = {key_of(*line.at(0, i).row<T>(0), descending), static_cast<decltype(E::index)>(i)};
+  }
+  if (length >= kRadixEntriesPerByte * int64_t{sizeof(T)})
+    return radix_sort(entries, entries + length, length);
+  std::sort(entries, entries + length);
+  return entries;
+}
 
 template <class T, class Index>
 void sort_lines(const ArgsortDesc& desc) {
-  using E = typename Line<T, Index>::E;
-  const Shape& shape = desc.input.shape;
-  const Line<T, Index> each = {nullptr, desc.input.strides[1], shape[1], desc.indices.shape[1],
-                               desc.descending};
-  const int64_t lines = shape[0] * shape[2];
-  const int64_t per_task = ceil_div(kTaskElements, each.length);
-  const int64_t tasks = ceil_div(lines, per_task);
-  const int workers =
-      workers_for(static_cast<double>(shape.numel()) * (each.selects() ? 1 : 30), tasks);
-  const Scratch scratch(workers, each.room() * int64_t{sizeof(E)});
-  parallel_for(tasks, workers, [&](int64_t task, int worker) {
-    for (int64_t i = task * per_task; i < std::min((task + 1) * per_task, lines); ++i) {
-      Line<T, Index> line = each;
-      line.values = kPlanes.matrix(desc.input, i / shape[2]).template row<T>(i % shape[2]);
-      const E* sorted = line.order(reinterpret_cast<E*>(scratch[worker]));
-      int64_t* indices = kPlanes.matrix(desc.indices, i / shape[2]).row<int64_t>(i % shape[2]);
-      const int64_t stride = desc.indices.strides[1];
-      for (int64_t j = 0; j < line.wanted; ++j) indices[j * stride] = sorted[j].index;
+  using E = Entry<Key<T>, Index>;
+  const int64_t length = desc.input.shape[1];
+  const int64_t wanted = desc.indices.shape[1];
+  if (wanted <= length / kLeastLengthPerSelected) {
+    return desc.input.strides[1] == 1 ? select_in_dense_lines<T, Index>(desc)
+                                      : select_in_strided_lines<T, Index>(desc);
+  }
+  const auto work = [&](Matrix input, Matrix indices, int64_t count, std::byte* scratch) {
+    E* entries = reinterpret_cast<E*>(scratch);
+    for (int64_t line = 0; line < count; ++line) {
+      write_indices(sort_line<T>(input.at(line, 0), length, desc.descending, entries), wanted,
+                    indices.at(line, 0));
     }
-  });
+  };
+  for_each_cell(desc, ceil_div(kTaskElements, length), kSortCycles, 2 * length * int64_t{sizeof(E)},
+                work);
 }
 
 template <class T>

@@ -130,6 +130,13 @@ TEST_P(Argsort, GivesTheFirstFewAlone) {
   EXPECT_TRUE(selects(tensor({1, 5000, 1}, rising), 40));
 }
 
+TEST_P(Argsort, GivesTheFirstFewOfManyLinesSideBySide) {
+  std::vector<double> choices = {-7, 0, 1, 300};
+  if (is_floating(dtype())) choices.push_back(kNaN);
+  EXPECT_TRUE(selects(uniform({2, 101, 275}, -1e6, 1e6), 3));
+  EXPECT_TRUE(selects(drawn_from(*this, {1, 700, 19}, choices), 40));
+}
+
 CONFORMANCE_SUITE(ScanAndSortLayout, cases({DType::Float32}, kLayouts));
 
 TEST_P(ScanAndSortLayout, GivesTheValuesOfADenseCopy) {
