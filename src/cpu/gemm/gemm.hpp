@@ -2,9 +2,13 @@
 
 #include <memory>
 
+#include "cpu/gemm/select.hpp"
 #include "tenfuse/backend.hpp"
 
 namespace tenfuse::cpu {
+
+/// The kernels of this processor.
+Machine machine_for(DType dtype);
 
 void gemm(const GemmDesc& desc);
 std::unique_ptr<PreparedGemm> prepare_gemm(const GemmDesc& desc, bool constant_b);

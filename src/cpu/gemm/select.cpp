@@ -12,17 +12,60 @@ namespace {
 /// These two bound a thread's scratch memory: partial sums, and packed rows of A.
 constexpr int64_t kMostBlockRows = 1056;
 constexpr int64_t kMostCellColumns = 1024;
+
+// Where each route applies.
+constexpr int64_t kLeastLanesBatch = 16;
+constexpr double kMostLanesCycles = 400;
 constexpr int64_t kMostDotColumns = 4;
+constexpr int64_t kLeastDotDepth = 32;
 constexpr int64_t kMostSingleRows = 3;
 constexpr int64_t kMostStreamedRows = 18;
+constexpr int64_t kLeastStreamedColumns = 256;
+/// From this many columns of B on, it pays to copy an A whose rows evict one another.
+constexpr int64_t kLeastColumnsToCopyAliased = 256;
+
+// The depth of a step along k, in words.
+/// Each row of a streamed B is a stream for the hardware's prefetcher, which follows only so many.
+constexpr int64_t kStreamsUnderOneRow = 8;
+constexpr int64_t kStreamsUnderATile = 16;
+/// Enough of B must go by a panel of A to pay for fetching it.
+constexpr int64_t kLeastPanelsOfB = 3;
+constexpr int64_t kLeastBlockColumns = 96;
+constexpr int64_t kMostNarrowDepth = 4096;
+
+// An output within these two is small, and its k is cut into parts.
+constexpr int64_t kMostSmallSide = 1024;
+constexpr int64_t kMostSmallElements = 65536;
+constexpr int64_t kLeastPartDepth = 1024;
 constexpr int64_t kMostParts = 16;
+
+/// With fewer tasks than this for each thread, one left over shows, so all get as many.
+constexpr int kLeastUnevenTasks = 8;
+constexpr int kMostCutsTried = 64;
 /// Each row of cells keeps totals of its own, so with sums their number is bounded.
 constexpr int64_t kMostSummedCells = 64;
+/// Within that bound, an output with sums is cut into so many cells, if they can have this side.
+constexpr int64_t kWantedSummedCells = 16;
+constexpr int64_t kSummedCellSide = 256;
+
+// A strip's sums stay in the first-level cache.
+constexpr int64_t kLeastStripElements = 512;
+constexpr int64_t kMostStripElements = 2048;
+/// A swapped product's rows are the epilogue's columns, so it needs enough of them to fill vectors.
+constexpr int64_t kSwappedStripRows = 48;
 
 // Cycles for each word that is brought from the outer caches.
 constexpr double kReadCycles = 0.1;
 constexpr double kCopyCycles = 0.35;
 constexpr double kTransposeCycles = 0.6;
+/// For each element of a swapped result, which has to be transposed, and is written in short runs.
+constexpr double kSwappedResultCycles = 4 * kTransposeCycles;
+constexpr double kCellSetupCycles = 300;
+// On the route of lanes: for each multiplication, and for each element moved to or from a lane.
+constexpr double kLaneMultiplyCycles = 0.4;
+constexpr double kLaneMoveCycles = 1.5;
+/// A tile of one vector has too few sums in flight to fill the pipeline.
+constexpr double kOneVectorSpeed = 0.65;
 
 /// The size of the fewest equal pieces of at most about `limit`, as a multiple of `unit`.
 int64_t even_pieces(int64_t total, int64_t limit, int64_t unit) {
@@ -36,7 +79,7 @@ int64_t even_pieces(int64_t total, int64_t limit, int64_t unit) {
 bool can_read_a_in_place(const Problem& problem, const MicroKernel& kernel) {
   if (!problem.a_along_k || problem.dtype != kernel.a_dtype) return false;
   if (kernel.granule > 1) return problem.n <= 2 * kernel.columns();
-  return !problem.a_aliases || problem.n < 256;
+  return !problem.a_aliases || problem.n < kLeastColumnsToCopyAliased;
 }
 
 /// The cycles for one cell of the output, over all of k.
@@ -45,16 +88,15 @@ double cell_cycles(const Problem& problem, const MicroKernel& kernel, Extent cel
   const auto columns = static_cast<double>(round_up(cell.columns, kernel.lanes));
   const auto words =
       static_cast<double>(round_up(ceil_div(problem.k, kernel.group), kernel.granule));
-  // A tile of one vector has too few sums in flight to fill the pipeline.
   const double speed =
-      kernel.speed * (cell.columns <= kernel.lanes && kernel.vectors > 1 ? 0.65 : 1);
+      kernel.speed * (cell.columns <= kernel.lanes && kernel.vectors > 1 ? kOneVectorSpeed : 1);
   const double a_cycles = can_read_a_in_place(problem, kernel) ? kReadCycles
                           : problem.a_along_k                  ? kCopyCycles
                                                                : kTransposeCycles;
   const double b_cycles = problem.b_along_k ? kTransposeCycles : kCopyCycles;
   return words * (rows * columns * static_cast<double>(kernel.group) / speed + rows * a_cycles +
                   columns * b_cycles) +
-         rows * columns * problem.epilogue_cycles + 300;
+         rows * columns * problem.epilogue_cycles + kCellSetupCycles;
 }
 
 double product_cycles(const Problem& problem, const MicroKernel& kernel) {
@@ -64,7 +106,7 @@ double product_cycles(const Problem& problem, const MicroKernel& kernel) {
 double lanes_cycles(const Problem& problem) {
   const auto m = static_cast<double>(problem.m), n = static_cast<double>(problem.n);
   const auto k = static_cast<double>(problem.k);
-  return 0.4 * m * n * k + 1.5 * (m * k + k * n + m * n);
+  return kLaneMultiplyCycles * m * n * k + kLaneMoveCycles * (m * k + k * n + m * n);
 }
 
 Method oriented(Route route, const Problem& problem, bool swapped, const MicroKernel* kernel) {
@@ -82,8 +124,7 @@ Method cheapest_packed(const Problem& problem, const Machine& machine) {
     for (const bool swapped : {false, true}) {
       if (kernel == nullptr || (swapped && problem.has_sums)) continue;
       Method method = oriented(Route::Packed, problem, swapped, kernel);
-      // The result then has to be transposed, and is written in short runs.
-      if (swapped) method.problem.epilogue_cycles += 4 * kTransposeCycles;
+      if (swapped) method.problem.epilogue_cycles += kSwappedResultCycles;
       const double cycles = product_cycles(method.problem, *kernel);
       if (cycles < least) best = method;
       least = std::min(least, cycles);
@@ -93,12 +134,13 @@ Method cheapest_packed(const Problem& problem, const Machine& machine) {
 }
 
 Method choose_route(const Problem& problem, const Machine& machine) {
-  if (problem.last_batch >= 16 && problem.k > 0 && lanes_cycles(problem) < 400) {
+  if (problem.last_batch >= kLeastLanesBatch && problem.k > 0 &&
+      lanes_cycles(problem) < kMostLanesCycles) {
     return oriented(Route::Lanes, problem, false, machine.vector);
   }
   const bool is_wide = problem.m < problem.n && !problem.has_sums;
   const Problem tall = is_wide ? problem.swapped() : problem;
-  if (tall.n <= kMostDotColumns && tall.a_along_k && tall.k >= 32) {
+  if (tall.n <= kMostDotColumns && tall.a_along_k && tall.k >= kLeastDotDepth) {
     return oriented(Route::Dots, problem, is_wide, machine.dot);
   }
   const bool is_tall = problem.m > problem.n && !problem.has_sums;
@@ -106,7 +148,7 @@ Method choose_route(const Problem& problem, const Machine& machine) {
   if (wide.m <= kMostSingleRows && !wide.b_along_k && wide.n >= machine.row->columns()) {
     return oriented(Route::Streamed, problem, is_tall, machine.row);
   }
-  if (wide.m <= kMostStreamedRows && !wide.b_along_k && wide.n >= 256 &&
+  if (wide.m <= kMostStreamedRows && !wide.b_along_k && wide.n >= kLeastStreamedColumns &&
       wide.k * wide.n * itemsize(wide.dtype) > machine.caches.level2) {
     return oriented(Route::Streamed, problem, is_tall, machine.vector);
   }
@@ -118,23 +160,23 @@ int64_t depth_limit(const Method& method, const platform::CacheSizes& caches) {
   const MicroKernel& kernel = *method.kernel;
   const int64_t word = kernel.word_bytes();
   if (method.route == Route::Dots) return caches.level1 / 2 / word;
-  // Each row of B is a stream for the hardware's prefetcher, which follows only so many.
-  if (method.route == Route::Streamed) return kernel.rows == 1 ? 8 : 16;
-  // A's panel stays in the first-level cache while B's go by, and there should be enough of those
-  // to pay for fetching it. If B is narrow there cannot be, and longer runs along A matter more.
+  if (method.route == Route::Streamed)
+    return kernel.rows == 1 ? kStreamsUnderOneRow : kStreamsUnderATile;
+  // A's panel stays in the first-level cache while B's go by. If B is narrow there are few of
+  // those, and longer runs along A matter more.
   const int64_t block_words = caches.level2 / 2 / word;
   const int64_t panel_words = caches.level1 * (kernel.granule == 1 ? 3 : 4) / 6 / word;
-  const int64_t usual = std::min(panel_words / kernel.rows,
-                                 block_words / std::max<int64_t>(3 * kernel.columns(), 96));
+  const int64_t least_columns = std::max(kLeastPanelsOfB * kernel.columns(), kLeastBlockColumns);
+  const int64_t usual = std::min(panel_words / kernel.rows, block_words / least_columns);
   const int64_t narrow = block_words / round_up(method.problem.n, kernel.columns());
-  return method.a_in_place ? std::max(usual, std::min<int64_t>(narrow, 4096)) : usual;
+  return method.a_in_place ? std::max(usual, std::min(narrow, kMostNarrowDepth)) : usual;
 }
 
 /// A small output cannot occupy many threads, so a long k is shared out too.
 int64_t choose_parts(const Problem& problem) {
-  const bool is_small =
-      std::max(problem.m, problem.n) <= 1024 && problem.batch * problem.m * problem.n <= 65536;
-  return is_small ? std::clamp<int64_t>(problem.k / 1024, 1, kMostParts) : 1;
+  const bool is_small = std::max(problem.m, problem.n) <= kMostSmallSide &&
+                        problem.batch * problem.m * problem.n <= kMostSmallElements;
+  return is_small ? std::clamp<int64_t>(problem.k / kLeastPartDepth, 1, kMostParts) : 1;
 }
 
 /// Cuts the output in `rows` pieces one way, and the other way in as few as keep threads level.
@@ -147,7 +189,8 @@ Extent cell_for(const Method& method, int64_t rows, int threads) {
   const int64_t height = round_up(ceil_div(problem.m, rows), kernel.rows);
   const int64_t others = problem.batch * method.parts * ceil_div(problem.m, height);
   const int64_t tasks = others * ceil_div(problem.n, widest);
-  const int64_t columns = round_up(tasks, tasks < 8 * threads ? threads : 1) / others;
+  const int64_t columns =
+      round_up(tasks, tasks < kLeastUnevenTasks * threads ? threads : 1) / others;
   return {height, round_up(ceil_div(problem.n, columns), kernel.columns())};
 }
 
@@ -156,7 +199,7 @@ Extent fastest_cell(const Method& method, int threads) {
   const int64_t fewest = ceil_div(problem.m, kMostBlockRows);
   Extent best;
   double least = std::numeric_limits<double>::infinity();
-  for (int64_t rows = fewest; rows < fewest + std::min(threads, 64); ++rows) {
+  for (int64_t rows = fewest; rows < fewest + std::min(threads, kMostCutsTried); ++rows) {
     const Extent cell = cell_for(method, rows, threads);
     const int64_t tasks = problem.batch * method.parts * ceil_div(problem.m, cell.rows) *
                           ceil_div(problem.n, cell.columns);
@@ -169,15 +212,14 @@ Extent fastest_cell(const Method& method, int threads) {
   return best;
 }
 
-/// About a thousand sums, which stay in the first-level cache. A swapped product's rows are the
-/// epilogue's columns, so it needs enough of them to fill vectors.
 Extent choose_strip(const Method& method, Extent cell) {
   const MicroKernel& kernel = *method.kernel;
   const int64_t width = std::min(cell.columns, method.block_columns);
-  const int64_t rows =
-      round_up(method.swapped ? 48 : std::max<int64_t>(512 / width, 1), kernel.rows);
+  const int64_t least_rows =
+      method.swapped ? kSwappedStripRows : std::max<int64_t>(kLeastStripElements / width, 1);
+  const int64_t rows = round_up(least_rows, kernel.rows);
   if (rows > kernel.rows) return {rows, width};
-  return {rows, even_pieces(width, 2048 / rows, kernel.columns())};
+  return {rows, even_pieces(width, kMostStripElements / rows, kernel.columns())};
 }
 
 }  // namespace
@@ -205,9 +247,9 @@ Blocking choose_blocking(const Method& method, int threads) {
   Extent cell = fastest_cell(method, threads);
   if (problem.has_sums) {
     // Low enough for a narrow output to keep many threads busy.
-    const int64_t wanted = ceil_div(16, ceil_div(problem.n, 256));
-    const int64_t rows =
-        std::max(ceil_div(problem.m, kMostBlockRows), std::min(wanted, ceil_div(problem.m, 256)));
+    const int64_t wanted = ceil_div(kWantedSummedCells, ceil_div(problem.n, kSummedCellSide));
+    const int64_t rows = std::max(ceil_div(problem.m, kMostBlockRows),
+                                  std::min(wanted, ceil_div(problem.m, kSummedCellSide)));
     cell = cell_for(method, std::min(rows, kMostSummedCells), threads);
   }
   return {cell, even_pieces(cell.rows, kMostBlockRows, method.kernel->rows),
