@@ -1,17 +1,14 @@
 #include "tenfuse/ops/copy.hpp"
 
-#include "ops/assignable.hpp"
+#include "ops/copy.hpp"
 #include "ops/number_range.hpp"
 #include "ops/pointwise.hpp"
 
 namespace tenfuse {
-namespace {
 
 const Formula& conversion_to(DType dtype) {
   return cached_formula([](DType dtype) { return Result{Expr::operand(0), dtype}; }, dtype);
 }
-
-}  // namespace
 
 Tensor clone(const Tensor& x) {
   check_defined("clone", {x});

@@ -1,7 +1,7 @@
 // Forward reads the logits for each row's largest, again for the softmax's denominator, and with
 // smoothing a third time. Backward reads them once, as it writes their gradient.
 
-#include "ops/gather.hpp"
+#include "ops/indexing.hpp"
 #include "ops/pointwise.hpp"
 #include "ops/probability.hpp"
 #include "ops/row_shift.hpp"

@@ -3,6 +3,7 @@
 #include "autograd/engine.hpp"
 #include "backend/dispatch.hpp"
 #include "ops/gather.hpp"
+#include "ops/indexing.hpp"
 #include "ops/pointwise.hpp"
 #include "tenfuse/ops/elementwise.hpp"
 #include "tenfuse/ops/views.hpp"

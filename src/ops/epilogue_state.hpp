@@ -5,6 +5,9 @@
 
 namespace tenfuse {
 
+/// Each value as a result in its own dtype.
+Results as_results(const std::vector<Expr>& values);
+
 struct detail::EpilogueState {
   EpilogueState(int arity, const std::vector<Expr>& results);
 

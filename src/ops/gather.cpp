@@ -2,6 +2,7 @@
 
 #include "ops/axes.hpp"
 #include "ops/gather.hpp"
+#include "ops/indexing.hpp"
 #include "ops/joining.hpp"
 #include "ops/number_range.hpp"
 #include "ops/pointwise.hpp"

@@ -2,7 +2,7 @@
 
 #include "autograd/tape.hpp"
 #include "backend/dispatch.hpp"
-#include "ops/gather.hpp"
+#include "ops/indexing.hpp"
 #include "ops/launch.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"

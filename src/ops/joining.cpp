@@ -9,7 +9,7 @@
 #include "core/arithmetic.hpp"
 #include "ops/axes.hpp"
 #include "ops/check.hpp"
-#include "ops/gather.hpp"
+#include "ops/indexing.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/indexing.hpp"

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/layout.hpp"
+#include "ops/copy.hpp"
 #include "ops/pointwise.hpp"
 #include "tenfuse/matmul_plan.hpp"
 #include "tenfuse/ops/copy.hpp"
@@ -113,11 +114,7 @@ Tensor summed_product(const Tensor& left, const Tensor& right, const Form& form)
     const bool lacks = axis < -form.shape.size() || form.shape[axis] == 1;
     if (lacks && left.shape()[axis] != 1) summed.push_back(axis);
   }
-  const Formula& formula = cached_formula(
-      [](DType dtype) {
-        return Result{Expr::operand(0), dtype};
-      },
-      form.dtype);
+  const Formula& formula = conversion_to(form.dtype);
   const auto product = [&](const Tensor& x, const Tensor& y) {
     return apply_gemm("matmul", matrix_transpose(fold_into_rows(x, summed)),
                       fold_into_rows(y, summed), formula, {})[0];

@@ -3,8 +3,9 @@
 #include <bit>
 
 #include "ops/axes.hpp"
-#include "ops/gather.hpp"
+#include "ops/indexing.hpp"
 #include "ops/pointwise.hpp"
+#include "ops/searching.hpp"
 #include "tenfuse/dtype_info.hpp"
 #include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/elementwise.hpp"

@@ -2,7 +2,7 @@
 
 #include "backend/dispatch.hpp"
 #include "ops/axes.hpp"
-#include "ops/gather.hpp"
+#include "ops/indexing.hpp"
 #include "ops/launch.hpp"
 #include "tenfuse/ops/creation.hpp"
 

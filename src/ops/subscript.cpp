@@ -5,10 +5,12 @@
 
 #include "backend/dispatch.hpp"
 #include "core/layout.hpp"
-#include "ops/assignable.hpp"
 #include "ops/axes.hpp"
+#include "ops/copy.hpp"
 #include "ops/gather.hpp"
+#include "ops/indexing.hpp"
 #include "ops/pointwise.hpp"
+#include "ops/searching.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/elementwise.hpp"
