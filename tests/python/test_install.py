@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import sys
 
 import pytest
 
@@ -127,6 +128,12 @@ def test_the_library_is_small(library, tmp_path, build_folder):
         pytest.skip("the limit is for a release build")
     run("strip", library, "-o", tmp_path / "stripped")
     assert (tmp_path / "stripped").stat().st_size < 8_000_000
+
+
+@pytest.mark.full
+def test_a_program_that_includes_every_header_compiles_quickly(build_folder):
+    report = run(sys.executable, ROOT / "bench" / "footprint.py", "--build", build_folder)
+    assert float(re.search(r"-O2: ([\d.]+) s", report)[1]) < 3
 
 
 def includes_of(path):
