@@ -121,7 +121,7 @@ def test_binary_values_everywhere(op, device):
 
 def test_results_that_a_float_can_hold_are_exact(device):
     for dtype in wide_floats(device):
-        twos, tens = np.arange(-120, 120), np.arange(11)
+        twos, tens = np.arange(-120, 120), np.arange(23 if dtype == "float64" else 11)
         on = {"dtype": dtype, "device": device}
         assert tn.log2(tn.asarray(2.0**twos, **on)).tolist() == twos.tolist()
         assert tn.log10(tn.asarray(10.0**tens, **on)).tolist() == tens.tolist()

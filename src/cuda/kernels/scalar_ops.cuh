@@ -42,8 +42,21 @@ struct ScalarOps : Activations<kAccuracy> {
   static __forceinline__ auto erf(auto x) { return ::erf(x); }
   static __forceinline__ auto expm1(auto x) { return ::expm1(x); }
   static __forceinline__ auto log1p(auto x) { return ::log1p(x); }
-  static __forceinline__ auto log2(auto x) { return ::log2(x); }
-  static __forceinline__ auto log10(auto x) { return ::log10(x); }
+  // CUDA's own are a unit off for some powers of their bases.
+  template <class T>
+  static __forceinline__ T log2(T x) {
+    int exponent = 0;
+    return ::frexp(x, &exponent) == T(0.5) ? T(exponent - 1) : ::log2(x);
+  }
+  template <class T>
+  static __forceinline__ T log10(T x) {
+    const T near = ::log10(x);
+    const int whole = int(::fmin(::fmax(near, T(0)), T(31)) + T(0.5));
+    T power = 1, square = 10;
+#pragma unroll
+    for (int bit = 1; bit < 32; bit *= 2, square *= square) power *= whole & bit ? square : T(1);
+    return x == power ? T(whole) : near;
+  }
   static __forceinline__ auto asin(auto x) { return ::asin(x); }
   static __forceinline__ auto acos(auto x) { return ::acos(x); }
   static __forceinline__ auto atan(auto x) { return ::atan(x); }
