@@ -42,6 +42,8 @@ Slots slots_of(EpilogueCase epilogue) {
       return {{{Matrix}}, {{Matrix}, {Summed}}};
     case EpilogueCase::Gate:
       return {{{Matrix}, {Matrix}}, {{Matrix}, {Matrix}, {Matrix}}};
+    case EpilogueCase::Inference:
+      return {{{Row}, {Column}}, {{Matrix}}};
     case EpilogueCase::Mixed:
       break;
   }
@@ -65,6 +67,8 @@ std::vector<Value> evaluate(EpilogueCase epilogue, const std::vector<Value>& x) 
       const Value gate = unary(UnaryOp::Silu, x[1]);
       return {x[0] * x[2] * unary(UnaryOp::SiluSlope, x[1]), x[0] * gate, gate * x[2]};
     }
+    case EpilogueCase::Inference:
+      return {unary(UnaryOp::Silu, x[0] * x[2] + x[1])};
     case EpilogueCase::Mixed:
       break;
   }

@@ -24,6 +24,8 @@ enum class EpilogueCase : uint8_t {
   Gate,
   /// A column, a transposed matrix, bytes and positions in; bytes, float32 and a transpose out.
   Mixed,
+  /// A row, a column and SiLU, into one output.
+  Inference,
 };
 
 struct GemmCase {

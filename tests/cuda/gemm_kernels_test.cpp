@@ -55,7 +55,7 @@ std::vector<GemmConfig> configs_of(const Variant& variant, const GemmDesc& desc)
   std::vector<GemmConfig> whole;
   std::vector<GemmConfig> split;
   for (GemmConfig config : candidates) {
-    config.blocks = std::min<int64_t>(config.blocks, 2);
+    config.blocks = std::min<int64_t>(config.blocks, std::max(config.tiling.cluster_size(), 2));
     (config.splits == 1 ? whole : split).push_back(config);
   }
   std::vector<GemmConfig> configs;
@@ -91,6 +91,9 @@ std::vector<Variant> variants() {
       {k90, {Float16, Rcr, Mixed, 257, 272, 72, {2, 3}}, true, 4},
       {k90, {BFloat16, Rcr, Layer, 130, 259, 520, {3}}, true, 4},
       {k90, {BFloat16, Rcr, Layer, 9, 264, 2056}, true, 2},
+      {k90, {BFloat16, Rrr, Inference, 585, 392, 328}},
+      {k90, {Float16, Rcr, Inference, 100, 136, 8}, true, 2},
+      {k90, {Int8, Rcr, Inference, 260, 392, 144}, true, 3},
       {k90, {Float32, Rcr, Gradient, 257, 260, 292}, true, 4},
       {k90, {Float8E4M3FN, Rcr, Layer, 513, 264, 1040}, true, 2},
       {k90, {Float8E5M2, Rcr, Bare, 129, 264, 144}, true, 10},
@@ -148,6 +151,7 @@ INSTANTIATE_TEST_SUITE_P(
     Gpu, GpuGemmRepeats,
     testing::Values(
         Variant{ArchSku::Sm90a, {DType::BFloat16, Rrr, Gradient, 511, 376, 520, {}, false}},
+        Variant{ArchSku::Sm90a, {DType::BFloat16, Rrr, Inference, 585, 392, 328, {}, false}},
         Variant{ArchSku::Sm80, {DType::BFloat16, Rrr, Gradient, 255, 248, 520, {}, false}},
         Variant{ArchSku::Sm80, {DType::Float32, Crr, Gradient, 132, 127, 129, {}, false}, false}));
 

@@ -111,6 +111,14 @@ TEST(GemmSelect, AHeavyEpilogueOnHopperPingPongs) {
   EXPECT_TRUE(choose({BFloat16, Rrr, Gradient, 8192, 3072, 768}, kH100).tiling.ping_pong);
 }
 
+TEST(GemmSelect, RowsOffTheCacheLinesGetTheTileWithFewerLoads) {
+  const auto lines_per_product = [](int64_t k) {
+    const cuda::Tiling tiling = choose({BFloat16, Rcr, Bare, 8192, 1024, k}, kH100).tiling;
+    return 1. / (tiling.columns * tiling.cluster_across) + 1. / (tiling.rows * tiling.cluster_down);
+  };
+  EXPECT_LT(lines_per_product(520), lines_per_product(512));
+}
+
 void expect_candidates_fit(const GemmProblem& problem, const Hardware& card, bool allow_tf32) {
   const std::vector<GemmConfig> candidates =
       cuda::gemm_candidates(problem, card, {{.allow_tf32 = allow_tf32}});
@@ -133,7 +141,7 @@ TEST(GemmSelect, EveryCandidateFitsItsCardAndEveryPartOfKHasWork) {
   for (int trial = 0; trial < 300; ++trial) {
     const GemmCase gemm{.dtype = kAllDTypes[random.below(kAllDTypes.size() - 1)],
                         .layout = static_cast<LayoutSku>(random.below(4)),
-                        .epilogue = static_cast<EpilogueCase>(random.below(5)),
+                        .epilogue = static_cast<EpilogueCase>(random.below(6)),
                         .m = size(),
                         .n = size(),
                         .k = size()};

@@ -45,7 +45,7 @@ void encode(TensorMap& map, TensorMap::Type type, int64_t element_bytes,
   check(driver().cuTensorMapEncodeTiled(&map, type, 4, operand.data, sizes.data(), strides.data(),
                                         box.data(), kEveryElement.data(),
                                         TensorMap::Interleave::None, swizzle,
-                                        TensorMap::L2Promotion::Bytes256, TensorMap::Fill::Zero),
+                                        TensorMap::L2Promotion::Bytes128, TensorMap::Fill::Zero),
         "describing a matrix to the tensor memory accelerator");
 }
 
@@ -53,12 +53,12 @@ void encode(TensorMap& map, TensorMap::Type type, int64_t element_bytes,
 void encode_factor(TensorMap& map, const GemmProblem& problem, const Tiling& tiling,
                    const GemmArguments& arguments, bool is_a) {
   const GemmArguments::Operand operand = arguments.operand(is_a ? 0 : 1);
-  const int panel_rows = is_a ? tiling.loaded_rows : tiling.columns;
+  const int tile_rows = is_a ? tiling.loaded_rows : tiling.columns;
   const int sharers = is_a ? tiling.cluster_across : tiling.cluster_down;
   const bool k_major = (is_a ? problem.a : problem.b).k_major;
-  const int strip_rows = panel_rows % 64 == 0 ? 64 : 32;
+  const int strip_rows = std::min(tile_rows, kStripRows);
   const MapAxis rows{is_a ? problem.m : problem.n, operand.row_stride,
-                     k_major ? panel_rows / sharers : strip_rows};
+                     k_major ? tile_rows / sharers : strip_rows};
   const int64_t bytes = itemsize(problem.dtype);
   const MapAxis k{problem.k, operand.column_stride,
                   static_cast<int>(128 / bytes) / (k_major ? 1 : sharers)};

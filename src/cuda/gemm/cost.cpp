@@ -6,8 +6,8 @@
 #include "core/arithmetic.hpp"
 #include "cuda/gemm/tiles.hpp"
 
-// The constants of a step and of Hopper's epilogue were fitted to timings of large products on an
-// H200. Those of starting up and of a split are estimates. Times are in clocks of one
+// The constants for Hopper and for a split were fitted to every candidate's time on an H100
+// (docs/cuda-gemm.md); the rest come from large products there. Times are in clocks of one
 // multiprocessor unless they say otherwise.
 
 namespace tenfuse::cuda {
@@ -15,7 +15,7 @@ namespace {
 
 constexpr double kLaunchSeconds = 1.5e-6;
 // The share of its nominal bandwidth that device memory gives a product.
-constexpr double kMemoryEfficiency = 0.8;
+constexpr double kMemoryEfficiency = 0.85;
 
 // A smooth maximum: two units that are both nearly busy get in each other's way.
 double overlapped(double a, double b) {
@@ -79,55 +79,91 @@ double block_clocks(const GemmProblem& problem, const Tiling& tiling, double ste
 
 // ---- Hopper ----
 
-// The card runs at its power limit, so moving a line of 128 bytes costs time even where it overlaps
-// with the tensor cores.
-double hopper_step(const GemmProblem& problem, const Tiling& tiling) {
-  constexpr double kPerLineFilled = 0.34;
-  constexpr double kPerLineLoaded = 0.11;
-  constexpr double kShortestStep = 300;
-  constexpr double kLoadLatency = 950;
-  constexpr double kCooperativePenalty = 1.1;
+// The accelerator's time goes by lines of 128 bytes, however much of each it reads. This is the
+// cost of a block's share of a slab, in aligned lines. The factor is taken to be dense.
+double lines_requested(const GemmProblem& problem, const FactorLayout& layout, int64_t rows,
+                       int64_t tile_rows, int sharers) {
+  constexpr double kOffSector = 2.6;
+  constexpr double kOffLine = 2;
+  constexpr double kEveryOtherOffLine = 1.5;
+  const int64_t bytes = itemsize(problem.dtype);
+  const int64_t pitch = (layout.k_major ? problem.k : rows) * bytes;
+  const bool has_half_strips = !layout.k_major && tile_rows % kStripRows != 0;
+  const double each = pitch % 32 != 0    ? kOffSector
+                      : pitch % 128 != 0 ? kOffLine
+                      : has_half_strips  ? kEveryOtherOffLine
+                                         : 1;
+  const int64_t lines = layout.k_major ? tile_rows : round_up(tile_rows, kStripRows);
+  return each * real(lines) / sharers;
+}
+
+// `idle` is the share of the multiprocessors that have no block. They leave the others their power,
+// of which the card is short, and their part of the L2's bandwidth.
+double hopper_step(const GemmProblem& problem, const Tiling& tiling, double idle) {
+  // At the power limit the clock falls, and filling a line costs time though it overlaps.
+  constexpr double kThrottling = 1.19;
+  constexpr double kPerLineFilled = 0.7;
+  constexpr double kPowerOfIdle = 0.4;
+  // Neighbouring blocks ask for the same B at the same time, which is cheaper.
+  constexpr double kPerLineOfA = 2.25;
+  constexpr double kPerLineOfB = 2.05;
+  constexpr double kBandwidthOfIdle = 0.65;
+  constexpr double kShortestStep = 105;
+  constexpr double kLoadLatency = 315;
+  constexpr double kCooperativePenalty = 1.02;
   // In FP8, a consumer waits for each 64 rows and adds them up.
   const double waits = is_float8(problem.dtype) ? 100. * tiling.epilogue_rows() / 64 : 0;
   const double slabs = real(tiling.depth * itemsize(problem.dtype)) / 128;
   // A narrow instruction waits for shared memory rather than for the tensor cores.
   const double instruction = std::max(tiling.columns / 2., 17 + tiling.columns / 4.);
-  const double filled = tiling.loaded_rows + tiling.columns;
-  const double loaded =
-      real(tiling.loaded_rows) / tiling.cluster_across + real(tiling.columns) / tiling.cluster_down;
-  const double busy = slabs * (tiling.rows / 16. * instruction + waits + kPerLineFilled * filled +
-                               kPerLineLoaded * loaded);
+  const double busy = slabs * (kThrottling * tiling.rows / 16. * instruction + waits) +
+                      kPerLineFilled * real(stage_bytes(problem, tiling)) / 128;
+  const double requests =
+      slabs * (kPerLineOfA * lines_requested(problem, problem.a, problem.m, tiling.loaded_rows,
+                                             tiling.cluster_across) +
+               kPerLineOfB * lines_requested(problem, problem.b, problem.n, tiling.columns,
+                                             tiling.cluster_down));
   // Two stages are being multiplied, and only the rest are on their way.
-  return overlapped(overlapped(busy, kShortestStep), kLoadLatency / (tiling.stages - 2)) *
-         (tiling.ping_pong ? 1 : kCooperativePenalty);
+  const double least = overlapped(kShortestStep, kLoadLatency / (tiling.stages - 2));
+  const double most =
+      overlapped(busy * (1 - kPowerOfIdle * idle), requests * (1 - kBandwidthOfIdle * idle));
+  return overlapped(most, least) * (tiling.ping_pong ? 1 : kCooperativePenalty);
 }
 
 double hopper_epilogue(const GemmProblem& problem, const Tiling& tiling) {
-  constexpr double kPerTile = 390;
-  constexpr double kPerChunk = 240;
+  constexpr double kPerTile = 740;
+  constexpr double kPerChunk = 165;
+  constexpr double kInputLatency = 640;
   // A loop picks each chunk out of all the accumulators.
   const double picking = tiling.unroll_epilogue ? 0 : 16;
   // In ping-pong a scheduler has one warp to run, which stalls as often as it issues.
   const double each =
       (epilogue_instructions(problem.epilogue) + picking) * (tiling.ping_pong ? 2 : 1);
+  const bool waits_for_inputs =
+      tiling.input_buffers == 1 &&
+      std::ranges::count(problem.epilogue.inputs(), Access::Dense, &Slot::access) > 0;
   const double chunks = tiling.epilogue_rows() / 64. * tiling.columns / tiling.chunk_columns;
-  return kPerTile + kPerChunk * chunks + tiling.rows * tiling.columns / 128. * each;
+  return kPerTile + (kPerChunk + (waits_for_inputs ? kInputLatency : 0)) * chunks +
+         tiling.rows * tiling.columns / 128. * each;
 }
 
-double hopper_clocks(const GemmProblem& problem, const Tiling& tiling, double steps,
+double hopper_clocks(const GemmProblem& problem, const GemmConfig& config, double steps,
                      const Hardware& hardware) {
-  constexpr double kStart = 1200;
-  constexpr double kClusterStart = 400;
+  constexpr double kStart = 400;
+  constexpr double kClusterStart = 470;
   // The share of a hidden epilogue that still shows, in power and in register bandwidth.
-  constexpr double kHiddenShare = 0.18;
-  const double main_loop = steps * hopper_step(problem, tiling);
+  constexpr double kHiddenShare = 0.16;
+  constexpr double kHalvedShare = 0.7;
+  const Tiling& tiling = config.tiling;
+  const double idle = 1 - real(config.blocks) / hardware.multiprocessors;
+  const double main_loop = steps * hopper_step(problem, tiling, idle);
   const double epilogue = hopper_epilogue(problem, tiling);
   const double turn =
       tiling.ping_pong ? std::max(main_loop + kHiddenShare * epilogue, (main_loop + epilogue) / 2)
                        : main_loop + epilogue;
-  const double turns = real(ceil_div(tile_count(problem, tiling), hardware.multiprocessors));
+  const double turns = real(ceil_div(tile_count(problem, tiling), config.blocks));
   return kStart + (tiling.cluster_size() > 1 ? kClusterStart : 0) + (turns - 1) * turn + main_loop +
-         epilogue;
+         epilogue * (halves_last_tile(problem, tiling) ? kHalvedShare : 1);
 }
 
 // ---- Device memory ----
@@ -147,8 +183,8 @@ double epilogue_bytes(const GemmProblem& problem) {
 }
 
 double join_seconds(const GemmProblem& problem, int64_t splits, const Hardware& hardware) {
-  constexpr double kJoinSeconds = 2e-6;
-  constexpr double kPerPart = 50;
+  constexpr double kJoinSeconds = 1.4e-6;
+  constexpr double kPerPart = 365;
   const double bytes = epilogue_bytes(parts_of(problem, splits)) + epilogue_bytes(problem);
   return kJoinSeconds + real(splits) * kPerPart / hardware.clock_hertz +
          bytes / hardware.memory_bytes_per_second;
@@ -162,7 +198,7 @@ GemmCost estimate_cost(const GemmProblem& problem, const GemmConfig& config,
   const GemmProblem product = config.problem_for_tiling(problem);
   const double steps = real(ceil_div(config.k_span(problem.k), tiling.depth));
   const double clocks = tiling.kernel == GemmKernel::WarpgroupMma
-                            ? hopper_clocks(product, tiling, steps, hardware)
+                            ? hopper_clocks(product, config, steps, hardware)
                             : block_clocks(product, tiling, steps, hardware);
   const double busy = clocks / hardware.clock_hertz;
   const double memory = (factor_bytes(problem) + epilogue_bytes(product)) /

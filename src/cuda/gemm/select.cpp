@@ -98,7 +98,8 @@ void add_splits(GemmKernel kernel, const GemmProblem& problem, const Hardware& h
   if (kernel == GemmKernel::WarpgroupMma && problem.batch_axes == 2) return;
   for (const Tiling& tiling : tilings_for(kernel, parts_of(problem, 2), hardware)) {
     const int64_t tiles = tile_count(problem, tiling);
-    const int64_t places = hardware.multiprocessors * resident_blocks(problem, tiling, hardware);
+    const int64_t places =
+        usable_multiprocessors(tiling, hardware) * resident_blocks(problem, tiling, hardware);
     const int64_t steps = ceil_div(problem.k, tiling.depth);
     int64_t previous = 1;
     for (const int64_t blocks : {places / 4, places / 2, places, 2 * places}) {
@@ -116,7 +117,8 @@ int64_t persistent_blocks(const GemmProblem& problem, const GemmConfig& config,
                           const Hardware& hardware) {
   const int64_t cluster = config.tiling.cluster_size();
   const int64_t patches = tile_count(problem, config.tiling) * config.splits / cluster;
-  const int64_t turns = ceil_div(patches, std::max<int64_t>(hardware.multiprocessors / cluster, 1));
+  const int64_t turns =
+      ceil_div(patches, usable_multiprocessors(config.tiling, hardware) / cluster);
   return ceil_div(patches, turns) * cluster;
 }
 

@@ -75,6 +75,9 @@ std::string tiling_text(const GemmProblem& problem, const Tiling& tiling) {
          constant("kChunkColumns", tiling.chunk_columns) +
          constant("kInputBuffers", tiling.input_buffers) +
          constant("kOutputBuffers", tiling.output_buffers) +
+         flag("kHalvesLastTile", halves_last_tile(problem, tiling)) +
+         constant("kPaddingA", line_padding(problem.dtype, tiling, problem.a)) +
+         constant("kPaddingB", line_padding(problem.dtype, tiling, problem.b)) +
          constant("kSharedBytes", shared_bytes(problem, tiling)) + "};\n\n";
 }
 

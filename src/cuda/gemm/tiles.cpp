@@ -99,7 +99,7 @@ struct HopperShape {
   int16_t depth_bytes = 128;
 };
 
-constexpr std::array<HopperShape, 16> kHopperShapes = {{
+constexpr std::array<HopperShape, 17> kHopperShapes = {{
     {128, 192, true},
     {128, 160, true},
     {128, 128, true},
@@ -109,6 +109,7 @@ constexpr std::array<HopperShape, 16> kHopperShapes = {{
     {64, 128, true, 256},
     {64, 64, true, 256},
     {64, 32, true, 512},
+    {256, 160, false},
     {256, 128, false},
     {128, 256, false},
     {128, 192, false},
@@ -119,12 +120,11 @@ constexpr std::array<HopperShape, 16> kHopperShapes = {{
 }};
 
 struct Buffering {
-  int16_t chunk_columns, input_buffers, output_buffers;
+  int16_t inputs, outputs;
 };
 
 // From the fastest epilogue to the smallest.
-constexpr std::array<Buffering, 5> kBufferings = {
-    {{64, 2, 2}, {64, 2, 1}, {32, 2, 2}, {32, 2, 1}, {32, 1, 1}}};
+constexpr std::array<Buffering, 3> kBufferings = {{{2, 2}, {2, 1}, {1, 1}}};
 
 // Loads that are this far ahead hide the latency of memory.
 constexpr int64_t kAmpleStageBytes = 160 << 10;
@@ -160,7 +160,8 @@ bool fits_hopper_registers(const GemmProblem& problem, const Tiling& tiling) {
 }
 
 // A chunk's rows are at most as wide as the widest swizzle.
-bool takes_chunks_of(int columns, const GemmProblem& problem, const Tiling& tiling) {
+bool takes_its_chunks(const GemmProblem& problem, const Tiling& tiling) {
+  const int columns = tiling.chunk_columns;
   return tiling.columns % columns == 0 &&
          std::ranges::all_of(problem.epilogue.slots(),
                              [&](const Slot& slot) {
@@ -170,25 +171,41 @@ bool takes_chunks_of(int columns, const GemmProblem& problem, const Tiling& tili
          (columns == 32 || tiling.unroll_epilogue);
 }
 
+bool has_ample_stages(const GemmProblem& problem, const Tiling& tiling) {
+  return tiling.stages >= 4 && tiling.stages * stage_bytes(problem, tiling) >= kAmpleStageBytes;
+}
+
 // The fastest buffering that leaves ample stages, else the one that leaves the most.
 std::optional<Tiling> fit_hopper(Tiling tiling, const GemmProblem& problem,
                                  const Hardware& hardware) {
+  if (!takes_its_chunks(problem, tiling) || !fits_hopper_registers(problem, tiling)) return {};
   const int64_t stage = stage_bytes(problem, tiling);
   std::optional<Tiling> best;
   for (const Buffering& buffering : kBufferings) {
-    tiling.chunk_columns = buffering.chunk_columns;
-    tiling.input_buffers = buffering.input_buffers;
-    tiling.output_buffers = buffering.output_buffers;
-    if (!takes_chunks_of(tiling.chunk_columns, problem, tiling)) continue;
-    if (!fits_hopper_registers(problem, tiling)) continue;
+    tiling.input_buffers = buffering.inputs;
+    tiling.output_buffers = buffering.outputs;
     tiling.stages = std::min(hardware.shared_bytes_per_block / stage, kMaxHopperStages);
     while (tiling.stages > 0 && shared_bytes(problem, tiling) > hardware.shared_bytes_per_block) {
       --tiling.stages;
     }
     if (tiling.stages >= (best ? best->stages + 1 : kMinStages)) best = tiling;
-    if (best && best->stages >= 4 && best->stages * stage >= kAmpleStageBytes) break;
+    if (best && has_ample_stages(problem, *best)) break;
   }
   return best;
+}
+
+// Wide chunks are faster, so narrow ones are worth a look only where they leave more stages.
+std::vector<Tiling> fit_each_chunk_width(Tiling tiling, const GemmProblem& problem,
+                                         const Hardware& hardware) {
+  std::vector<Tiling> fitted;
+  for (const int16_t columns : {64, 32}) {
+    tiling.chunk_columns = columns;
+    const std::optional<Tiling> found = fit_hopper(tiling, problem, hardware);
+    if (!found || (!fitted.empty() && found->stages <= fitted[0].stages)) continue;
+    fitted.push_back(*found);
+    if (has_ample_stages(problem, *found)) break;
+  }
+  return fitted;
 }
 
 void add_hopper_tilings(const GemmProblem& problem, const Hardware& hardware,
@@ -204,13 +221,17 @@ void add_hopper_tilings(const GemmProblem& problem, const Hardware& hardware,
                   .ping_pong = shape.ping_pong,
                   .loaded_rows = is_short ? int16_t{16} : shape.rows};
     tiling.unroll_epilogue = unrolls_hopper_epilogue(problem.epilogue, tiling);
-    const std::optional<Tiling> fitted = fit_hopper(tiling, problem, hardware);
-    if (!fitted) continue;
-    tilings.push_back(*fitted);
-    // A small tile's steps are too short to wait for another block in.
-    if (shape.rows * shape.columns < 128 * 128 || shape.rows == 64) continue;
-    if (problem.n > shape.columns) tilings.emplace_back(*fitted).cluster_across = 2;
-    if (problem.m > shape.rows) tilings.emplace_back(*fitted).cluster_down = 2;
+    for (const Tiling& fitted : fit_each_chunk_width(tiling, problem, hardware)) {
+      tilings.push_back(fitted);
+      // A small tile's steps are too short to wait for another block in.
+      if (shape.rows * shape.columns < 128 * 128 || shape.rows == 64) continue;
+      if (problem.n > shape.columns) tilings.emplace_back(fitted).cluster_across = 2;
+      if (problem.m <= shape.rows) continue;
+      Tiling taller = fitted;
+      taller.cluster_down = 2;
+      tilings.push_back(taller);
+      if (problem.n > shape.columns) tilings.emplace_back(taller).cluster_across = 2;
+    }
   }
 }
 
@@ -232,6 +253,14 @@ std::vector<Tiling> tilings_for(GemmKernel kernel, const GemmProblem& problem,
 int64_t tile_count(const GemmProblem& problem, const Tiling& tiling) {
   return problem.batch * round_up(ceil_div(problem.m, tiling.rows), tiling.cluster_down) *
          round_up(ceil_div(problem.n, tiling.columns), tiling.cluster_across);
+}
+
+int64_t usable_multiprocessors(const Tiling& tiling, const Hardware& hardware) {
+  const int64_t cluster = tiling.cluster_size();
+  // A cluster lies within one group of multiprocessors, and most groups have an odd pair left over.
+  const int64_t usable =
+      cluster > 2 ? hardware.multiprocessors * 10 / 11 : hardware.multiprocessors;
+  return std::max<int64_t>(usable / cluster, 1) * cluster;
 }
 
 int64_t resident_blocks(const GemmProblem& problem, const Tiling& tiling,

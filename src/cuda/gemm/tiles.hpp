@@ -17,4 +17,7 @@ int64_t tile_count(const GemmProblem& problem, const Tiling& tiling);
 /// How many blocks a multiprocessor runs at once.
 int64_t resident_blocks(const GemmProblem& problem, const Tiling& tiling, const Hardware& hardware);
 
+/// Those that whole clusters of this tiling can occupy.
+int64_t usable_multiprocessors(const Tiling& tiling, const Hardware& hardware);
+
 }  // namespace tenfuse::cuda

@@ -13,11 +13,10 @@ constexpr int kConsumerWarps = 8;
 // A `Panel` of gemm_pipeline.cuh.
 int64_t panel_bytes(DType dtype, const Tiling& tiling, int64_t rows, const FactorLayout& layout) {
   const int64_t bytes = itemsize(dtype);
-  if (tiling.kernel == GemmKernel::RegisterTiled) return tiling.depth * (rows * bytes + 16);
-  const bool is_float8 = bytes == 1 && is_floating(dtype);
-  const int64_t padding = bytes == 8 || (bytes == 4 && !layout.k_major) ? 32 : is_float8 ? 16 : 0;
-  return layout.k_major ? rows * (tiling.depth * bytes + padding)
-                        : tiling.depth * (rows * bytes + padding);
+  const int64_t padding = line_padding(dtype, tiling, layout);
+  const bool k_major = layout.k_major && tiling.kernel == GemmKernel::WarpMma;
+  return k_major ? rows * (tiling.depth * bytes + padding)
+                 : tiling.depth * (rows * bytes + padding);
 }
 
 // The `Footprint` of gemm_sm90_epilogue.cuh, over all warps.
@@ -58,9 +57,34 @@ int Tiling::epilogue_rows() const {
   return kernel == GemmKernel::WarpgroupMma && !ping_pong ? rows / 2 : rows;
 }
 
+// For `mma.sync`, a plain load reads 32 bytes of each of 4 lines at once, which padding spreads
+// over the banks. `ldmatrix` would need 16 bytes of it, and copies to such addresses fetch their
+// sectors twice. FP8 pays that, since its second set of sums leaves no registers for permuted
+// addresses.
+int64_t line_padding(DType dtype, const Tiling& tiling, const FactorLayout& layout) {
+  if (tiling.kernel == GemmKernel::RegisterTiled) return 16;
+  if (tiling.kernel != GemmKernel::WarpMma) return 0;
+  const int64_t bytes = itemsize(dtype);
+  return bytes == 8 || (bytes == 4 && !layout.k_major) ? 32 : is_float8(dtype) ? 16 : 0;
+}
+
+// Passing the accumulators on pays where the epilogue's time goes to arithmetic, not to memory.
+bool halves_last_tile(const GemmProblem& problem, const Tiling& tiling) {
+  constexpr int kFewestInstructions = 10;
+  const EpilogueShape& epilogue = problem.epilogue;
+  return tiling.ping_pong && tiling.rows == 128 && epilogue.instructions >= kFewestInstructions &&
+         epilogue.output_count == 1 && epilogue.outputs()[0].access == Access::Dense &&
+         epilogue.count(Access::Dense) == 1;
+}
+
+int64_t panel_rows(int64_t rows, const FactorLayout& layout) {
+  return layout.k_major || rows < kStripRows ? rows : round_up(rows, kStripRows);
+}
+
 int64_t stage_bytes(const GemmProblem& problem, const Tiling& tiling) {
   if (tiling.kernel == GemmKernel::WarpgroupMma) {
-    return (tiling.loaded_rows + tiling.columns) * tiling.depth * itemsize(problem.dtype);
+    return (panel_rows(tiling.loaded_rows, problem.a) + panel_rows(tiling.columns, problem.b)) *
+           tiling.depth * itemsize(problem.dtype);
   }
   return panel_bytes(problem.dtype, tiling, tiling.rows, problem.a) +
          panel_bytes(problem.dtype, tiling, tiling.columns, problem.b);

@@ -53,9 +53,21 @@ struct Tiling {
 /// The rows of a chunk of the WarpgroupMma kernel's epilogue.
 inline constexpr int kChunkRows = 16;
 
+/// The rows of a line in that kernel's panels, where they are not K-major.
+inline constexpr int kStripRows = 64;
+
 /// The kernel that ends a split of K.
 inline constexpr Tiling kJoinTiling{
     .kernel = GemmKernel::Join, .rows = 8, .columns = 64, .warps_down = 4};
+
+/// The bytes that follow each line of a factor's `Panel` (gemm_pipeline.cuh).
+int64_t line_padding(DType dtype, const Tiling& tiling, const FactorLayout& layout);
+
+/// Whether the consumers of the WarpgroupMma kernel share a block's last epilogue.
+bool halves_last_tile(const GemmProblem& problem, const Tiling& tiling);
+
+/// The lines of 128 bytes that the WarpgroupMma kernel keeps for `rows` of a factor: whole strips.
+int64_t panel_rows(int64_t rows, const FactorLayout& layout);
 
 /// The dynamic shared memory of one stage, and of the whole kernel, which asserts that it is
 /// enough.

@@ -80,17 +80,19 @@ struct TileAt {
   }
 };
 
-// Tiles run down a band of rows before they move right, so that those in flight at once form a
-// square, whose operands the L2 holds.
+// A band of this many tiles makes those in flight at once a square, whose operands the L2 holds.
+constexpr uint32 square_band(int rows) { return rows < 128 ? 16 : 2048 / rows; }
+
+// Tiles run down a `band` of rows of tiles before they move right.
 template <class Integer, int kRows, int kColumns>
-__forceinline__ TileAt<Integer> locate_tile(const Gemm& gemm, Integer batch, uint32 index) {
-  constexpr uint32 kBand = kRows < 128 ? 16 : 2048 / kRows;
+__forceinline__ TileAt<Integer> locate_tile(const Gemm& gemm, Integer batch, uint32 index,
+                                            uint32 band = square_band(kRows)) {
   using Unsigned = Conditional<sizeof(Integer) == 8, uint64, uint32>;
   const uint32 down = ceil_div<Unsigned>(gemm.m, kRows);
   const uint32 across = ceil_div<Unsigned>(gemm.n, kColumns);
-  const uint32 band_tiles = min(kBand, down) * across;
-  const uint32 top = index / band_tiles * kBand;
-  const uint32 height = min(kBand, down - top);
+  const uint32 band_tiles = min(band, down) * across;
+  const uint32 top = index / band_tiles * band;
+  const uint32 height = min(band, down - top);
   const uint32 within = index % band_tiles;
 
   TileAt<Integer> tile;

@@ -95,11 +95,12 @@ __forceinline__ void prefetch_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-// With several `kBlocks`, the box and the signal reach the same places in every block of the
-// cluster. What lies outside the tensor arrives as zeros.
-template <int kBlocks = 1>
-__forceinline__ void load_box(uint32 target, const TensorMap& map, Corner at, uint64& barrier) {
-  if constexpr (kBlocks == 1) {
+// If `kShared`, the box and the signal reach the same places in each block of the cluster whose bit
+// is set in `ranks`. What lies outside the tensor arrives as zeros.
+template <bool kShared = false>
+__forceinline__ void load_box(uint32 target, const TensorMap& map, Corner at, uint64& barrier,
+                              uint16 ranks = 0) {
+  if constexpr (!kShared) {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(target),
@@ -110,7 +111,7 @@ __forceinline__ void load_box(uint32 target, const TensorMap& map, Corner at, ui
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
         ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(target),
         "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&barrier)),
-        "h"(uint16((1 << kBlocks) - 1))
+        "h"(ranks)
         : "memory");
   }
 }

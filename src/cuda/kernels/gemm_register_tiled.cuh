@@ -10,8 +10,8 @@ class RegisterCore {
   static constexpr int kBlocksAcross = WarpTile::kColumns / 32;
 
  public:
-  using PanelA = Panel<Tiling::kRows, false, 16>;
-  using PanelB = Panel<Tiling::kColumns, false, 16>;
+  using PanelA = Panel<Tiling::kRows, false, Tiling::kPaddingA>;
+  using PanelB = Panel<Tiling::kColumns, false, Tiling::kPaddingB>;
   static constexpr int kSlices = Tiling::kDepth;
 
   struct Fragments {

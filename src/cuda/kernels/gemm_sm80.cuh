@@ -11,23 +11,13 @@ class WarpMmaCore {
   static constexpr int kSliceDepth = 32 / sizeof(Element);
   static constexpr bool kIsDouble = kSame<Element, double>;
 
-  // A plain load reads 32 bytes of each of 4 lines at once, which padding spreads over the banks.
-  // `ldmatrix` would need 16 bytes of it, and copies to such addresses fetch their sectors twice.
-  // FP8 pays that, since its second set of sums leaves no registers for permuted addresses.
-  template <bool kKMajor>
-  static constexpr int kPadding = kIsDouble || (sizeof(Element) == 4 && !kKMajor) ? 32
-                                  : kIsFloat8<Element>                            ? 16
-                                                                                  : 0;
-  template <int kRows, bool kKMajor>
-  using PanelFor = Panel<kRows, kKMajor, kPadding<kKMajor>>;
-
   // 16 rows of a slice. Its words are the upper and the lower 8 rows of the first half of the
   // slice, then those of the second.
   using Fragment = Conditional<kIsDouble, Array<double, 2>, Array<uint32, 4>>;
 
  public:
-  using PanelA = PanelFor<Tiling::kRows, Problem::A::kKMajor>;
-  using PanelB = PanelFor<Tiling::kColumns, Problem::B::kKMajor>;
+  using PanelA = Panel<Tiling::kRows, Problem::A::kKMajor, Tiling::kPaddingA>;
+  using PanelB = Panel<Tiling::kColumns, Problem::B::kKMajor, Tiling::kPaddingB>;
   static constexpr int kSlices = Tiling::kDepth / kSliceDepth;
 
   struct Fragments {

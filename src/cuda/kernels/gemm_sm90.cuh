@@ -5,7 +5,8 @@
 //
 // The consumers either share each tile, which moves the fewest bytes, or ping-pong on tiles of
 // their own. Then one runs its epilogue while the other holds the tensor cores, so an epilogue is
-// free as long as it is shorter than a tile's main loop.
+// free as long as it is shorter than a tile's main loop. Nothing hides a block's last epilogue, so
+// if that is a long one, the idle consumer takes half of it.
 
 #include "gemm_sm90_epilogue.cuh"
 #include "gemm_sm90_pipeline.cuh"
@@ -16,8 +17,9 @@ constexpr int kConsumerWarps = 4 * kConsumers;
 constexpr int kProducerRegisters = 24;
 constexpr int kConsumerRegisters = 240;
 
-// Named barriers, one for each consumer.
-constexpr int kFirstTurnBarrier = 1;
+// Named barriers: one for both consumers, and two for each.
+constexpr int kHalvingBarrier = 1;
+constexpr int kFirstTurnBarrier = 2;
 constexpr int kFirstEpilogueBarrier = kFirstTurnBarrier + kConsumers;
 
 // Dense inputs are requested this many steps before their epilogue: time enough to come from
@@ -47,10 +49,36 @@ __forceinline__ void initialize_barriers(SharedRest& shared) {
   if constexpr (kClusterSize > 1) ptx::sync_cluster();
 }
 
+// The accumulators of a block's last 64 rows, on their way from one consumer to the other. They
+// take the place of the stages, which have served.
+struct LastRows {
+  using Four = Array<Accumulator, 4>;
+  alignas(16) Four fours[Tiling::kColumns / 8][kWarpgroupSize];
+
+  // The named `barrier` is the giver's own.
+  __forceinline__ void give(const BlockSums& sums, int barrier) {
+    ptx::sync_named(barrier, kWarpgroupSize);
+#pragma unroll
+    for (int i = 0; i < Tiling::kColumns / 2; ++i) mine(i) = sums[i];
+    ptx::arrive_named(kHalvingBarrier, kConsumers * kWarpgroupSize);
+  }
+
+  __forceinline__ void take(BlockSums& sums) {
+    ptx::sync_named(kHalvingBarrier, kConsumers * kWarpgroupSize);
+#pragma unroll
+    for (int i = 0; i < Tiling::kColumns / 2; ++i) sums[i] = mine(i);
+  }
+
+  __forceinline__ Accumulator& mine(int i) {
+    return fours[i / 4][threadIdx.x % kWarpgroupSize][i % 4];
+  }
+};
+static_assert(!Tiling::kHalvesLastTile ||
+              (kRowBlocks == 2 && kInputBytes == 0 && sizeof(LastRows) <= sizeof(Stages)));
+
 // `warp` counts over both consumers.
 __forceinline__ void consume(const Gemm& gemm, const Program::Scalars& scalars,
-                             const TensorMaps& maps, const Stages& stages, SharedRest& shared,
-                             int warp) {
+                             const TensorMaps& maps, Stages& stages, SharedRest& shared, int warp) {
   const int consumer = warp / 4;
   const int first_row = Tiling::kPingPong ? 0 : consumer * kConsumerRows;
   const Schedule schedule(gemm);
@@ -60,32 +88,46 @@ __forceinline__ void consume(const Gemm& gemm, const Program::Scalars& scalars,
       shared.inputs_arrived[warp],
       &shared.epilogue[kConsumerWarps * kWarpBufferBytes + consumer * kVectorBytes],
       kFirstEpilogueBarrier + consumer);
+  LastRows& last_rows = reinterpret_cast<LastRows&>(stages);
   StageCursor cursor;
-  wait_for_earlier_kernels();
 
-  for (int turn = Tiling::kPingPong ? consumer : 0; schedule.has(turn);
-       turn += kConsumers / kConsumersPerTile) {
-    Tile tile = schedule[turn];
-    tile.row += first_row;
-    const WarpEpilogue::Vectors vectors = epilogue.fetch_vectors(tile);
+  const auto multiply = [&](int turn, const Tile& tile, bool hands_over, TileSums& sums) {
     if (Tiling::kPingPong && turn > 0) {
       cursor.skip(steps);
       ptx::sync_named(kFirstTurnBarrier + consumer, kConsumers * kWarpgroupSize);
     }
-    const bool hands_over = Tiling::kPingPong && schedule.has(turn + 1);
     const auto started = [&](int step) {
       if (hands_over && step == steps - 1) {
         ptx::arrive_named(kFirstTurnBarrier + 1 - consumer, kConsumers * kWarpgroupSize);
       }
-      if (step == max(steps - kInputLead, 0)) epilogue.request_inputs(tile);
+      if (step == max(steps - kInputLead, 0)) epilogue.request_inputs(tile, hands_over);
     };
-    TileSums sums;
     if constexpr (kIsFloat8<Element>) {
       accumulate_in_registers(stages, shared.barriers, cursor, steps, first_row, sums, started);
     } else {
       accumulate(stages, shared.barriers, cursor, steps, first_row, sums, started);
     }
-    epilogue.run(tile, vectors, sums);
+  };
+
+  wait_for_earlier_kernels();
+  for (int turn = Tiling::kPingPong ? consumer : 0;; turn += kConsumers / kConsumersPerTile) {
+    // Every block has a first tile, so the turn before a missing one exists.
+    const bool helps = !schedule.has(turn);
+    if (helps && !(Tiling::kHalvesLastTile && schedule.has(turn - 1))) break;
+    const bool hands_over = Tiling::kPingPong && schedule.has(turn + 1);
+    const bool halved = Tiling::kHalvesLastTile && !hands_over;
+    Tile tile = schedule[turn - helps];
+    tile.row += helps ? kConsumerRows / 2 : first_row;
+    const WarpEpilogue::Vectors vectors = epilogue.fetch_vectors(tile);
+    TileSums sums;
+    if (helps) {
+      sums = {};
+      last_rows.take(sums[0]);
+    } else {
+      multiply(turn, tile, hands_over, sums);
+      if (halved) last_rows.give(sums[kRowBlocks - 1], kFirstEpilogueBarrier + consumer);
+    }
+    epilogue.run(tile, vectors, sums, halved);
   }
   epilogue.drain();
 }

@@ -130,15 +130,16 @@ class WarpEpilogue {
     return vectors;
   }
 
-  // Fills the ring with the first chunks of the dense inputs, and brings the rest into the L2.
-  __forceinline__ void request_inputs(const Tile& tile) const {
+  // Fills the ring with the first chunks of the dense inputs. Bringing the rest into the L2 holds
+  // up the producer's loads, and so pays only if no main loop will hide this epilogue.
+  __forceinline__ void request_inputs(const Tile& tile, bool is_hidden) const {
     if (kInputBytes == 0 || !ptx::elect_one()) return;
     InputCursor cursor = input_cursor_;
 #pragma unroll 1
     for (int chunk = 0; chunk < kChunks; ++chunk, cursor.advance()) {
       if (chunk < Tiling::kInputBuffers) {
         load_chunk(tile, chunk, cursor.slot);
-      } else {
+      } else if (!is_hidden) {
         for_each_input<Access::Dense>([&]<int kI>(Index<kI>) {
           ptx::prefetch_box(maps_.input<kI>(), corner(gemm_.input(kI), tile, chunk));
         });
@@ -146,11 +147,15 @@ class WarpEpilogue {
     }
   }
 
-  __forceinline__ void run(const Tile& tile, const Vectors& vectors, TileSums& sums) {
+  // With `halved`, only the first block of rows is this consumer's.
+  __forceinline__ void run(const Tile& tile, const Vectors& vectors, TileSums& sums, bool halved) {
     publish_vectors(vectors);
     constexpr int kUnrolled = Tiling::kUnrollEpilogue ? kChunks : 1;
 #pragma unroll kUnrolled
-    for (int chunk = 0; chunk < kChunks; ++chunk) finish_chunk(tile, chunk, pick(sums, chunk));
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      if (halved && chunk == kChunksAcross) break;
+      finish_chunk(tile, chunk, pick(sums, chunk));
+    }
     write_column_sums(tile);
   }
 

@@ -11,14 +11,16 @@ constexpr int kSlabDepth = 128 / sizeof(Element);
 constexpr int kSlabs = Tiling::kDepth / kSlabDepth;
 
 // `kRows` of A or B in a slab, swizzled as both units expect. `kSharers` blocks of the
-// cluster need the same panel, and each loads a share of its lines for all of them.
+// cluster, `kRankStep` apart, need the same panel, and each loads a share of its lines for all.
 //
-// A K-major panel has a line for each row. Another has strips of 64 rows, or 32 where those do not
-// divide it, with a line for each k.
-template <int kRows, bool kKMajor, int kSharers>
+// A K-major panel has a line for each row. Another has strips of 64 rows, with a line for each k.
+// A half-used strip is loaded whole, since a short line costs the accelerator as much as a full
+// one.
+template <int kRows, bool kKMajor, int kSharers, int kRankStep>
 struct alignas(1024) SwizzledPanel {
-  static constexpr int kBytes = kRows * 128;
-  static constexpr int kStripRows = kRows % 64 == 0 ? 64 : 32;
+  static constexpr int kStripRows = kRows < 64 ? kRows : 64;
+  static constexpr int kStrips = ceil_div(kRows, kStripRows);
+  static constexpr int kBytes = (kKMajor ? kRows : kStrips * kStripRows) * 128;
   static constexpr int kLineBytes = kKMajor ? 128 : kStripRows * sizeof(Element);
   static constexpr int kStripBytes = kStripRows * 128;
 
@@ -26,17 +28,20 @@ struct alignas(1024) SwizzledPanel {
 
   __forceinline__ void load(const TensorMap& map, const Operand& operand, const Tile& tile, int row,
                             int k, uint64& barrier) {
-    const int share = kSharers == 1 ? 0 : Schedule::rank();
+    static_assert(kSharers <= 2);
+    const int share = Schedule::rank() / kRankStep % kSharers;
+    const uint16 ranks = (1 | 1 << kRankStep) << (Schedule::rank() - share * kRankStep);
     const int line = share * ((kKMajor ? kRows : kSlabDepth) / kSharers);
     const uint32 target = ptx::shared_address(bytes) + line * kLineBytes;
     if constexpr (kKMajor) {
-      ptx::load_box<kSharers>(target, map, corner_of(operand, tile, k, row + line), barrier);
+      ptx::load_box<(kSharers > 1)>(target, map, corner_of(operand, tile, k, row + line), barrier,
+                                    ranks);
     } else {
 #pragma unroll
-      for (int strip = 0; strip < kRows / kStripRows; ++strip) {
-        ptx::load_box<kSharers>(target + strip * kStripBytes, map,
-                                corner_of(operand, tile, row + strip * kStripRows, k + line),
-                                barrier);
+      for (int strip = 0; strip < kStrips; ++strip) {
+        ptx::load_box<(kSharers > 1)>(target + strip * kStripBytes, map,
+                                      corner_of(operand, tile, row + strip * kStripRows, k + line),
+                                      barrier, ranks);
       }
     }
   }
@@ -53,8 +58,10 @@ struct alignas(1024) SwizzledPanel {
 struct Slab {
   // Of a short A, only the first rows are loaded. What `wgmma` reads after them ends up in rows of
   // the tile that are outside the output.
-  SwizzledPanel<Tiling::kLoadedRows, Problem::A::kKMajor, Tiling::kClusterAcross> a;
-  SwizzledPanel<Tiling::kColumns, Problem::B::kKMajor, Tiling::kClusterDown> b;
+  SwizzledPanel<Tiling::kLoadedRows, Problem::A::kKMajor, Tiling::kClusterAcross,
+                Tiling::kClusterDown>
+      a;
+  SwizzledPanel<Tiling::kColumns, Problem::B::kKMajor, Tiling::kClusterDown, 1> b;
 };
 
 using Stage = Array<Slab, kSlabs>;
@@ -63,7 +70,7 @@ using StageCursor = RingCursor<Tiling::kStages>;
 
 struct StageBarriers {
   uint64 filled[Tiling::kStages];
-  // Each warp that reads a stage signals every block that writes to it.
+  // Each warp that reads a stage signals every block of the cluster.
   uint64 emptied[Tiling::kStages];
 
   __forceinline__ void initialize(int stage) {

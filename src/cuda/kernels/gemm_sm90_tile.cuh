@@ -69,7 +69,7 @@ class Schedule {
 
   __forceinline__ Tile operator[](int turn) const {
     Tile tile = locate_tile<int, kPatchRows, kPatchColumns>(gemm_, patch(turn) / per_matrix_,
-                                                            patch(turn) % per_matrix_);
+                                                            patch(turn) % per_matrix_, band());
     tile.row += rank() % Tiling::kClusterDown * Tiling::kRows;
     tile.column += rank() / Tiling::kClusterDown * Tiling::kColumns;
     return tile;
@@ -81,6 +81,12 @@ class Schedule {
  private:
   static constexpr int kPatchRows = Tiling::kRows * Tiling::kClusterDown;
   static constexpr int kPatchColumns = Tiling::kColumns * Tiling::kClusterAcross;
+
+  // A small B stays in the L2 in any order. A flat band then reaches device memory in longer runs.
+  __forceinline__ uint32 band() const {
+    constexpr int64 kSmallElements = (8 << 20) / sizeof(Element);
+    return square_band(kPatchRows) / (gemm_.n * gemm_.k <= kSmallElements ? 4 : 1);
+  }
 
   static __forceinline__ uint32 patch(int turn) {
     return blockIdx.x / kClusterSize + turn * (gridDim.x / kClusterSize);
