@@ -30,6 +30,16 @@ double epilogue_instructions(const EpilogueShape& epilogue) {
          16. * epilogue.count(Access::Strided);
 }
 
+// What the epilogue reads and writes for one element.
+double matrix_bytes(const EpilogueShape& epilogue) {
+  int64_t bytes = 0;
+  for (const Slot& slot : epilogue.slots()) {
+    const bool is_matrix = slot.access == Access::Dense || slot.access == Access::Strided;
+    if (is_matrix) bytes += itemsize(slot.dtype);
+  }
+  return real(bytes);
+}
+
 // ---- A block for each tile ----
 
 // Multiply-adds that a multiprocessor does in a clock.
@@ -83,8 +93,8 @@ double block_clocks(const GemmProblem& problem, const Tiling& tiling, double ste
 // cost of a block's share of a slab, in aligned lines. The factor is taken to be dense.
 double lines_requested(const GemmProblem& problem, const FactorLayout& layout, int64_t rows,
                        int64_t tile_rows, int sharers) {
-  constexpr double kOffSector = 2.6;
-  constexpr double kOffLine = 2;
+  constexpr double kOffSector = 2.7;
+  constexpr double kOffLine = 1.8;
   constexpr double kEveryOtherOffLine = 1.5;
   const int64_t bytes = itemsize(problem.dtype);
   const int64_t pitch = (layout.k_major ? problem.k : rows) * bytes;
@@ -101,15 +111,16 @@ double lines_requested(const GemmProblem& problem, const FactorLayout& layout, i
 // of which the card is short, and their part of the L2's bandwidth.
 double hopper_step(const GemmProblem& problem, const Tiling& tiling, double idle) {
   // At the power limit the clock falls, and filling a line costs time though it overlaps.
-  constexpr double kThrottling = 1.19;
+  constexpr double kThrottling = 1.16;
   constexpr double kPerLineFilled = 0.7;
-  constexpr double kPowerOfIdle = 0.4;
-  // Neighbouring blocks ask for the same B at the same time, which is cheaper.
-  constexpr double kPerLineOfA = 2.25;
-  constexpr double kPerLineOfB = 2.05;
-  constexpr double kBandwidthOfIdle = 0.65;
-  constexpr double kShortestStep = 105;
-  constexpr double kLoadLatency = 315;
+  constexpr double kPowerOfIdle = 0.38;
+  constexpr double kPerRequestOfA = 1.94;
+  constexpr double kPerRequestOfB = 2.16;
+  constexpr double kBandwidthOfIdle = 0.67;
+  // Neighbouring blocks ask for the same B at the same time, so it is A that loads the L2.
+  constexpr double kPerLineFromL2 = 3.6;
+  constexpr double kShortestStep = 86;
+  constexpr double kLoadLatency = 365;
   constexpr double kCooperativePenalty = 1.02;
   // In FP8, a consumer waits for each 64 rows and adds them up.
   const double waits = is_float8(problem.dtype) ? 100. * tiling.epilogue_rows() / 64 : 0;
@@ -119,21 +130,24 @@ double hopper_step(const GemmProblem& problem, const Tiling& tiling, double idle
   const double busy = slabs * (kThrottling * tiling.rows / 16. * instruction + waits) +
                       kPerLineFilled * real(stage_bytes(problem, tiling)) / 128;
   const double requests =
-      slabs * (kPerLineOfA * lines_requested(problem, problem.a, problem.m, tiling.loaded_rows,
-                                             tiling.cluster_across) +
-               kPerLineOfB * lines_requested(problem, problem.b, problem.n, tiling.columns,
-                                             tiling.cluster_down));
+      slabs * (kPerRequestOfA * lines_requested(problem, problem.a, problem.m, tiling.loaded_rows,
+                                                tiling.cluster_across) +
+               kPerRequestOfB * lines_requested(problem, problem.b, problem.n, tiling.columns,
+                                                tiling.cluster_down));
+  const double from_l2 = slabs * kPerLineFromL2 * real(panel_rows(tiling.loaded_rows, problem.a)) /
+                         tiling.cluster_across;
+  const double loading = overlapped(requests * (1 - kBandwidthOfIdle * idle), from_l2 * (1 - idle));
   // Two stages are being multiplied, and only the rest are on their way.
   const double least = overlapped(kShortestStep, kLoadLatency / (tiling.stages - 2));
-  const double most =
-      overlapped(busy * (1 - kPowerOfIdle * idle), requests * (1 - kBandwidthOfIdle * idle));
+  const double most = overlapped(busy * (1 - kPowerOfIdle * idle), loading);
   return overlapped(most, least) * (tiling.ping_pong ? 1 : kCooperativePenalty);
 }
 
 double hopper_epilogue(const GemmProblem& problem, const Tiling& tiling) {
-  constexpr double kPerTile = 740;
-  constexpr double kPerChunk = 165;
-  constexpr double kInputLatency = 640;
+  constexpr double kPerTile = 510;
+  constexpr double kPerChunk = 200;
+  constexpr double kInputLatency = 520;
+  constexpr double kPerByte = 0.009;
   // A loop picks each chunk out of all the accumulators.
   const double picking = tiling.unroll_epilogue ? 0 : 16;
   // In ping-pong a scheduler has one warp to run, which stalls as often as it issues.
@@ -144,16 +158,16 @@ double hopper_epilogue(const GemmProblem& problem, const Tiling& tiling) {
       std::ranges::count(problem.epilogue.inputs(), Access::Dense, &Slot::access) > 0;
   const double chunks = tiling.epilogue_rows() / 64. * tiling.columns / tiling.chunk_columns;
   return kPerTile + (kPerChunk + (waits_for_inputs ? kInputLatency : 0)) * chunks +
-         tiling.rows * tiling.columns / 128. * each;
+         tiling.rows * tiling.columns * (each / 128 + kPerByte * matrix_bytes(problem.epilogue));
 }
 
 double hopper_clocks(const GemmProblem& problem, const GemmConfig& config, double steps,
                      const Hardware& hardware) {
   constexpr double kStart = 400;
-  constexpr double kClusterStart = 470;
+  constexpr double kPerPartner = 130;
   // The share of a hidden epilogue that still shows, in power and in register bandwidth.
   constexpr double kHiddenShare = 0.16;
-  constexpr double kHalvedShare = 0.7;
+  constexpr double kHalvedShare = 0.8;
   const Tiling& tiling = config.tiling;
   const double idle = 1 - real(config.blocks) / hardware.multiprocessors;
   const double main_loop = steps * hopper_step(problem, tiling, idle);
@@ -162,7 +176,7 @@ double hopper_clocks(const GemmProblem& problem, const GemmConfig& config, doubl
       tiling.ping_pong ? std::max(main_loop + kHiddenShare * epilogue, (main_loop + epilogue) / 2)
                        : main_loop + epilogue;
   const double turns = real(ceil_div(tile_count(problem, tiling), config.blocks));
-  return kStart + (tiling.cluster_size() > 1 ? kClusterStart : 0) + (turns - 1) * turn + main_loop +
+  return kStart + kPerPartner * (tiling.cluster_size() - 1) + (turns - 1) * turn + main_loop +
          epilogue * (halves_last_tile(problem, tiling) ? kHalvedShare : 1);
 }
 
@@ -174,17 +188,12 @@ double factor_bytes(const GemmProblem& problem) {
 }
 
 double epilogue_bytes(const GemmProblem& problem) {
-  int64_t bytes = 0;
-  for (const Slot& slot : problem.epilogue.slots()) {
-    const bool is_matrix = slot.access == Access::Dense || slot.access == Access::Strided;
-    if (is_matrix) bytes += itemsize(slot.dtype);
-  }
-  return real(bytes) * real(problem.batch * problem.m * problem.n);
+  return matrix_bytes(problem.epilogue) * real(problem.batch * problem.m * problem.n);
 }
 
 double join_seconds(const GemmProblem& problem, int64_t splits, const Hardware& hardware) {
   constexpr double kJoinSeconds = 1.4e-6;
-  constexpr double kPerPart = 365;
+  constexpr double kPerPart = 350;
   const double bytes = epilogue_bytes(parts_of(problem, splits)) + epilogue_bytes(problem);
   return kJoinSeconds + real(splits) * kPerPart / hardware.clock_hertz +
          bytes / hardware.memory_bytes_per_second;
