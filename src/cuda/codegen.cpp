@@ -141,8 +141,10 @@ std::string program_source(const Program& program) {
   });
   std::string body;
   int index = 0;
+  // Not `const`: NVRTC would try to evaluate each use, along every path back to the inputs, and
+  // each step of an iteration such as `x + f(x)` doubles those.
   for (const Instruction& instruction : program.instructions()) {
-    body += concat("    const ", type_name(instruction.type), " v", index, " = ",
+    body += concat("    ", type_name(instruction.type), " v", index, " = ",
                    expression(program, index), ";\n");
     ++index;
   }

@@ -34,15 +34,14 @@ void expect_clean(const std::string& source, const std::string& architecture = "
 
 using Compile = NeedsNvrtc;
 
-// The ops stand side by side: NVRTC takes many minutes over one chain of them all.
+// Each link doubles the paths through the chain, which must not double the time to compile it.
 TEST_F(Compile, SpellsEveryOpOnFloats) {
-  const auto [a, b] = operands<2>();
-  Expr unaries = a, binaries = a;
-  for (const UnaryOp op : reference::float_ops<UnaryOp>()) unaries = unaries + unary(op, a);
-  for (const BinaryOp op : reference::float_ops<BinaryOp>()) binaries = binaries + binary(op, a, b);
+  auto [value, other] = operands<2>();
+  for (const UnaryOp op : reference::float_ops<UnaryOp>()) value = value + unary(op, value);
+  for (const BinaryOp op : reference::float_ops<BinaryOp>())
+    value = value + binary(op, value, other);
   for (const DType dtype : {Float64, Float32, BFloat16}) {
-    expect_clean(MapKernel{program_of({{unaries}}, {dtype})}.source());
-    expect_clean(MapKernel{program_of({{binaries}}, {dtype, dtype})}.source());
+    expect_clean(MapKernel{program_of({{value}}, {dtype, dtype})}.source());
   }
 }
 

@@ -198,3 +198,15 @@ def test_soft_capping_in_halves_is_rounded_once(device):
     capped = tn.fused_matmul(*ours, lambda acc: 30 * tn.tanh(acc / 30))
     expected = 30 * torch.tanh(a.double() @ b.double() / 30)
     np.testing.assert_allclose(capped.numpy(), expected.numpy(), rtol=2**-10, atol=1e-4)
+
+
+def test_a_long_iteration_compiles_and_converges(device):
+    def reciprocal(x):
+        estimate = x * 0.01
+        for _ in range(40):
+            estimate = estimate * (2 - x * estimate)
+        return estimate
+
+    x = np.linspace(0.5, 8, 12, dtype=np.float32).reshape(3, 4)
+    found = tn.fused_map(reciprocal, tn.asarray(x, device=device))
+    np.testing.assert_allclose(found.to("cpu").numpy(), 1 / x, rtol=1e-6)
