@@ -2,6 +2,7 @@
 #include <set>
 
 #include "nn/optimizer_state.hpp"
+#include "ops/copy.hpp"
 #include "ops/pointwise.hpp"
 #include "ops/replay.hpp"
 #include "tenfuse/ops/creation.hpp"
@@ -163,7 +164,7 @@ const std::vector<Tensor>& State::moments_of(size_t index) {
   fitting.reserve(rule.moments.size());
   for (size_t i = 0; i < rule.moments.size(); ++i) {
     fitting.push_back(moments.empty() ? zeros(parameters[index].shape(), {dtype, device})
-                                      : moments[i].astype(dtype).to(device));
+                                      : moved_for(moments[i], device, dtype).astype(dtype));
   }
   return moments = std::move(fitting);
 }

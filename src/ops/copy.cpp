@@ -25,6 +25,11 @@ Tensor Tensor::astype(DType dtype) const {
   return dtype == this->dtype() ? *this : apply_map("astype", conversion_to(dtype), {*this})[0];
 }
 
+Tensor moved_for(const Tensor& x, Device device, DType dtype) {
+  const bool converts = x.dtype() == DType::Float64 && x.device() != device;
+  return (converts ? x.to(Device()).astype(dtype) : x).to(device);
+}
+
 void check_assignable(const Tensor& target, const Operand& source) {
   check_defined("assign", {target, source});
   if (tracked_operands("assign", {target, source}) != 0) {
@@ -39,7 +44,8 @@ void check_assignable(const Tensor& target, const Operand& source) {
 void assign(const Tensor& target, const Operand& source) {
   check_assignable(target, source);
   if (source.is_tensor()) check_broadcasts("assign", "the source", source.tensor(), target.shape());
-  const Operand local = source.is_tensor() ? source.tensor().to(target.device()) : source;
+  const Operand local =
+      source.is_tensor() ? moved_for(source.tensor(), target.device(), target.dtype()) : source;
   write_map("assign", conversion_to(target.dtype()), {local}, {target});
 }
 

@@ -245,7 +245,7 @@ void assign_subscript(const Tensor& target, const std::vector<Subscript>& key,
   check_assignable(view, source);
   assign_picked(selection,
                 source.is_tensor()
-                    ? source.tensor().to(view.device()).astype(view.dtype())
+                    ? moved_for(source.tensor(), view.device(), view.dtype()).astype(view.dtype())
                     : full({}, source.number(), {.dtype = view.dtype(), .device = view.device()}));
 }
 

@@ -87,6 +87,26 @@ def test_to_moves_and_converts_in_place(device):
     assert weight.dtype == "float32"
 
 
+def test_float64_is_converted_on_its_way_to_or_from_a_device(device):
+    theirs = torch.nn.Linear(3, 2, dtype=torch.float64)
+    ours = tn.nn.Linear(3, 2, device=device)
+    ours.load_state_dict({key: value.numpy() for key, value in theirs.state_dict().items()})
+    assert ours.weight.tolist() == theirs.weight.float().tolist()
+
+    optimizers = [
+        library.optim.Adam(model.parameters(), lr=0.1)
+        for library, model in ((tn, ours), (torch, theirs))
+    ]
+    for place, dtype in ((device, "float32"), ("cpu", "float64"), (device, "float32")):
+        ours.to(place, dtype)
+        assert (ours.weight.device, ours.weight.dtype) == (tn.Device(place), dtype)
+        for model, optimizer in zip((ours, theirs), optimizers, strict=True):
+            optimizer.zero_grad()
+            (model.weight**2).sum().backward()
+            optimizer.step()
+    assert_close(ours.weight, theirs.weight.float())
+
+
 def test_a_frozen_parameter_stays_one():
     model = tn.nn.Sequential(tn.nn.Linear(2, 2), tn.nn.Linear(2, 2))
     model[0].requires_grad_(False)

@@ -90,6 +90,13 @@ def test_assignment_replaces_any_value_and_the_last_index_wins(dtype, columns, d
     assert x.tobytes() == rows([-np.inf, -0.0, 1e-30, -0.0, 4]).tobytes()
 
 
+@pytest.mark.parametrize("key", [slice(1, 3), [2, 0], np.array([True, False, True])])
+def test_a_float64_array_is_assigned_on_every_device(key, device):
+    ours, theirs = tn.zeros(3, device=device), np.zeros(3, np.float32)
+    ours[key] = theirs[key] = np.array([0.1, -2.7])
+    assert ours.tolist() == theirs.tolist()
+
+
 def test_assignment_may_read_what_it_writes(device):
     x = tn.arange(5, device=device)
     x[x[::-1]] = x

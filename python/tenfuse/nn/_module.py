@@ -140,6 +140,9 @@ class Module:
             device, dtype = None, device
         tensors = [(each.key, each.tensor) for each in self._entries()]
         place = None if device is None else _core._device_name(str(device))
+        # A GPU may lack one of the two dtypes, and the CPU has them all.
+        if place == "cpu" and dtype is not None and _core.is_floating(dtype):
+            _core._move_tensors(tensors, place)
         if dtype is not None:
             _core._convert_tensors(tensors, dtype)
         if place is not None:
