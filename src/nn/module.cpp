@@ -32,7 +32,7 @@ void replace_tensors(const Module& module, const Convert& convert) {
   for (const Tensor& tensor : tensors) {
     const Tensor converted = convert(tensor.detach());
     if (converted.storage() == tensor.storage()) continue;
-    converted.set_requires_grad(tensor.requires_grad());
+    converted.set_requires_grad(tensor.requires_grad() && tensor.is_leaf());
     if (tensor.grad().defined()) converted.set_grad(convert(tensor.grad()));
     changes.emplace_back(tensor, converted);
   }

@@ -107,6 +107,17 @@ def test_float64_is_converted_on_its_way_to_or_from_a_device(device):
     assert_close(ours.weight, theirs.weight.float())
 
 
+def test_a_registered_buffer_stays_one_when_it_is_computed_from_a_parameter():
+    ours, theirs = (model_in(library.nn, library).blocks[0] for library in (tn, torch))
+    for model in (ours, theirs):
+        model.shift = model.shift + 0 * model.inner[0].bias
+        model.cached = model.inner[0].bias * 2
+    for _ in range(2):
+        assert set(ours.state_dict()) == set(theirs.state_dict())
+        assert keys(ours.named_parameters()) == keys(theirs.named_parameters())
+        assert ours.to("float16").shift.dtype == "float16" and ours.shift.tolist() == [1, 1, 1]
+
+
 def test_a_frozen_parameter_stays_one():
     model = tn.nn.Sequential(tn.nn.Linear(2, 2), tn.nn.Linear(2, 2))
     model[0].requires_grad_(False)

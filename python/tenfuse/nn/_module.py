@@ -29,12 +29,14 @@ class Module:
 
     An attribute that is a tensor is part of its state: a parameter if it requires a gradient, or
     did before it was frozen, and else a buffer. One that is a Module, or a list or dict of either,
-    is searched in turn.
+    is searched in turn. A result with a gradient's history is not state, unless its name has been
+    given to `register_buffer`.
     """
 
     training = True
     # Keys within this module. Each set is replaced when it changes, so copies stay apart.
     _parameter_keys: frozenset[str] = frozenset()
+    _buffer_keys: frozenset[str] = frozenset()
     _transient_keys: frozenset[str] = frozenset()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -54,7 +56,8 @@ class Module:
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, Tensor):
             others = self._parameter_keys - {name}
-            self._parameter_keys = others | {name} if value.requires_grad else others
+            is_parameter = value.requires_grad and value.is_leaf
+            self._parameter_keys = others | {name} if is_parameter else others
         super().__setattr__(name, value)
 
     def register_parameter(self, name: str, parameter: Tensor | None) -> None:
@@ -66,6 +69,7 @@ class Module:
     def register_buffer(self, name: str, buffer: Tensor | None, persistent: bool = True) -> None:
         """Sets an attribute. One that is not `persistent` stays out of the state dict."""
         setattr(self, name, buffer)
+        self._buffer_keys |= {name}
         others = self._transient_keys - {name}
         self._transient_keys = others if persistent else others | {name}
 
@@ -170,8 +174,8 @@ class Module:
         for key, member in list(_flat(self._members())):
             if isinstance(member, Module):
                 yield from member._entries(f"{prefix}{key}.")
-            elif member.is_leaf:
-                if member.requires_grad and key not in self._parameter_keys:
+            elif member.is_leaf or key in self._buffer_keys:
+                if member.is_leaf and member.requires_grad and key not in self._parameter_keys:
                     self._parameter_keys |= {key}
                 is_parameter = key in self._parameter_keys
                 yield _Entry(prefix + key, member, is_parameter, key not in self._transient_keys)
