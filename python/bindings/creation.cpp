@@ -62,6 +62,13 @@ void bind_generator(nb::module_& module) {
             self.manual_seed(seed_in("manual_seed", seed.object));
           },
           "seed"_a, "Starts the stream of `seed` from its beginning.")
+      .def("__getstate__",
+           [](const Generator& self) { return std::tuple(self.seed(), self.advance(0)); })
+      .def("__setstate__",
+           [](Generator* self, const std::tuple<uint64_t, uint64_t>& state) {
+             new (self) Generator(std::get<0>(state));
+             self->advance(std::get<1>(state));
+           })
       .def_prop_ro("seed", &Generator::seed, "The latest seed.")
       .def("advance", &Generator::advance, "count"_a,
            "Takes `count` counters from the stream, and returns the first.");

@@ -128,6 +128,14 @@ def test_a_frozen_parameter_stays_one():
         assert [p.requires_grad for p in twin.requires_grad_().parameters()] == [True] * 4
 
 
+def test_a_copy_of_a_seeded_layer_draws_what_the_layer_would():
+    layer, x = tn.nn.Dropout(generator=tn.Generator(-3)), tn.ones(64)
+    layer(x)
+    twins = [copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))]
+    expected = layer(x).tolist()
+    assert [twin(x).tolist() for twin in twins] == [expected, expected]
+
+
 def test_any_layer_may_fuse_the_activation_but_not_through_an_override():
     class Doubler(tn.nn.Module):
         def forward(self, x):
