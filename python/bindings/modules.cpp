@@ -41,7 +41,8 @@ std::tuple<Tensor, std::optional<Tensor>> linear_parameters(int64_t in_features,
 std::map<std::string, Tensor> state_in(const GivenState& given) {
   std::map<std::string, Tensor> state;
   for (const auto [key, value] : given) {
-    state[convert<std::string>("load_state_dict", key)] = convert<Tensor>("load_state_dict", value);
+    const auto name = convert<std::string>("load_state_dict", key);
+    state[name] = convert<Tensor>(("load_state_dict: \"" + name + '"').c_str(), value);
   }
   return state;
 }

@@ -67,6 +67,8 @@ def test_a_lenient_load_reports_what_it_passed_over():
     assert model.bias.tolist() == [1, 2]
     with pytest.raises(tn.ShapeMismatch, match="bias"):
         model.load_state_dict({"bias": tn.ones(3)}, strict=False)
+    with pytest.raises(TypeError, match=r'"epoch".*got int'):
+        model.load_state_dict({"epoch": 3}, strict=False)
 
 
 def test_to_moves_and_converts_in_place(device):
