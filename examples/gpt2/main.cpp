@@ -63,6 +63,15 @@ std::vector<int64_t> read_ids(const std::string& path) {
   return ids;
 }
 
+/// With the tokenizer beside it, `main.py` can turn what the saved model generates into text.
+void copy_tokenizer(const std::filesystem::path& from, const std::filesystem::path& to) {
+  const std::filesystem::path source = from / "tokenizer.json", target = to / "tokenizer.json";
+  if (!exists(source) || (exists(target) && equivalent(source, target))) return;
+  // Not overwritten, since it may be read-only, or a link into Hugging Face's cache.
+  std::filesystem::remove(target);
+  copy_file(source, target);
+}
+
 void fine_tune(const Arguments& arguments) {
   if (arguments.dtype == "float16") {
     throw tn::InvalidArgument("gradients underflow in float16; fine-tune in bfloat16");
@@ -96,6 +105,7 @@ void fine_tune(const Arguments& arguments) {
     if (!std::isfinite(loss.item())) throw tn::InvalidArgument("training diverged; lower --lr");
   }
   model.save(arguments.output);
+  copy_tokenizer(arguments.folder, arguments.output);
 }
 
 void add_commands(CLI::App& app, Arguments& arguments) {

@@ -207,6 +207,11 @@ def test_the_python_program_tunes_on_text_and_continues_it(folder, tmp_path, mon
     tuned = tmp_path / "tuned"
     run("finetune", folder, text, "--output", tuned, "--steps", 40, "--length", 8, "--lr", 1e-2)
     assert run("generate", tuned, "w9", "--count", 5) == "w9 w2 w5 w9 w2 w5\n"
+    ids = tmp_path / "ids"
+    ids.write_text(run("tokenize", tuned, text))
+    for output in (tuned, tmp_path / "more"):
+        run_cpp("finetune", tuned, ids, "--output", output, "--steps", 1, "--length", 8)
+        assert run("generate", output, "w9", "--count", 5) == "w9 w2 w5 w9 w2 w5\n"
     with pytest.raises(SystemExit, match="too few"):
         run("finetune", folder, text, "--output", tuned)
 
