@@ -60,7 +60,7 @@ struct LastRows {
     ptx::sync_named(barrier, kWarpgroupSize);
 #pragma unroll
     for (int i = 0; i < Tiling::kColumns / 2; ++i) mine(i) = sums[i];
-    ptx::arrive_named(kHalvingBarrier, kConsumers * kWarpgroupSize);
+    ptx::sync_named(kHalvingBarrier, kConsumers * kWarpgroupSize);
   }
 
   __forceinline__ void take(BlockSums& sums) {
