@@ -16,6 +16,10 @@ class SharedLibrary {
   /// Null if the library lacks it.
   void* symbol(const char* name) const;
 
+  /// Sends the library's own calls of the imported function `name` to `function`. False if it has
+  /// no such import, or on any system but 64-bit Linux.
+  bool replace_import(const char* name, void* function) const;
+
  private:
   explicit SharedLibrary(void* handle) : handle_(handle) {}
   void* handle_;

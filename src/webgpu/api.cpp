@@ -4,6 +4,7 @@
 
 #include "core/fail.hpp"
 #include "platform/shared_library.hpp"
+#include "webgpu/driver_watch.hpp"
 
 namespace tenfuse::webgpu {
 namespace {
@@ -37,6 +38,7 @@ Api open_api(const std::string& file) {
   if (major != kMajorVersion) {
     fail<BackendUnavailable>("webgpu", file, " is version ", major, kAdvice);
   }
+  DriverWatch::install(*library);
   Api table;
 #define TENFUSE_LOAD(name) table.name = reinterpret_cast<decltype(table.name)>(find("wgpu" #name));
   TENFUSE_WGPU_FUNCTIONS(TENFUSE_LOAD)

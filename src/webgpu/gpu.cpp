@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/fail.hpp"
+#include "webgpu/driver_watch.hpp"
 
 namespace tenfuse::webgpu {
 namespace {
@@ -73,6 +74,24 @@ void Gpu::lose(std::string_view reason) {
     loss_reason_ = reason;
     lost_.store(true, std::memory_order_release);
   });
+}
+
+WGPUSubmissionIndex Gpu::submit(WGPUQueue queue, WGPUCommandBuffer commands) {
+  DriverWatch watch;
+  const WGPUSubmissionIndex index = api().QueueSubmitForIndex(queue, 1, &commands);
+  check_driver(watch.failure());
+  return index;
+}
+
+void Gpu::wait(const WGPUSubmissionIndex* submission) {
+  DriverWatch watch;
+  api().DevicePoll(device_, true, submission);
+  check_driver(watch.failure());
+}
+
+void Gpu::check_driver(int failure) {
+  if (failure != 0) lose(concat("the Vulkan driver reported error ", failure));
+  check();
 }
 
 OwnedBuffer Gpu::create_buffer(int64_t bytes, WGPUBufferUsage usage) const {

@@ -26,10 +26,17 @@ class Gpu {
   /// Gives the device up.
   void lose(std::string_view reason);
 
+  /// These two lose the device if the driver fails them.
+  WGPUSubmissionIndex submit(WGPUQueue queue, WGPUCommandBuffer commands);
+  /// For one submission, or with null for all.
+  void wait(const WGPUSubmissionIndex* submission);
+
   /// Throws OutOfMemory.
   OwnedBuffer create_buffer(int64_t bytes, WGPUBufferUsage usage) const;
 
  private:
+  void check_driver(int failure);
+
   std::string name_;
   WGPUDevice device_ = nullptr;
   std::once_flag first_loss_;

@@ -144,15 +144,14 @@ void Queue::submit() {
     gpu_.lose(error.what());
     gpu_.check();
   }
-  WGPUCommandBuffer handle = commands.get();
-  in_flight_.push_back(api().QueueSubmitForIndex(queue_, 1, &handle));
+  in_flight_.push_back(gpu_.submit(queue_, commands.get()));
   wait_until_in_flight(most_in_flight_);
 }
 
 void Queue::wait_until_in_flight(size_t count) {
   if (in_flight_.size() <= count) return;
   const auto end = in_flight_.end() - static_cast<int64_t>(count);
-  api().DevicePoll(gpu_.handle(), true, &*(end - 1));
+  gpu_.wait(&*(end - 1));
   in_flight_.erase(in_flight_.begin(), end);
 }
 
@@ -185,7 +184,7 @@ void Queue::read(const Block& source, int64_t offset, std::byte* target, int64_t
   bool mapped = false;
   api().BufferMapAsync(readback, WGPUMapMode_Read, 0, copied,
                        {nullptr, WGPUCallbackMode_AllowSpontaneous, on_mapped, &mapped, nullptr});
-  api().DevicePoll(gpu_.handle(), true, nullptr);
+  gpu_.wait(nullptr);
   in_flight_.clear();
   if (!mapped) gpu_.lose("a result could not be read back");
   gpu_.check();

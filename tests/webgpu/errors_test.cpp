@@ -95,6 +95,36 @@ TEST_F(Errors, ALostDeviceIsUnavailable) {
   EXPECT_TRUE(still_works(device()));
 }
 
+using FaultyDriver = AdapterTest;
+
+TEST_F(FaultyDriver, ALossDuringASubmissionOrAWaitIsUnavailable) {
+  std::string error;
+  const auto loader = platform::SharedLibrary::open("libvulkan.so.1", &error);
+  const auto report_loss =
+      reinterpret_cast<void (*)(bool, bool)>(loader ? loader->symbol("report_loss") : nullptr);
+  if (report_loss == nullptr) GTEST_SKIP() << "needs faulty_driver on the library path";
+
+  const std::vector<std::function<void(const Tensor&)>> first_uses = {
+      [](const Tensor& x) { (x + x).to_vector<float>(); },
+      [](const Tensor& x) { synchronize((x + x).device()); },
+      [](Tensor x) {
+        for (int i = 0; i < 1000; ++i) x = x + x;
+      }};
+  for (const bool in_submits : {true, false}) {
+    for (const auto& use : first_uses) {
+      const Device doomed = TestBackend::start(hardware()).device();
+      const Tensor x = ones({4}, {.device = doomed});
+      ASSERT_TRUE(has_values(x + x, {2, 2, 2, 2}));
+      report_loss(in_submits, !in_submits);
+      EXPECT_FAILS(BackendUnavailable, use(x), "lost");
+      report_loss(false, false);
+      EXPECT_FAILS(BackendUnavailable, x.to_vector<float>(), "lost");
+      EXPECT_FAILS(BackendUnavailable, empty_cache(doomed), "lost");
+    }
+  }
+  EXPECT_TRUE(still_works(device()));
+}
+
 TEST_F(Errors, TooManyTensorsForTheAdapterSaysToSplit) {
   webgpu::Hardware few = hardware();
   few.storage_bindings = 3;
