@@ -27,6 +27,9 @@ def first_calls(device: str) -> dict[str, float]:
         "bare product": lambda: tn.matmul_bt(x, w),
         "linear with GELU": lambda: tn.linear(x, w, bias, "gelu"),
         "linear with GELU and a residual": lambda: tn.linear(x, w, bias, "gelu", skip),
+        "linear with GELU, into float32": lambda: tn.fused_matmul(
+            x, w.mT, lambda acc, b: tn.gelu(acc + b).astype("float32"), bias
+        ),
         "linear with GELU, float32": lambda: tn.linear(wide, wide, wide[0], "gelu"),
         "softmax": lambda: tn.softmax(skip),
         "a + b": lambda: skip + skip,

@@ -135,6 +135,10 @@ cuda::GemmProblem problem_of(const GemmCase& gemm) {
   problem.m = gemm.m;
   problem.n = gemm.n;
   problem.k = gemm.k;
+  problem.a_pitch_alignment =
+      cuda::pitch_alignment((problem.a.k_major ? gemm.k : gemm.m) * itemsize(gemm.dtype));
+  problem.b_pitch_alignment =
+      cuda::pitch_alignment((problem.b.k_major ? gemm.k : gemm.n) * itemsize(gemm.dtype));
   problem.batch = gemm.batch.numel();
   problem.batch_axes = static_cast<int>(gemm.batch.size());
   return problem;

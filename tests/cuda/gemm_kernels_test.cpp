@@ -41,13 +41,14 @@ struct Variant {
   bool allow_tf32 = true;
   /// Only every so many candidates are run, where other variants cover the rest.
   size_t stride = 1;
+  bool loops_epilogue = false;
 };
 
 std::ostream& operator<<(std::ostream& stream, const Variant& variant) {
   return stream << cuda::target_name(variant.ceiling) << ' ' << variant.gemm;
 }
 
-// Each tiling once whole and once split, on so few blocks that each has several tiles.
+// Each tiling whole, and two splits of K, on so few blocks that each has several tiles.
 std::vector<GemmConfig> configs_of(const Variant& variant, const GemmDesc& desc) {
   const std::vector<GemmConfig> candidates =
       cuda::gemm_candidates(cuda::describe(desc), context().hardware(),
@@ -55,7 +56,11 @@ std::vector<GemmConfig> configs_of(const Variant& variant, const GemmDesc& desc)
   std::vector<GemmConfig> whole;
   std::vector<GemmConfig> split;
   for (GemmConfig config : candidates) {
-    config.blocks = std::min<int64_t>(config.blocks, std::max(config.tiling.cluster_size(), 2));
+    config.blocks = std::min<int64_t>(config.blocks, 2 * config.tiling.cluster_size());
+    if (variant.loops_epilogue) {
+      config.tiling.unroll_epilogue = false;
+      config.tiling.chunk_columns = 32;
+    }
     (config.splits == 1 ? whole : split).push_back(config);
   }
   std::vector<GemmConfig> configs;
@@ -92,7 +97,7 @@ std::vector<Variant> variants() {
       {k90, {BFloat16, Rcr, Layer, 130, 259, 520, {3}}, true, 4},
       {k90, {BFloat16, Rcr, Layer, 9, 264, 2056}, true, 2},
       {k90, {BFloat16, Rrr, Inference, 585, 392, 328}},
-      {k90, {Float16, Rcr, Inference, 100, 136, 8}, true, 2},
+      {k90, {Float16, Rcr, Inference, 200, 136, 8, {5}}, true, 2, true},
       {k90, {Int8, Rcr, Inference, 260, 392, 144}, true, 3},
       {k90, {Float32, Rcr, Gradient, 257, 260, 292}, true, 4},
       {k90, {Float8E4M3FN, Rcr, Layer, 513, 264, 1040}, true, 2},

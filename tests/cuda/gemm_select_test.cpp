@@ -153,6 +153,12 @@ TEST(GemmSelect, EveryCandidateFitsItsCardAndEveryPartOfKHasWork) {
   }
 }
 
+TEST(GemmSelect, NoClusterIsLargerThanTheCard) {
+  Hardware card = kH100;
+  for (card.multiprocessors = 1; card.multiprocessors < 6; ++card.multiprocessors)
+    expect_candidates_fit(problem_of(cube(BFloat16)), card, false);
+}
+
 TEST(GemmSelect, TheLargestEpilogueStillHasAKernel) {
   for (const DType dtype : {BFloat16, Float32, Float64}) {
     GemmProblem problem = problem_of(cube(BFloat16));
@@ -182,6 +188,7 @@ TEST(GemmProblem, CopiesAreAsWideAsEveryLineAllows) {
   EXPECT_EQ(layout(36, Layout::Dense), (Expected{true, true, 8, false}));
   EXPECT_EQ(layout(34, Layout::Dense), (Expected{true, true, 4, false}));
   EXPECT_EQ(layout(40, Layout::Dense, Pitch::Odd), (Expected{true, true, 2, false}));
+  EXPECT_EQ(layout(35, Layout::Dense, Pitch::Aligned), (Expected{true, true, 2, true}));
   EXPECT_EQ(layout(40, Layout::Offset), (Expected{true, true, 2, false}));
   EXPECT_EQ(layout(40, Layout::Stepped), (Expected{true, false, 2, false}));
   EXPECT_EQ(layout(40, Layout::Reversed), (Expected{true, false, 2, false}));

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include "cuda/compiler.hpp"
+#include "platform/environment.hpp"
 #include "support/assertions.hpp"
 #include "tenfuse/backend.hpp"
 #include "tenfuse/error.hpp"
@@ -18,6 +19,7 @@ class NeedsNvrtc : public testing::Test {
     try {
       cuda::compiler_name();
     } catch (const BackendUnavailable& error) {
+      if (platform::environment_variable("TENFUSE_TEST_NEEDS_NVRTC")) FAIL() << error.what();
       GTEST_SKIP() << error.what();
     }
   }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "core/arithmetic.hpp"
+
 namespace tenfuse::cuda {
 namespace {
 
@@ -28,7 +30,7 @@ void encode(TensorMap& map, TensorMap::Type type, int64_t element_bytes,
     // The stride of an axis with one entry is never used, but is checked.
     const bool single = size == 1 || stride == 0;
     sizes[axis] = single ? 1 : size;
-    strides[axis - 1] = (single ? inner.size : stride) * element_bytes;
+    strides[axis - 1] = single ? round_up(inner.size * element_bytes, 16) : stride * element_bytes;
   };
   set_axis(1, outer.size, outer.stride);
   set_axis(2, arguments.batch_size(1), operand.batch_strides[1]);

@@ -90,19 +90,17 @@ double block_clocks(const GemmProblem& problem, const Tiling& tiling, double ste
 // ---- Hopper ----
 
 // The accelerator's time goes by lines of 128 bytes, however much of each it reads. This is the
-// cost of a block's share of a slab, in aligned lines. The factor is taken to be dense.
-double lines_requested(const GemmProblem& problem, const FactorLayout& layout, int64_t rows,
-                       int64_t tile_rows, int sharers) {
+// cost of a block's share of a slab, in aligned lines.
+double lines_requested(const FactorLayout& layout, int pitch_alignment, int64_t tile_rows,
+                       int sharers) {
   constexpr double kOffSector = 2.7;
   constexpr double kOffLine = 1.8;
   constexpr double kEveryOtherOffLine = 1.5;
-  const int64_t bytes = itemsize(problem.dtype);
-  const int64_t pitch = (layout.k_major ? problem.k : rows) * bytes;
   const bool has_half_strips = !layout.k_major && tile_rows % kStripRows != 0;
-  const double each = pitch % 32 != 0    ? kOffSector
-                      : pitch % 128 != 0 ? kOffLine
-                      : has_half_strips  ? kEveryOtherOffLine
-                                         : 1;
+  const double each = pitch_alignment < 32                ? kOffSector
+                      : pitch_alignment < kCacheLineBytes ? kOffLine
+                      : has_half_strips                   ? kEveryOtherOffLine
+                                                          : 1;
   const int64_t lines = layout.k_major ? tile_rows : round_up(tile_rows, kStripRows);
   return each * real(lines) / sharers;
 }
@@ -130,10 +128,10 @@ double hopper_step(const GemmProblem& problem, const Tiling& tiling, double idle
   const double busy = slabs * (kThrottling * tiling.rows / 16. * instruction + waits) +
                       kPerLineFilled * real(stage_bytes(problem, tiling)) / 128;
   const double requests =
-      slabs * (kPerRequestOfA * lines_requested(problem, problem.a, problem.m, tiling.loaded_rows,
-                                                tiling.cluster_across) +
-               kPerRequestOfB * lines_requested(problem, problem.b, problem.n, tiling.columns,
-                                                tiling.cluster_down));
+      slabs * (kPerRequestOfA * lines_requested(problem.a, problem.a_pitch_alignment,
+                                                tiling.loaded_rows, tiling.cluster_across) +
+               kPerRequestOfB * lines_requested(problem.b, problem.b_pitch_alignment,
+                                                tiling.columns, tiling.cluster_down));
   const double from_l2 = slabs * kPerLineFromL2 * real(panel_rows(tiling.loaded_rows, problem.a)) /
                          tiling.cluster_across;
   const double loading = overlapped(requests * (1 - kBandwidthOfIdle * idle), from_l2 * (1 - idle));

@@ -17,14 +17,18 @@ bool is_contiguous_along(const View& view, int64_t axis) {
   return view.strides[axis] == 1 || view.shape[axis] == 1;
 }
 
-// The power of two, up to 16 bytes, that divides the address and the length of each line along
-// `axis`.
-int line_alignment(const View& view, int64_t axis) {
-  const int64_t bytes = itemsize(view.dtype);
-  uint64_t bits = 16 | reinterpret_cast<uintptr_t>(view.data()) | view.shape[axis] * bytes;
+// The power of two, up to 16 bytes, that divides the address of each line along `axis`.
+int start_alignment(const View& view, int64_t axis) {
+  uint64_t bits = 16 | reinterpret_cast<uintptr_t>(view.data());
   for (int64_t other = -view.shape.size(); other < 0; ++other) {
-    if (other != axis && view.shape[other] > 1) bits |= view.strides[other] * bytes;
+    if (other != axis && view.shape[other] > 1) bits |= view.strides[other] * itemsize(view.dtype);
   }
+  return 1 << std::countr_zero(bits);
+}
+
+// The same for its length too.
+int line_alignment(const View& view, int64_t axis) {
+  const uint64_t bits = start_alignment(view, axis) | view.shape[axis] * itemsize(view.dtype);
   return 1 << std::countr_zero(bits);
 }
 
@@ -50,10 +54,16 @@ FactorLayout layout_of(const View& view, int64_t k_axis, int64_t other_axis) {
   const bool empty = view.shape[k_axis] == 0;
   const bool contiguous = !empty && is_contiguous_along(view, axis);
   const int alignment = contiguous ? line_alignment(view, axis) : 1;
-  return {.k_major = k_major,
-          .contiguous = contiguous,
-          .copy_bytes = static_cast<uint8_t>(alignment < 4 ? itemsize(view.dtype) : alignment),
-          .mappable = alignment == 16 && has_mappable_strides(view)};
+  return {
+      .k_major = k_major,
+      .contiguous = contiguous,
+      .copy_bytes = static_cast<uint8_t>(alignment < 4 ? itemsize(view.dtype) : alignment),
+      .mappable = contiguous && start_alignment(view, axis) == 16 && has_mappable_strides(view)};
+}
+
+uint8_t pitch_alignment_of(const View& view, int64_t k_axis, int64_t other_axis) {
+  const int64_t across = is_k_major(view, k_axis, other_axis) ? other_axis : k_axis;
+  return pitch_alignment(view.shape[across] > 1 ? view.strides[across] * itemsize(view.dtype) : 0);
 }
 
 Access matrix_access(const View& view) {
@@ -68,8 +78,8 @@ Access input_access(const View& view, const ProgramArgument& argument) {
   return argument.is_position ? Access::Strided : matrix_access(view);
 }
 
-// In float32 with 16-bit outputs, where a transcendental instruction counts for three.
-int unary_instructions(UnaryOp op) {
+// In float32, where a transcendental instruction counts for three.
+int unary_instructions(UnaryOp op, bool narrow_outputs) {
   switch (op) {
     case UnaryOp::Negative:
     case UnaryOp::Abs:
@@ -91,11 +101,11 @@ int unary_instructions(UnaryOp op) {
     case UnaryOp::Tanh:
     case UnaryOp::Gelu:
     case UnaryOp::GeluTanh:
-      return 12;
+      return narrow_outputs ? 12 : 36;
     case UnaryOp::SiluSlope:
     case UnaryOp::GeluSlope:
     case UnaryOp::GeluTanhSlope:
-      return 17;
+      return narrow_outputs ? 17 : 50;
     case UnaryOp::Log:
     case UnaryOp::Erf:
     case UnaryOp::Expm1:
@@ -135,7 +145,7 @@ int instructions_of(const Instruction& instruction, bool narrow_outputs) {
     case Kind::Constant:
       return 0;
     case Kind::Unary:
-      return unary_instructions(instruction.unary) * width * (narrow_outputs ? 1 : 2);
+      return unary_instructions(instruction.unary, narrow_outputs) * width;
     case Kind::Binary:
       return binary_instructions(instruction.binary, narrow_outputs) * width;
     case Kind::Random:
@@ -172,6 +182,10 @@ EpilogueShape epilogue_of(const GemmDesc& desc) {
 
 }  // namespace
 
+uint8_t pitch_alignment(int64_t pitch_bytes) {
+  return 1 << std::countr_zero(static_cast<uint64_t>(pitch_bytes | kCacheLineBytes));
+}
+
 int EpilogueShape::count(Access access) const {
   return static_cast<int>(std::ranges::count(slots(), access, &Slot::access));
 }
@@ -186,6 +200,8 @@ GemmProblem describe(const GemmDesc& desc) {
           .dtype = desc.a.dtype,
           .a = layout_of(desc.a, kColumns, kRows),
           .b = layout_of(desc.b, kRows, kColumns),
+          .a_pitch_alignment = pitch_alignment_of(desc.a, kColumns, kRows),
+          .b_pitch_alignment = pitch_alignment_of(desc.b, kRows, kColumns),
           .epilogue = epilogue_of(desc)};
 }
 

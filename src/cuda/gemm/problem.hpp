@@ -58,6 +58,11 @@ struct FactorLayout {
   bool operator==(const FactorLayout&) const = default;
 };
 
+inline constexpr int kCacheLineBytes = 128;
+
+/// The power of two, up to a cache line, that divides `pitch_bytes`.
+uint8_t pitch_alignment(int64_t pitch_bytes);
+
 /// A GemmDesc without its addresses, strides and scalars: all that decides the kernel.
 struct GemmProblem {
   int64_t m = 0;
@@ -69,6 +74,9 @@ struct GemmProblem {
   DType dtype = DType::Float32;
   FactorLayout a{};
   FactorLayout b{};
+  /// Of the steps between lines. They change a kernel's speed, and not its code.
+  uint8_t a_pitch_alignment = kCacheLineBytes;
+  uint8_t b_pitch_alignment = kCacheLineBytes;
   EpilogueShape epilogue{};
 
   bool operator==(const GemmProblem&) const = default;

@@ -54,7 +54,7 @@ std::string why_not_hopper(const GemmProblem& problem, const Hardware& hardware,
   if (problem.k == 0) return "K is 0";
   if (!problem.a.mappable || !problem.b.mappable) {
     return concat("TMA cannot address ", problem.a.mappable ? "b" : "a",
-                  ": its rows or columns must be contiguous, and start and end on 16 bytes");
+                  ": its rows or columns must be contiguous, and start on 16 bytes");
   }
   if (itemsize(problem.dtype) != 2 && !(problem.a.k_major && problem.b.k_major)) {
     return concat("wgmma takes ", problem.dtype, " only in the Rcr layout");

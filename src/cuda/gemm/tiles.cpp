@@ -242,6 +242,8 @@ std::vector<Tiling> tilings_for(GemmKernel kernel, const GemmProblem& problem,
   std::vector<Tiling> tilings;
   if (kernel == GemmKernel::WarpgroupMma) {
     add_hopper_tilings(problem, hardware, tilings);
+    std::erase_if(tilings,
+                  [&](const Tiling& each) { return usable_multiprocessors(each, hardware) == 0; });
   } else if (kernel == GemmKernel::WarpMma) {
     add_block_tilings(kernel, kWarpMmaShapes, problem, hardware, tilings);
   } else {
@@ -260,7 +262,7 @@ int64_t usable_multiprocessors(const Tiling& tiling, const Hardware& hardware) {
   // A cluster lies within one group of multiprocessors, and most groups have an odd pair left over.
   const int64_t usable =
       cluster > 2 ? hardware.multiprocessors * 10 / 11 : hardware.multiprocessors;
-  return std::max<int64_t>(usable / cluster, 1) * cluster;
+  return usable / cluster * cluster;
 }
 
 int64_t resident_blocks(const GemmProblem& problem, const Tiling& tiling,

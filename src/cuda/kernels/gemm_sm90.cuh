@@ -55,18 +55,23 @@ struct LastRows {
   using Four = Array<Accumulator, 4>;
   alignas(16) Four fours[Tiling::kColumns / 8][kWarpgroupSize];
 
-  // The named `barrier` is the giver's own.
-  __forceinline__ void give(const BlockSums& sums, int barrier) {
-    ptx::sync_named(barrier, kWarpgroupSize);
+  __forceinline__ void give(const BlockSums& sums) {
+    meet();
 #pragma unroll
     for (int i = 0; i < Tiling::kColumns / 2; ++i) mine(i) = sums[i];
-    ptx::sync_named(kHalvingBarrier, kConsumers * kWarpgroupSize);
+    meet();
   }
 
   __forceinline__ void take(BlockSums& sums) {
-    ptx::sync_named(kHalvingBarrier, kConsumers * kWarpgroupSize);
+    meet();
+    meet();
 #pragma unroll
     for (int i = 0; i < Tiling::kColumns / 2; ++i) sums[i] = mine(i);
+  }
+
+  // The first time, nobody reads the stages any more. The second, the accumulators are there.
+  static __forceinline__ void meet() {
+    ptx::sync_named(kHalvingBarrier, kConsumers * kWarpgroupSize);
   }
 
   __forceinline__ Accumulator& mine(int i) {
@@ -125,7 +130,7 @@ __forceinline__ void consume(const Gemm& gemm, const Program::Scalars& scalars,
       last_rows.take(sums[0]);
     } else {
       multiply(turn, tile, hands_over, sums);
-      if (halved) last_rows.give(sums[kRowBlocks - 1], kFirstEpilogueBarrier + consumer);
+      if (halved) last_rows.give(sums[kRowBlocks - 1]);
     }
     epilogue.run(tile, vectors, sums, halved);
   }

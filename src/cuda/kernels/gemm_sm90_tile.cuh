@@ -85,7 +85,8 @@ class Schedule {
   // A small B stays in the L2 in any order. A flat band then reaches device memory in longer runs.
   __forceinline__ uint32 band() const {
     constexpr int64 kSmallElements = (8 << 20) / sizeof(Element);
-    return square_band(kPatchRows) / (gemm_.n * gemm_.k <= kSmallElements ? 4 : 1);
+    constexpr uint32 kSquare = square_band(kPatchRows);
+    return gemm_.n * gemm_.k <= kSmallElements ? ceil_div(kSquare, 4u) : kSquare;
   }
 
   static __forceinline__ uint32 patch(int turn) {
