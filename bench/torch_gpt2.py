@@ -11,7 +11,13 @@ from torch import Tensor
 
 
 def random_weights(config: Any, scale: float = 0.02) -> dict[str, Tensor]:
-    """Normal values, about 1 for the norms' weights, under the published names."""
+    """Seeded normal values, about 1 for the norms' weights, under the published names."""
+    # Models are made on several threads at once, so the global generator will not do.
+    generator = torch.Generator().manual_seed(0)
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator) * scale
+
     width, inner = config.n_embd, config.n_inner or 4 * config.n_embd
     layer: dict[str, tuple[int, ...]] = {
         "ln_1": (width,),
@@ -23,12 +29,12 @@ def random_weights(config: Any, scale: float = 0.02) -> dict[str, Tensor]:
     }
     shapes = {f"h.{i}.{name}": layer[name] for i in range(config.n_layer) for name in layer}
     weights = {
-        "wte.weight": torch.randn(config.vocab_size, width) * scale,
-        "wpe.weight": torch.randn(config.n_positions, width) * scale,
+        "wte.weight": normal(config.vocab_size, width),
+        "wpe.weight": normal(config.n_positions, width),
     }
     for name, shape in (shapes | {"ln_f": (width,)}).items():
-        weights[f"{name}.weight"] = torch.randn(shape) * scale + ("ln_" in name)
-        weights[f"{name}.bias"] = torch.randn(shape[-1]) * scale
+        weights[f"{name}.weight"] = normal(*shape) + ("ln_" in name)
+        weights[f"{name}.bias"] = normal(shape[-1])
     return weights
 
 

@@ -55,15 +55,19 @@ class ResNet18(nn.Module):
 
 def seeded(classes: int = 1000) -> ResNet18:
     """Random weights that keep the signal's size, and norms of which none is the identity."""
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        model = ResNet18(classes)
-        for layer in model.modules():
-            if isinstance(layer, nn.Conv2d):
-                nn.init.kaiming_normal_(layer.weight)
-            elif isinstance(layer, nn.BatchNorm2d):
-                for name, tensor in layer.state_dict().items():
-                    if tensor.is_floating_point():
-                        is_factor = name in ("weight", "running_var")
-                        tensor.uniform_(*((0.5, 1.2) if is_factor else (-0.2, 0.2)))
+    # Models are made on several threads at once, so the global generator will not do.
+    generator = torch.Generator().manual_seed(0)
+    model = ResNet18(classes)
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d):
+            nn.init.kaiming_normal_(layer.weight, generator=generator)
+        elif isinstance(layer, nn.Linear):
+            bound = layer.in_features**-0.5
+            for parameter in layer.parameters():
+                nn.init.uniform_(parameter, -bound, bound, generator=generator)
+        elif isinstance(layer, nn.BatchNorm2d):
+            for name, tensor in layer.state_dict().items():
+                if tensor.is_floating_point():
+                    low, high = (0.5, 1.2) if name in ("weight", "running_var") else (-0.2, 0.2)
+                    tensor.uniform_(low, high, generator=generator)
     return model

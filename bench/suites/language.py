@@ -16,6 +16,7 @@ import torch
 import tenfuse as tn
 import torch_gpt2
 from cases import Case, Contender, Settings, Table, ours
+from torch_gpt2 import random_weights
 
 sys.path.append(str(Path(__file__).parents[2] / "examples" / "gpt2"))
 from decoding import generate
@@ -33,24 +34,18 @@ def config_for(shape: Sequence[int]) -> Config:
     return Config(n_layer=layers, n_embd=width, n_head=max(width // 64, 1)).with_dropout(0)
 
 
-def seeded_weights(config: Config) -> dict[str, torch.Tensor]:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        return torch_gpt2.random_weights(config)
-
-
 def our_model(settings: Settings, config: Config) -> GPT2:
-    weights = {key: tn.from_dlpack(value) for key, value in seeded_weights(config).items()}
+    weights = {key: tn.from_dlpack(value) for key, value in random_weights(config).items()}
     return GPT2(config, weights, settings.device, str(settings.dtype).removeprefix("torch."))
 
 
 def peer_model(name: str, settings: Settings, config: Config) -> Any:
     options: dict[str, Any] = {"device": settings.peer_device, "dtype": settings.dtype}
     if name == "eager":
-        return torch_gpt2.PlainGPT2(config, seeded_weights(config), **options)
+        return torch_gpt2.PlainGPT2(config, random_weights(config), **options)
     transformers = importlib.import_module("transformers")
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**dataclasses.asdict(config)))
-    model.transformer.load_state_dict(seeded_weights(config))
+    model.transformer.load_state_dict(random_weights(config))
     return torch_gpt2.TransformersGPT2(model.to(**options))
 
 

@@ -4,6 +4,7 @@ import json
 import runpy
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -107,3 +108,9 @@ def test_the_benchmark_checks_and_reports(tmp_path):
     subprocess.run([*command, *options], check=True)
     tables = json.loads((tmp_path / "a.json").read_text())["tables"]
     assert [len(table["rows"]) for table in tables] == [10, 2, 1]
+
+
+def test_the_benchmarks_weights_are_the_same_on_threads_that_draw_at_once():
+    with ThreadPoolExecutor(2) as pool:
+        first, second = (model.state_dict() for model in pool.map(seeded, [3, 3]))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
