@@ -51,6 +51,8 @@ constexpr int64_t kSummedCellSide = 256;
 // A strip's sums stay in the first-level cache.
 constexpr int64_t kLeastStripElements = 512;
 constexpr int64_t kMostStripElements = 2048;
+/// With more, an epilogue that reads a matrix is 1 to 2% slower on AVX2.
+constexpr int64_t kMostStripTiles = 8;
 /// A swapped product's rows are the epilogue's columns, so it needs enough of them to fill vectors.
 constexpr int64_t kSwappedStripRows = 48;
 
@@ -219,7 +221,8 @@ Extent choose_strip(const Method& method, Extent cell) {
       method.swapped ? kSwappedStripRows : std::max<int64_t>(kLeastStripElements / width, 1);
   const int64_t rows = round_up(least_rows, kernel.rows);
   if (rows > kernel.rows) return {rows, width};
-  return {rows, even_pieces(width, kMostStripElements / rows, kernel.columns())};
+  const int64_t widest = std::min(kMostStripElements / rows, kMostStripTiles * kernel.columns());
+  return {rows, even_pieces(width, widest, kernel.columns())};
 }
 
 }  // namespace
