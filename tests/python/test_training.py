@@ -182,6 +182,7 @@ def pytorch_steps():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.unsanitized("the sanitizer holds freed memory back")
 @pytest.mark.parametrize("make_step", [own_steps, pytorch_steps])
 @pytest.mark.parametrize("steps", [10_000, pytest.param(100_000, marks=pytest.mark.full)])
 def test_memory_stays_flat(make_step, steps):

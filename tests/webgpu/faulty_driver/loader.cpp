@@ -9,7 +9,7 @@
 
 namespace {
 
-using Function = void (*)();
+using Function = void*;
 using Lookup = Function (*)(void* owner, const char* name);
 
 constexpr int kDeviceLost = -4;
