@@ -96,6 +96,9 @@ TEST(ThreadPool, UsesNoProcessorTimeWhenIdle) {
 }
 
 TEST(ThreadPool, WorksInTheChildOfAForkThatInterruptsAProduct) {
+#if defined(__SANITIZE_THREAD__)
+  GTEST_SKIP() << "TSan takes the child's new threads for the parent's";
+#endif
   const ScopedThreads threads(3);
   const Tensor x = ones({200, 200});
   const auto multiplies = [&] { return min(matmul(x, x)).item() == 200; };

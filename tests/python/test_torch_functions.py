@@ -1,6 +1,7 @@
 """`tenfuse.torch`'s functions, under everything of PyTorch's that they promise to follow."""
 
 import gc
+import os
 import weakref
 from typing import Any, NamedTuple
 
@@ -211,6 +212,9 @@ def test_a_graph_that_is_dropped_is_freed_at_once(op):
         gc.enable()
 
 
+@pytest.mark.skipif(
+    "tsan" in os.environ.get("LD_PRELOAD", ""), reason="TSan cannot see OpenMP's barriers"
+)
 def test_pytorchs_threads_give_the_single_threaded_bits():
     inputs = leaves([(300, 200), (500, 200), (500,), (200, 500), (200,)])
     expected = both_ways(OPS["mlp"].fused, inputs)
