@@ -130,6 +130,8 @@ BINARY(fmin) BINARY(fmax) BINARY(pow) BINARY(fmod) BINARY(atan2) BINARY(hypot) B
 BINARY(nextafter)
 #undef UNARY
 #undef BINARY
+inline float frexp(float x, int* exponent) { return __builtin_frexpf(x, exponent); }
+inline double frexp(double x, int* exponent) { return __builtin_frexp(x, exponent); }
 
 inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 // clang-format on
