@@ -153,6 +153,8 @@ bool fits_hopper_registers(const GemmProblem& problem, const Tiling& tiling) {
                 : slot.access == Access::Strided ? per_chunk * widened / 2
                                                  : widened;
   }
+  // So many matrices' addresses no longer fit among those 20.
+  if (problem.epilogue.count(Access::Dense) > 4) epilogue += 16;
   const int64_t main_loop = is_float8(problem.dtype) ? tiling.columns / 2 : 0;
   // The smallest tile has to serve whatever is left.
   const int64_t accumulators = accumulators_per_thread(tiling);
