@@ -197,7 +197,8 @@ HWY_INLINE P gelu_tanh_slope(const P& unbounded) {
 template <class P>
 HWY_INLINE P gaussian(const P& a) {
   const P square = a * a;
-  if constexpr (kIsSingle<P>) {
+  // Without a fused multiply-add, the short form would round so large an exponent once more.
+  if constexpr (kIsSingle<P> && HWY_NATIVE_FMA) {
     return single_exp2(square, -std::numbers::log2e / 2);
   } else {
     return exp_flushed(square * -0.5);
