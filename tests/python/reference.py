@@ -95,16 +95,23 @@ def random_shape(rng, ranks=(0, 4), smallest=1):
 
 
 def check_twice(ours, theirs, values, device):
-    """Compares second derivatives: the gradients of the squared gradients of the squared result."""
+    """Compares second derivatives: the gradients of the squared gradients of the squared result.
 
-    def second(grad, function, leaves):
-        firsts = grad((function(*leaves) ** 2).sum(), leaves, create_graph=True)
+    The squares are weighted. Their plain sum hardly depends on the input of a normalisation, so
+    its derivatives would be little but rounding error.
+    """
+
+    def second(grad, function, leaves, convert):
+        result = function(*leaves)
+        weights = torch.rand(tuple(result.shape), generator=torch.Generator().manual_seed(0)) + 0.5
+        firsts = grad((result**2 * convert(weights)).sum(), leaves, create_graph=True)
         return grad(sum((first**2).sum() for first in firsts), leaves)
 
-    leaves = [tn.from_dlpack(x, device=device).requires_grad_() for x in values]
-    expected = second(torch.autograd.grad, theirs, [widened(x) for x in values])
-    for found, reference in zip(second(tn.grad, ours, leaves), expected, strict=True):
-        assert_close(found, reference, factor=10)
+    on_device = functools.partial(tn.from_dlpack, device=device)
+    found = second(tn.grad, ours, [on_device(x).requires_grad_() for x in values], on_device)
+    expected = second(torch.autograd.grad, theirs, list(map(widened, values)), torch.Tensor.double)
+    for gradient, reference in zip(found, expected, strict=True):
+        assert_close(gradient, reference, factor=10)
 
 
 def broadcastable(shape, rng):
