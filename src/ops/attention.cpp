@@ -130,16 +130,19 @@ Gradients attention_gradients(const Backward& backward, Settings settings) {
 
   Gradients gradients(4);
   if (wants[2]) gradients[2] = product_gradients(rows[0], kept, value, false, true)[1];
-  if (!wants[0] && !wants[1] && !wants[3]) return gradients;
+  // One number added to all of a query's scores changes nothing. Its slopes would sum to noise.
+  const bool of_mask = wants[3] && mask.ndim() > 0 && mask.shape()[-1] != 1;
+  if (wants[3] && !of_mask) gradients[3] = zeros_like(mask);
+  if (!wants[0] && !wants[1] && !of_mask) return gradients;
   const Formula& formula = cached_formula([](auto... kind) { return score_gradients(kind...); },
-                                          key.dtype(), random.defined(), bool{wants[3]});
+                                          key.dtype(), random.defined(), of_mask);
   const std::vector<Tensor> slopes = apply_gemm(kOp, grads[0], matrix_transpose(value), formula,
                                                 {powers, kept, rows[1], totals, settings.scale});
   const auto [d_query, d_key] =
       product_gradients(slopes[0], query, matrix_transpose(key), wants[0], wants[1]);
   gradients[0] = d_query;
   if (wants[1]) gradients[1] = matrix_transpose(d_key);
-  if (wants[3]) gradients[3] = sum_to(slopes[1], mask.shape()).astype(mask.dtype());
+  if (of_mask) gradients[3] = sum_to(slopes[1], mask.shape()).astype(mask.dtype());
   return gradients;
 }
 

@@ -223,6 +223,14 @@ def test_a_fully_masked_query_gives_zeros_and_finite_gradients(additive, device,
     check_twice(ours, partial(theirs, mask=mask.double() if additive else mask), values[:3], device)
 
 
+@pytest.mark.parametrize("shape", [(), (1,), (6, 19, 1)])
+def test_a_mask_that_is_the_same_for_all_keys_has_no_gradient(shape, device):
+    values = [randn([17, 6, rows, 16], "bfloat16") for rows in (19, 7, 7)]
+    mask = tn.ones(shape, dtype="bfloat16", device=device, requires_grad=True)
+    y = tn.scaled_dot_product_attention(*(tn.from_dlpack(x, device=device) for x in values), mask)
+    assert torch.equal(as_torch(tn.grad(y.sum(), [mask])[0]), torch.zeros(shape).bfloat16())
+
+
 def test_grouped_causal_attention_has_second_derivatives(device):
     values = [randn([4, 3, 5]), randn([2, 6, 5]), randn([2, 6, 2]), randn([3, 6])]
     check_twice(*attention_pair(is_causal=True, enable_gqa=True), values, device)
