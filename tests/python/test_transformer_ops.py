@@ -281,7 +281,8 @@ def test_attention_keeps_no_weights_and_its_heads_join_without_a_copy(device):
 
 
 def test_grouped_heads_share_their_keys_without_a_copy():
-    query, key = tn.ones((8, 1, 256)), tn.ones((1, 2, 512, 256))
+    # Far larger than a product's scratch memory, which goes by the size of the caches.
+    query, key = tn.ones((8, 1, 256)), tn.ones((1, 2, 16384, 256))
     tn.reset_stats()
     before = tn.stats().live_bytes
     assert launches(lambda: tn.scaled_dot_product_attention(query, key, key, enable_gqa=True)) == 4
