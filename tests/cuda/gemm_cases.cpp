@@ -149,10 +149,13 @@ GemmInstance::GemmInstance(const GemmCase& gemm, Device device) : case_(gemm) {
   const bool a_by_rows = gemm.layout == LayoutSku::Rrr || gemm.layout == LayoutSku::Rcr;
   const bool b_by_rows = gemm.layout == LayoutSku::Rrr || gemm.layout == LayoutSku::Crr;
   const Shape b_batch = gemm.batch.range(gemm.batch.empty() ? 0 : 1, gemm.batch.size());
-  a_ = draw(matrix_shape(gemm.batch, gemm.m, gemm.k), gemm.dtype,
-            a_by_rows ? Layout::Dense : Layout::Transposed);
-  b_ = draw(matrix_shape(b_batch, gemm.k, gemm.n), gemm.dtype,
-            b_by_rows ? Layout::Dense : Layout::Transposed);
+  const auto factor = [&](const Shape& batch, int64_t rows, int64_t columns, bool by_rows) {
+    if (!by_rows) std::swap(rows, columns);
+    const Tensor lines = draw(matrix_shape(batch, rows, columns), gemm.dtype, gemm.strides);
+    return by_rows ? lines : matrix_transpose(lines);
+  };
+  a_ = factor(gemm.batch, gemm.m, gemm.k, a_by_rows);
+  b_ = factor(b_batch, gemm.k, gemm.n, b_by_rows);
 
   const DType usual = layer_dtype(gemm.dtype);
   const Slots slots = slots_of(gemm.epilogue);

@@ -39,6 +39,8 @@ struct GemmCase {
   Shape batch{};
   /// Whether A and B hold multiples of 1/4, whose sums every kernel gets exactly.
   bool exact = true;
+  /// Of A and B, before `layout` transposes them.
+  Layout strides = Layout::Dense;
 };
 
 std::ostream& operator<<(std::ostream& stream, const GemmCase& gemm);

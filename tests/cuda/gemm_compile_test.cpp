@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "cuda/gemm/factor_copy.hpp"
 #include "cuda/gemm/select.hpp"
 #include "cuda/gemm/source.hpp"
 #include "cuda/gemm_cases.hpp"
@@ -102,6 +103,12 @@ TEST_P(GemmCompileAll, EveryCandidateKeepsToItsRegisters) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, GemmCompileAll, testing::ValuesIn(targets()));
+
+TEST_F(GemmCompile, TheCopyOfAFactorCompiles) {
+  for (const int bytes : {1, 2, 4, 8}) {
+    expect_compiles_cleanly(cuda::factor_copy_source(bytes), bytes % 4 == 0 ? kA100 : kH100);
+  }
+}
 
 TEST_F(GemmCompile, ThePeakLoopOfEveryFamilyCompiles) {
   expect_compiles_cleanly(cuda::peak_source(GemmKernel::WarpgroupMma, BFloat16), kH100);

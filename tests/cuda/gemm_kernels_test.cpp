@@ -48,7 +48,8 @@ std::ostream& operator<<(std::ostream& stream, const Variant& variant) {
   return stream << cuda::target_name(variant.ceiling) << ' ' << variant.gemm;
 }
 
-// Each tiling whole, and two splits of K, on so few blocks that each has several tiles.
+// Each tiling whole, and two splits of K, on so few blocks that each has several tiles. Those that
+// copy a factor first have a test of their own.
 std::vector<GemmConfig> configs_of(const Variant& variant, const GemmDesc& desc) {
   const std::vector<GemmConfig> candidates =
       cuda::gemm_candidates(cuda::describe(desc), context().hardware(),
@@ -56,6 +57,7 @@ std::vector<GemmConfig> configs_of(const Variant& variant, const GemmDesc& desc)
   std::vector<GemmConfig> whole;
   std::vector<GemmConfig> split;
   for (GemmConfig config : candidates) {
+    if (config.copied.any()) continue;
     config.blocks = std::min<int64_t>(config.blocks, 2 * config.tiling.cluster_size());
     if (variant.loops_epilogue) {
       config.tiling.unroll_epilogue = false;
@@ -160,6 +162,46 @@ INSTANTIATE_TEST_SUITE_P(
         Variant{ArchSku::Sm80, {DType::BFloat16, Rrr, Gradient, 255, 248, 520, {}, false}},
         Variant{ArchSku::Sm80, {DType::Float32, Crr, Gradient, 132, 127, 129, {}, false}, false}));
 
+class GpuGemmCopies : public GpuGemmKernels {};
+
+// Memory full of NaNs, which spoil a product that reads what a copy has not written.
+Buffer allocate_dirty(Device device, int64_t bytes) {
+  Buffer buffer = backend_for(device).allocate(bytes);
+  Storage borrowed(device, Buffer(buffer.get(), [](void*) {}), bytes);
+  const std::vector<uint8_t> ones(bytes, 0xff);
+  backend_for(device).upload(ones.data(), borrowed, 0, bytes);
+  return buffer;
+}
+
+TEST_P(GpuGemmCopies, AFactorWithAnyStridesMatchesFloat64) {
+  for (const Layout layout : kLayouts) {
+    GemmCase gemm = GetParam().gemm;
+    gemm.strides = layout;
+    GemmInstance instance(gemm, kGpu);
+    std::vector<GemmConfig> configs =
+        cuda::gemm_candidates(cuda::describe(instance.desc()), context().hardware(),
+                              {{.allow_tf32 = true}, GetParam().ceiling});
+    std::erase_if(configs, [](const GemmConfig& config) { return !config.copied.any(); });
+    ASSERT_FALSE(configs.empty()) << name(layout);
+    // The last is a split of K, where there is one.
+    for (const GemmConfig& config : {configs.front(), configs.back()}) {
+      instance.poison_outputs();
+      const ScopedContext dirty({.allocate = allocate_dirty});
+      launch(instance.desc(), config);
+      EXPECT_TRUE(instance.outputs_are_right()) << name(layout) << ": " << config;
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    Gpu, GpuGemmCopies,
+    testing::Values(Variant{ArchSku::Sm90a, {DType::BFloat16, Rcr, Layer, 131, 137, 523}},
+                    Variant{ArchSku::Sm90a, {DType::Float16, Crr, Bare, 67, 35, 9, {2, 3}}},
+                    Variant{ArchSku::Sm90a, {DType::Int8, Rcr, Bare, 1, 70, 131}},
+                    Variant{ArchSku::Sm80, {DType::BFloat16, Rrr, Gradient, 131, 69, 523}},
+                    Variant{ArchSku::Sm80, {DType::Float32, Ccr, Bare, 35, 67, 33, {2, 3, 2}}},
+                    Variant{ArchSku::Sm80, {DType::Float64, Rcr, Bare, 33, 35, 67}}));
+
 using GpuGemm = NeedsGpu;
 
 // Long enough in K to be split, and with a sum, so that each call takes scratch memory twice.
@@ -188,6 +230,17 @@ TEST_F(GpuGemm, ASplitProductWithASumReplaysFromAGraph) {
   ASSERT_THAT(backend.prepare_gemm(instance.desc(), false)->choice().reason,
               testing::HasSubstr("K in"));
   const Graph graph = capture([&] { backend.gemm(instance.desc()); });
+  instance.poison_outputs();
+  graph.replay();
+  EXPECT_TRUE(instance.outputs_are_right());
+}
+
+TEST_F(GpuGemm, AProductFromCopiesReplaysFromAGraph) {
+  GemmInstance instance({DType::BFloat16, Rcr, Layer, 131, 137, 523}, kGpu);
+  const GemmConfig config =
+      cuda::gemm_candidates(cuda::describe(instance.desc()), context().hardware(), {}).back();
+  ASSERT_EQ(config.copied, (cuda::Factors{true, true}));
+  const Graph graph = capture([&] { launch(instance.desc(), config); });
   instance.poison_outputs();
   graph.replay();
   EXPECT_TRUE(instance.outputs_are_right());

@@ -86,6 +86,34 @@ TEST(GemmSelect, WhatTmaCannotAddressTakesTheSm80Kernel) {
   EXPECT_EQ(explain({.m = int64_t{1} << 32}, kH100).arch, ArchSku::Sm80);
 }
 
+// A product in the Rcr layout whose lines are made of single halves.
+GemmProblem odd_problem(int64_t m, int64_t n, int64_t k) {
+  GemmProblem problem = cuda::describe(GemmInstance({.k = 35}, {}).desc());
+  problem.m = m;
+  problem.n = n;
+  problem.k = k;
+  return problem;
+}
+
+TEST(GemmSelect, ALargeProductCopiesTheFactorsThatAreMisaligned) {
+  GemmProblem problem = odd_problem(4096, 4096, 4093);
+  EXPECT_THAT(cuda::explain_gemm(problem, kH100, {}).reason,
+              testing::AllOf(HasSubstr("wgmma"), HasSubstr("aligned copy of a and of b")));
+  problem.a = {};
+  for (const Hardware& card : {kA100, kRtx4090, kH100}) {
+    EXPECT_EQ(cuda::select_gemm(problem, card, {}).copied, (cuda::Factors{.b = true})) << card.name;
+    EXPECT_FALSE(choose(cube(BFloat16), card).copied.any()) << card.name;
+  }
+}
+
+TEST(GemmSelect, NothingIsCopiedForASmallProductOrPastAGibibyte) {
+  for (const Hardware& card : {kA100, kH100}) {
+    EXPECT_FALSE(cuda::select_gemm(odd_problem(64, 64, 35), card, {}).copied.any());
+    EXPECT_TRUE(cuda::select_gemm(odd_problem(1 << 14, 1 << 14, 16'001), card, {}).copied.any());
+    EXPECT_FALSE(cuda::select_gemm(odd_problem(1 << 14, 1 << 14, 16'401), card, {}).copied.any());
+  }
+}
+
 TEST(GemmSelect, OnlyFewTilesWithALongKAreSplit) {
   for (const Hardware& card : {kA100, kL4, kRtx4090, kH100, kRtx5090}) {
     for (const DType dtype : {BFloat16, Float32}) {

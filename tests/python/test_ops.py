@@ -205,6 +205,14 @@ def test_matmul_and_its_transposed_forms(device, cases):
         check(operator.matmul, operator.matmul, [a, b], device, rng)
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_large_layer_of_odd_sizes(dtype, cuda):
+    """Large enough that each of its three products copies its factors to aligned memory."""
+    values = [randn([1001, 999], dtype), randn([1003, 999], dtype, 0.03), randn([1003], dtype)]
+    ours = functools.partial(tn.linear, activation="gelu")
+    check(ours, lambda *inputs: F.gelu(F.linear(*inputs)), values, cuda, random.Random(0))
+
+
 def test_matmul_with_bias_and_residual(device, cases):
     for rng, dtype in cases():
         values = product_operands(rng, dtype)

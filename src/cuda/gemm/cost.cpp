@@ -197,6 +197,13 @@ double join_seconds(const GemmProblem& problem, int64_t splits, const Hardware& 
          bytes / hardware.memory_bytes_per_second;
 }
 
+// Each copy is a launch and an allocation on the host too.
+double copy_seconds(const GemmProblem& problem, Factors copied, const Hardware& hardware) {
+  constexpr double kPerCopy = 2.5e-6;
+  return (copied.a ? kPerCopy : 0) + (copied.b ? kPerCopy : 0) +
+         2 * copied_bytes(problem, copied) / (kMemoryEfficiency * hardware.memory_bytes_per_second);
+}
+
 }  // namespace
 
 GemmCost estimate_cost(const GemmProblem& problem, const GemmConfig& config,
@@ -211,7 +218,8 @@ GemmCost estimate_cost(const GemmProblem& problem, const GemmConfig& config,
   const double memory = (factor_bytes(problem) + epilogue_bytes(product)) /
                         (kMemoryEfficiency * hardware.memory_bytes_per_second);
   const double join = config.splits > 1 ? join_seconds(problem, config.splits, hardware) : 0;
-  return {.seconds = kLaunchSeconds + overlapped(busy, memory) + join,
+  const double copies = copy_seconds(problem, config.copied, hardware);
+  return {.seconds = kLaunchSeconds + copies + overlapped(busy, memory) + join,
           .is_memory_bound = memory > busy};
 }
 

@@ -34,6 +34,7 @@ GemmLauncher::GemmLauncher(Context& context, const Program& program, const GemmP
       config_(config),
       product_(load(product_source(program, problem, config))) {
   if (config.splits > 1) join_ = load(join_source(program, problem));
+  if (config.copied.any()) copier_.emplace(context, problem.dtype);
 }
 
 GemmLauncher::Step GemmLauncher::load(const GemmSource& source) const {
@@ -60,6 +61,15 @@ GemmLauncher::Step GemmLauncher::load(const GemmSource& source) const {
 }
 
 void GemmLauncher::launch(const GemmDesc& desc) const {
+  if (!copier_) return multiply(desc);
+  const GemmProblem& problem = product_.source.problem;
+  GemmDesc aligned = desc;
+  const auto a = config_.copied.a ? copier_->copy(aligned.a, problem.a.k_major ? -1 : -2) : nullptr;
+  const auto b = config_.copied.b ? copier_->copy(aligned.b, problem.b.k_major ? -2 : -1) : nullptr;
+  multiply(aligned);
+}
+
+void GemmLauncher::multiply(const GemmDesc& desc) const {
   if (join_) return run_split(*join_, desc);
   const GemmProblem& problem = product_.source.problem;
   GemmArguments arguments({problem.m, problem.n, problem.k, problem.k, 0, problem.batch},

@@ -5,6 +5,7 @@
 #include "cuda/codegen.hpp"
 #include "cuda/context.hpp"
 #include "cuda/gemm/arguments.hpp"
+#include "cuda/gemm/factor_copy.hpp"
 #include "cuda/gemm/source.hpp"
 
 namespace tenfuse::cuda {
@@ -27,6 +28,7 @@ class GemmLauncher {
   };
 
   Step load(const GemmSource& source) const;
+  void multiply(const GemmDesc& desc) const;
   void run(const Step& step, const GemmArguments& arguments, const PackedScalars& scalars) const;
   void run_with_epilogue(const Step& step, GemmArguments& arguments, const GemmDesc& desc) const;
   void run_split(const Step& join, const GemmDesc& desc) const;
@@ -36,6 +38,7 @@ class GemmLauncher {
   GemmConfig config_;
   Step product_;
   std::optional<Step> join_;
+  std::optional<FactorCopier> copier_;
 };
 
 }  // namespace tenfuse::cuda

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstdlib>
 
+#include "core/arithmetic.hpp"
 #include "cuda/codegen.hpp"
 
 namespace tenfuse::cuda {
@@ -180,6 +181,11 @@ EpilogueShape epilogue_of(const GemmDesc& desc) {
   return shape;
 }
 
+// For a factor of `rows` by K.
+int64_t pitch_of_copy(const GemmProblem& problem, const FactorLayout& layout, int64_t rows) {
+  return copied_pitch((layout.k_major ? problem.k : rows) * itemsize(problem.dtype));
+}
+
 }  // namespace
 
 uint8_t pitch_alignment(int64_t pitch_bytes) {
@@ -203,6 +209,35 @@ GemmProblem describe(const GemmDesc& desc) {
           .a_pitch_alignment = pitch_alignment_of(desc.a, kColumns, kRows),
           .b_pitch_alignment = pitch_alignment_of(desc.b, kRows, kColumns),
           .epilogue = epilogue_of(desc)};
+}
+
+int64_t copied_pitch(int64_t line_bytes) {
+  // Whole cache lines, unless they would add more than half.
+  const auto half = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(line_bytes / 2)));
+  return round_up(line_bytes, std::clamp<int64_t>(half, 16, kCacheLineBytes));
+}
+
+GemmProblem with_copied(const GemmProblem& problem, Factors factors) {
+  GemmProblem copied = problem;
+  if (factors.a) {
+    copied.a = {.k_major = problem.a.k_major};
+    copied.a_pitch_alignment = pitch_alignment(pitch_of_copy(problem, problem.a, problem.m));
+  }
+  if (factors.b) {
+    copied.b = {.k_major = problem.b.k_major};
+    copied.b_pitch_alignment = pitch_alignment(pitch_of_copy(problem, problem.b, problem.n));
+  }
+  return copied;
+}
+
+double copied_bytes(const GemmProblem& problem, Factors factors) {
+  const auto bytes = [&](const FactorLayout& layout, int64_t rows) {
+    return static_cast<double>(problem.batch) *
+           static_cast<double>(layout.k_major ? rows : problem.k) *
+           static_cast<double>(pitch_of_copy(problem, layout, rows));
+  };
+  return (factors.a ? bytes(problem.a, problem.m) : 0) +
+         (factors.b ? bytes(problem.b, problem.n) : 0);
 }
 
 GemmProblem parts_of(const GemmProblem& problem, int64_t splits) {

@@ -50,7 +50,8 @@ struct FactorLayout {
   bool k_major = true;
   /// Whether the elements of a line are neighbours.
   bool contiguous = true;
-  /// The widest piece, up to 16 bytes, that every line is made of at its natural alignment.
+  /// The widest piece, up to 16 bytes, that every line is made of at its natural alignment. A
+  /// copied factor's lines are filled up to it with zeros.
   uint8_t copy_bytes = 16;
   /// Whether Hopper's tensor memory accelerator can address it.
   bool mappable = true;
@@ -83,6 +84,24 @@ struct GemmProblem {
 };
 
 GemmProblem describe(const GemmDesc& desc);
+
+/// Some of A and B.
+struct Factors {
+  bool a = false;
+  bool b = false;
+
+  bool any() const { return a || b; }
+  bool operator==(const Factors&) const = default;
+};
+
+/// The step between the lines of a copied factor (factor_copy.hpp), in bytes.
+int64_t copied_pitch(int64_t line_bytes);
+
+/// The problem once `factors` have been copied.
+GemmProblem with_copied(const GemmProblem& problem, Factors factors);
+
+/// The size of those copies, if no batch axis is broadcast.
+double copied_bytes(const GemmProblem& problem, Factors factors);
 
 /// The first half of a split of K: each part is a batch entry, whose accumulators are stored.
 GemmProblem parts_of(const GemmProblem& problem, int64_t splits);

@@ -17,6 +17,8 @@ namespace {
 constexpr int64_t kMinStepsPerSplit = 3;
 // Sizes and tile counts in the Hopper kernel are 32-bit, with room for a tile past the edge.
 constexpr int64_t kMaxHopperSize = std::numeric_limits<int32_t>::max() / 2;
+// A factor may be a broadcast of next to nothing, or take most of the card.
+constexpr double kMaxCopiedBytes = 1 << 30;
 
 bool has_arch(const Hardware& hardware, ArchSku arch) {
   if (arch == ArchSku::Sm90a) return hardware.compute_capability == 90;
@@ -122,6 +124,31 @@ int64_t persistent_blocks(const GemmProblem& problem, const GemmConfig& config,
   return ceil_div(patches, turns) * cluster;
 }
 
+std::vector<GemmConfig> candidates_with(Factors copied, const GemmProblem& original,
+                                        const Hardware& hardware, const GemmRules& rules) {
+  const GemmProblem problem = with_copied(original, copied);
+  const GemmKernel kernel = kernel_for(problem, hardware, rules);
+  std::vector<GemmConfig> candidates;
+  for (const Tiling& tiling : tilings_for(kernel, problem, hardware))
+    candidates.push_back({tiling});
+  add_splits(kernel, problem, hardware, candidates);
+  for (GemmConfig& config : candidates) {
+    config.copied = copied;
+    if (kernel == GemmKernel::WarpgroupMma)
+      config.blocks = persistent_blocks(problem, config, hardware);
+  }
+  return candidates;
+}
+
+// The factors that keep tensor cores from their fastest loads.
+Factors misaligned(const GemmProblem& problem, const Hardware& hardware, const GemmRules& rules) {
+  if (problem.k == 0) return {};
+  const GemmKernel kernel = kernel_for(with_copied(problem, {true, true}), hardware, rules);
+  if (kernel == GemmKernel::RegisterTiled) return {};
+  if (kernel == GemmKernel::WarpgroupMma) return {!problem.a.mappable, !problem.b.mappable};
+  return {problem.a.copy_bytes < 16, problem.b.copy_bytes < 16};
+}
+
 // From the fastest to the slowest.
 std::vector<std::pair<GemmCost, GemmConfig>> ranked(const GemmProblem& problem,
                                                     const Hardware& hardware,
@@ -165,14 +192,11 @@ GemmKernel fastest_kernel(DType dtype, const Hardware& hardware, const GemmRules
 
 std::vector<GemmConfig> gemm_candidates(const GemmProblem& problem, const Hardware& hardware,
                                         const GemmRules& rules) {
-  const GemmKernel kernel = kernel_for(problem, hardware, rules);
-  std::vector<GemmConfig> candidates;
-  for (const Tiling& tiling : tilings_for(kernel, problem, hardware))
-    candidates.push_back({tiling});
-  add_splits(kernel, problem, hardware, candidates);
-  if (kernel == GemmKernel::WarpgroupMma) {
-    for (GemmConfig& config : candidates)
-      config.blocks = persistent_blocks(problem, config, hardware);
+  std::vector<GemmConfig> candidates = candidates_with({}, problem, hardware, rules);
+  const Factors copied = misaligned(problem, hardware, rules);
+  if (copied.any() && copied_bytes(problem, copied) <= kMaxCopiedBytes) {
+    const std::vector<GemmConfig> more = candidates_with(copied, problem, hardware, rules);
+    candidates.insert(candidates.end(), more.begin(), more.end());
   }
   return candidates;
 }
@@ -198,9 +222,10 @@ KernelChoice explain_gemm(const GemmProblem& problem, const Hardware& hardware,
     reason +=
         concat("\nnext, at ", microseconds(ranking[1].first.seconds), ": ", ranking[1].second);
   }
-  const std::string why_not = tiling.kernel == GemmKernel::RegisterTiled
-                                  ? why_not_tensor_cores(problem.dtype, hardware, rules)
-                                  : why_not_hopper(problem, hardware, rules);
+  const std::string why_not =
+      tiling.kernel == GemmKernel::RegisterTiled
+          ? why_not_tensor_cores(problem.dtype, hardware, rules)
+          : why_not_hopper(with_copied(problem, config.copied), hardware, rules);
   if (!why_not.empty()) {
     reason +=
         concat(tiling.kernel == GemmKernel::WarpMma ? "\nnot the sm90a kernel: " : "\n", why_not);

@@ -109,8 +109,8 @@ std::string GemmSource::text() const {
 
 GemmSource product_source(const Program& program, const GemmProblem& problem,
                           const GemmConfig& config) {
-  if (config.splits == 1) return {program, problem, config.tiling};
-  return {std::nullopt, parts_of(problem, config.splits), config.tiling};
+  return {config.splits == 1 ? std::optional(program) : std::nullopt,
+          config.problem_for_tiling(problem), config.tiling};
 }
 
 GemmSource join_source(const Program& program, const GemmProblem& problem) {

@@ -121,6 +121,8 @@ std::ostream& operator<<(std::ostream& stream, const GemmConfig& config) {
     stream << ", cluster " << tiling.cluster_down << 'x' << tiling.cluster_across;
   }
   if (config.splits > 1) stream << ", K in " << config.splits << " parts";
+  if (config.copied.a) stream << ", from an aligned copy of a";
+  if (config.copied.b) stream << (config.copied.a ? " and" : ", from an aligned copy") << " of b";
   return stream;
 }
 

@@ -81,9 +81,12 @@ struct GemmConfig {
   int64_t splits = 1;
   /// The most blocks of the WarpgroupMma kernel, each of which works through many tiles.
   int64_t blocks = 0;
+  /// Those that are first copied to aligned scratch memory.
+  Factors copied{};
 
   GemmProblem problem_for_tiling(const GemmProblem& problem) const {
-    return splits == 1 ? problem : parts_of(problem, splits);
+    const GemmProblem whole = with_copied(problem, copied);
+    return splits == 1 ? whole : parts_of(whole, splits);
   }
   /// The length of each part of K but the last.
   int64_t k_span(int64_t k) const;

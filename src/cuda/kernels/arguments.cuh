@@ -1,6 +1,6 @@
 #pragma once
 
-// The arguments of every kernel but the GEMMs. The host includes this file too. Strides are in
+// The arguments of every kernel but the products. The host includes this file too. Strides are in
 // bytes.
 
 namespace tenfuse::cuda::arguments {
@@ -161,6 +161,21 @@ struct IndexAddArguments {
   // blocks that share out the target's rows, a power of two.
   int columns;
   int groups;
+};
+
+struct FactorCopyArguments {
+  const char* source;
+  char* target;
+  // The elements of a line, and the step between them in the source.
+  Size length;
+  Size step;
+  Divisor pieces_in_line;
+  Size lines;
+  // From line to line: in the target, and along each of the source's axes, the fastest first.
+  Size pitch;
+  int axes;
+  Divisor sizes[kMaxAxes];
+  Size strides[kMaxAxes];
 };
 
 }  // namespace tenfuse::cuda::arguments

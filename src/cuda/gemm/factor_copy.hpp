@@ -1,0 +1,29 @@
+#pragma once
+
+// A copy of A or B whose lines are aligned, for a product that gains more than the copy costs.
+
+#include <memory>
+#include <string>
+
+#include "cuda/context.hpp"
+#include "tenfuse/descriptors.hpp"
+
+namespace tenfuse::cuda {
+
+std::string factor_copy_source(int64_t element_bytes);
+
+/// The loaded kernel that copies factors of one dtype.
+class FactorCopier {
+ public:
+  FactorCopier(Context& context, DType dtype);
+
+  /// Copies `factor` to scratch memory, and points it there. Its lines run along `axis`, -1 or -2,
+  /// and lie `copied_pitch` apart. A broadcast batch axis stays one.
+  [[nodiscard]] std::shared_ptr<Storage> copy(View& factor, int64_t axis) const;
+
+ private:
+  Context* context_;
+  Function function_;
+};
+
+}  // namespace tenfuse::cuda
