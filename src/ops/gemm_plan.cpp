@@ -1,8 +1,10 @@
 #include "tenfuse/ops/gemm_plan.hpp"
 
 #include <algorithm>
+#include <bit>
 
 #include "backend/dispatch.hpp"
+#include "core/arithmetic.hpp"
 #include "core/layout.hpp"
 #include "ops/builtin_epilogue.hpp"
 #include "ops/epilogue_state.hpp"
@@ -16,6 +18,7 @@ namespace {
 
 constexpr const char* kOp = "GemmPlan";
 constexpr int64_t kAlignment = 16;
+constexpr uint64_t kGpuCacheLine = 128;
 
 /// The dense memory that a plan expects for one argument.
 struct Slot {
@@ -56,9 +59,21 @@ struct Slot {
     return from_memory(const_cast<void*>(address), dtype, shape, strides(), device);
   }
 
-  Tensor copy_of(const Tensor& x) const {
+  /// A matrix's slot with room to start each line on a cache line, or as near to that as half as
+  /// much memory again allows.
+  Slot padded() const {
+    Slot wider = *this;
+    int64_t& length = wider.shape[column_major ? -2 : -1];
+    const int64_t line = length * itemsize(dtype);
+    const auto unit = std::clamp<uint64_t>(std::bit_floor<uint64_t>(line / 2), 1, kGpuCacheLine);
+    length = round_up(line, static_cast<int64_t>(unit)) / itemsize(dtype);
+    return wider;
+  }
+
+  /// A copy of `x` at the start of each axis of `room`.
+  Tensor copy_of(const Tensor& x, const Slot& room) const {
     check_alike(kOp, name, x, stand_in());
-    Tensor copy = on(allocate_storage(device, bytes()));
+    Tensor copy(allocate_storage(device, room.bytes()), dtype, shape, room.strides());
     assign(copy, x.detach());
     return copy;
   }
@@ -73,7 +88,7 @@ struct Slot {
     for (int64_t axis = 0; axis < shape.size(); ++axis) {
       fits &= shape[axis] == 1 || x.strides()[axis] == expected[axis];
     }
-    return fits ? on(x.storage(), x.byte_offset()) : copy_of(x);
+    return fits ? on(x.storage(), x.byte_offset()) : copy_of(x, *this);
   }
 };
 
@@ -241,7 +256,7 @@ GemmSku GemmPlan::sku() const {
 
 void GemmPlan::pack_weight(const Tensor& b) {
   State state = *state_;
-  state.weight = state.problem.b.copy_of(b);
+  state.weight = state.problem.b.copy_of(b, state.problem.b.padded());
   state.prepare();
   state_ = std::make_shared<const State>(std::move(state));
 }

@@ -246,6 +246,20 @@ TEST_F(GpuGemm, AProductFromCopiesReplaysFromAGraph) {
   EXPECT_TRUE(instance.outputs_are_right());
 }
 
+TEST_F(GpuGemm, HopperReadsAPackedWeightOfOddWidthInPlace) {
+  GemmPlan plan(
+      {.m = 2048, .n = 2047, .k = 1024, .dtype = DType::BFloat16, .layout = Rrr, .device = kGpu});
+  if (plan.sku().arch != ArchSku::Sm90a) GTEST_SKIP() << "other kernels need even lengths too";
+  EXPECT_THAT(plan.sku().reason, testing::HasSubstr("aligned copy of b"));
+  const TensorOptions options = {.dtype = DType::BFloat16, .device = kGpu};
+  const Tensor a = randn({2048, 1024}, options), b = randn({1024, 2047}, options);
+  plan.pack_weight(b);
+  EXPECT_EQ(plan.sku().arch, ArchSku::Sm90a);
+  EXPECT_THAT(plan.sku().reason, testing::Not(testing::HasSubstr("aligned copy")));
+  EXPECT_TRUE(matches(slice(plan.run(a), 0, 2040, 2048),
+                      reference::matmul(host(slice(a, 0, 2040, 2048)), host(b))));
+}
+
 TEST_F(GpuGemm, EveryDTypeHasAPeak) {
   for (const DType dtype : kAllDTypes) {
     if (dtype == DType::Bool) continue;
