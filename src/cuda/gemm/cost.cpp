@@ -6,8 +6,8 @@
 #include "core/arithmetic.hpp"
 #include "cuda/gemm/tiles.hpp"
 
-// The constants for Hopper and for a split were fitted to every candidate's time on an H100
-// (docs/cuda-gemm.md); the rest come from large products there. Times are in clocks of one
+// The constants for Hopper, a split and misaligned factors were fitted to candidates' times on an
+// H100 (docs/cuda-gemm.md); the rest come from large products there. Times are in clocks of one
 // multiprocessor unless they say otherwise.
 
 namespace tenfuse::cuda {
@@ -55,6 +55,14 @@ double arithmetic_rate(GemmKernel kernel, DType dtype, const Hardware& hardware)
   return halves * 2 / real(itemsize(dtype));
 }
 
+// Pieces too small for an asynchronous copy pass through registers.
+bool is_synchronous(const FactorLayout& layout) { return layout.copy_bytes < 4; }
+
+// The time to copy a line, as a multiple of that in pieces of 16 bytes.
+double copy_cost(const FactorLayout& layout) {
+  return std::sqrt(16. / layout.copy_bytes) * (is_synchronous(layout) ? 2 : 1);
+}
+
 double block_step(const GemmProblem& problem, const Tiling& tiling, const Hardware& hardware) {
   constexpr double kL2BytesPerClock = 23;
   const double line_bytes = real(tiling.depth * itemsize(problem.dtype));
@@ -63,9 +71,9 @@ double block_step(const GemmProblem& problem, const Tiling& tiling, const Hardwa
   const double fragment_bytes_per_clock = tiling.kernel == GemmKernel::WarpMma ? 128 : 32;
   const double fragments = line_bytes / fragment_bytes_per_clock *
                            (tiling.rows * tiling.warps_across + tiling.columns * tiling.warps_down);
-  const double copies = line_bytes / kL2BytesPerClock *
-                        (tiling.rows * std::sqrt(16. / problem.a.copy_bytes) +
-                         tiling.columns * std::sqrt(16. / problem.b.copy_bytes));
+  const double copies =
+      line_bytes / kL2BytesPerClock *
+      (tiling.rows * copy_cost(problem.a) + tiling.columns * copy_cost(problem.b));
   return overlapped(overlapped(multiply, fragments), copies);
 }
 
@@ -81,8 +89,10 @@ double block_clocks(const GemmProblem& problem, const Tiling& tiling, double ste
   const double together = kStart + real(blocks) * (steps * step + epilogue);
   // A block alone hides neither its barriers nor more latency than its stages cover, and with few
   // warps it leaves schedulers idle.
-  const double lone_step = std::max(step * std::max(1., 128. / tiling.threads()) + kBarrier,
-                                    kLoadLatency / (tiling.stages - 1));
+  const double stalls = kLoadLatency * (is_synchronous(problem.a) + is_synchronous(problem.b));
+  const double lone_step =
+      std::max(step * std::max(1., 128. / tiling.threads()) + kBarrier + stalls,
+               kLoadLatency / (tiling.stages - 1));
   const double waves = real(ceil_div(blocks, resident_blocks(problem, tiling, hardware)));
   return std::max(together, waves * (kStart + steps * lone_step + 2 * epilogue));
 }
@@ -199,7 +209,7 @@ double join_seconds(const GemmProblem& problem, int64_t splits, const Hardware& 
 
 // Each copy is a launch and an allocation on the host too.
 double copy_seconds(const GemmProblem& problem, Factors copied, const Hardware& hardware) {
-  constexpr double kPerCopy = 2.5e-6;
+  constexpr double kPerCopy = 2e-6;
   return (copied.a ? kPerCopy : 0) + (copied.b ? kPerCopy : 0) +
          2 * copied_bytes(problem, copied) / (kMemoryEfficiency * hardware.memory_bytes_per_second);
 }
