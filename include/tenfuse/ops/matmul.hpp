@@ -1,9 +1,10 @@
 #pragma once
 
-// Each product here is one kernel, epilogue included, for any strides. `a` is [..., M, K] and `b`
-// is [..., K, N], with the array API's rules for vectors and batches. They share a dtype, which the
-// result has too; int8 and uint8 give int32, and FP8 gives bfloat16. A bias, `c` or a residual
-// broadcasts to the result, and may be of another dtype, but not floating where that is an integer.
+// Each product here is one kernel, epilogue included, for any strides; a backend may first pack a
+// factor. `a` is [..., M, K] and `b` is [..., K, N], with the array API's rules for vectors and
+// batches. They share a dtype, which the result has too; int8 and uint8 give int32, and FP8 gives
+// bfloat16. A bias, `c` or a residual broadcasts to the result, and may be of another dtype, but
+// not floating where that is an integer.
 // They throw ShapeMismatch, BroadcastIncompatible, DTypeMismatch and DeviceMismatch.
 
 #include <optional>
