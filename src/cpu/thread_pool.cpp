@@ -18,6 +18,10 @@
 #include "tenfuse/backend.hpp"
 #include "tenfuse/runtime.hpp"
 
+#ifdef __SANITIZE_THREAD__
+#include <sanitizer/tsan_interface.h>
+#endif
+
 namespace tenfuse {
 namespace cpu {
 namespace {
@@ -193,6 +197,17 @@ ThreadPool& pool() {
   return current_pool.compare_exchange_strong(existing, fresh.get()) ? *fresh.release() : *existing;
 }
 
+/// Tells ThreadSanitizer of an order that it cannot see, because a host's code makes it.
+struct HostOrder {
+#ifdef __SANITIZE_THREAD__
+  void release() { __tsan_release(this); }
+  void acquire() { __tsan_acquire(this); }
+#else
+  void release() {}
+  void acquire() {}
+#endif
+};
+
 /// A job for a host framework's threads, of which any number may come.
 struct HostedJob {
   int64_t tasks;
@@ -204,19 +219,25 @@ struct HostedJob {
   std::atomic<int64_t> next_task = 0;
   std::atomic<bool> failed = false;
   std::exception_ptr error{};
+  HostOrder start{};
+  HostOrder end{};
 
   static void work(void* data) {
     HostedJob& job = *static_cast<HostedJob*>(data);
-    const int worker = job.next_worker++;
-    if (worker >= job.workers) return;
+    job.start.acquire();
+    if (const int worker = job.next_worker++; worker < job.workers) job.take_tasks(worker);
+    job.end.release();
+  }
+
+  void take_tasks(int worker) {
     const uint64_t own_controls = platform::float_controls();
-    platform::set_float_controls(job.float_controls);
+    platform::set_float_controls(float_controls);
     try {
-      for (int64_t task = job.next_task++; task < job.tasks; task = job.next_task++) {
-        job.function(job.body, task, worker);
+      for (int64_t task = next_task++; task < tasks; task = next_task++) {
+        function(body, task, worker);
       }
     } catch (...) {
-      if (!job.failed.exchange(true)) job.error = std::current_exception();
+      if (!failed.exchange(true)) error = std::current_exception();
     }
     platform::set_float_controls(own_controls);
   }
@@ -246,7 +267,9 @@ int workers_for(double cycles, int64_t tasks) {
 void detail::run_on_pool(int64_t tasks, int workers, TaskFunction function, const void* body) {
   if (const auto run_on_threads = current_context().run_on_threads) {
     HostedJob job{tasks, workers, function, body};
+    job.start.release();
     run_on_threads(&HostedJob::work, &job);
+    job.end.acquire();
     if (job.error) std::rethrow_exception(job.error);
     return;
   }
