@@ -16,14 +16,22 @@ endfunction()
 
 # A layer is a folder of src/ and an object library. Its include path holds a link to itself and to
 # the layers that it USES, and nothing else, so an include against the order does not compile.
-function(tenfuse_add_layer name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "USES;PRIVATE")
-  set(folder ${PROJECT_SOURCE_DIR}/src/${name})
+# The target of ops/core is tenfuse_ops_core. A FLAT layer leaves its subfolders to other layers.
+function(tenfuse_add_layer path)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "FLAT" "" "USES;PRIVATE")
+  string(REPLACE / _ name ${path})
+  string(REPLACE / _ arg_USES "${arg_USES}")
+  set(folder ${PROJECT_SOURCE_DIR}/src/${path})
   set(root ${PROJECT_BINARY_DIR}/layers/${name})
-  file(MAKE_DIRECTORY ${root})
-  file(CREATE_LINK ${folder} ${root}/${name} SYMBOLIC)
+  cmake_path(GET path PARENT_PATH parent)
+  file(MAKE_DIRECTORY ${root}/${parent})
+  file(CREATE_LINK ${folder} ${root}/${path} SYMBOLIC)
 
-  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  if(arg_FLAT)
+    file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  else()
+    file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  endif()
   add_library(tenfuse_${name} OBJECT ${sources})
   target_include_directories(tenfuse_${name} PUBLIC ${root} ${PROJECT_SOURCE_DIR}/include)
   target_compile_options(tenfuse_${name} PRIVATE -fno-semantic-interposition)

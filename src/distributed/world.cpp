@@ -8,7 +8,7 @@
 
 #include "core/fail.hpp"
 #include "distributed/launch.hpp"
-#include "ops/replay.hpp"
+#include "ops/core/replay.hpp"
 
 namespace tenfuse::distributed {
 namespace {

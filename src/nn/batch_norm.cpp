@@ -2,8 +2,8 @@
 
 #include <typeinfo>
 
-#include "ops/check.hpp"
-#include "ops/replay.hpp"
+#include "ops/core/check.hpp"
+#include "ops/core/replay.hpp"
 #include "tenfuse/ops/batch_norm.hpp"
 #include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/elementwise.hpp"

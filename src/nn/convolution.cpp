@@ -3,8 +3,8 @@
 #include <typeinfo>
 
 #include "nn/parameters.hpp"
-#include "ops/check.hpp"
-#include "ops/windows.hpp"
+#include "ops/core/check.hpp"
+#include "ops/nn/windows.hpp"
 #include "tenfuse/ops/batch_norm.hpp"
 #include "tenfuse/ops/convolution.hpp"
 

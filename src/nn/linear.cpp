@@ -3,7 +3,7 @@
 #include <typeinfo>
 
 #include "nn/parameters.hpp"
-#include "ops/check.hpp"
+#include "ops/core/check.hpp"
 #include "tenfuse/ops/matmul.hpp"
 
 namespace tenfuse::nn {

@@ -4,7 +4,7 @@
 #include <typeinfo>
 
 #include "nn/parameters.hpp"
-#include "ops/check.hpp"
+#include "ops/core/check.hpp"
 #include "tenfuse/autograd.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"

@@ -5,7 +5,7 @@
 
 #include "core/tensor_state.hpp"
 #include "nn/state_dict.hpp"
-#include "ops/check.hpp"
+#include "ops/core/check.hpp"
 
 namespace tenfuse::nn {
 namespace {

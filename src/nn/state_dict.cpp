@@ -1,6 +1,6 @@
 #include "nn/state_dict.hpp"
 
-#include "ops/check.hpp"
+#include "ops/core/check.hpp"
 #include "tenfuse/autograd.hpp"
 #include "tenfuse/ops/copy.hpp"
 

@@ -1,8 +1,8 @@
 #include "tenfuse/nn/transformer.hpp"
 
 #include "nn/parameters.hpp"
-#include "ops/check.hpp"
-#include "ops/probability.hpp"
+#include "ops/core/check.hpp"
+#include "ops/core/probability.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/dropout.hpp"

@@ -4,7 +4,7 @@
 # The ordinary compiler checks the targets too, so that they keep up with the code.
 file(GLOB targets CONFIGURE_DEPENDS *_fuzz.cpp)
 add_library(fuzz_targets OBJECT ${targets} file_input.cpp)
-target_link_libraries(fuzz_targets PRIVATE tenfuse_ops tenfuse_test_options)
+target_link_libraries(fuzz_targets PRIVATE tenfuse_ops_array tenfuse_test_options)
 
 find_program(TENFUSE_CLANG clang++)
 if(NOT TENFUSE_CLANG)
@@ -50,7 +50,7 @@ tenfuse_fuzz_objects(io ${io_sources} ${source_root}/platform/files.cpp
 foreach(format IN ITEMS safetensors index npy npz idx)
   tenfuse_fuzzer(${format} ${io} ${core})
 endforeach()
-tenfuse_fuzz_objects(equation ${source_root}/ops/einsum_equation.cpp)
+tenfuse_fuzz_objects(equation ${source_root}/ops/array/einsum_equation.cpp)
 tenfuse_fuzzer(einsum ${equation} ${core})
 
 get_property(programs DIRECTORY PROPERTY fuzzers)

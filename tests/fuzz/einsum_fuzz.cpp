@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "ops/einsum_equation.hpp"
+#include "ops/array/einsum_equation.hpp"
 #include "tenfuse/error.hpp"
 
 using namespace tenfuse;

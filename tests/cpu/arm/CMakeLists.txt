@@ -22,7 +22,7 @@ add_subdirectory(${PROJECT_SOURCE_DIR}/src/cpu cpu)
 target_compile_options(tenfuse_cpu PRIVATE -O3 -DNDEBUG)
 
 set(tests ${PROJECT_SOURCE_DIR}/tests)
-set(patterns core platform expr backend autograd ops nn library)
+set(patterns core platform expr backend autograd ops nn optim library)
 list(TRANSFORM patterns REPLACE ".+" ${PROJECT_SOURCE_DIR}/src/\\0/*.cpp)
 file(GLOB_RECURSE layers CONFIGURE_DEPENDS ${patterns})
 file(GLOB support CONFIGURE_DEPENDS ${tests}/support/*.cpp)

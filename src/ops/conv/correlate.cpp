@@ -1,0 +1,229 @@
+#include "ops/conv/correlate.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+#include <numeric>
+
+#include "core/arithmetic.hpp"
+#include "core/layout.hpp"
+#include "expr/op_table.hpp"
+#include "ops/core/launch.hpp"
+#include "tenfuse/ops/copy.hpp"
+#include "tenfuse/ops/creation.hpp"
+#include "tenfuse/ops/elementwise.hpp"
+#include "tenfuse/ops/views.hpp"
+
+namespace tenfuse::windows {
+namespace {
+
+constexpr const char* kOp = "convolution";
+
+/// Whether each window is one pixel, and the pixels of `x` are the rows of a matrix as they lie.
+bool is_pointwise(const Tensor& x, const Geometry& geometry) {
+  const auto is_identity = [](const Slide& slide) {
+    return slide.taps == 1 && slide.stride == 1 && slide.before == 0 && slide.count == slide.size;
+  };
+  return is_identity(geometry.rows) && is_identity(geometry.columns) &&
+         merged_stride(x.shape(), x.strides(), 1, 3).has_value();
+}
+
+std::vector<Tile> tiles_of_patches(const Tensor& x, const Geometry& geometry) {
+  const int64_t patch = std::max<int64_t>(geometry.taps() * x.shape()[3], 1) * itemsize(x.dtype());
+  return cut_into_tiles(x.shape()[0], geometry, scratch_budget(x.device()) / patch);
+}
+
+/// Images as [groups, N, pixels, channels of a group].
+Tensor by_group(const Tensor& images, int64_t groups) {
+  const Shape& shape = images.shape();
+  return permute_dims(reshape(images, {shape[0], shape[1] * shape[2], groups, shape[3] / groups}),
+                      {2, 0, 1, 3});
+}
+
+/// The order within a patch. Whole runs of channels are much the faster to copy, but row-major
+/// weights have the taps last, and must then be copied too.
+enum class Order : uint8_t { ChannelsLast, TapsLast };
+
+/// Whether the weights outnumber the elements of all the patches.
+bool has_more_weights(const Tensor& x, const Shape& filters, const Geometry& geometry) {
+  return filters[1] > x.shape()[0] * geometry.rows.count * geometry.columns.count;
+}
+
+Tensor in_order(const Tensor& filters, Order order) {
+  return order == Order::TapsLast ? permute_dims(filters, {0, 1, 4, 2, 3}) : filters;
+}
+
+/// A row for each window of the tile: [groups, images, pixels, taps * channels of a group].
+Tensor patches_of(const Tensor& x, const Geometry& geometry, const Tile& tile, Order order) {
+  const auto& [rows, columns, groups] = geometry;
+  if (is_pointwise(x, geometry)) return by_group(tile.of(x), groups);
+  const int64_t channels = x.shape()[3] / groups;
+  const Tensor windows = permute_dims(
+      reshape(windows_of(x, geometry, tile),
+              {tile.images.count, tile.rows.count, tile.columns.count, rows.taps, columns.taps,
+               groups, channels}),
+      order == Order::TapsLast ? Shape{5, 0, 1, 2, 6, 3, 4} : Shape{5, 0, 1, 2, 3, 4, 6});
+  const Tensor patches = windows.is_contiguous() ? windows : scratch(windows.shape(), x);
+  if (!windows.is_contiguous()) assign(patches, windows);
+  return reshape(patches,
+                 {groups, tile.images.count, tile.pixels_per_image(), geometry.taps() * channels});
+}
+
+/// [groups, 1, taps * channels, outputs]. A copy keeps the axis that is nearest to dense.
+Tensor as_right_factor(const Tensor& filters) {
+  const Shape& shape = filters.shape();
+  const int64_t k = shape.range(2, 5).numel();
+  if (shape[1] > 1 && std::abs(filters.strides()[1]) < std::abs(filters.strides()[4]))
+    return reshape(permute_dims(filters, {0, 2, 3, 4, 1}), {shape[0], 1, k, shape[1]});
+  return matrix_transpose(reshape(filters, {shape[0], 1, shape[1], k}));
+}
+
+void multiply_into(const std::vector<Tensor>& outputs, const Tensor& x, const Tensor& filters,
+                   const Geometry& geometry, const Finish& finish) {
+  const Formula& formula = cached_formula(
+      [](const Finish::Key& key) { return key.results(Expr::operand(0)); }, finish.key(x.dtype()));
+  const bool keeps_taps_last = geometry.taps() > 1 &&
+                               has_more_weights(x, filters.shape(), geometry) &&
+                               in_order(filters, Order::TapsLast).is_contiguous();
+  const Order order = keeps_taps_last ? Order::TapsLast : Order::ChannelsLast;
+  const Tensor b = as_right_factor(in_order(filters, order));
+  const std::vector<Tile> tiles = is_pointwise(x, geometry)
+                                      ? cut_into_tiles(x.shape()[0], geometry, outputs[0].size())
+                                      : tiles_of_patches(x, geometry);
+  for (const Tile& tile : tiles) {
+    const auto part = [&](const Tensor& whole) {
+      return whole.defined() ? by_group(tile.of(whole), geometry.groups) : whole;
+    };
+    const std::vector<Operand> operands = {Tensor(), part(finish.bias), part(finish.skip),
+                                           part(finish.residual)};
+    std::vector<Tensor> targets(outputs.size());
+    std::ranges::transform(outputs, targets.begin(), part);
+    launch_gemm(kOp, program_for(formula, operands, x.dtype()),
+                patches_of(x, geometry, tile, order), b, targets[0].shape(), operands, targets);
+  }
+}
+
+/// The elements of an input axis that are equal modulo the stride meet the same taps. Their
+/// gradient is a convolution of the result's gradient with those taps, last first, and a stride of
+/// 1, so no product is spent on the zeros that a stride would put between the gradients.
+struct Phase {
+  Steps elements;
+  Steps taps;
+  Slide slide;
+};
+
+std::vector<Phase> phases_of(const Slide& slide) {
+  const int64_t common = std::gcd(slide.stride, slide.dilation);
+  const int64_t period = slide.stride / common;
+  std::vector<Phase> phases;
+  for (int64_t tap = 0; tap < std::min(period, slide.taps); ++tap) {
+    const int64_t first = (slide.position(0, tap) % slide.stride + slide.stride) % slide.stride;
+    if (first >= slide.size) continue;
+    const int64_t count = ceil_div(slide.size - first, slide.stride);
+    const int64_t taps = ceil_div(slide.taps - tap, period);
+    const int64_t last_tap = tap + (taps - 1) * period;
+    phases.push_back({{first, count, slide.stride},
+                      {tap, taps, period},
+                      {.size = slide.count,
+                       .count = count,
+                       .taps = taps,
+                       .dilation = slide.dilation / common,
+                       .before = (slide.position(0, last_tap) - first) / slide.stride}});
+  }
+  return phases;
+}
+
+Tensor reversed(const Tensor& x, int64_t axis, const Steps& steps) {
+  return slice(along(x, axis, steps), axis, {}, {}, -1);
+}
+
+}  // namespace
+
+Results Finish::Key::results(const Expr& sum) const {
+  Expr z = sum;
+  if (bias) z = z + Expr::operand(1);
+  if (skip) z = z + Expr::operand(2);
+  const Expr activated = activate(activation, z);
+  Results results = {{residual ? activated + Expr::operand(3) : activated, dtype}};
+  if (keep) results.push_back({gradient_reads_result(activation) ? activated : z, dtype});
+  return results;
+}
+
+std::vector<Tensor> correlate(const Tensor& x, const Tensor& filters, const Geometry& geometry,
+                              const Finish& finish) {
+  const Shape shape = {x.shape()[0], geometry.rows.count, geometry.columns.count,
+                       geometry.groups * filters.shape()[1]};
+  std::vector<Tensor> outputs(finish.keep ? 2 : 1);
+  for (Tensor& output : outputs) output = empty(shape, {.dtype = x.dtype(), .device = x.device()});
+  if (shape.numel() == 0) return outputs;
+  Finish spread = finish;
+  for (Tensor* term : {&spread.bias, &spread.skip, &spread.residual}) {
+    if (term->defined()) *term = broadcast_to(*term, shape);
+  }
+  if (is_depthwise(filters.shape())) {
+    depthwise_into(outputs, x, filters, geometry, spread);
+  } else if (suits_winograd(x, filters.shape(), geometry)) {
+    winograd_into(outputs, x, as_right_factor(filters), geometry, spread);
+  } else {
+    multiply_into(outputs, x, filters, geometry, spread);
+  }
+  return outputs;
+}
+
+Tensor correlate_back(const Tensor& grad, const Tensor& filters, const Geometry& geometry) {
+  const auto& [rows, columns, groups] = geometry;
+  const Shape shape = {grad.shape()[0], rows.size, columns.size, groups * filters.shape()[4]};
+  const TensorOptions options{.dtype = grad.dtype(), .device = grad.device()};
+  if (shape.numel() == 0) return empty(shape, options);
+  const std::vector<Phase> row_phases = phases_of(rows);
+  const std::vector<Phase> column_phases = phases_of(columns);
+  const auto gradient_of = [&](const Phase& row, const Phase& column) {
+    const Tensor taps = reversed(reversed(transpose(filters, 1, 4), 2, row.taps), 3, column.taps);
+    return correlate(grad, taps, {row.slide, column.slide, geometry.groups})[0];
+  };
+  if (rows.stride == 1 && columns.stride == 1) return gradient_of(row_phases[0], column_phases[0]);
+
+  const bool reaches_all =
+      std::ssize(row_phases) == rows.stride && std::ssize(column_phases) == columns.stride;
+  const Tensor result = reaches_all ? empty(shape, options) : zeros(shape, options);
+  for (const Phase& row : row_phases) {
+    for (const Phase& column : column_phases)
+      assign(along(along(result, 1, row.elements), 2, column.elements), gradient_of(row, column));
+  }
+  return result;
+}
+
+Tensor correlate_filters(const Tensor& x, const Tensor& grad, const Geometry& geometry) {
+  const auto& [rows, columns, groups] = geometry;
+  const Shape shape = {groups, grad.shape()[3] / groups, rows.taps, columns.taps,
+                       x.shape()[3] / groups};
+  if (shape.numel() == 0 || grad.size() == 0)
+    return zeros(shape, {.dtype = x.dtype(), .device = x.device()});
+  if (is_depthwise(shape)) return depthwise_filters(x, grad, geometry, shape).astype(x.dtype());
+
+  const std::vector<Tile> tiles = tiles_of_patches(x, geometry);
+  const int64_t k = shape.range(2, 5).numel();
+  // A leaf's gradient is made row-major in the end.
+  const Order order = has_more_weights(x, shape, geometry) ? Order::TapsLast : Order::ChannelsLast;
+  const DType dtype = tiles.size() == 1 ? x.dtype() : compute_type(x.dtype());
+  const Tensor total = empty({groups, shape[1], k}, {.dtype = dtype, .device = x.device()});
+  const auto accumulate = [](DType dtype, bool is_first) {
+    const auto [acc, earlier] = operands<2>();
+    return Result{is_first ? acc : acc + earlier, dtype};
+  };
+  const std::vector<Operand> operands = {Tensor(), total};
+  for (const Tile& tile : tiles) {
+    const int64_t pixels = tile.images.count * tile.pixels_per_image();
+    const Tensor a =
+        reshape(by_group(contiguous(tile.of(grad)), groups), {groups, pixels, shape[1]});
+    const Tensor b = reshape(patches_of(x, geometry, tile, order), {groups, pixels, k});
+    const Formula& formula = cached_formula(accumulate, dtype, &tile == tiles.data());
+    launch_gemm(kOp, program_for(formula, operands, x.dtype()), matrix_transpose(a), b,
+                total.shape(), operands, {&total, 1});
+  }
+  const Tensor result = total.astype(x.dtype());
+  if (order == Order::ChannelsLast) return reshape(result, shape);
+  return permute_dims(reshape(result, {groups, shape[1], shape[4], shape[2], shape[3]}),
+                      {0, 1, 3, 4, 2});
+}
+
+}  // namespace tenfuse::windows

@@ -1,0 +1,141 @@
+// The first run records the usual graph, but with a slot in place of each saved tensor. When
+// backward meets an empty slot, a second run fills them all, in the order of saving.
+
+#include "tenfuse/ops/checkpoint.hpp"
+
+#include <mutex>
+
+#include "autograd/saved.hpp"
+#include "core/fail.hpp"
+#include "ops/core/replay.hpp"
+#include "tenfuse/autograd.hpp"
+
+namespace tenfuse {
+namespace {
+
+constexpr const char* kOp = "checkpoint";
+
+struct Segment;
+
+struct Slot final : autograd::Deferred {
+  explicit Slot(std::shared_ptr<Segment> segment) : segment(std::move(segment)) {}
+  Tensor get() override;
+
+  std::shared_ptr<Segment> segment;
+  Tensor value;
+};
+
+/// One checkpointed call. It lives as long as any of its slots.
+struct Segment {
+  struct Entry {
+    std::weak_ptr<Slot> slot;
+    Shape shape;
+    DType dtype;
+  };
+
+  TensorFunction function;
+  std::vector<autograd::SavedTensor> inputs;
+  std::vector<Entry> entries;
+  /// The random state that the first run took.
+  std::vector<Tensor> draws;
+  std::recursive_mutex mutex;
+  bool running = false;
+};
+
+[[noreturn]] void fail_to_repeat() {
+  fail<InvalidArgument>(kOp,
+                        "the function ran other ops in backward than at first; change no mode and "
+                        "no requires_grad between the two");
+}
+
+class Run;
+thread_local Run* innermost = nullptr;
+
+/// The scope of a run of a segment's function.
+class Run final : public autograd::SaveHook {
+ public:
+  Run(std::shared_ptr<Segment> segment, bool repeats)
+      : segment_(std::move(segment)), repeats_(repeats), outer_(std::exchange(innermost, this)) {
+    segment_->running = true;
+  }
+  ~Run() override {
+    segment_->running = false;
+    innermost = outer_;
+  }
+
+  std::shared_ptr<autograd::Deferred> defer(const Tensor& tensor) override {
+    std::vector<Segment::Entry>& entries = segment_->entries;
+    if (!repeats_) {
+      auto slot = std::make_shared<Slot>(segment_);
+      entries.push_back({slot, tensor.shape(), tensor.dtype()});
+      return slot;
+    }
+    if (has_filled_all()) fail_to_repeat();
+    const Segment::Entry& entry = entries[filled_++];
+    if (entry.shape != tensor.shape() || entry.dtype != tensor.dtype()) fail_to_repeat();
+    if (const std::shared_ptr<Slot> slot = entry.slot.lock()) slot->value = tensor.detach();
+    return nullptr;
+  }
+
+  Tensor draw(const std::function<Tensor()>& make) {
+    std::vector<Tensor>& draws = segment_->draws;
+    if (!repeats_) return draws.emplace_back(outer_ != nullptr ? outer_->draw(make) : make());
+    if (drawn_ == draws.size()) fail_to_repeat();
+    return draws[drawn_++];
+  }
+
+  bool repeats() const { return repeats_ || (outer_ != nullptr && outer_->repeats()); }
+  bool has_filled_all() const { return filled_ == segment_->entries.size(); }
+  bool has_drawn_all() const { return drawn_ == segment_->draws.size(); }
+
+ private:
+  std::shared_ptr<Segment> segment_;
+  bool repeats_;
+  Run* outer_;
+  size_t filled_ = 0;
+  size_t drawn_ = 0;
+};
+
+void repeat(const std::shared_ptr<Segment>& segment) {
+  if (segment->running) fail<InvalidArgument>(kOp, "the function must not call backward or grad");
+  std::vector<Tensor> inputs;
+  inputs.reserve(segment->inputs.size());
+  for (const autograd::SavedTensor& input : segment->inputs) inputs.push_back(input.restore(kOp));
+  const GradMode mode(true);
+  try {
+    Run run(segment, true);
+    segment->function(inputs);
+    if (!run.has_filled_all() || !run.has_drawn_all()) fail_to_repeat();
+  } catch (...) {
+    for (const Segment::Entry& entry : segment->entries) {
+      if (const std::shared_ptr<Slot> slot = entry.slot.lock()) slot->value = {};
+    }
+    throw;
+  }
+}
+
+Tensor Slot::get() {
+  const std::lock_guard lock(segment->mutex);
+  if (!value.defined()) repeat(segment);
+  return std::exchange(value, {});
+}
+
+}  // namespace
+
+Tensor repeatable(const std::function<Tensor()>& draw) {
+  return innermost != nullptr ? innermost->draw(draw) : draw();
+}
+
+bool is_repeating() { return innermost != nullptr && innermost->repeats(); }
+
+std::vector<Tensor> checkpoint(const TensorFunction& function, const std::vector<Tensor>& inputs) {
+  if (function == nullptr) fail<InvalidArgument>(kOp, "the function is empty");
+  if (!is_grad_enabled()) return function(inputs);
+  const auto segment = std::make_shared<Segment>();
+  segment->function = function;
+  for (const Tensor& input : inputs) segment->inputs.emplace_back(input);
+  Run run(segment, false);
+  return function(inputs);
+}
+
+}  // namespace tenfuse

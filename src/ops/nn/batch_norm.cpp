@@ -1,0 +1,276 @@
+#include "tenfuse/ops/batch_norm.hpp"
+
+#include "expr/op_table.hpp"
+#include "ops/core/pointwise.hpp"
+#include "ops/core/replay.hpp"
+#include "ops/core/sum_to.hpp"
+#include "ops/nn/windows.hpp"
+#include "tenfuse/ops/copy.hpp"
+#include "tenfuse/ops/creation.hpp"
+#include "tenfuse/ops/elementwise.hpp"
+#include "tenfuse/ops/views.hpp"
+
+namespace tenfuse {
+namespace {
+
+using autograd::Backward;
+using autograd::Gradients;
+
+constexpr const char* kOp = "batch_norm";
+
+/// Sees [N, C, ...] as [values, C] if its channels are last in memory, else as [N, C, values].
+/// Either way a kernel can sum for each channel as it goes, and results keep the layout.
+class Channels {
+ public:
+  explicit Channels(const Tensor& x)
+      : shape_(x.shape()),
+        inner_(shape_.range(2, shape_.size()).numel()),
+        are_last_(inner_ == 1 || windows::is_channels_last(x)) {}
+
+  int64_t values() const { return shape_[0] * inner_; }
+  Sum sum() const { return are_last_ ? Sum::OverRows : Sum::OverColumns; }
+
+  Tensor enter(const Tensor& x) const {
+    if (!x.defined()) return x;
+    return are_last_ ? reshape(windows::channels_last(x), {values(), shape_[1]})
+                     : reshape(x, {shape_[0], shape_[1], inner_});
+  }
+  Tensor leave(const Tensor& y) const {
+    if (!are_last_) return reshape(y, shape_);
+    Shape shape = shape_;
+    shape.erase(1);
+    shape.push_back(shape_[1]);
+    return windows::channels_first(reshape(y, shape));
+  }
+
+  /// For a tensor of [C].
+  Tensor spread(const Tensor& x) const { return x.defined() ? reshape(x, one_each()) : x; }
+  /// Completes what a kernel has summed.
+  Tensor total(const Tensor& sums) const { return sum_to(sums, one_each()); }
+
+ private:
+  Shape one_each() const { return are_last_ ? Shape{shape_[1]} : Shape{shape_[1], 1}; }
+
+  Shape shape_;
+  int64_t inner_;
+  bool are_last_;
+};
+
+/// In the `compute_type` of the values.
+struct Moments {
+  Tensor mean;
+  Tensor variance;
+};
+
+/// Two passes, as the mean of the squares less the squared mean would cancel. Differentiable.
+Moments moments_of(const Tensor& x, const Channels& channels) {
+  const auto make = [](DType wide, Sum sum, bool centered) {
+    const auto [x, mean] = operands<2>();
+    return Result{centered ? (x - mean) * (x - mean) : x.astype(wide), wide, sum};
+  };
+  const auto average = [&](Operands operands) {
+    const Formula& formula =
+        cached_formula(make, compute_type(x.dtype()), channels.sum(), operands.size() > 1);
+    return channels.total(apply_map(kOp, formula, operands)[0]) / channels.values();
+  };
+  const Tensor mean = average({x});
+  return {mean, average({x, mean})};
+}
+
+Operand or_number(const Tensor& x, int number) { return x.defined() ? Operand(x) : number; }
+
+/// `weight / sqrt(variance + eps)`, where an undefined weight is 1.
+Tensor scale_of(const Tensor& variance, double eps, const Tensor& weight = {}) {
+  const Formula& formula = cached_formula([] {
+    const auto [variance, eps, weight] = operands<3>();
+    return weight / sqrt(variance + eps);
+  });
+  return apply_map(kOp, formula, {variance, eps, or_number(weight, 1)})[0];
+}
+
+/// All that the formulas depend on. Their operands are x, mean, scale, bias and skip.
+struct Terms {
+  DType dtype;
+  Activation activation;
+  bool bias;
+  bool skip;
+
+  bool operator==(const Terms&) const = default;
+
+  static Expr centered() { return Expr::operand(0) - Expr::operand(1); }
+  Expr before_activation() const {
+    Expr z = centered() * Expr::operand(2);
+    if (bias) z = z + Expr::operand(3);
+    return skip ? z + Expr::operand(4) : z;
+  }
+};
+
+Tensor normalize(const Terms& terms, Operands operands) {
+  const auto make = [](const Terms& terms) {
+    return Result{activate(terms.activation, terms.before_activation()), terms.dtype};
+  };
+  return apply_map(kOp, cached_formula(make, terms), operands)[0];
+}
+
+/// For operand 5, the result's gradient: the sums of `dz` and of `dz * (x - mean)`, and `dz` itself
+/// if there is an activation to pass through.
+const Formula& sums_formula(const Terms& terms, Sum sum) {
+  const auto make = [](const Terms& terms, Sum sum) {
+    const DType wide = compute_type(terms.dtype);
+    const Expr z = terms.before_activation();
+    const Expr dz =
+        activation_gradient(terms.activation, Expr::operand(5), z, activate(terms.activation, z));
+    Results results = {{dz, wide, sum}, {dz * Terms::centered(), wide, sum}};
+    if (terms.activation != Activation::None) results.push_back({dz, terms.dtype});
+    return results;
+  };
+  return cached_formula(make, terms, sum);
+}
+
+/// Two passes, where the gradient derived through the moments would take five. The inputs are x,
+/// weight, bias and skip; those and the moments are saved.
+Gradients training_gradients(const Backward& backward, const Channels& channels, const Terms& terms,
+                             double eps) {
+  const std::span<const Tensor> saved = backward.saved;
+  const Tensor &x = saved[0], &weight = saved[1], &bias = saved[2];
+  // The saved moments are constants, which a second derivative cannot use.
+  const auto [mean, variance] =
+      autograd::is_tracked(x) ? moments_of(x, channels) : Moments{saved[4], saved[5]};
+  const Tensor scale = scale_of(variance, eps, weight);
+  const std::vector<Tensor> sums =
+      apply_map(kOp, sums_formula(terms, channels.sum()),
+                {x, mean, scale, or_number(bias, 0), or_number(saved[3], 0), backward.grad()});
+  const Tensor d_bias = channels.total(sums[0]);
+  const Tensor covariance = channels.total(sums[1]);
+  const Tensor& dz = sums.size() > 2 ? sums[2] : backward.grad();
+
+  Gradients gradients(4);
+  if (backward.wants[0]) {
+    const auto make = [](DType dtype) {
+      const auto [x, mean, scale, dz, offset, slope] = operands<6>();
+      return Result{(dz - offset - (x - mean) * slope) * scale, dtype};
+    };
+    const int64_t values = channels.values();
+    gradients[0] =
+        apply_map(kOp, cached_formula(make, terms.dtype),
+                  {x, mean, scale, dz, d_bias / values, covariance / (variance + eps) / values})[0];
+  }
+  if (backward.wants[1]) gradients[1] = scale_of(variance, eps, covariance).astype(weight.dtype());
+  if (backward.wants[2]) gradients[2] = d_bias.astype(bias.dtype());
+  if (backward.wants[3]) gradients[3] = dz;
+  return gradients;
+}
+
+void move_towards(const Tensor& running, const Tensor& batch, double factor, double momentum) {
+  const auto make = [](DType dtype) {
+    const auto [running, batch, kept, taken] = operands<4>();
+    return Result{kept * running + taken * batch, dtype};
+  };
+  write_map(kOp, cached_formula(make, running.dtype()),
+            {running, reshape(batch, running.shape()), 1 - momentum, factor * momentum}, {running});
+}
+
+void check_arguments(const Tensor& x, const Tensor& running_mean, const Tensor& running_var,
+                     const Tensor& weight, const Tensor& bias, const BatchNormOptions& options) {
+  check_floating(kOp, x);
+  if (x.ndim() < 2)
+    fail<ShapeMismatch>(kOp, "the input is ", x.shape(), "; it must be [N, C, ...]");
+  common_device(kOp, {x, running_mean, running_var, weight, bias});
+  for (const auto& [name, term] : {std::pair{"running_mean", &running_mean},
+                                   {"running_var", &running_var},
+                                   {"weight", &weight},
+                                   {"bias", &bias}}) {
+    if (!term->defined()) continue;
+    check_same_shape(kOp, name, *term, {x.shape()[1]});
+    check_floating(kOp, *term);
+  }
+  if (options.skip.defined()) check_alike(kOp, "skip", options.skip, x);
+  if (running_mean.defined() != running_var.defined() ||
+      (!options.training && !running_mean.defined())) {
+    fail<InvalidArgument>(kOp, "give both running_mean and running_var, or in training neither");
+  }
+  if (autograd::any_tracked({running_mean, running_var}))
+    fail<InvalidArgument>(kOp, "a running statistic requires a gradient, but gets none; detach it");
+  if (!(options.eps >= 0))
+    fail<InvalidArgument>(kOp, "eps is ", options.eps, "; it must be 0 or more");
+  if (!options.training) return;
+  if (Channels(x).values() == 1) {
+    fail<InvalidArgument>(kOp, "the input is ", x.shape(),
+                          "; training needs more than one value for each channel");
+  }
+  if (!running_mean.defined()) return;
+  check_writable_tensor(kOp, running_mean);
+  check_writable_tensor(kOp, running_var);
+}
+
+}  // namespace
+
+Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& running_var,
+                  const Tensor& weight, const Tensor& bias, const BatchNormOptions& options) {
+  check_arguments(x, running_mean, running_var, weight, bias, options);
+  const Channels channels(x);
+  const Terms terms = {x.dtype(), options.activation, bias.defined(), options.skip.defined()};
+  const Tensor values = channels.enter(x), skip = channels.enter(options.skip);
+  const Tensor gain = channels.spread(weight), shift = channels.spread(bias);
+  const auto normalized = [&](const Moments& moments) {
+    return normalize(terms, {values, moments.mean, scale_of(moments.variance, options.eps, gain),
+                             or_number(shift, 0), or_number(skip, 0)});
+  };
+  const DType wide = compute_type(x.dtype());
+  if (!options.training || x.size() == 0) {
+    // Backward gets copies, so that a training step in between may update the originals.
+    const bool copies = autograd::any_tracked({x, weight, bias, options.skip});
+    const auto constant = [&](const Tensor& running) {
+      if (!running.defined()) return channels.spread(ones({x.shape()[1]}, {wide, x.device()}));
+      return channels.spread(copies ? clone(running) : running).astype(wide);
+    };
+    return channels.leave(normalized({constant(running_mean), constant(running_var)}));
+  }
+
+  Moments moments;
+  Tensor y;
+  {
+    const auto guard = no_grad();
+    moments = moments_of(values, channels);
+    y = normalized(moments);
+    if (running_mean.defined() && !is_repeating()) {
+      const auto count = static_cast<double>(channels.values());
+      move_towards(running_mean, moments.mean, 1, options.momentum);
+      move_towards(running_var, moments.variance, count / (count - 1), options.momentum);
+    }
+  }
+  const Tensor kept_skip = options.activation != Activation::None ? skip : Tensor();
+  return channels.leave(
+      autograd::record(kOp, y, {values, gain, shift, skip},
+                       {values, gain, shift, kept_skip, moments.mean, moments.variance},
+                       [channels, terms, eps = options.eps](const Backward& backward) {
+                         return training_gradients(backward, channels, terms, eps);
+                       }));
+}
+
+ConvWeights fuse_conv_bn_weights(const Tensor& weight, const Tensor& bias,
+                                 const Tensor& running_mean, const Tensor& running_var, double eps,
+                                 const Tensor& norm_weight, const Tensor& norm_bias) {
+  constexpr const char* kFuse = "fuse_conv_bn_weights";
+  check_floating(kFuse, weight);
+  if (weight.ndim() < 3) {
+    fail<ShapeMismatch>(kFuse, "weight is ", weight.shape(),
+                        "; it must be [out_channels, channels, kernel_size...]");
+  }
+  if (!running_mean.defined() || !running_var.defined())
+    fail<InvalidArgument>(kFuse, "a norm with no running statistics is no fixed function");
+  const int64_t outputs = weight.shape()[0];
+  if (bias.defined()) check_same_shape(kFuse, "bias", bias, {outputs});
+  // Each is a norm's input whose channels are the convolution's outputs.
+  const Tensor row = bias.defined() ? reshape(bias, {1, outputs})
+                                    : zeros({1, outputs}, {weight.dtype(), weight.device()});
+  const Tensor last = windows::channels_last(weight);
+  const Tensor rows = reshape(last, {1, outputs, last.shape().range(1, last.ndim()).numel()});
+  const Tensor shifted =
+      batch_norm(row, running_mean, running_var, norm_weight, norm_bias, {.eps = eps});
+  const Tensor scaled =
+      batch_norm(rows, zeros_like(running_mean), running_var, norm_weight, {}, {.eps = eps});
+  return {windows::channels_first(reshape(scaled, last.shape())), reshape(shifted, {outputs})};
+}
+
+}  // namespace tenfuse

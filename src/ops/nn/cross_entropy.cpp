@@ -1,0 +1,164 @@
+// Forward reads the logits for each row's largest, again for the softmax's denominator, and with
+// smoothing a third time. Backward reads them once, as it writes their gradient.
+
+#include "ops/array/indexing.hpp"
+#include "ops/core/pointwise.hpp"
+#include "ops/core/probability.hpp"
+#include "ops/nn/row_shift.hpp"
+#include "tenfuse/ops/elementwise.hpp"
+#include "tenfuse/ops/loss.hpp"
+#include "tenfuse/ops/views.hpp"
+
+namespace tenfuse {
+namespace {
+
+constexpr const char* kOp = "cross_entropy";
+
+/// Returns the number of classes.
+int64_t check_operands(const Tensor& logits, const Tensor& target,
+                       const CrossEntropyOptions& options) {
+  check_defined(kOp, {logits, target});
+  check_floating(kOp, logits);
+  check_index_dtype(kOp, "target", target);
+  common_device(kOp, {logits, target, options.weight});
+  check_probability(kOp, "label_smoothing", options.label_smoothing);
+  if (logits.ndim() == 0) fail<ShapeMismatch>(kOp, "logits is []; it needs an axis of classes");
+  const int64_t axis = logits.ndim() == 1 ? 0 : 1;
+  Shape shape = logits.shape();
+  shape.erase(axis);
+  if (target.shape() != shape) {
+    fail<ShapeMismatch>(kOp, "logits is ", logits.shape(), ", target is ", target.shape(),
+                        "; target must be ", shape, ", with one class in each element");
+  }
+  if (options.weight.defined()) {
+    check_floating(kOp, options.weight);
+    check_same_shape(kOp, "weight", options.weight, {logits.shape()[axis]});
+  }
+  if (autograd::is_tracked(options.weight)) {
+    fail<InvalidArgument>(kOp, "weight requires a gradient, and gets none; detach it");
+  }
+  return logits.shape()[axis];
+}
+
+Tensor with_classes_last(const Tensor& logits) {
+  if (logits.ndim() <= 2) return logits;
+  Shape order = {0};
+  for (int64_t axis = 2; axis < logits.ndim(); ++axis) order.push_back(axis);
+  order.push_back(1);
+  return permute_dims(logits, order);
+}
+
+/// `target` with class 0 in place of the ignored ones.
+Tensor valid_classes(const Tensor& target, int64_t ignore_index) {
+  const Formula& valid = cached_formula([] {
+    const auto [value, ignored] = operands<2>();
+    return where(value == ignored, 0, value);
+  });
+  return apply_map(kOp, valid, {target, ignore_index})[0];
+}
+
+/// A column each, with the classes' axis last.
+struct RowSums {
+  Tensor largest;
+  /// Of `exp(logit - largest)`.
+  Tensor total;
+  /// The target's logit.
+  Tensor picked;
+  /// Of `weight * (logit - largest)`; undefined without smoothing.
+  Tensor spread;
+};
+
+Result logit_gradient(DType dtype, bool smooths) {
+  const auto [logit, largest, column, target, weight, d_total, d_picked, d_spread] = operands<8>();
+  const Expr slope = exp(logit - largest) * d_total + where(column == target, d_picked, 0);
+  return {smooths ? slope + weight * d_spread : slope, dtype};
+}
+
+Operand or_number(const Tensor& x, double absent) { return x.defined() ? Operand(x) : absent; }
+
+autograd::Gradients row_sums_gradient(const autograd::Backward& backward) {
+  const auto& [grads, saved, wants] = backward;
+  const Tensor& rows = saved[0];
+  const Formula& formula = cached_formula([](auto... key) { return logit_gradient(key...); },
+                                          rows.dtype(), grads[2].defined());
+  return apply_map(kOp, formula,
+                   {rows, saved[1], positions({rows.shape()[-1]}, rows.device()), saved[2],
+                    or_number(saved[3], 1), or_number(grads[0], 0), or_number(grads[1], 0),
+                    or_number(grads[2], 0)});
+}
+
+/// The three are one node of the tape, so that their gradients meet in one kernel.
+RowSums row_sums(const Tensor& logits, const Tensor& classes, const Tensor& weight, bool smooths) {
+  const Tensor rows = with_classes_last(logits), column = expand_dims(classes, -1);
+  const DType wide = compute_type(rows.dtype());
+  const int64_t axis = logits.ndim() == 1 ? 0 : 1;
+  const Tensor picked = gather_along(kOp, logits.detach(), axis, expand_dims(classes, axis));
+  RowSums sums = {row_shift(rows), {}, reshape(picked, column.shape()).astype(wide), {}};
+  const auto add_up = [&](bool of_powers) {
+    const auto make = [](DType dtype, bool powers) {
+      const auto [logit, largest, factor] = operands<3>();
+      return Result{powers ? exp(logit - largest) : factor * (logit - largest), dtype,
+                    Sum::OverColumns};
+    };
+    return apply_map(kOp, cached_formula(make, wide, of_powers),
+                     {rows.detach(), sums.largest, or_number(weight, 1)})[0];
+  };
+  sums.total = add_up(true);
+  if (smooths) sums.spread = add_up(false);
+  if (autograd::is_tracked(rows)) {
+    autograd::record_node(kOp, {sums.total, sums.picked, sums.spread}, {rows},
+                          {rows, sums.largest, column, weight}, row_sums_gradient);
+  }
+  return sums;
+}
+
+/// The terms or their sum, and for a mean its divisor.
+Results terms(DType dtype, Reduction reduction, bool smooths) {
+  const auto [largest, total, picked, spread, target, ignored, weight, all_weights, own_share,
+              even_share] = operands<10>();
+  Expr term = weight * (log(total) - (picked - largest));
+  if (smooths) term = own_share * term + even_share * (all_weights * log(total) - spread);
+  term = where(target == ignored, 0, term);
+  switch (reduction) {
+    case Reduction::Mean:
+      return {{term, compute_type(dtype), Sum::OverColumns},
+              {where(target == ignored, 0, weight), compute_type(dtype), Sum::OverColumns}};
+    case Reduction::Sum:
+      return {{term, dtype, Sum::OverColumns}};
+    case Reduction::None:
+      break;
+  }
+  return {{term, dtype}};
+}
+
+}  // namespace
+
+Tensor cross_entropy(const Tensor& logits, const Tensor& target,
+                     const CrossEntropyOptions& options) {
+  const auto class_count = static_cast<double>(check_operands(logits, target, options));
+  const DType dtype = logits.dtype();
+  const double smoothing = options.label_smoothing;
+  const bool smooths = smoothing > 0, weighs = options.weight.defined();
+  const Tensor weight = weighs ? options.weight.astype(compute_type(dtype)) : Tensor();
+  const Tensor classes = valid_classes(target, options.ignore_index);
+  const RowSums sums = row_sums(logits, classes, weight, smooths);
+
+  const auto flat = [&](const Tensor& x) { return reshape(x, {target.size()}); };
+  const std::vector<Tensor> results = apply_map(
+      kOp,
+      cached_formula([](auto... key) { return terms(key...); }, dtype, options.reduction, smooths),
+      {flat(sums.largest), flat(sums.total), flat(sums.picked),
+       smooths ? Operand(flat(sums.spread)) : 0.0, flat(target), options.ignore_index,
+       weighs ? Operand(gather_along(kOp, weight, 0, flat(classes))) : 1.0,
+       weighs && smooths ? Operand(sum(weight)) : class_count, 1 - smoothing,
+       smoothing / class_count});
+  if (options.reduction == Reduction::None) return reshape(results[0], target.shape());
+  const bool is_mean = options.reduction == Reduction::Mean;
+  return reshape(is_mean ? (results[0] / results[1]).astype(dtype) : results[0], {});
+}
+
+Tensor cross_entropy(const Tensor& logits, const Tensor& target, Reduction reduction) {
+  return cross_entropy(logits, target, CrossEntropyOptions{.reduction = reduction});
+}
+
+}  // namespace tenfuse

@@ -1,0 +1,74 @@
+#include "tenfuse/ops/embedding.hpp"
+
+#include "autograd/engine.hpp"
+#include "backend/dispatch.hpp"
+#include "ops/array/gather.hpp"
+#include "ops/array/indexing.hpp"
+#include "ops/core/pointwise.hpp"
+#include "tenfuse/ops/elementwise.hpp"
+#include "tenfuse/ops/views.hpp"
+
+namespace tenfuse {
+namespace {
+
+constexpr const char* kOp = "embedding";
+
+/// A list of row numbers, repeated along each row.
+Tensor along_rows(const Tensor& list, int64_t width) {
+  return broadcast_to(expand_dims(list, 1), {list.size(), width});
+}
+
+/// A table of `count` rows, with each row of `grad` added to the one that `list` names.
+Tensor table_gradient(const Tensor& grad, const Tensor& list, int64_t count) {
+  const int64_t width = grad.shape()[1];
+  const bool is_wide = grad.dtype() == compute_type(grad.dtype());
+  // A table that is also the output layer's weight has a whole gradient by now.
+  if (Tensor table = is_wide && grad.size() > 0 ? autograd::take_gradient_so_far(0) : Tensor();
+      table.defined()) {
+    dispatch(IndexAddDesc{kOp, AxisView(table, 0), AxisView(along_rows(list, width), 0),
+                          AxisView(grad, 0)});
+    return table;
+  }
+  if (is_wide || grad.size() == 0 || 2 * list.size() > count) {
+    return scatter_along(kOp, {}, {count, width}, 0, along_rows(list, width), grad);
+  }
+  // Halves add up in float32. That takes a row for each use, not a whole table: slot 0 stays zero,
+  // and stands for every row that was not used.
+  const Tensor slots = last_writers(kOp, {count}, 0, list);
+  const Tensor sums = scatter_along(kOp, {}, {list.size() + 1, width}, 0,
+                                    along_rows(gather_along(kOp, slots, 0, list), width), grad);
+  return gather_along(kOp, sums, 0, along_rows(slots, width));
+}
+
+}  // namespace
+
+Tensor embedding(const Tensor& indices, const Tensor& weight, std::optional<int64_t> padding_idx) {
+  check_defined(kOp, {indices, weight});
+  check_index_dtype(kOp, "indices", indices);
+  common_device(kOp, {indices, weight});
+  if (weight.ndim() != 2) {
+    fail<ShapeMismatch>(kOp, "weight is ", weight.shape(), "; it must have a row for each index");
+  }
+  const int64_t count = weight.shape()[0], width = weight.shape()[1];
+  if (padding_idx && (*padding_idx < -count || *padding_idx >= count)) {
+    fail<InvalidArgument>(kOp, "padding_idx is ", *padding_idx, ", and weight has ", count,
+                          " rows");
+  }
+  if (padding_idx && *padding_idx < 0) *padding_idx += count;
+  if (width == 0) check_indices(kOp, indices, count);
+  const Tensor list = reshape(indices, {indices.size()});
+  const Tensor rows =
+      autograd::record(kOp, gather_along(kOp, weight.detach(), 0, along_rows(list, width)),
+                       {weight}, {list}, [count, padding_idx](const autograd::Backward& backward) {
+                         const Tensor& used = backward.saved[0];
+                         Tensor grad = backward.grad();
+                         if (padding_idx)
+                           grad = where(expand_dims(used, 1) == *padding_idx, 0, grad);
+                         return autograd::Gradients{table_gradient(grad, used, count)};
+                       });
+  Shape shape = indices.shape();
+  shape.push_back(width);
+  return reshape(rows, shape);
+}
+
+}  // namespace tenfuse

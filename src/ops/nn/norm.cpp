@@ -1,0 +1,133 @@
+#include "tenfuse/ops/norm.hpp"
+
+#include <limits>
+
+#include "backend/dispatch.hpp"
+#include "ops/core/pointwise.hpp"
+#include "tenfuse/ops/creation.hpp"
+#include "tenfuse/ops/elementwise.hpp"
+#include "tenfuse/ops/reduce.hpp"
+#include "tenfuse/ops/views.hpp"
+
+namespace tenfuse {
+namespace {
+
+using autograd::Backward;
+using autograd::Gradients;
+
+struct Norm {
+  const char* op;
+  double eps;
+  bool centered;
+};
+
+View view_of(const Tensor& x) {
+  if (!x.defined()) return {};
+  return {x.storage().get(), x.byte_offset(), x.dtype(), x.shape(), x.strides()};
+}
+
+/// The gradients from public ops, for a backward that is itself recorded.
+Gradients recorded_gradients(const Backward& backward, Norm norm) {
+  const DType dtype = backward.grad().dtype(), wide = compute_type(dtype);
+  const Tensor grad = backward.grad().astype(wide), x = backward.saved[0].astype(wide);
+  const Tensor& weight = backward.saved[1];
+  const auto row_mean = [](const Tensor& values) { return mean(values, 1, true); };
+  const auto centre = [&](const Tensor& values) {
+    return norm.centered ? values - row_mean(values) : values;
+  };
+  const Tensor offset = centre(x);
+  const Tensor scale = 1 / sqrt(row_mean(offset * offset) + norm.eps);
+  const Tensor u = offset * scale, g = weight.defined() ? grad * weight : grad;
+  return {(scale * (centre(g) - u * row_mean(g * u))).astype(dtype),
+          backward.wants[1] ? sum(grad * u, 0).astype(dtype) : Tensor(),
+          backward.wants[2] ? sum(grad, 0).astype(dtype) : Tensor()};
+}
+
+Results parameter_gradients(DType dtype, bool of_weight, bool of_bias) {
+  const auto [grad, x, mean, scale] = operands<4>();
+  Results results;
+  if (of_weight) results.push_back({grad * ((x - mean) * scale), dtype, Sum::OverRows});
+  if (of_bias) results.push_back({grad, dtype, Sum::OverRows});
+  return results;
+}
+
+Gradients fused_gradients(const Backward& backward, Norm norm) {
+  const Tensor &grad = backward.grad(), &x = backward.saved[0], &statistics = backward.saved[2];
+  const bool of_weight = backward.wants[1], of_bias = backward.wants[2];
+  Gradients gradients(3);
+  if (backward.wants[0]) gradients[0] = empty_like(x);
+  if (backward.wants[0] && x.size() > 0) {
+    dispatch(NormBackwardDesc{view_of(grad), view_of(x), view_of(backward.saved[1]),
+                              view_of(statistics), view_of(gradients[0]), norm.centered});
+  }
+  if (!of_weight && !of_bias) return gradients;
+  const Formula& formula = cached_formula([](auto... key) { return parameter_gradients(key...); },
+                                          x.dtype(), of_weight, of_bias);
+  const std::vector<Tensor> sums = apply_map(
+      norm.op, formula, {grad, x, slice(statistics, 1, 0, 1), slice(statistics, 1, 1, 2)});
+  if (of_weight) gradients[1] = sums.front();
+  if (of_bias) gradients[2] = sums.back();
+  return gradients;
+}
+
+/// `x` is a matrix, and the three share a dtype.
+Tensor normalize_rows(Norm norm, const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  const Tensor y = empty_like(x);
+  Tensor statistics;
+  if (autograd::any_tracked({x, weight, bias})) {
+    statistics = empty({x.shape()[0], 2}, {.dtype = compute_type(x.dtype()), .device = x.device()});
+  }
+  if (y.size() > 0) {
+    dispatch(NormDesc{view_of(x), view_of(weight), view_of(bias), view_of(y), view_of(statistics),
+                      norm.eps, norm.centered});
+  }
+  return autograd::record(
+      norm.op, y, {x, weight, bias}, {x, weight, statistics}, [norm](const Backward& backward) {
+        return (is_grad_enabled() ? recorded_gradients : fused_gradients)(backward, norm);
+      });
+}
+
+Tensor normalize(Norm norm, const Tensor& x, const Shape& shape, const Tensor& weight,
+                 const Tensor& bias) {
+  const int64_t first = x.ndim() - shape.size();
+  if (shape.empty() || first < 0 || x.shape().range(first, x.ndim()) != shape) {
+    fail<ShapeMismatch>(norm.op, "the input is ", x.shape(), ", normalized_shape is ", shape,
+                        "; it must be the sizes of one or more last axes");
+  }
+  if (!(norm.eps >= 0))
+    fail<InvalidArgument>(norm.op, "eps is ", norm.eps, "; it must be 0 or more");
+  common_device(norm.op, {x, weight, bias});
+  DType dtype = x.dtype();
+  for (const auto& [name, parameter] : {std::pair("weight", &weight), std::pair("bias", &bias)}) {
+    if (!parameter->defined()) continue;
+    check_floating(norm.op, *parameter);
+    check_same_shape(norm.op, name, *parameter, shape);
+    dtype = promote_types(dtype, parameter->dtype());
+  }
+  const auto as = [&](const Tensor& tensor, const Shape& flat) {
+    if (!tensor.defined()) return tensor;
+    return (tensor.shape() == flat ? tensor : reshape(tensor, flat)).astype(dtype);
+  };
+  const int64_t extent = shape.numel();
+  const Tensor y = normalize_rows(norm, as(x, {x.shape().range(0, first).numel(), extent}),
+                                  as(weight, {extent}), as(bias, {extent}));
+  return reshape(y.astype(x.dtype()), x.shape());
+}
+
+}  // namespace
+
+Tensor layer_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight,
+                  const Tensor& bias, double eps) {
+  check_floating("layer_norm", x);
+  return normalize({"layer_norm", eps, true}, x, normalized_shape, weight, bias);
+}
+
+Tensor rms_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight,
+                std::optional<double> eps) {
+  check_floating("rms_norm", x);
+  const double least = x.dtype() == DType::Float64 ? std::numeric_limits<double>::epsilon()
+                                                   : std::numeric_limits<float>::epsilon();
+  return normalize({"rms_norm", eps.value_or(least), false}, x, normalized_shape, weight, {});
+}
+
+}  // namespace tenfuse
