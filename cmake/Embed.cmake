@@ -1,7 +1,7 @@
 # Run by tenfuse_embed_kernels: writes FILES into the C++ source OUTPUT.
 set(entries "")
 foreach(path IN LISTS FILES)
-  get_filename_component(name ${path} NAME)
+  file(RELATIVE_PATH name ${FOLDER} ${path})
   file(READ ${path} text)
   string(APPEND entries "    {\"${name}\", R\"embedded(${text})embedded\"},\n")
 endforeach()
@@ -9,7 +9,7 @@ file(WRITE ${OUTPUT} "#include <span>
 
 #include \"backend/embedded_file.hpp\"
 
-namespace tenfuse::${LAYER} {
+namespace tenfuse::${BACKEND} {
 static constexpr EmbeddedFile kFiles[] = {
 ${entries}};
 std::span<const EmbeddedFile> embedded_files() { return kFiles; }

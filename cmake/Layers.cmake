@@ -45,17 +45,20 @@ function(tenfuse_add_layer path)
   endif()
 endfunction()
 
-# Embeds the files that match `pattern` in src/<layer>/kernels, and defines
-# `std::span<const EmbeddedFile> tenfuse::<layer>::embedded_files()`.
-function(tenfuse_embed_kernels layer pattern)
-  file(GLOB files CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/${layer}/kernels/${pattern})
+# Embeds in `layer` the files that match `pattern` under src/<backend>/kernels, by their paths from
+# there, and defines `std::span<const EmbeddedFile> tenfuse::<backend>::embedded_files()`.
+function(tenfuse_embed_kernels layer backend pattern)
+  string(REPLACE / _ layer ${layer})
+  set(folder ${PROJECT_SOURCE_DIR}/src/${backend}/kernels)
+  file(GLOB_RECURSE files CONFIGURE_DEPENDS ${folder}/${pattern})
   set(script ${PROJECT_SOURCE_DIR}/cmake/Embed.cmake)
-  set(output ${CMAKE_CURRENT_BINARY_DIR}/${layer}_embedded_files.cpp)
+  set(output ${CMAKE_CURRENT_BINARY_DIR}/${backend}_embedded_files.cpp)
   add_custom_command(
     OUTPUT ${output}
-    COMMAND ${CMAKE_COMMAND} -DLAYER=${layer} "-DFILES=${files}" -DOUTPUT=${output} -P ${script}
+    COMMAND ${CMAKE_COMMAND} -DBACKEND=${backend} -DFOLDER=${folder} "-DFILES=${files}"
+            -DOUTPUT=${output} -P ${script}
     DEPENDS ${files} ${script}
-    COMMENT "Embedding the ${layer} kernels"
+    COMMENT "Embedding the ${backend} kernels"
     VERBATIM)
   target_sources(tenfuse_${layer} PRIVATE ${output})
 endfunction()

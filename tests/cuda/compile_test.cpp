@@ -4,13 +4,13 @@
 
 #include <future>
 
-#include "cuda/indexing.hpp"
-#include "cuda/map.hpp"
 #include "cuda/programs.hpp"
-#include "cuda/reduce.hpp"
-#include "cuda/rows.hpp"
-#include "cuda/scan.hpp"
-#include "cuda/sort.hpp"
+#include "cuda/rows/indexing.hpp"
+#include "cuda/rows/map.hpp"
+#include "cuda/rows/reduce.hpp"
+#include "cuda/rows/rows.hpp"
+#include "cuda/rows/scan.hpp"
+#include "cuda/rows/sort.hpp"
 #include "cuda/support.hpp"
 #include "support/reference.hpp"
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "cuda/gemm/problem.hpp"
-#include "cuda/hardware.hpp"
+#include "cuda/runtime/hardware.hpp"
 #include "support/assertions.hpp"
 
 namespace tenfuse::test {

@@ -1,4 +1,4 @@
-#include "cuda/lines.hpp"
+#include "cuda/rows/lines.hpp"
 
 #include <gtest/gtest.h>
 

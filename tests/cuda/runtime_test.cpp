@@ -6,7 +6,7 @@
 #include <atomic>
 #include <future>
 
-#include "cuda/context.hpp"
+#include "cuda/runtime/context.hpp"
 #include "cuda/support.hpp"
 #include "tenfuse/tenfuse.hpp"
 

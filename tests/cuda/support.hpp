@@ -2,7 +2,7 @@
 
 #include <gtest/gtest.h>
 
-#include "cuda/compiler.hpp"
+#include "cuda/runtime/compiler.hpp"
 #include "platform/environment.hpp"
 #include "support/assertions.hpp"
 #include "tenfuse/backend.hpp"

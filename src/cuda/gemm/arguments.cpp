@@ -51,7 +51,7 @@ void encode(TensorMap& map, TensorMap::Type type, int64_t element_bytes,
         "describing a matrix to the tensor memory accelerator");
 }
 
-// The boxes of a `SwizzledPanel` (gemm_sm90_pipeline.cuh).
+// The boxes of a `SwizzledPanel` (gemm/sm90_pipeline.cuh).
 void encode_factor(TensorMap& map, const GemmProblem& problem, const Tiling& tiling,
                    const GemmArguments& arguments, bool is_a) {
   const GemmArguments::Operand operand = arguments.operand(is_a ? 0 : 1);

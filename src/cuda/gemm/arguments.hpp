@@ -4,12 +4,12 @@
 #include <cstdint>
 #include <span>
 
-#include "cuda/driver.hpp"
 #include "cuda/gemm/tiling.hpp"
+#include "cuda/runtime/driver.hpp"
 
 namespace tenfuse::cuda {
 
-/// A kernel's `struct Gemm` (gemm_problem.cuh), whose length depends on its batch axes and slots.
+/// A kernel's `struct Gemm` (gemm/problem.cuh), whose length depends on its batch axes and slots.
 class GemmArguments {
  public:
   /// The most batch axes that a product has, and one for a split of K.

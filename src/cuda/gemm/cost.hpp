@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cuda/gemm/tiling.hpp"
-#include "cuda/hardware.hpp"
+#include "cuda/runtime/hardware.hpp"
 
 namespace tenfuse::cuda {
 

@@ -3,13 +3,13 @@
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
 #include "cuda/gemm/problem.hpp"
-#include "cuda/lines.hpp"
+#include "cuda/rows/lines.hpp"
 #include "tenfuse/backend.hpp"
 
 namespace tenfuse::cuda {
 
 std::string factor_copy_source(int64_t element_bytes) {
-  return concat("constexpr int kBytes = ", element_bytes, ";\n#include \"gemm_copy.cuh\"\n");
+  return concat("constexpr int kBytes = ", element_bytes, ";\n#include \"gemm/copy.cuh\"\n");
 }
 
 FactorCopier::FactorCopier(Context& context, DType dtype)

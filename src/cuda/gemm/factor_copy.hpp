@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "cuda/context.hpp"
+#include "cuda/runtime/context.hpp"
 #include "tenfuse/descriptors.hpp"
 
 namespace tenfuse::cuda {

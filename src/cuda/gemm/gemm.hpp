@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "cuda/context.hpp"
+#include "cuda/runtime/context.hpp"
 #include "tenfuse/backend.hpp"
 
 namespace tenfuse::cuda {

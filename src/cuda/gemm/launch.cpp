@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/arithmetic.hpp"
-#include "cuda/reduce.hpp"
+#include "cuda/rows/reduce.hpp"
 #include "tenfuse/backend.hpp"
 
 namespace tenfuse::cuda {

@@ -2,11 +2,11 @@
 
 #include <optional>
 
-#include "cuda/codegen.hpp"
-#include "cuda/context.hpp"
 #include "cuda/gemm/arguments.hpp"
 #include "cuda/gemm/factor_copy.hpp"
 #include "cuda/gemm/source.hpp"
+#include "cuda/runtime/codegen.hpp"
+#include "cuda/runtime/context.hpp"
 
 namespace tenfuse::cuda {
 

@@ -8,7 +8,7 @@
 namespace tenfuse::cuda {
 namespace {
 
-// The launch of gemm_peak.cuh.
+// The launch of gemm/peak.cuh.
 constexpr unsigned kThreads = 256;
 constexpr unsigned kBlocksPerMultiprocessor = 2;
 constexpr int kRounds = 8192;

@@ -5,7 +5,7 @@
 #include <cstdlib>
 
 #include "core/arithmetic.hpp"
-#include "cuda/codegen.hpp"
+#include "cuda/runtime/codegen.hpp"
 
 namespace tenfuse::cuda {
 namespace {

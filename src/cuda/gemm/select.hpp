@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "cuda/gemm/tiling.hpp"
-#include "cuda/hardware.hpp"
+#include "cuda/runtime/hardware.hpp"
 
 namespace tenfuse::cuda {
 

@@ -3,7 +3,7 @@
 #include <bit>
 
 #include "core/fail.hpp"
-#include "cuda/codegen.hpp"
+#include "cuda/runtime/codegen.hpp"
 
 namespace tenfuse::cuda {
 namespace {
@@ -102,9 +102,9 @@ std::string GemmSource::text() const {
   const std::string program_text =
       program ? program_source(*program)
               : concat("using Program = StoreAccumulator<", type_name(problem.dtype), ">;\n\n");
-  return concat("#include \"gemm_prelude.cuh\"\n", program_text,
-                problem_text(problem, batch_axes()), tiling_text(problem, tiling), "#include \"",
-                entry_of(tiling.kernel), ".cuh\"\n");
+  return concat("#include \"gemm/prelude.cuh\"\n", program_text,
+                problem_text(problem, batch_axes()), tiling_text(problem, tiling),
+                "#include \"gemm/", entry_of(tiling.kernel).substr(sizeof("gemm")), ".cuh\"\n");
 }
 
 GemmSource product_source(const Program& program, const GemmProblem& problem,
@@ -118,8 +118,8 @@ GemmSource join_source(const Program& program, const GemmProblem& problem) {
 }
 
 std::string peak_source(GemmKernel kernel, DType dtype) {
-  return concat("#include \"numeric.cuh\"\nusing Element = ", type_name(dtype),
-                ";\n#define TENFUSE_PEAK_OF_", entry_of(kernel), "\n#include \"gemm_peak.cuh\"\n");
+  return concat("#include \"common/numeric.cuh\"\nusing Element = ", type_name(dtype),
+                ";\n#define TENFUSE_PEAK_OF_", entry_of(kernel), "\n#include \"gemm/peak.cuh\"\n");
 }
 
 }  // namespace tenfuse::cuda

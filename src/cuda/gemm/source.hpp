@@ -3,8 +3,8 @@
 #include <optional>
 #include <string>
 
-#include "cuda/context.hpp"
 #include "cuda/gemm/tiling.hpp"
+#include "cuda/runtime/context.hpp"
 
 namespace tenfuse::cuda {
 

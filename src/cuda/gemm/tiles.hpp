@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "cuda/gemm/tiling.hpp"
-#include "cuda/hardware.hpp"
+#include "cuda/runtime/hardware.hpp"
 
 namespace tenfuse::cuda {
 

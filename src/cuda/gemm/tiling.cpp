@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kConsumerWarps = 8;
 
-// A `Panel` of gemm_pipeline.cuh.
+// A `Panel` of gemm/pipeline.cuh.
 int64_t panel_bytes(DType dtype, const Tiling& tiling, int64_t rows, const FactorLayout& layout) {
   const int64_t bytes = itemsize(dtype);
   const int64_t padding = line_padding(dtype, tiling, layout);
@@ -19,7 +19,7 @@ int64_t panel_bytes(DType dtype, const Tiling& tiling, int64_t rows, const Facto
                  : tiling.depth * (rows * bytes + padding);
 }
 
-// The `Footprint` of gemm_sm90_epilogue.cuh, over all warps.
+// The `Footprint` of gemm/sm90_epilogue.cuh, over all warps.
 int64_t footprint(std::span<const Slot> slots, const Tiling& tiling, int ring_length) {
   int64_t total = 0;
   for (const Slot& slot : slots) {

@@ -8,10 +8,10 @@
 namespace tenfuse::cuda {
 
 enum class GemmKernel : int16_t {
-  RegisterTiled,  ///< gemm_register_tiled.cuh
-  WarpMma,        ///< gemm_sm80.cuh
-  WarpgroupMma,   ///< gemm_sm90.cuh
-  Join,           ///< gemm_join.cuh
+  RegisterTiled,  ///< gemm/register_tiled.cuh
+  WarpMma,        ///< gemm/sm80.cuh
+  WarpgroupMma,   ///< gemm/sm90.cuh
+  Join,           ///< gemm/join.cuh
 };
 
 /// The shape of a kernel. Each field is a constant of its source.
@@ -60,7 +60,7 @@ inline constexpr int kStripRows = 64;
 inline constexpr Tiling kJoinTiling{
     .kernel = GemmKernel::Join, .rows = 8, .columns = 64, .warps_down = 4};
 
-/// The bytes that follow each line of a factor's `Panel` (gemm_pipeline.cuh).
+/// The bytes that follow each line of a factor's `Panel` (gemm/pipeline.cuh).
 int64_t line_padding(DType dtype, const Tiling& tiling, const FactorLayout& layout);
 
 /// Whether the consumers of the WarpgroupMma kernel share a block's last epilogue.

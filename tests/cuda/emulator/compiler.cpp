@@ -18,7 +18,7 @@
 #include <sstream>
 #include <vector>
 
-#include "cuda/hash.hpp"
+#include "cuda/runtime/hash.hpp"
 
 namespace emulator {
 namespace {

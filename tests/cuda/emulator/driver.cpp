@@ -1,7 +1,7 @@
 // The stand-in for NVIDIA's driver: one card like an A100, whose memory is the host's. Work is done
 // when it is issued, or, on a stream that is being captured, kept as a graph.
 
-#include "cuda/driver.hpp"
+#include "cuda/runtime/driver.hpp"
 
 #include <algorithm>
 #include <chrono>

@@ -1,0 +1,194 @@
+#pragma once
+
+// A reducer has a `Value`, its `identity` and a commutative `combine`. `lift` makes a Value of an
+// element and its index, or passes on the Value of an earlier pass; `finish` makes the result.
+
+#include "common/scalar_ops.cuh"
+
+using ExactOps = ScalarOps<Accuracy::Full>;
+
+template <class T>
+__forceinline__ T lowest() {
+  if constexpr (kIsFloating<T>) {
+    return -__int_as_float(0x7f800000);
+  } else {
+    return T(Wrapping<T>(1) << (8 * sizeof(T) - 1));
+  }
+}
+
+template <class T>
+struct NumberReducer {
+  using Value = T;
+
+  static __forceinline__ T lift(T element, int64) { return element; }
+
+  template <class Out>
+  static __forceinline__ Out finish(T value) {
+    return narrow<Out>(value);
+  }
+};
+
+template <class T>
+struct SumOf : NumberReducer<T> {
+  static __forceinline__ T identity() { return 0; }
+  static __forceinline__ T combine(T a, T b) { return ExactOps::add(a, b); }
+};
+
+template <class T>
+struct ProductOf : NumberReducer<T> {
+  static __forceinline__ T identity() { return 1; }
+  static __forceinline__ T combine(T a, T b) { return ExactOps::multiply(a, b); }
+};
+
+template <class T>
+struct MaxOf : NumberReducer<T> {
+  static __forceinline__ T identity() { return lowest<T>(); }
+  static __forceinline__ T combine(T a, T b) { return ExactOps::maximum(a, b); }
+};
+
+template <class T>
+struct MinOf : NumberReducer<T> {
+  static __forceinline__ T identity() { return -(lowest<T>() + 1); }
+  static __forceinline__ T combine(T a, T b) { return ExactOps::minimum(a, b); }
+};
+
+template <class T>
+struct alignas(16) Indexed {
+  T value;
+  int64 index;
+};
+
+template <class T>
+__forceinline__ Indexed<T> widen(Indexed<T> x) {
+  return x;
+}
+
+template <class T>
+struct ArgmaxOf {
+  using Value = Indexed<T>;
+
+  static __forceinline__ Value identity() { return {lowest<T>(), MinOf<int64>::identity()}; }
+  static __forceinline__ Value lift(T element, int64 index) { return {element, index}; }
+  static __forceinline__ Value lift(Value value, int64) { return value; }
+
+  static __forceinline__ bool beats(T x, T y) { return !(x <= y) & (y == y); }
+
+  static __forceinline__ Value combine(Value a, Value b) {
+    return beats(a.value, b.value) | (!beats(b.value, a.value) & (a.index < b.index)) ? a : b;
+  }
+
+  static __forceinline__ Value append(Value a, Value b) { return beats(b.value, a.value) ? b : a; }
+
+  // If nothing has beaten the identity, all the elements are the lowest.
+  template <class Out>
+  static __forceinline__ Out finish(Value value) {
+    return value.value == lowest<T>() ? 0 : value.index;
+  }
+};
+
+// A sum of exponentials, as `sum * exp(top)`.
+template <class T>
+struct alignas(2 * sizeof(T)) Exponentials {
+  T top;
+  T sum;
+};
+
+template <class T>
+__forceinline__ Exponentials<T> widen(Exponentials<T> x) {
+  return x;
+}
+
+template <class T, Accuracy kAccuracy = Accuracy::Full>
+struct ExponentialsOf {
+  using Value = Exponentials<T>;
+
+  static __forceinline__ T exp(T x) {
+    return kAccuracy == Accuracy::Half ? exp2_approximate(x * T(kLog2E)) : ::exp(x);
+  }
+
+  // The top stays finite, so that an element of -infinity never meets its like in a subtraction.
+  static __forceinline__ Value identity() {
+    return {T(kSame<T, float> ? -0x1.fffffep127 : -0x1.fffffffffffffp1023), 0};
+  }
+  static __forceinline__ Value lift(Value value, int64) { return value; }
+
+  static __forceinline__ Value combine(Value a, Value b) {
+    const Value high = a.top > b.top ? a : b;
+    const Value low = a.top > b.top ? b : a;
+    return {high.top, fma(low.sum, exp(low.top - high.top), high.sum)};
+  }
+
+  template <class Out>
+  static __forceinline__ Out finish(Value value) {
+    return value;
+  }
+};
+
+template <class T>
+struct Moments {
+  T count;
+  T mean;
+  // The sum of the squared distances from the mean.
+  T squares;
+};
+
+template <class T>
+__forceinline__ Moments<T> widen(Moments<T> x) {
+  return x;
+}
+
+// Chan's update, in which nothing cancels however far the mean is from 0.
+template <class T>
+struct MomentsOf {
+  using Value = Moments<T>;
+
+  static __forceinline__ Value identity() { return {0, 0, 0}; }
+  static __forceinline__ Value lift(Value value, int64) { return value; }
+
+  static __forceinline__ Value combine(Value a, Value b) {
+    const bool a_leads = a.count > b.count || (a.count == b.count && a.mean > b.mean);
+    const Value major = a_leads ? a : b;
+    const Value minor = a_leads ? b : a;
+    const T count = a.count + b.count;
+    const T distance = minor.mean - major.mean;
+    const T step = distance * (minor.count * reciprocal(fmax(count, T(1))));
+    return {count, major.mean + step, fma(step * major.count, distance, a.squares + b.squares)};
+  }
+
+  template <class Out>
+  static __forceinline__ Out finish(Value value) {
+    return value;
+  }
+
+  static __forceinline__ float reciprocal(float x) { return reciprocal_approximate(x); }
+  static __forceinline__ double reciprocal(double x) { return 1 / x; }
+};
+
+// As `combine`, where `b` is of later elements than `a`, which some reducers can make use of.
+template <class Reducer, class Value>
+__forceinline__ Value append(const Value& a, const Value& b) {
+  if constexpr (requires { Reducer::append(a, b); }) {
+    return Reducer::append(a, b);
+  } else {
+    return Reducer::combine(a, b);
+  }
+}
+
+// Several reductions side by side.
+template <class Reducer, int kCount>
+struct Several {
+  using Value = Array<typename Reducer::Value, kCount>;
+
+  static __forceinline__ Value identity() {
+    Value value;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) value[i] = Reducer::identity();
+    return value;
+  }
+
+  static __forceinline__ Value combine(Value a, const Value& b) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) a[i] = Reducer::combine(a[i], b[i]);
+    return a;
+  }
+};

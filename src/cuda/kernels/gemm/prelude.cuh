@@ -1,0 +1,24 @@
+#pragma once
+
+// What the host writes a GEMM kernel's `Problem` and `Program` with. gemm/problem.hpp says what
+// each access and layout promises.
+
+#include "common/program.cuh"
+
+enum class Access { Row, Column, Dense, Strided, Summed };
+
+template <bool kIsKMajor, bool kIsContiguous, int kPieceBytes>
+struct FactorLayout {
+  static constexpr bool kKMajor = kIsKMajor;
+  static constexpr bool kContiguous = kIsContiguous;
+  static constexpr int kCopyBytes = kPieceBytes;
+};
+
+// The program for the parts of a split K.
+template <class Element>
+struct StoreAccumulator : Signature<List<>, 0, List<Written<Compute<Element>, Sum::None>>> {
+  static __forceinline__ Tuple<Compute<Element>> run(Tuple<>, const uint64*,
+                                                     Compute<Element> accumulator) {
+    return {accumulator};
+  }
+};

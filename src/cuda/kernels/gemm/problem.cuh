@@ -1,0 +1,167 @@
+#pragma once
+
+// What every GEMM kernel knows of its problem. The host (gemm/source.cpp) defines three structs
+// ahead of this file: `Program`, `Problem` with the layouts, and `Tiling` with the kernel's shape.
+
+#include "common/grid.cuh"
+#include "common/program.cuh"
+
+using Element = Problem::Element;
+using Accumulator = Compute<Element>;
+
+constexpr int kWarpSize = 32;
+
+// One matrix of each batch entry.
+struct Matrix {
+  char* data;
+  int64 row_stride;
+  int64 column_stride;
+
+  __forceinline__ int64 offset(int64 row, int64 column) const {
+    return row * row_stride + column * column_stride;
+  }
+};
+
+struct Operand {
+  Matrix matrix;
+  int64 batch_strides[Problem::kBatchAxes];
+};
+
+// The kernels' first parameter, packed by gemm/arguments.cpp.
+struct Gemm {
+  int64 m, n, k;
+  // A split of K is the first batch axis: its entry i covers `k_span` from `i * k_step`.
+  int64 k_span, k_step;
+  int64 batch_count;
+  int64 batch_sizes[Problem::kBatchAxes];
+  // A as [m, k], B as [n, k], the inputs, the outputs. For a summed output, the partial sums: a row
+  // for each row of tiles.
+  Operand operands[2 + Program::kInputs + Program::kOutputs];
+
+  __forceinline__ const Operand& a() const { return operands[0]; }
+  __forceinline__ const Operand& b() const { return operands[1]; }
+  __forceinline__ const Operand& input(int slot) const { return operands[2 + slot]; }
+  __forceinline__ const Operand& output(int slot) const {
+    return operands[2 + Program::kInputs + slot];
+  }
+};
+
+template <int kSlot>
+constexpr Access kInputAccess = Problem::kAccess[kSlot];
+template <int kSlot>
+constexpr Access kOutputAccess = Problem::kAccess[Program::kInputs + kSlot];
+
+// The part of the output that a block, or a warpgroup, works on.
+template <class Integer>
+struct TileAt {
+  Integer row, column;
+  Integer batch[Problem::kBatchAxes];
+
+  __forceinline__ int64 batch_offset(const Operand& operand) const {
+    int64 offset = 0;
+#pragma unroll
+    for (int axis = 0; axis < Problem::kBatchAxes; ++axis) {
+      offset += batch[axis] * operand.batch_strides[axis];
+    }
+    return offset;
+  }
+
+  template <class T>
+  __forceinline__ T* address(const Operand& operand, int64 row, int64 column) const {
+    return reinterpret_cast<T*>(operand.matrix.data) + batch_offset(operand) +
+           operand.matrix.offset(row, column);
+  }
+
+  __forceinline__ Integer k_begin(const Gemm& gemm) const {
+    return batch[0] * Integer(gemm.k_step);
+  }
+  __forceinline__ Integer k_count(const Gemm& gemm) const {
+    return min(Integer(gemm.k_span), Integer(gemm.k) - k_begin(gemm));
+  }
+};
+
+// A band of this many tiles makes those in flight at once a square, whose operands the L2 holds.
+constexpr uint32 square_band(int rows) { return rows < 128 ? 16 : 2048 / rows; }
+
+// Tiles run down a `band` of rows of tiles before they move right.
+template <class Integer, int kRows, int kColumns>
+__forceinline__ TileAt<Integer> locate_tile(const Gemm& gemm, Integer batch, uint32 index,
+                                            uint32 band = square_band(kRows)) {
+  using Unsigned = Conditional<sizeof(Integer) == 8, uint64, uint32>;
+  const uint32 down = ceil_div<Unsigned>(gemm.m, kRows);
+  const uint32 across = ceil_div<Unsigned>(gemm.n, kColumns);
+  const uint32 band_tiles = min(band, down) * across;
+  const uint32 top = index / band_tiles * band;
+  const uint32 height = min(band, down - top);
+  const uint32 within = index % band_tiles;
+
+  TileAt<Integer> tile;
+  tile.row = Integer(top + within % height) * kRows;
+  tile.column = Integer(within / height) * kColumns;
+  Unsigned rest = batch;
+#pragma unroll
+  for (int axis = Problem::kBatchAxes - 1; axis > 0; --axis) {
+    tile.batch[axis] = rest % Unsigned(gemm.batch_sizes[axis]);
+    rest /= Unsigned(gemm.batch_sizes[axis]);
+  }
+  tile.batch[0] = rest;
+  return tile;
+}
+
+// One element of an input. Past an edge, it is the nearest one, so that loads need no branch.
+template <int kSlot, class Tile>
+__forceinline__ auto read_input(const Gemm& gemm, const Tile& tile, int64 row, int64 column) {
+  using T = Program::Input<kSlot>;
+  const Operand& operand = gemm.input(kSlot);
+  row = kInputAccess<kSlot> == Access::Row ? 0 : min(row, gemm.m - 1);
+  column = kInputAccess<kSlot> == Access::Column ? 0 : min(column, gemm.n - 1);
+  if constexpr (kSame<T, Position>) {
+    return Position{tile.batch_offset(operand) + operand.matrix.offset(row, column)};
+  } else {
+    return *tile.template address<T>(operand, row, column);
+  }
+}
+
+// One element of an output, unless it is past an edge.
+template <int kSlot, class Tile, class Value>
+__forceinline__ void write_output(const Gemm& gemm, const Tile& tile, int64 row, int64 column,
+                                  Value value) {
+  using T = Program::Output<kSlot>;
+  if (row < gemm.m && column < gemm.n) {
+    *tile.template address<T>(gemm.output(kSlot), row, column) = narrow<T>(value);
+  }
+}
+
+// The sum of one column of an output over the `kRows` rows of a tile.
+template <int kSlot, int kRows, class Tile, class Value>
+__forceinline__ void write_partial_sum(const Gemm& gemm, const Tile& tile, int column, Value sum) {
+  if (tile.row < gemm.m && tile.column + column < gemm.n) {
+    *tile.template address<Value>(gemm.output(kSlot), tile.row / kRows, tile.column + column) = sum;
+  }
+}
+
+// Two neighbours in memory, which move as one word.
+template <class T>
+struct Pair {
+  using Bits = Conditional<
+      sizeof(T) == 1, uint16,
+      Conditional<sizeof(T) == 2, uint32, Conditional<sizeof(T) == 4, uint2, ulonglong2>>>;
+  Bits bits;
+
+  static __forceinline__ Pair of(Compute<T> first, Compute<T> second) {
+    if constexpr (kIsHalf<T> || kIsFloat8<T>) {
+      return {Bits(narrow_pair<T>(first, second))};
+    } else {
+      return {bit_cast<Bits>(Array<T, 2>{narrow<T>(first), narrow<T>(second)})};
+    }
+  }
+
+  __forceinline__ Compute<T> operator[](int index) const {
+    if constexpr (kIsHalf<T>) {
+      const float2 both = widen_pair<T>(bits);
+      return index == 0 ? both.x : both.y;
+    } else {
+      return widen(bit_cast<Array<T, 2>>(bits)[index]);
+    }
+  }
+};

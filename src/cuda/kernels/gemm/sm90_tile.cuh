@@ -1,0 +1,117 @@
+#pragma once
+
+// What the producer and the consumers of the Hopper kernel agree on: the tiles, their order, and
+// the tensor maps.
+
+#include "gemm/problem.cuh"
+#include "sm90/ptx.cuh"
+
+using Tile = TileAt<int>;
+
+constexpr int kWarpgroupSize = 128;
+constexpr int kConsumers = 2;
+constexpr int kClusterSize = Tiling::kClusterDown * Tiling::kClusterAcross;
+
+// A consumer has a tile to itself, or the upper or lower half of one, in blocks of 64 rows.
+constexpr int kConsumersPerTile = Tiling::kPingPong ? 1 : kConsumers;
+constexpr int kConsumerRows = Tiling::kRows / kConsumersPerTile;
+constexpr int kRowBlocks = kConsumerRows / 64;
+
+// A thread's share of 64 rows. Pair p is in row lane / 4 + 8 * (p % 2) of its warp's 16, at column
+// 8 * (p / 2) + 2 * (lane % 4).
+using BlockSums = Array<Accumulator, Tiling::kColumns / 2>;
+using TileSums = Array<BlockSums, kRowBlocks>;
+
+// How many of the first `end` inputs and outputs, counted from `begin`, are reached by `access`.
+constexpr int count_of(Access access, int begin, int end) {
+  int count = 0;
+  for (int slot = begin; slot < end; ++slot) count += Problem::kAccess[slot] == access;
+  return count;
+}
+
+// Every map has four axes: the contiguous one, the other of the matrix, and the batch's two.
+struct TensorMaps {
+  // A, B, then each dense input and output.
+  TensorMap maps[2 + count_of(Access::Dense, 0, Program::kInputs + Program::kOutputs)];
+
+  template <int kSlot>
+  __forceinline__ const TensorMap& input() const {
+    return maps[Index<2 + count_of(Access::Dense, 0, kSlot)>::value];
+  }
+  template <int kSlot>
+  __forceinline__ const TensorMap& output() const {
+    return input<Program::kInputs + kSlot>();
+  }
+};
+
+// A map has one entry along a batch axis that its operand is broadcast over.
+__forceinline__ ptx::Corner corner_of(const Operand& operand, const Tile& tile, int inner,
+                                      int outer) {
+  static_assert(Problem::kBatchAxes == 2);
+  return {inner, outer, operand.batch_strides[1] == 0 ? 0 : tile.batch[1],
+          operand.batch_strides[0] == 0 ? 0 : tile.batch[0]};
+}
+
+// The tiles of this block. Clusters take turns at patches of neighbouring tiles; at an edge, a
+// block's tile may lie wholly outside the output, and it still loads its share for the others.
+class Schedule {
+ public:
+  __forceinline__ explicit Schedule(const Gemm& gemm)
+      : gemm_(gemm),
+        per_matrix_(ceil_div<uint32>(gemm.m, kPatchRows) *
+                    ceil_div<uint32>(gemm.n, kPatchColumns)) {}
+
+  static __forceinline__ int rank() { return blockIdx.x % kClusterSize; }
+
+  __forceinline__ bool has(int turn) const {
+    return patch(turn) < per_matrix_ * uint32(gemm_.batch_count);
+  }
+
+  __forceinline__ Tile operator[](int turn) const {
+    Tile tile = locate_tile<int, kPatchRows, kPatchColumns>(gemm_, patch(turn) / per_matrix_,
+                                                            patch(turn) % per_matrix_, band());
+    tile.row += rank() % Tiling::kClusterDown * Tiling::kRows;
+    tile.column += rank() / Tiling::kClusterDown * Tiling::kColumns;
+    return tile;
+  }
+
+  // The stages that each tile takes. The last part of a split K runs on into zeros.
+  __forceinline__ int steps() const { return ceil_div<uint32>(gemm_.k_span, Tiling::kDepth); }
+
+ private:
+  static constexpr int kPatchRows = Tiling::kRows * Tiling::kClusterDown;
+  static constexpr int kPatchColumns = Tiling::kColumns * Tiling::kClusterAcross;
+
+  // A small B stays in the L2 in any order. A flat band then reaches device memory in longer runs.
+  __forceinline__ uint32 band() const {
+    constexpr int64 kSmallElements = (8 << 20) / sizeof(Element);
+    constexpr uint32 kSquare = square_band(kPatchRows);
+    return gemm_.n * gemm_.k <= kSmallElements ? ceil_div(kSquare, 4u) : kSquare;
+  }
+
+  static __forceinline__ uint32 patch(int turn) {
+    return blockIdx.x / kClusterSize + turn * (gridDim.x / kClusterSize);
+  }
+
+  const Gemm& gemm_;
+  const uint32 per_matrix_;
+};
+
+// A place in a ring of buffers, with the parity of the barriers' phase in this lap.
+template <int kSize>
+struct RingCursor {
+  uint32 slot = 0;
+  uint32 parity = 0;
+
+  __forceinline__ void advance() {
+    if (++slot == kSize) {
+      slot = 0;
+      parity ^= 1;
+    }
+  }
+
+  __forceinline__ void skip(uint32 count) {
+    parity ^= (slot + count) / kSize % 2;
+    slot = (slot + count) % kSize;
+  }
+};

@@ -1,0 +1,103 @@
+#pragma once
+
+// A program with sums, over [rows, columns]. A line is a column of items, and its team adds up a
+// part of the rows. The items of a row are added up within a warp.
+//
+// A summed output's operand has a third stride, from part to part. If that is 0 there is one part,
+// and the sum is the result; else it is stored unrounded, for `reduce` to finish.
+
+#include "common/reducers.cuh"
+#include "rows/item.cuh"
+
+constexpr int kColumnAxis = 0;
+constexpr int kRowAxis = 1;
+constexpr int kPartAxis = 2;
+
+template <int kSlot>
+using SumFor = SumOf<Compute<Program::Output<kSlot>>>;
+
+template <int kSlot>
+__forceinline__ void store_row_sum(const MapSpace& space, const Teams& teams, const Member& me,
+                                   const MapOperand& output, const Place& place, bool has_row,
+                                   const ItemOf<Program::Output<kSlot>>& item) {
+  auto sum = SumFor<kSlot>::identity();
+#pragma unroll
+  for (int i = 0; i < kWidth; ++i) {
+    if (me.has_line && place.has(space, i)) sum = SumFor<kSlot>::combine(sum, item[i]);
+  }
+  const int lanes_log2 = min(teams.spacing_log2, 5);
+  const int lanes = 1 << lanes_log2;
+  sum = combine_lanes<SumFor<kSlot>>(sum, 1, lanes);
+  if (!has_row || !me.has_line || (threadIdx.x & (lanes - 1)) != 0) return;
+
+  char* address = place.addresses[Program::kInputs + kSlot];
+  if (output.strides[kPartAxis] == 0) {
+    store(address, narrow<Program::Output<kSlot>>(sum));
+  } else {
+    store(address + (me.inner >> lanes_log2) * output.strides[kPartAxis], sum);
+  }
+}
+
+template <int kSlot>
+__forceinline__ void store_column_sums(const MapSpace& space, const Teams& teams, const Member& me,
+                                       const MapOperand& output, const Place& place,
+                                       ItemOf<Program::Output<kSlot>> sums) {
+  using T = Program::Output<kSlot>;
+  sums = combine_team<Several<SumFor<kSlot>, kWidth>, kThreads>(teams, sums);
+  __syncthreads();
+  if (!me.has_line || me.rank != 0) return;
+
+  char* address = place.addresses[Program::kInputs + kSlot] + me.part * output.strides[kPartAxis];
+  if (output.strides[kPartAxis] == 0) {
+    scatter<T>(space, place, address, output.step, sums);
+  } else {
+    scatter<Compute<T>>(space, place, address, output.step, sums);
+  }
+}
+
+extern "C" __global__ __launch_bounds__(kThreads, 1) void map_sum(
+    const __grid_constant__ MapSpace space, const __grid_constant__ Operands operands,
+    const __grid_constant__ Program::Scalars scalars, const Teams teams) {
+  const Member me(teams);
+  Place top(operands);
+  top.move(space, operands, kColumnAxis, me.inner);
+  top.move(space, operands, kRowAxis, me.part * teams.part_extent);
+  const int rows = min(teams.part_extent, teams.extent - me.part * teams.part_extent);
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
+
+  OutputItems sums = {};
+#pragma unroll 1
+  for (int done = 0; done < rows; done += kUnroll * me.team_size) {
+    Place places[kUnroll];
+    InputItems inputs[kUnroll];
+#pragma unroll
+    for (int i = 0; i < kUnroll; ++i) {
+      places[i] = top;
+      places[i].move(space, operands, kRowAxis, min(done + i * me.team_size + me.rank, rows - 1));
+      inputs[i] = load_inputs(space, operands, places[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < kUnroll; ++i) {
+      const bool has_row = done + i * me.team_size + me.rank < rows;
+      const OutputItems outputs = evaluate(inputs[i], scalars);
+      if (has_row && me.has_line) store_outputs(space, operands, places[i], outputs);
+      static_for<Program::kOutputs>([&]<int kSlot>(Index<kSlot>) {
+        if constexpr (Program::kSum<kSlot> == Sum::OverRows) {
+          using Sums = Several<SumFor<kSlot>, kWidth>;
+          if (has_row) get<kSlot>(sums) = Sums::combine(get<kSlot>(sums), get<kSlot>(outputs));
+        } else if constexpr (Program::kSum<kSlot> == Sum::OverColumns) {
+          store_row_sum<kSlot>(space, teams, me, operands[Program::kInputs + kSlot], places[i],
+                               has_row, get<kSlot>(outputs));
+        }
+      });
+    }
+  }
+
+  static_for<Program::kOutputs>([&]<int kSlot>(Index<kSlot>) {
+    if constexpr (Program::kSum<kSlot> == Sum::OverRows) {
+      store_column_sums<kSlot>(space, teams, me, operands[Program::kInputs + kSlot], top,
+                               get<kSlot>(sums));
+    }
+  });
+}

@@ -1,0 +1,147 @@
+#include "cuda/rows/reduce.hpp"
+
+#include <algorithm>
+
+#include "core/fail.hpp"
+#include "cuda/runtime/codegen.hpp"
+#include "tenfuse/backend.hpp"
+
+namespace tenfuse::cuda {
+namespace {
+
+// More would crowd the registers with accumulators.
+constexpr int64_t kMostElementsPerLoad = 8;
+// Below this the launch takes longer than the loads, which are then not worth another kernel.
+constexpr int64_t kFewestPackedElements = 1 << 12;
+
+std::string_view reducer_name(Reducer reducer) {
+  switch (reducer) {
+    case Reducer::Max:
+      return "MaxOf";
+    case Reducer::Min:
+      return "MinOf";
+    case Reducer::Prod:
+      return "ProductOf";
+    case Reducer::Argmax:
+      return "ArgmaxOf";
+    case Reducer::Exponentials:
+      return "ExponentialsOf";
+    case Reducer::Moments:
+      return "MomentsOf";
+    case Reducer::Sum:
+      break;
+  }
+  return "SumOf";
+}
+
+Reducer reducer_for(ReduceOp op) {
+  switch (op) {
+    case ReduceOp::Max:
+      return Reducer::Max;
+    case ReduceOp::Min:
+      return Reducer::Min;
+    case ReduceOp::Prod:
+      return Reducer::Prod;
+    case ReduceOp::Sum:
+      break;
+  }
+  return Reducer::Sum;
+}
+
+// The reduction of the values that `first` leaves for each part of a line.
+Reduction next_pass(const Reduction& first) {
+  const bool accumulates = first.reducer == Reducer::Sum || first.reducer == Reducer::Prod;
+  const bool counts = accumulates && !is_floating(first.input);
+  return {.reducer = first.reducer,
+          .input = counts ? DType::Int64 : compute_type(first.input),
+          .reads_structs = first.reducer == Reducer::Argmax || first.reads_structs,
+          .output = first.output};
+}
+
+// Memory runs at full speed with 32 bytes or more in flight for each thread.
+int loads_in_flight(const ReduceKernel& kernel) {
+  return static_cast<int>(
+      std::clamp<int64_t>(32 / (element_bytes(kernel.reduction) * kernel.width), 4, 16));
+}
+
+int choose_width(const Reduction& reduction, const LineShape& shape, const arguments::Lines& input,
+                 bool across) {
+  if (reduction.reads_structs || shape.lines() * shape.extent < kFewestPackedElements) return 1;
+  const int64_t bytes = itemsize(reduction.input);
+  const int64_t width = std::min(kPackBytes / bytes, kMostElementsPerLoad);
+  const int64_t alignment =
+      common_alignment(input.data, {input.outer_stride, across ? input.stride : input.inner_stride,
+                                    (across ? shape.inner : shape.extent) * bytes});
+  const bool is_dense = (across ? input.inner_stride : input.stride) == bytes;
+  return is_dense && alignment >= width * bytes ? static_cast<int>(width) : 1;
+}
+
+Function load_kernel(Context& context, const ReduceKernel& kernel) {
+  const Reduction& reduction = kernel.reduction;
+  const KernelKey key{"reduce",
+                      {static_cast<int64_t>(reduction.reducer),
+                       static_cast<int64_t>(reduction.input), reduction.reads_structs,
+                       static_cast<int64_t>(reduction.output), kernel.width, kernel.across}};
+  return context.kernel(key, [&] { return kernel.source(); });
+}
+
+}  // namespace
+
+int64_t element_bytes(const Reduction& reduction) {
+  if (!reduction.reads_structs) return itemsize(reduction.input);
+  if (reduction.reducer == Reducer::Argmax) return 2 * itemsize(DType::Int64);
+  return (reduction.reducer == Reducer::Moments ? 3 : 2) * itemsize(reduction.input);
+}
+
+std::string ReduceKernel::source() const {
+  const bool writes_structs = reduction.reads_structs && reduction.reducer != Reducer::Argmax;
+  constexpr std::string_view kValue = "Reducer::Value";
+  return concat("#include \"common/reducers.cuh\"\n",  //
+                "using Reducer = ", reducer_name(reduction.reducer), "<",
+                type_name(next_pass(reduction).input), ">;\n",  //
+                "using In = ", reduction.reads_structs ? kValue : type_name(reduction.input),
+                ";\n",                                                                            //
+                "using Out = ", writes_structs ? kValue : type_name(reduction.output), ";\n",     //
+                "constexpr int kWidth = ", width, ", kUnroll = ", loads_in_flight(*this), ";\n",  //
+                "constexpr bool kAcross = ", across, ";\n#include \"rows/reduce.cuh\"\n");
+}
+
+void reduce_lines(Context& context, const Reduction& reduction, const LineShape& shape,
+                  const arguments::Lines& input, void* output) {
+  const bool across = shape.inner > 1 &&
+                      (shape.extent == 1 || std::abs(input.inner_stride) <= std::abs(input.stride));
+  const int width = choose_width(reduction, shape, input, across);
+  const ReduceKernel kernel{reduction, width, across && width > 1};
+  LineShape loads = shape;
+  arguments::Lines packs = input;
+  (across ? loads.inner : loads.extent) /= width;
+  (across ? packs.inner_stride : packs.stride) *= width;
+
+  const arguments::Teams teams = plan_reduction(loads, across, loads_in_flight(kernel));
+  const Function function = load_kernel(context, kernel);
+  if (teams.parts == 1) return context.launch(function, launch_of(teams), teams, packs, output);
+
+  const Reduction next = next_pass(reduction);
+  const LineShape parts{shape.outer, teams.parts, shape.inner};
+  const auto scratch =
+      allocate_storage(context.device(), parts.lines() * parts.extent * element_bytes(next));
+  context.launch(function, launch_of(teams), teams, packs, scratch->handle());
+  reduce_lines(context, next, parts, dense_lines(scratch->handle(), parts, element_bytes(next)),
+               output);
+}
+
+void launch_reduce(Context& context, const ReduceDesc& desc) {
+  const Reduction reduction{
+      .reducer = reducer_for(desc.op), .input = desc.input.dtype, .output = desc.output.dtype};
+  reduce_lines(context, reduction, line_shape(desc.input), lines_of(desc.input),
+               desc.output.data());
+}
+
+void launch_argmax(Context& context, const ArgmaxDesc& desc) {
+  const Reduction reduction{
+      .reducer = Reducer::Argmax, .input = desc.input.dtype, .output = DType::Int64};
+  reduce_lines(context, reduction, line_shape(desc.input), lines_of(desc.input),
+               desc.output.data());
+}
+
+}  // namespace tenfuse::cuda

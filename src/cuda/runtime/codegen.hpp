@@ -1,0 +1,29 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "tenfuse/program.hpp"
+
+namespace tenfuse::cuda {
+
+/// The type in common/numeric.cuh that `dtype` is stored as: "float", "BFloat16", "int64", ...
+std::string_view type_name(DType dtype);
+
+/// Includes common/program.cuh, and defines `struct Program`, as that file describes.
+std::string program_source(const Program& program);
+
+/// A program's run-time numbers as a kernel takes them (`Program::Scalars`): a word each, holding
+/// the bits of the type that it is converted to.
+using PackedScalars = std::array<uint64_t, kMaxScalars>;
+
+/// Only the words that `program` reads are set.
+PackedScalars pack_scalars(const Program& program, std::span<const Scalar> scalars);
+
+/// Whether every output is a half or an FP8, so that the cheaper activations serve.
+bool has_only_narrow_outputs(const Program& program);
+
+}  // namespace tenfuse::cuda

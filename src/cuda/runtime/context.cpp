@@ -1,0 +1,160 @@
+#include "cuda/runtime/context.hpp"
+
+#include <climits>
+
+#include "core/fail.hpp"
+#include "cuda/runtime/compiler.hpp"
+#include "cuda/runtime/disk_cache.hpp"
+#include "cuda/runtime/hash.hpp"
+#include "platform/files.hpp"
+#include "tenfuse/backend.hpp"
+
+namespace tenfuse::cuda {
+namespace {
+
+constexpr int kOldestComputeCapability = 80;
+// Earlier drivers cannot put overlapping kernels into a graph.
+constexpr int kOldestOverlappingDriver = 12030;
+
+Hardware describe_card(int card) {
+  constexpr const char* kAction = "asking for the card's properties";
+  const auto attribute = [&](DeviceAttribute which) {
+    int value = 0;
+    check(driver().cuDeviceGetAttribute(&value, which, card), kAction);
+    return value;
+  };
+  std::array<char, 256> name{};
+  size_t memory_bytes = 0;
+  check(driver().cuDeviceGetName(name.data(), name.size() - 1, card), kAction);
+  check(driver().cuDeviceTotalMem(&memory_bytes, card), kAction);
+  using enum DeviceAttribute;
+  return {
+      .name = name.data(),
+      .compute_capability =
+          10 * attribute(ComputeCapabilityMajor) + attribute(ComputeCapabilityMinor),
+      .multiprocessors = attribute(MultiprocessorCount),
+      .shared_bytes_per_block = attribute(SharedBytesPerBlockOptIn),
+      .shared_bytes_per_multiprocessor = attribute(SharedBytesPerMultiprocessor),
+      .l2_bytes = attribute(L2Bytes),
+      .memory_bytes = static_cast<int64_t>(memory_bytes),
+      .clock_hertz = 1e3 * attribute(ClockKilohertz),
+      // The bus moves data on both edges of its clock.
+      .memory_bytes_per_second =
+          2e3 * attribute(MemoryClockKilohertz) * attribute(MemoryBusBits) / 8,
+  };
+}
+
+// A `Launch` as the driver takes it.
+class DriverLaunch {
+ public:
+  DriverLaunch(const Launch& launch, bool overlap)
+      : config_{.grid = launch.grid,
+                .block = launch.block,
+                .shared_bytes = static_cast<unsigned>(launch.shared_bytes),
+                .stream = current_stream(),
+                .attributes = attributes_.data()} {
+    if (launch.cluster > 1) add({LaunchAttribute::Id::ClusterDimension, {launch.cluster, 1, 1}});
+    if (overlap) add({LaunchAttribute::Id::ProgrammaticStreamSerialization, {1}});
+  }
+  DriverLaunch(const DriverLaunch&) = delete;
+  DriverLaunch& operator=(const DriverLaunch&) = delete;
+
+  const LaunchConfig* config() const { return &config_; }
+
+ private:
+  void add(const LaunchAttribute& attribute) { attributes_[config_.attribute_count++] = attribute; }
+
+  std::array<LaunchAttribute, 2> attributes_{};
+  LaunchConfig config_;
+};
+
+}  // namespace
+
+Context::Scope::Scope(const Context& context) {
+  ContextHandle current = nullptr;
+  check(driver_.cuCtxGetCurrent(&current), "asking for the current context");
+  if (current == context.handle_) return;
+  check(driver_.cuCtxSetCurrent(context.handle_), "switching to the device");
+  displaced_ = current;
+}
+
+Context::Scope::~Scope() {
+  if (displaced_ != nullptr) driver_.cuCtxSetCurrent(displaced_);
+}
+
+Context::Context(int index) : device_(DeviceType::Cuda, index) {
+  int card = 0;
+  check(driver().cuDeviceGet(&card, index), "finding the card");
+  hardware_ = describe_card(card);
+  if (hardware_.compute_capability < kOldestComputeCapability) {
+    fail<BackendUnavailable>(to_string(device_), hardware_.name, " is ", hardware_.architecture(),
+                             ", and the kernels need sm_80 (Ampere) or later; use device webgpu");
+  }
+  // Without a compiler the device is unavailable, which must show now and not at its first kernel.
+  compiler_fingerprint();
+  can_overlap_ = hardware_.compute_capability >= 90 && driver_version() >= kOldestOverlappingDriver;
+  check(driver().cuDevicePrimaryCtxRetain(&handle_, card), "starting the device");
+}
+
+size_t Context::KeyHash::operator()(const KernelKey& key) const {
+  uint64_t hash = hash_bytes(key.entry);
+  for (const int64_t word : key.variant) hash = hash * 0x9e3779b97f4a7c15 + word;
+  return hash;
+}
+
+Function Context::find_or_load(const KernelKey& key,
+                               const std::function<std::string()>& make_source) {
+  std::unique_lock table_lock(mutex_);
+  Slot& slot = kernels_[key];
+  table_lock.unlock();
+
+  const std::lock_guard slot_lock(slot.loading);
+  if (slot.function == nullptr) slot.function = load(key.entry, make_source());
+  return slot.function;
+}
+
+Function Context::load(std::string_view entry, const std::string& source) const {
+  constexpr const char* kAction = "loading a kernel";
+  const std::string image =
+      cached_cubin(platform::cache_directory(), source, hardware_.architecture());
+  const RelaxedCapture relaxed;
+  Module module = nullptr;
+  Function function = nullptr;
+  int static_bytes = 0;
+  check(driver().cuModuleLoadData(&module, image.data()), kAction);
+  check(driver().cuModuleGetFunction(&function, module, std::string(entry).c_str()), kAction);
+  check(driver().cuFuncGetAttribute(&static_bytes, FunctionAttribute::StaticSharedBytes, function),
+        kAction);
+  check(driver().cuFuncSetAttribute(
+            function, FunctionAttribute::MaxDynamicSharedBytes,
+            static_cast<int>(hardware_.shared_bytes_per_block) - static_bytes),
+        kAction);
+  return function;
+}
+
+void Context::launch_with(Function function, const Launch& launch,
+                          const void* const* arguments) const {
+  const DriverLaunch request(launch, launch.overlap && can_overlap_);
+  check(driver().cuLaunchKernelEx(request.config(), function, arguments, nullptr),
+        "launching a kernel");
+}
+
+int Context::resident_clusters(Function function, const Launch& launch) const {
+  const DriverLaunch request(launch, /*overlap=*/false);
+  int clusters = 0;
+  check(driver().cuOccupancyMaxActiveClusters(&clusters, function, request.config()),
+        "counting resident clusters");
+  return clusters;
+}
+
+Dim3 linear_grid(int64_t blocks) {
+  if (blocks > INT_MAX) {
+    fail<InvalidArgument>("cuda", "the tensor needs ", blocks, " blocks, and a grid holds ",
+                          INT_MAX);
+  }
+  return {static_cast<unsigned>(blocks)};
+}
+
+Stream current_stream() { return current_context().stream; }
+
+}  // namespace tenfuse::cuda

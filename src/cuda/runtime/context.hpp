@@ -1,0 +1,122 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+
+#include "cuda/runtime/driver.hpp"
+#include "cuda/runtime/hardware.hpp"
+#include "tenfuse/device.hpp"
+
+namespace tenfuse::cuda {
+
+/// Tells one kernel from all others in this process, without making its source.
+struct KernelKey {
+  /// The name of its `extern "C" __global__` function: a literal.
+  std::string_view entry;
+  /// Whatever else the source depends on: `Program::id`, dtypes, tile sizes.
+  std::array<int64_t, 12> variant{};
+
+  bool operator==(const KernelKey&) const = default;
+};
+
+struct Launch {
+  Dim3 grid{};
+  Dim3 block{};
+  /// Dynamic shared memory, up to what the card allows.
+  int64_t shared_bytes = 0;
+  /// Blocks in a cluster, along x, for a kernel that does not declare `__cluster_dims__`.
+  unsigned cluster = 1;
+  /// Lets the kernel start before the one ahead of it has ended, on a card that can. It must then
+  /// call `wait_for_earlier_kernels` (common/grid.cuh) before it touches global memory.
+  bool overlap = false;
+};
+
+/// One card: its primary context and its loaded kernels. It is never destroyed.
+///
+/// The backend's methods make it current. `kernel`, `launch` and raw driver calls rely on that, so
+/// any other way in, such as `PreparedGemm::run`, starts with a `Context::Scope`.
+class Context {
+ public:
+  /// Makes the context this thread's current one, and then brings back any other that was.
+  class Scope {
+   public:
+    explicit Scope(const Context& context);
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+    ~Scope();
+
+   private:
+    const Driver& driver_ = driver();
+    ContextHandle displaced_ = nullptr;
+  };
+
+  explicit Context(int index);
+
+  Device device() const { return device_; }
+  const Hardware& hardware() const { return hardware_; }
+
+  /// The loaded kernel. The first call for `key` gets the source from `make_source()`, and takes
+  /// its cubin from the disk cache or the compiler; other kernels compile meanwhile.
+  template <class MakeSource>
+  Function kernel(const KernelKey& key, const MakeSource& make_source) {
+    return find_or_load(key, std::cref(make_source));
+  }
+
+  /// Launches on the current stream. The driver copies from each argument as many bytes as the
+  /// kernel's parameter has, so an array may be longer here than there.
+  template <class... Arguments>
+  void launch(Function function, const Launch& launch, const Arguments&... arguments) const {
+    const std::array<const void*, sizeof...(Arguments)> addresses = {&arguments...};
+    launch_with(function, launch, addresses.data());
+  }
+
+  /// How many clusters of `launch` the card holds at once. `launch.cluster` must be set.
+  int resident_clusters(Function function, const Launch& launch) const;
+
+ private:
+  struct Slot {
+    std::mutex loading;
+    Function function = nullptr;
+  };
+  struct KeyHash {
+    size_t operator()(const KernelKey& key) const;
+  };
+
+  Function find_or_load(const KernelKey& key, const std::function<std::string()>& make_source);
+  Function load(std::string_view entry, const std::string& source) const;
+  void launch_with(Function function, const Launch& launch, const void* const* arguments) const;
+
+  Device device_;
+  Hardware hardware_;
+  ContextHandle handle_ = nullptr;
+  bool can_overlap_ = false;
+  std::mutex mutex_;
+  std::unordered_map<KernelKey, Slot, KeyHash> kernels_;
+};
+
+/// A grid of `blocks` along x. Throws InvalidArgument if no card has that many.
+Dim3 linear_grid(int64_t blocks);
+
+/// `current_context().stream`.
+Stream current_stream();
+
+/// Lets this thread make calls that a stream capture would otherwise forbid, such as allocating.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { driver_.cuThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { driver_.cuThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  const Driver& driver_ = driver();
+  CaptureMode mode_ = CaptureMode::Relaxed;
+};
+
+}  // namespace tenfuse::cuda

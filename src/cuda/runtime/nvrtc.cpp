@@ -1,0 +1,101 @@
+#include "cuda/runtime/nvrtc.hpp"
+
+#include <string>
+#include <vector>
+
+#include "core/fail.hpp"
+#include "cuda/runtime/driver.hpp"
+#include "platform/environment.hpp"
+#include "platform/shared_library.hpp"
+
+namespace tenfuse::cuda {
+namespace {
+
+using platform::library_file_name;
+using platform::SharedLibrary;
+
+constexpr int kOldestMajor = 12;
+constexpr int kNewestMajor = 13;
+
+// A driver loads the cubins of any compiler of its own major version, but of no later one.
+int newest_usable_major() {
+  try {
+    return std::min(driver_version() / 1000, kNewestMajor);
+  } catch (const BackendUnavailable&) {
+    return kNewestMajor;
+  }
+}
+
+// What to put before a library's file name, in order. With nothing there, the system's loader gives
+// a copy that is already loaded, or else looks in its own places.
+std::vector<std::string> search_prefixes() {
+  std::vector<std::string> prefixes;
+  for (const std::string& directory : platform::library_directories()) {
+    prefixes.push_back(directory + "/");
+  }
+  prefixes.emplace_back();
+  for (const char* variable : {"CUDA_HOME", "CUDA_PATH"}) {
+    if (const auto root = platform::environment_variable(variable)) {
+      prefixes.insert(prefixes.end(), {*root + "/lib64/", *root + "/lib/"});
+    }
+  }
+  prefixes.emplace_back("/usr/local/cuda/lib64/");
+  return prefixes;
+}
+
+std::optional<SharedLibrary> find_library(const std::string& name, const std::string& version) {
+  for (const std::string& prefix : search_prefixes()) {
+    if (auto library = SharedLibrary::open(prefix + library_file_name(name, version))) {
+      return library;
+    }
+  }
+  return std::nullopt;
+}
+
+Nvrtc bind_entry_points(const SharedLibrary& library) {
+  Nvrtc api{};
+  const auto bind = [&]<class Pointer>(Pointer& pointer, const char* symbol) {
+    pointer = reinterpret_cast<Pointer>(library.symbol(symbol));
+    if (pointer == nullptr) fail<BackendUnavailable>("cuda", "NVRTC lacks ", symbol);
+  };
+#define BIND(name) bind(api.name, #name)
+  BIND(nvrtcVersion);
+  BIND(nvrtcGetErrorString);
+  BIND(nvrtcCreateProgram);
+  BIND(nvrtcDestroyProgram);
+  BIND(nvrtcCompileProgram);
+  BIND(nvrtcGetProgramLogSize);
+  BIND(nvrtcGetProgramLog);
+  BIND(nvrtcGetCUBINSize);
+  BIND(nvrtcGetCUBIN);
+#undef BIND
+  api.nvrtcVersion(&api.major, &api.minor);
+  return api;
+}
+
+Nvrtc open_nvrtc() {
+  const int newest = newest_usable_major();
+  for (int major = newest; major >= kOldestMajor; --major) {
+    const auto library = find_library("nvrtc", std::to_string(major));
+    if (!library) continue;
+    const Nvrtc api = bind_entry_points(*library);
+    // NVRTC asks the loader for its built-ins by bare name, which finds them only if they are in
+    // the system's places or already loaded.
+    find_library("nvrtc-builtins", concat(api.major, ".", api.minor));
+    return api;
+  }
+  fail<BackendUnavailable>("cuda", "found no NVRTC that this driver can use (",
+                           library_file_name("nvrtc", std::to_string(newest)),
+                           "); run `pip install ",
+                           newest == 12 ? "nvidia-cuda-nvrtc-cu12" : "nvidia-cuda-nvrtc",
+                           "`, or install the CUDA ", newest, " toolkit and set CUDA_HOME");
+}
+
+}  // namespace
+
+const Nvrtc& nvrtc() {
+  static const Nvrtc api = open_nvrtc();
+  return api;
+}
+
+}  // namespace tenfuse::cuda
