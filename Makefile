@@ -71,8 +71,8 @@ format: ## Format the C++, CUDA and Python sources
 	git ls-files -z '*.cpp' '*.hpp' '*.cuh' | xargs -0 clang-format -i
 	.venv/bin/ruff format
 
-docs: develop ## Write docs/api from the headers and the docstrings
-	PYTHONPATH=$(BUILD)/python .venv/bin/python scripts/reference docs/api
+docs: develop ## Write the API reference into build/docs
+	PYTHONPATH=$(BUILD)/python .venv/bin/python scripts/reference build/docs
 
 dist: ## Make an sdist, and a manylinux wheel from it, in dist/
 	@scripts/setup.sh build wheel

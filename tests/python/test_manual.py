@@ -145,16 +145,10 @@ def test_every_link_leads_to_a_file_and_a_heading():
                 assert anchor in anchors, (page.name, path, anchor)
 
 
-@pytest.fixture(scope="module")
-def reference(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("api")
-    run(sys.executable, ROOT / "scripts" / "reference", folder)
-    return folder
-
-
 @pytest.mark.unsanitized("that build makes no stub")
-def test_the_reference_has_every_public_name_and_no_private_one(reference):
-    python, cpp = ((reference / name).read_text() for name in ("python.md", "cpp.md"))
+def test_the_reference_has_every_public_name_and_no_private_one(tmp_path):
+    run(sys.executable, ROOT / "scripts" / "reference", tmp_path)
+    python, cpp = ((tmp_path / name).read_text() for name in ("python.md", "cpp.md"))
     functions = {name for name, value in vars(tn).items() if callable(value) and name[0] != "_"}
     assert functions <= set(re.findall(r"^### (\w+)", python, re.MULTILINE))
     assert "- `astype(dtype" in python
@@ -168,11 +162,3 @@ def test_the_reference_has_every_public_name_and_no_private_one(reference):
         and "namespace detail" not in cpp
         and "{ return" not in re.sub("//.*", "", cpp)
     )
-
-
-@pytest.mark.full
-@pytest.mark.unsanitized("that build makes no stub")
-@pytest.mark.parametrize("name", ["cpp.md", "python.md"])
-def test_the_reference_is_current(reference, name):
-    is_current = (reference / name).read_text() == (ROOT / "docs" / "api" / name).read_text()
-    assert is_current, "run make docs"
