@@ -8,6 +8,10 @@
 
 namespace tenfuse {
 
+// In attention_descriptors.hpp.
+struct AttentionDesc;
+struct AttentionBackwardDesc;
+
 /// A GEMM kernel that has been chosen for one problem.
 class TENFUSE_API PreparedGemm {
  public:
@@ -47,6 +51,12 @@ class TENFUSE_API Backend {
   virtual void norm_backward(const NormBackwardDesc& desc);
   virtual void scan(const ScanDesc& desc);
   virtual void argsort(const ArgsortDesc& desc);
+
+  /// Whether the next two take `desc`, judging by the dtype and the widths of its query and value
+  /// alone. If not, the ops layer composes attention from the kernels above.
+  virtual bool supports(const AttentionDesc& /*desc*/) const { return false; }
+  virtual void attention(const AttentionDesc& desc);
+  virtual void attention_backward(const AttentionBackwardDesc& desc);
 
   /// Waits for the current stream.
   virtual void synchronize() {}

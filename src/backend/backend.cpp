@@ -23,6 +23,10 @@ void Backend::norm(const NormDesc& /*desc*/) { lacks("norm"); }
 void Backend::norm_backward(const NormBackwardDesc& /*desc*/) { lacks("norm_backward"); }
 void Backend::scan(const ScanDesc& /*desc*/) { lacks("scan"); }
 void Backend::argsort(const ArgsortDesc& /*desc*/) { lacks("argsort"); }
+void Backend::attention(const AttentionDesc& /*desc*/) { lacks("attention"); }
+void Backend::attention_backward(const AttentionBackwardDesc& /*desc*/) {
+  lacks("attention_backward");
+}
 std::string Backend::source(const Program& /*program*/) const { lacks("source"); }
 double Backend::measure_peak_flops(DType /*dtype*/) { lacks("measure_peak_flops"); }
 std::function<void()> Backend::record(const std::function<void()>& /*work*/) { lacks("record"); }

@@ -6,6 +6,7 @@
 
 #include "core/counters.hpp"
 #include "core/layout.hpp"
+#include "tenfuse/attention_descriptors.hpp"
 #include "tenfuse/error.hpp"
 
 namespace tenfuse {
@@ -66,6 +67,27 @@ void map_views(NormBackwardDesc& desc, ViewMapper& map) {
 }
 void map_views(ScanDesc& desc, ViewMapper& map) { map(desc.output, desc.input); }
 void map_views(ArgsortDesc& desc, ViewMapper& map) { map(desc.indices, desc.input); }
+
+void map_operands(AttentionDesc& desc, ViewMapper& map) {
+  for (View* view : {&desc.query, &desc.key, &desc.value, &desc.kv_start, &desc.kv_length,
+                     &desc.q_offset, &desc.blocks, &desc.seen}) {
+    map.read(*view);
+  }
+  for (auto* function : {&desc.score_mod, &desc.mask_mod, &desc.keep}) {
+    if (*function) map.read((*function)->inputs);
+  }
+}
+void map_views(AttentionDesc& desc, ViewMapper& map) {
+  map_operands(desc, map);
+  map.write(desc.output);
+  map.write(desc.statistics);
+}
+void map_views(AttentionBackwardDesc& desc, ViewMapper& map) {
+  map_operands(desc.forward, map);
+  map(desc.d_query, desc.forward.output, desc.forward.statistics, desc.grad, desc.grad_lse);
+  map.write(desc.d_key);
+  map.write(desc.d_value);
+}
 
 template <class Desc>
 void announce(const Desc& desc) {
@@ -143,6 +165,10 @@ void dispatch(const NormDesc& desc) { run(&Backend::norm, desc, desc.output); }
 void dispatch(const NormBackwardDesc& desc) { run(&Backend::norm_backward, desc, desc.result); }
 void dispatch(const ScanDesc& desc) { run(&Backend::scan, desc, desc.output); }
 void dispatch(const ArgsortDesc& desc) { run(&Backend::argsort, desc, desc.indices); }
+void dispatch(const AttentionDesc& desc) { run(&Backend::attention, desc, desc.output); }
+void dispatch(const AttentionBackwardDesc& desc) {
+  run(&Backend::attention_backward, desc, desc.grad);
+}
 
 void dispatch(const PreparedGemm& kernel, const GemmDesc& desc) {
   announce(desc);
