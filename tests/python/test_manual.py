@@ -65,13 +65,12 @@ def cpp_programs(page):
         yield True, f"using namespace tenfuse;\nvoid entry() {{\n{statements}}}\n"
 
 
-@pytest.fixture(scope="module")
-def cpp_snippets(tmp_path_factory, build_folder):
+def compile_snippets(pages, folder, build_folder):
     """One executable for all pages, so that the headers are parsed once. It takes a page's name."""
     headers = (path.relative_to(ROOT / "include") for path in (ROOT / "include").rglob("*.hpp"))
     includes = {f"#include <{header}>" for header in ("iostream", "string_view", *headers)}
     definitions, calls = [], []
-    for page in PAGES:
+    for page in pages:
         includes.update(*(INCLUDE.findall(snippet.text) for snippet in snippets(page, "cpp")))
         for runs, program in cpp_programs(page):
             space = f"snippet_{len(definitions)}"
@@ -79,11 +78,16 @@ def cpp_snippets(tmp_path_factory, build_folder):
             if runs:
                 calls.append(f'if (page == "{page.name}") {space}::entry();')
     main = ["int main(int, char** argv) {", "const std::string_view page = argv[1];", *calls, "}"]
-    source = tmp_path_factory.mktemp("manual") / "snippets.cpp"
+    source = folder / "snippets.cpp"
     source.write_text("\n".join([*sorted(includes), *definitions, *main]))
     library = build_folder / "lib"
     flags = [f"-I{ROOT}/include", f"-L{library}", f"-Wl,-rpath,{library}", "-ltenfuse"]
     return compile_program(source, *flags)
+
+
+@pytest.fixture(scope="module")
+def cpp_snippets(tmp_path_factory, build_folder):
+    return compile_snippets(PAGES, tmp_path_factory.mktemp("manual"), build_folder)
 
 
 @pytest.mark.unsanitized("the compiler would inherit the sanitizer")
