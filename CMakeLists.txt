@@ -29,6 +29,7 @@ add_compile_options(-Wall -Wextra $<$<BOOL:${TENFUSE_WARNINGS_AS_ERRORS}>:-Werro
 # A parent project often sets no build type, and unoptimised kernels are many times slower.
 add_compile_options("$<$<CONFIG:>:-O3;-DNDEBUG>")
 
+include(cmake/CompilerCache.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Install.cmake)
 include(cmake/Layers.cmake)

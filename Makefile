@@ -15,9 +15,14 @@ DEVELOPMENT := -DTENFUSE_BUILD_TESTS=ON -DTENFUSE_BUILD_PYTHON=ON -DTENFUSE_PREC
 # Installing the package is no help for a folder of your own.
 INSTALL_DATA := test -d $(DATA_FOLDER) -o $(DATA_FOLDER) != $(DEBIAN_DATA) || scripts/setup.sh data
 CTEST := ctest --test-dir $(BUILD) --output-on-failure --parallel $(JOBS)
+CXX_SOURCES := git ls-files -z '*.cpp' '*.hpp' '*.cuh'
 
-.PHONY: build demo develop test test-full test-arm test-emulator sanitize sanitize-short fuzz lint \
-        format docs dist clean help
+# The slow sweeps run a sample, which changes with the commit.
+TENFUSE_TEST_SEED ?= $(shell printf %d 0x0$$(git rev-parse --short=7 HEAD 2>/dev/null))
+test test-arm sanitize-short: export TENFUSE_TEST_SEED := $(TENFUSE_TEST_SEED)
+
+.PHONY: build demo venv develop test test-full test-arm test-emulator sanitize sanitize-short fuzz \
+        check-format lint tidy mypy format docs dist clean help
 
 build: ## Build the library and the tenfuse command
 	@scripts/setup.sh build
@@ -28,12 +33,18 @@ demo: build ## Train on Fashion-MNIST; ARGS="--device cuda" passes options
 	@$(INSTALL_DATA)
 	$(BUILD)/bin/tenfuse train --data $(DATA_FOLDER) --out build/fashion-mnist.safetensors $(ARGS)
 
+venv:
+	@scripts/setup.sh python
+
+# pip mostly waits, so the library builds meanwhile.
 develop: ## Build everything: the tests, the examples and the Python package too
-	@scripts/setup.sh build test python
+	@scripts/setup.sh build test wheel
+	@$(MAKE) --no-print-directory --jobs=2 build venv
 	$(CONFIGURE) $(DEVELOPMENT)
 	cmake --build $(BUILD) --parallel $(JOBS)
 
 test: develop ## Run the tests, on each device that this machine has
+	@echo "TENFUSE_TEST_SEED=$(TENFUSE_TEST_SEED)"
 	$(CTEST)
 
 test-full: develop ## Also the multi-gigabyte cases, the demo, the installs, Arm and the sanitizers
@@ -62,13 +73,27 @@ fuzz: ## Fuzz each parser for FUZZ_SECONDS (600), with clang; ARGS="npy npz" pic
 	cmake --build $(BUILD) --parallel $(JOBS) --target fuzzers
 	scripts/fuzz.sh $(BUILD) $(or $(FUZZ_SECONDS),600) $(ARGS)
 
-lint: develop ## Check with clang-format, clang-tidy, ruff and mypy
+check-format: ## Check with clang-format and ruff, which needs no build
+	@scripts/setup.sh format
+	$(CXX_SOURCES) | xargs -0 clang-format --dry-run --Werror
+	.venv/bin/ruff format --check
+	.venv/bin/ruff check
+
+# mypy has one thread, and by itself would leave the other cores idle.
+lint: check-format develop ## Also with clang-tidy and mypy
 	@scripts/setup.sh lint
-	scripts/lint.sh $(BUILD) $(JOBS)
+	@$(MAKE) --no-print-directory --jobs=2 --keep-going tidy mypy
+
+tidy:
+	cmake --preset lint >/dev/null
+	run-clang-tidy -p build/lint -j $(JOBS) -quiet '^(?!.*(/nanobind-static\.dir/|_embedded_files\.cpp))'
+
+mypy:
+	.venv/bin/mypy
 
 format: ## Format the C++, CUDA and Python sources
-	@scripts/setup.sh python lint
-	git ls-files -z '*.cpp' '*.hpp' '*.cuh' | xargs -0 clang-format -i
+	@scripts/setup.sh format
+	$(CXX_SOURCES) | xargs -0 clang-format -i
 	.venv/bin/ruff format
 
 docs: develop ## Write the API reference into build/docs

@@ -61,4 +61,6 @@ function(tenfuse_embed_kernels layer backend pattern)
     COMMENT "Embedding the ${backend} kernels"
     VERBATIM)
   target_sources(tenfuse_${layer} PRIVATE ${output})
+  # The lint preset generates nothing.
+  set_source_files_properties(${output} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 endfunction()

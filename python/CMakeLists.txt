@@ -46,7 +46,9 @@ if(SKBUILD)
 endif()
 
 if(TENFUSE_BUILD_TESTS)
-  add_test(NAME python COMMAND ${Python_EXECUTABLE} -m pytest -q
+  # A file's tests share its fixtures, so they stay with one worker.
+  add_test(NAME python COMMAND ${Python_EXECUTABLE} -m pytest -q --numprocesses=auto
+                               --maxprocesses=8 --dist=loadfile
            WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set(environment PYTHONPATH=${CMAKE_CURRENT_BINARY_DIR} TENFUSE_BUILD_DIR=${PROJECT_BINARY_DIR}
                   CXX=${CMAKE_CXX_COMPILER})

@@ -17,8 +17,7 @@ unset TENFUSE_TEST_FULL
 
 # run PROCESSOR PROGRAM FILTER EVERY: one in EVERY of the tests that match, on all cores.
 run() {
-  seq 0 $((jobs - 1)) | xargs -P "$jobs" -I {} \
-    env GTEST_TOTAL_SHARDS=$((jobs * $4)) GTEST_SHARD_INDEX={} \
+  scripts/sample.sh "$4" "$jobs" \
     qemu-aarch64 -cpu "$1" "$build/$2" --gtest_brief=1 --gtest_filter="$3"
 }
 

@@ -16,6 +16,10 @@ function(tenfuse_test_program name)
   add_executable(${name}_test ${sources})
   target_link_libraries(${name}_test PRIVATE tenfuse_test_options ${ARGN})
   tenfuse_precompile(${name}_test tests <gmock/gmock.h> <filesystem> <random> <thread>)
+  # Files that are compiled together instantiate GoogleTest's templates once.
+  if(TENFUSE_PRECOMPILE_HEADERS)
+    set_target_properties(${name}_test PROPERTIES UNITY_BUILD ON)
+  endif()
 endfunction()
 
 file(GLOB suites CONFIGURE_DEPENDS */CMakeLists.txt)

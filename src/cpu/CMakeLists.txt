@@ -7,3 +7,7 @@ target_compile_options(tenfuse_cpu PRIVATE -ffp-contract=off -fno-math-errno -fn
 # This pass of GCC's undoes the interleaving that `Pack` is for. Clang's tools see the flag too.
 target_compile_options(tenfuse_cpu PRIVATE
   $<$<CXX_COMPILER_ID:GNU>:-fno-tree-ter$<SEMICOLON>-Wno-ignored-optimization-argument>)
+
+# Highway includes each of these again for every instruction set.
+file(GLOB kernels CONFIGURE_DEPENDS kernels/*.cpp)
+set_source_files_properties(${kernels} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -5,6 +5,8 @@
 file(GLOB targets CONFIGURE_DEPENDS *_fuzz.cpp)
 add_library(fuzz_targets OBJECT ${targets} file_input.cpp)
 target_link_libraries(fuzz_targets PRIVATE tenfuse_ops_array tenfuse_test_options)
+# Each defines the same entry point.
+set_target_properties(fuzz_targets PROPERTIES UNITY_BUILD OFF)
 
 find_program(TENFUSE_CLANG clang++)
 if(NOT TENFUSE_CLANG)

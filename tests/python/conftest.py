@@ -1,4 +1,5 @@
 import os
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,10 @@ import tenfuse as tn
 
 FULL = os.environ.get("TENFUSE_TEST_FULL") == "1"
 SANITIZED = os.environ.get("TENFUSE_TEST_SANITIZED") == "1"
+SEED = os.environ.get("TENFUSE_TEST_SEED")
+# A test with more cases than this on WebGPU is a sweep, of which a seed picks one in SAMPLE_EVERY.
+SWEEP_CASES = 6
+SAMPLE_EVERY = 3
 
 
 def available(name):
@@ -63,6 +68,25 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "unsanitized(reason): cannot run under a sanitizer")
     # These tensors are tiny, and PyTorch's spinning workers would only slow them down.
     torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Nearly each case on WebGPU compiles shaders, which is slow on a software driver."""
+    if FULL or not SEED:
+        return
+    tests = defaultdict(list)
+    for item in items:
+        if hasattr(item, "callspec") and item.callspec.params.get("device") == "webgpu":
+            tests[item.function].append(item)
+    left_out = {
+        case
+        for cases in tests.values()
+        if len(cases) > SWEEP_CASES
+        for index, case in enumerate(cases)
+        if (index + int(SEED)) % SAMPLE_EVERY
+    }
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_runtest_setup(item):

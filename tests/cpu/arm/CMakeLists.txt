@@ -8,10 +8,12 @@ set(GOOGLETEST_DIR /usr/src/googletest CACHE PATH "GoogleTest's sources")
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
-add_compile_options(-Wall -Wextra -Wno-psabi)
+set(CMAKE_UNITY_BUILD ON)
+add_compile_options(-Wall -Wextra -Wno-psabi -Wno-subobject-linkage)
 
 set(CMAKE_DISABLE_FIND_PACKAGE_ZLIB ON)
 set(ZLIB_FOUND TRUE)
+include(${PROJECT_SOURCE_DIR}/cmake/CompilerCache.cmake)
 include(${PROJECT_SOURCE_DIR}/cmake/Dependencies.cmake)
 include(${PROJECT_SOURCE_DIR}/cmake/Layers.cmake)
 
@@ -29,6 +31,14 @@ file(GLOB support CONFIGURE_DEPENDS ${tests}/support/*.cpp)
 add_library(common STATIC ${layers} ${support}
                           ${GOOGLETEST_DIR}/googletest/src/gtest-all.cc
                           ${GOOGLETEST_DIR}/googlemock/src/gmock-all.cc)
+# Only the files of one folder keep clear of each other's names.
+set_target_properties(common PROPERTIES UNITY_BUILD_MODE GROUP)
+foreach(source IN LISTS layers support)
+  cmake_path(GET source PARENT_PATH folder)
+  cmake_path(RELATIVE_PATH folder BASE_DIRECTORY ${PROJECT_SOURCE_DIR})
+  string(MAKE_C_IDENTIFIER ${folder} group)
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+endforeach()
 set_source_files_properties(${tests}/support/reference_product.cpp PROPERTIES COMPILE_OPTIONS -O2
                             SKIP_PRECOMPILE_HEADERS ON)
 set_source_files_properties(${PROJECT_SOURCE_DIR}/src/library/providers.cpp PROPERTIES
