@@ -135,9 +135,10 @@ def main() -> int:
                 wrong += 1
             else:
                 rows.append(row)
-        print(report.markdown(table.title, rows, peak), flush=True)
-        results["tables"].append({**report.as_json(table.title, rows), "peak_flops": peak})
-    write(results, arguments)
+        measured = report.as_json(table.title, rows, peak)
+        print(f"### {table.title}\n{measured['markdown']}", flush=True)
+        results["tables"].append(measured)
+    write(results | {"wrong": wrong}, arguments)
     return 1 if wrong else 0
 
 

@@ -36,7 +36,7 @@ def _rate(row: Row, seconds: float, peak_flops: float | None) -> str:
     return f"{text} ({rate / peak_flops:.0%})" if peak_flops else text
 
 
-def markdown(title: str, rows: Sequence[Row], peak_flops: float | None) -> str:
+def markdown(rows: Sequence[Row], peak_flops: float | None) -> str:
     """Our time and rate, then each other contender's time over ours."""
     means = geometric_means(rows)
     notes = list(dict.fromkeys(name for row in rows for name in row.notes))
@@ -54,12 +54,14 @@ def markdown(title: str, rows: Sequence[Row], peak_flops: float | None) -> str:
     widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * widths[0], *["-" * (width - 1) + ":" for width in widths[1:]]])
     padded = [[line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])] for line in lines]
-    return "\n".join([f"### {title}", *(f"| {' | '.join(line)} |" for line in padded), ""])
+    return "".join(f"| {' | '.join(line)} |\n" for line in padded)
 
 
-def as_json(title: str, rows: Sequence[Row]) -> dict[str, Any]:
+def as_json(title: str, rows: Sequence[Row], peak_flops: float | None) -> dict[str, Any]:
     return {
         "title": title,
+        "peak_flops": peak_flops,
+        "markdown": markdown(rows, peak_flops),
         "rows": [{**dataclasses.asdict(row), "ratios": row.ratios()} for row in rows],
         "geometric_means": geometric_means(rows),
     }

@@ -119,3 +119,12 @@ def test_the_benchmark_checks_and_reports_every_suite(tmp_path):
     row = tables[0]["rows"][0]
     assert row["ratios"]["eager"] == row["seconds"]["eager"] / row["seconds"]["tenfuse"]
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+    page = tmp_path / "page.md"
+    title, old = tables[0]["title"], "| old |\n| --- |\n"
+    kept = f"\nProse.\n<!-- another: {title} -->\n{old}"
+    page.write_text(f"<!-- mine: {title} -->\n{old}{kept}")
+    run(sys.executable, ROOT / "bench" / "page.py", "mine", tmp_path / "a.json", "--page", page)
+    written = page.read_text()
+    assert written.endswith(f"|\n{kept}") and written.count(old) == 1
+    assert f"{row['ratios']['eager']:.3f}" in written
