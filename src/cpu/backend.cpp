@@ -37,6 +37,12 @@ class CpuBackend final : public Backend {
   void index_select(const IndexSelectDesc& desc) override { cpu::index_select(desc); }
   void index_add(const IndexAddDesc& desc) override { cpu::index_add(desc); }
 
+  bool supports(const AttentionDesc& desc) const override { return cpu::supports(desc); }
+  void attention(const AttentionDesc& desc) override { cpu::attention(desc); }
+  void attention_backward(const AttentionBackwardDesc& desc) override {
+    cpu::attention_backward(desc);
+  }
+
   std::unique_ptr<PreparedGemm> prepare_gemm(const GemmDesc& desc, bool constant_b) override {
     return cpu::prepare_gemm(desc, constant_b);
   }

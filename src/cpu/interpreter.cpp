@@ -95,6 +95,17 @@ void Interpreter::run(const Region& region, const Matrix& accumulator) {
   if (whole < region.extent.columns) run_part(whole, region.extent.columns - whole);
 }
 
+void Interpreter::run_into(std::span<const Matrix> results, const Region& region,
+                           const Matrix& accumulator) {
+  std::ranges::copy(results, outputs_);
+  origin_ = region;
+  run(region, accumulator);
+}
+
+Matrix Interpreter::output_at(int output, const Region& block) const {
+  return outputs_[output].at(block.row - origin_.row, block.column - origin_.column);
+}
+
 Matrix Interpreter::buffer(int index, DType dtype, int64_t columns) const {
   return Matrix::dense(buffers_ + index * program_.buffer_bytes, dtype, round_up(columns, kChunk));
 }
@@ -116,7 +127,7 @@ void Interpreter::run_block(const Region& block, const Matrix& accumulator) {
     Matrix target = buffer(step.buffer, step.dtype, extent.columns);
     if (index == steps - 1 && program_.direct_output && is_whole && extent.rows == rows &&
         value.varies_by_column && outputs_[*program_.direct_output].has_dense_rows()) {
-      target = outputs_[*program_.direct_output].at(block);
+      target = output_at(*program_.direct_output, block);
     }
     evaluate(index, {block.row, block.column, extent}, target);
   }
@@ -168,7 +179,7 @@ void Interpreter::write_positions(const View& view, const Region& region,
 void Interpreter::store(int output, const Region& block) {
   Matrix result = values_[program_.results[output]].block;
   if (bound_.kinds[output].sum == Sum::None) {
-    const Matrix target = outputs_[output].at(block);
+    const Matrix target = output_at(output, block);
     if (result.data != target.data) copy_block(result, target, block.extent);
     return;
   }

@@ -44,6 +44,8 @@ class Interpreter {
 
   /// `accumulator` starts at the region's corner.
   void run(const Region& region, const Matrix& accumulator = {});
+  /// For a program that is bound to no outputs: they go to `results`, which start there too.
+  void run_into(std::span<const Matrix> results, const Region& region, const Matrix& accumulator);
   /// Starts to fetch the memory that `run` will read and write.
   void prefetch(const Region& region) const {
     for (int i = 0; i < stream_count_; ++i) prefetch_block(streams_[i]->at(region), region.extent);
@@ -64,6 +66,7 @@ class Interpreter {
   void run_block(const Region& block, const Matrix& accumulator);
   void evaluate(int index, const Region& block, const Matrix& target);
   void write_positions(const View& view, const Region& region, const Matrix& target) const;
+  Matrix output_at(int output, const Region& block) const;
   void store(int output, const Region& block);
   Matrix buffer(int index, DType dtype, int64_t columns) const;
 
@@ -72,6 +75,8 @@ class Interpreter {
   int64_t plane_;
   Value* values_;
   Matrix* outputs_;
+  /// The place in the plane at which `outputs_` start.
+  Region origin_;
   std::byte* buffers_;
   /// Whether some operand is dense down its columns, so that blocks should be tall.
   bool has_transposed_ = false;

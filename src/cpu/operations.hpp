@@ -2,6 +2,7 @@
 
 // The CPU's side of each kernel method of Backend, but for the GEMM.
 
+#include "tenfuse/attention_descriptors.hpp"
 #include "tenfuse/descriptors.hpp"
 
 namespace tenfuse::cpu {
@@ -17,5 +18,8 @@ void norm(const NormDesc& desc);
 void norm_backward(const NormBackwardDesc& desc);
 void index_select(const IndexSelectDesc& desc);
 void index_add(const IndexAddDesc& desc);
+bool supports(const AttentionDesc& desc);
+void attention(const AttentionDesc& desc);
+void attention_backward(const AttentionBackwardDesc& desc);
 
 }  // namespace tenfuse::cpu

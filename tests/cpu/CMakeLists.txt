@@ -1,4 +1,4 @@
-tenfuse_test_program(cpu tenfuse_internal)
+tenfuse_test_program(cpu tenfuse_test_support tenfuse_internal)
 
 add_test(NAME cpu COMMAND cpu_test --gtest_brief=1 --gtest_filter=-*Kernel*)
 # The program exits with 77 when the processor lacks the instruction set.
