@@ -11,48 +11,29 @@ ${tenfuse_license_folder}/${name} before you distribute this build.\")" COMPONEN
   endif()
 endfunction()
 
-# For the `dependency` of Dependencies.cmake, which conda-forge calls `name` and Debian DEBIAN. URLS
-# are for a release on GitHub whose archive has no licence.
-function(tenfuse_install_dependency_license dependency name)
-  cmake_parse_arguments(PARSE_ARGV 2 arg "" "DEBIAN" "URLS")
-  FetchContent_GetProperties(tenfuse_${dependency} SOURCE_DIR release)
-  if(release)
-    foreach(url IN LISTS arg_URLS)
-      get_filename_component(file ${url} NAME)
-      tenfuse_download(${url} ${PROJECT_BINARY_DIR}/downloads/${name}/${file} failure)
-    endforeach()
-    file(GLOB files ${release}/LICENSE* ${PROJECT_BINARY_DIR}/downloads/${name}/LICENSE*)
-  else()
-    list(GET tenfuse_${dependency}_include 0 folder)
-    get_filename_component(prefix ${folder} DIRECTORY)
-    file(GLOB files ${prefix}/share/licenses/${name}/* ${prefix}/share/doc/${arg_DEBIAN}/copyright)
-    if(NOT files)
-      tenfuse_conda_licenses(${prefix} ${name} files)
-    endif()
-  endif()
-  tenfuse_install_license(${name} ${files})
+# For a package of Dependencies.cmake.
+function(tenfuse_install_dependency_license package)
+  file(GLOB files ${TENFUSE_DEPS_PREFIX}/share/licenses/${package}/*)
+  tenfuse_install_license(${package} ${files})
 endfunction()
 
 function(tenfuse_install_licenses)
   install(FILES ${PROJECT_SOURCE_DIR}/LICENSE DESTINATION ${tenfuse_license_folder}
           COMPONENT ${tenfuse_runtime})
-  tenfuse_install_dependency_license(highway libhwy DEBIAN libhwy-dev)
-  tenfuse_install_dependency_license(json nlohmann_json DEBIAN nlohmann-json3-dev)
+  tenfuse_install_dependency_license(libhwy)
+  tenfuse_install_dependency_license(nlohmann_json)
   if(TENFUSE_BUILD_CLI)
-    tenfuse_install_dependency_license(cli11 cli11 DEBIAN libcli11-dev)
+    tenfuse_install_dependency_license(cli11)
   endif()
   if(TENFUSE_BUILD_GPU)
-    set(wgpu https://github.com/gfx-rs/wgpu-native/raw/${tenfuse_wgpu_release})
-    tenfuse_install_dependency_license(wgpu wgpu-native
-      URLS ${wgpu}/LICENSE.APACHE ${wgpu}/LICENSE.MIT)
-    tenfuse_install_dependency_license(wgpu webgpu-headers
-      URLS https://github.com/webgpu-native/webgpu-headers/raw/bac5208/LICENSE)
+    tenfuse_install_dependency_license(wgpu-native)
+    tenfuse_install_dependency_license(webgpu-headers)
   endif()
 endfunction()
 
 # What the Python extension adds. Call it once the extension's target is defined.
 function(tenfuse_install_extension_licenses)
-  tenfuse_install_dependency_license(dlpack dlpack DEBIAN libdlpack-dev)
+  tenfuse_install_dependency_license(dlpack)
   file(GLOB files ${NB_DIR}/LICENSE ${NB_DIR}/../nanobind-*.dist-info/licenses/*)
   tenfuse_install_license(nanobind ${files})
 

@@ -25,7 +25,7 @@ function(tenfuse_fuzz_objects result)
       OUTPUT ${object}
       COMMAND ${TENFUSE_CLANG} -std=c++20 -O1 -gline-tables-only -D_GLIBCXX_ASSERTIONS ${sanitizers}
               -I${PROJECT_SOURCE_DIR}/include -I${source_root} -I${PROJECT_SOURCE_DIR}/tests
-              "-idirafter$<JOIN:${tenfuse_json_include};${ZLIB_INCLUDE_DIRS},;-idirafter>"
+              "-idirafter$<JOIN:${tenfuse_deps_include};${ZLIB_INCLUDE_DIRS},;-idirafter>"
               -MD -MF ${object}.d -c ${source} -o ${object}
       DEPENDS ${source} DEPFILE ${object}.d COMMAND_EXPAND_LISTS VERBATIM)
     list(APPEND objects ${object})
