@@ -39,6 +39,22 @@ std::optional<std::string> announced_size() {
   return std::nullopt;
 }
 
+/// The number of tasks that srun has started, if several. SLURM_NTASKS would not do: it is also set
+/// for a batch script, which runs once. A shell from `srun --pty` is the one task that stays.
+std::optional<std::string> srun_tasks() {
+  const bool is_shell =
+      environment_variable("SLURM_PTY_PORT") && environment_variable("SLURM_PROCID") == "0";
+  const std::optional<std::string> tasks = environment_variable("SLURM_STEP_NUM_TASKS");
+  return is_shell || tasks == "1" ? std::nullopt : tasks;
+}
+
+[[noreturn]] void refuse_srun(const std::string& tasks) {
+  fail<BackendUnavailable>(kOp, "srun has started ", tasks,
+                           " tasks, but with no PMI that lets MPI join them; use mpirun, or srun "
+                           "with the --mpi=pmix or --mpi=pmi2 that your MPI needs. For tasks that "
+                           "are meant to run apart, unset SLURM_STEP_NUM_TASKS");
+}
+
 }  // namespace
 
 bool is_available() {
@@ -48,6 +64,8 @@ bool is_available() {
 
 Transport* connect() {
   const std::optional<std::string> size = announced_size();
+  // An mpirun within a job inherits the variables of the srun that has started it.
+  const std::optional<std::string> tasks = size ? std::nullopt : srun_tasks();
   if (size ? *size == "1" : !environment_variable("PMIX_RANK")) {
     if (environment_variable("TORCHELASTIC_RUN_ID") &&
         environment_variable("WORLD_SIZE").value_or("1") != "1") {
@@ -55,6 +73,7 @@ Transport* connect() {
                                "torchrun has started this process, and its ranks are not MPI's; "
                                "use mpirun, or torch.distributed with tenfuse.torch");
     }
+    if (tasks) refuse_srun(*tasks);
     return nullptr;
   }
   std::string error;
@@ -69,6 +88,7 @@ Transport* connect() {
                              transport->place().world_size,
                              "; use the mpirun of the MPI that tenfuse was built with");
   }
+  if (tasks && transport->place().world_size == 1) refuse_srun(*tasks);
   return transport;
 }
 

@@ -39,6 +39,26 @@ def test_a_rank_that_ends_early_fails_the_job_instead_of_hanging_it():
     assert mpirun(2, sys.executable, "-c", code).returncode != 0
 
 
+@pytest.mark.parametrize(
+    ("variables", "is_alone"),
+    [
+        ({"SLURM_NTASKS": "4", "SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0"}, False),
+        ({"SLURM_NTASKS": "4", "SLURM_PROCID": "0"}, True),
+        ({"SLURM_STEP_NUM_TASKS": "1", "SLURM_PROCID": "0"}, True),
+        ({"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0", "SLURM_PTY_PORT": "1"}, True),
+        ({"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "1", "SLURM_PTY_PORT": "1"}, False),
+    ],
+    ids=["srun", "batch script", "one task", "shell", "beside a shell"],
+)
+def test_no_task_of_several_under_srun_runs_alone(variables, is_alone):
+    code = "import tenfuse as tn; print(tn.distributed.get_world_size())"
+    done = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, env=os.environ | variables
+    )
+    assert done.stdout == ("1\n" if is_alone else "")
+    assert is_alone or "BackendUnavailable: distributed: srun has started 4 tasks" in done.stderr
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="sets LD_LIBRARY_PATH")
 def test_without_the_plugin_the_library_loads_but_no_rank_runs_alone(tmp_path):
     maps = Path("/proc/self/maps").read_text().split()
