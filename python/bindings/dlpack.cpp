@@ -220,6 +220,17 @@ Tensor import_capsule(nb::handle capsule, Given<std::optional<DType>> dtype) {
   wrong_type("from_dlpack", "an array with __dlpack__ (for other values, use asarray)", capsule);
 }
 
+/// Whether a capsule that is not yet used says that its memory is a copy, which may be written.
+bool holds_own_copy(nb::handle capsule) {
+  constexpr const char* kName = kFreshName<DLManagedTensorVersioned>;
+  if (PyCapsule_IsValid(capsule.ptr(), kName) == 0) return false;
+  const auto* managed =
+      static_cast<DLManagedTensorVersioned*>(PyCapsule_GetPointer(capsule.ptr(), kName));
+  return managed->version.major == DLPACK_MAJOR_VERSION &&
+         (managed->flags & DLPACK_FLAG_BITMASK_IS_COPIED) != 0 &&
+         (managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY) == 0;
+}
+
 }  // namespace
 
 void bind_dlpack(nb::module_& module, nb::class_<Tensor>& tensor) {
@@ -233,6 +244,7 @@ void bind_dlpack(nb::module_& module, nb::class_<Tensor>& tensor) {
           "A DLPack capsule of the same memory, ready for use on the consumer's `stream`. A view\n"
           "with a negative stride is copied, unless `copy` is False.")
       .def("__dlpack_device__", [](const Tensor& x) { return dlpack_device(x.device()); });
+  module.def("_holds_own_copy", &holds_own_copy, "capsule"_a.none());
   module.def("_from_capsule", &import_capsule, "capsule"_a.none(), "dtype"_a = nb::none());
 }
 

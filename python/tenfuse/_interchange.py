@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 __all__ = ["asarray", "from_dlpack"]
 
+_DLPACK_CPU = (1, 0)
+_DLPACK_HOST_DEVICES = (1, 3)
 _DLPACK_CUDA_DEVICES = (2, 13)
 _DLPACK_DEFAULT_STREAM = 1
 # NumPy has these only through the ml_dtypes package, and cannot export them.
@@ -31,7 +33,8 @@ def from_dlpack(x: Any, *, device: str | None = None, copy: bool | None = None) 
     """A tensor on the memory of `x`, any CPU or CUDA array that has `__dlpack__`.
 
     On CUDA, later ops wait for the work that the producer has queued. Read-only memory is never
-    written. Another `device`, or `copy=True`, gives a copy.
+    written. Another `device`, or `copy=True`, gives a copy. With a `device`, `x` may also be on one
+    that tenfuse lacks, if its library can copy it to the CPU.
     """
     if isinstance(x, Tensor):
         tensor = x.detach()
@@ -41,16 +44,38 @@ def from_dlpack(x: Any, *, device: str | None = None, copy: bool | None = None) 
             if copy is False:
                 raise InvalidArgument("from_dlpack: a lazily negated tensor needs a copy")
             x = x.resolve_neg()
-        on_cuda = x.__dlpack_device__()[0] in _DLPACK_CUDA_DEVICES
-        stream = {"stream": _core._stream() or _DLPACK_DEFAULT_STREAM} if on_cuda else {}
-        try:
-            capsule = x.__dlpack__(max_version=(1, 0), **stream)
-        except TypeError:  # The producer is older than DLPack 1.0.
-            capsule = x.__dlpack__(**stream)
+        capsule = _capsule_of(x, device, copy)
+        if copy and _core._holds_own_copy(capsule):
+            copy = None
         tensor = _core._from_capsule(capsule)
     else:
         tensor = _core._from_capsule(x)
     return _converted("from_dlpack", tensor, None, device, copy)
+
+
+def _capsule_of(x: Any, device: str | None, copy: bool | None) -> Any:
+    """Asks the producer for what it can do of `device` and `copy`. The caller does the rest."""
+    source = x.__dlpack_device__()[0]
+    on_host, on_cuda = source in _DLPACK_HOST_DEVICES, source in _DLPACK_CUDA_DEVICES
+    stream = {"stream": _core._stream() or _DLPACK_DEFAULT_STREAM} if on_cuda else {}
+    # The CPU is the only other device that the standard expects a producer to export to.
+    if device is not None and (Device(device) == "cpu" or not (on_host or on_cuda)):
+        if copy is False and not on_host:
+            raise InvalidArgument("from_dlpack: another device needs a copy, and copy is False")
+        request: dict[str, Any] = {"dl_device": _DLPACK_CPU, "copy": copy}
+    elif on_cuda and copy:
+        # PyTorch would queue its copy after the event that our stream waits for.
+        request = {**stream}
+    else:
+        request = {**stream, "copy": copy}
+    try:
+        return x.__dlpack__(max_version=(1, 0), **request)
+    except TypeError:  # The producer is older than DLPack 1.0.
+        return x.__dlpack__(**stream)
+    except BufferError:  # It may refuse to copy, and still share.
+        if not copy and "dl_device" not in request:
+            raise
+        return x.__dlpack__(max_version=(1, 0), **stream)
 
 
 def asarray(

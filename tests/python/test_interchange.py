@@ -183,6 +183,53 @@ def test_memory_that_cannot_be_used_is_refused(fields):
         tn.from_dlpack(producer)
 
 
+class Producer:
+    """Says that it is on `device`, and records what it is asked for."""
+
+    def __init__(self, device, copies=True):
+        self.device, self.copies, self.array = device, copies, VALUES.copy()
+
+    def __dlpack_device__(self):
+        return self.device
+
+    def __dlpack__(self, *, stream=None, max_version=None, dl_device=None, copy=None):
+        self.asked = {"stream": stream, "dl_device": dl_device, "copy": copy}
+        if (dl_device or self.device) != (1, 0) or (copy and not self.copies):
+            raise BufferError("cannot export that")
+        return self.array.__dlpack__(max_version=max_version, copy=copy)
+
+
+@pytest.mark.parametrize("copy", [None, False, True])
+def test_the_producer_is_told_whether_to_copy(copy):
+    x = tn.from_dlpack(producer := Producer((1, 0)), copy=copy)
+    assert producer.asked["copy"] is copy and x.tolist() == VALUES.tolist()
+    assert (x.data_ptr() == producer.array.ctypes.data) == (not copy)
+
+
+def test_a_copy_is_made_for_a_producer_that_makes_none():
+    for producer in (Producer((1, 0), copies=False), OldProducer()):
+        x = tn.from_dlpack(producer, copy=True)
+        x[...] = -1
+        assert tn.from_dlpack(producer).min().item() >= 0
+
+
+@pytest.mark.parametrize("source", [2, 8, 10], ids=["CUDA", "Metal", "ROCm"])
+def test_the_producer_is_asked_for_the_cpu(source):
+    producer = Producer((source, 0))
+    assert tn.from_dlpack(producer, device="cpu").tolist() == VALUES.tolist()
+    assert producer.asked == {"stream": None, "dl_device": (1, 0), "copy": None}
+    with pytest.raises(tn.InvalidArgument, match="needs a copy"):
+        tn.from_dlpack(producer, device="cpu", copy=False)
+
+
+def test_pytorch_gives_a_copy_on_any_device(torch_device):
+    source = torch.arange(6.0, device=torch_device)
+    for device in ("cpu", torch_device):
+        x = tn.from_dlpack(source, device=device, copy=True)
+        x += 1
+        assert (x.device.type, x.tolist()) == (device, (source + 1).tolist())
+
+
 def test_a_consumer_may_ask_for_the_cpu(device):
     x = tn.asarray(VALUES, device=device)
     np.testing.assert_array_equal(np.from_dlpack(x, device="cpu"), VALUES)
