@@ -1,5 +1,9 @@
 #include <nanobind/stl/map.h>
 
+#include <algorithm>
+#include <cctype>
+#include <string>
+
 #include "bindings.hpp"
 #include "tenfuse/error.hpp"
 #include "tenfuse/io.hpp"
@@ -23,7 +27,7 @@ struct Argument<std::map<std::string, T>> {
 
 /// Tensors by name, or one alone.
 struct Contents {
-  TensorMap tensors;
+  NamedTensors tensors;
   bool is_unnamed;
 };
 
@@ -33,13 +37,33 @@ struct Argument<Contents> {
       Argument<TensorMap>::kHint + nb::detail::const_name(" | ") + Argument<Tensor>::kHint;
   static Contents from(const char* op, nb::handle object) {
     if (nb::hasattr(object, "__dlpack__")) return {{{"arr_0", convert<Tensor>(op, object)}}, true};
-    return {convert<TensorMap>(op, object), false};
+    Contents contents{{}, false};
+    if (object.is_none()) return contents;
+    if (!nb::hasattr(object, "keys")) wrong_type(op, "a dict", object);
+    for (nb::handle key : items_of(op, object)) {
+      contents.tensors.emplace_back(convert<std::string>(op, key),
+                                    convert<Tensor>(op, object[key]));
+    }
+    return contents;
   }
 };
 
 namespace {
 
-bool is_npy(const Path& path) { return path.text.ends_with(".npy"); }
+bool is_npy(const Path& path) {
+  std::string name = path.text;
+  std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
+  return name.ends_with(".npy");
+}
+
+void warn_of_left_out(const Path& path, const FileContents& contents) {
+  for (const auto& [name, reason] : contents.left_out) {
+    if (PyErr_WarnFormat(PyExc_UserWarning, 1, "load: %s: left out \"%s\": %s", path.text.c_str(),
+                         name.c_str(), reason.c_str()) != 0) {
+      throw nb::python_error();
+    }
+  }
+}
 
 void save_contents(const Path& path, const Contents& contents, const Metadata& metadata,
                    bool compress, int64_t max_shard_bytes) {
@@ -47,18 +71,25 @@ void save_contents(const Path& path, const Contents& contents, const Metadata& m
     throw InvalidArgument("save: cannot write " + path.text +
                           ": only an .npy file takes a tensor with no name; pass a dict");
   }
-  save(path.text, contents.tensors, metadata, {compress, max_shard_bytes});
+  save_in_order(path.text, contents.tensors, metadata, {compress, max_shard_bytes});
 }
 
-nb::any load_contents(Given<Path> given_path, Given<Device> given_device, Given<bool> mmap,
-                      Given<bool> widen, Given<int64_t> max_decompressed_bytes) {
+nb::any load_file(Given<Path> given_path, Given<Device> given_device, Given<bool> mmap,
+                  Given<bool> widen, Given<int64_t> max_decompressed_bytes) {
   constexpr const char* kOp = "load";
   const Path path = given_path.as(kOp);
   const Device device = given_device.as(kOp);
   const LoadOptions options{mmap.as(kOp), widen.as(kOp), max_decompressed_bytes.as(kOp)};
-  return nb::borrow<nb::any>(
-      is_npy(path) ? nb::cast(without_gil([&] { return load_tensor(path.text, device, options); }))
-                   : nb::cast(without_gil([&] { return load(path.text, device, options); })));
+  const FileContents contents =
+      without_gil([&] { return load_contents(path.text, device, options); });
+  warn_of_left_out(path, contents);
+  const NamedTensors& tensors = contents.tensors;
+  if (is_npy(path) && tensors.size() == 1 && tensors.front().first == "arr_0") {
+    return nb::borrow<nb::any>(nb::cast(tensors.front().second));
+  }
+  const nb::dict by_name;
+  for (const auto& [name, tensor] : tensors) by_name[nb::cast(name)] = nb::cast(tensor);
+  return nb::borrow<nb::any>(by_name);
 }
 
 }  // namespace
@@ -71,24 +102,27 @@ void bind_files(nb::module_& module) {
       "(an index, with shards beside it), and otherwise safetensors.\n\n"
       "Only safetensors hold metadata, and only .npz can be compressed. What was there is "
       "replaced\n"
-      "in one step, once the new is whole and on disk. Equal tensors give equal bytes.");
+      "in one step, once the new is whole and on disk. An .npz file keeps the dict's order.");
   define(
       module, "check_writable", +[](const Path& path) { check_writable(path.text); }, "path"_a,
       "Raises what `save` would for a path that it cannot write, and changes nothing.");
   module.def(
-      "load", &load_contents, "path"_a, "device"_a = "cpu", nb::kw_only(), "mmap"_a = true,
-      "widen"_a = false, "max_decompressed_bytes"_a = LoadOptions().max_decompressed_bytes,
+      "load", &load_file, "path"_a, "device"_a = "cpu", nb::kw_only(),
+      "mmap"_a = LoadOptions().mmap, "widen"_a = LoadOptions().widen,
+      "max_decompressed_bytes"_a = LoadOptions().max_decompressed_bytes,
       "The tensors of a safetensors file, a shard index or an .npz file, in a dict; or the tensor\n"
       "of a file whose name ends in .npy. A damaged file, or a pickle, raises FormatError.\n\n"
-      "Writing to a tensor never changes the file. Turn `mmap` off if another program may rewrite\n"
-      "a safetensors file in place while its tensors are in use. `widen` reads int16 and uint16\n"
-      "as int32, and uint32 and uint64 as int64.");
+      "An .npz file's order is kept. An entry that no tensor can hold is left out, with a "
+      "warning.\n"
+      "`widen` reads int16 and uint16 as int32, and uint32 and uint64 as int64. `mmap` maps a\n"
+      "safetensors file, which no program may then rewrite in place while its tensors are in use.");
   define(
       module, "load_tensor",
       +[](const Path& path, Device device, bool mmap, bool widen, int64_t max_decompressed_bytes) {
         return load_tensor(path.text, device, {mmap, widen, max_decompressed_bytes});
       },
-      "path"_a, "device"_a = "cpu", nb::kw_only(), "mmap"_a = true, "widen"_a = false,
+      "path"_a, "device"_a = "cpu", nb::kw_only(), "mmap"_a = LoadOptions().mmap,
+      "widen"_a = LoadOptions().widen,
       "max_decompressed_bytes"_a = LoadOptions().max_decompressed_bytes,
       "The tensor of an .npy file, or of any other that holds exactly one. Options are `load`'s.");
   define(
@@ -96,7 +130,7 @@ void bind_files(nb::module_& module) {
       "The metadata of a safetensors file or a shard index. NumPy's formats have none.");
   define(
       module, "load_idx", +[](const Path& path) { return load_idx(path.text); }, "path"_a,
-      "The uint8 tensor of an IDX file, such as MNIST's, gzipped or plain.");
+      "The tensor of an IDX file, such as MNIST's, gzipped or plain. int16 is read as int32.");
 }
 
 }  // namespace tenfuse::python

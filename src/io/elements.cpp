@@ -71,7 +71,7 @@ Shape checked_shape(std::span<const int64_t> sizes) {
 Tensor read_array(const StoredArray& array, const Read& read, const LoadOptions& options) {
   const ElementType& type = *array.type;
   if (!type.lacking.empty() && !options.widen) {
-    reject("it has the unsupported dtype ", type.lacking, "; the option widen reads it as ",
+    reject("it has the unsupported dtype ", type.lacking, "; with widen on, it is read as ",
            type.dtype);
   }
   const Tensor x = empty(array.shape, {.dtype = type.dtype});

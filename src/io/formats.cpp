@@ -38,10 +38,16 @@ bool starts_like_json(std::string_view start) {
 
 }  // namespace
 
+bool has_ending(std::string_view path, std::string_view ending) {
+  const auto lower = [](char c) { return c >= 'A' && c <= 'Z' ? c - 'A' + 'a' : c; };
+  return path.size() >= ending.size() &&
+         std::ranges::equal(path.substr(path.size() - ending.size()), ending, {}, lower);
+}
+
 Format format_by_name(const std::string& path) {
-  if (path.ends_with(".npy")) return Format::Npy;
-  if (path.ends_with(".npz")) return Format::Npz;
-  return path.ends_with(".index.json") ? Format::Shards : Format::Safetensors;
+  if (has_ending(path, ".npy")) return Format::Npy;
+  if (has_ending(path, ".npz")) return Format::Npz;
+  return has_ending(path, ".index.json") ? Format::Shards : Format::Safetensors;
 }
 
 Format format_by_content(const platform::InputFile& file) {

@@ -14,17 +14,20 @@ enum class Format : uint8_t { Safetensors, Shards, Npy, Npz };
 
 inline constexpr std::string_view kIndexEnding = ".safetensors.index.json";
 
+/// Whether `path` ends in `ending`, which is in lower case, whatever its own case.
+bool has_ending(std::string_view path, std::string_view ending);
 Format format_by_name(const std::string& path);
 /// By the first bytes, and else by name. Throws FormatError for a format that is known, but is not
 /// one of these.
 Format format_by_content(const platform::InputFile& file);
 
-TensorMap read_safetensors(const platform::InputFile& file, Device device,
-                           const LoadOptions& options);
+FileContents read_safetensors(const platform::InputFile& file, Device device,
+                              const LoadOptions& options);
 Metadata read_safetensors_metadata(const platform::InputFile& file);
 void write_safetensors(const std::string& path, const TensorMap& tensors, const Metadata& metadata);
 
-TensorMap read_shards(const platform::InputFile& index, Device device, const LoadOptions& options);
+FileContents read_shards(const platform::InputFile& index, Device device,
+                         const LoadOptions& options);
 Metadata read_index_metadata(const platform::InputFile& index);
 void check_index_path(const std::string& path);
 void write_shards(const std::string& path, const TensorMap& tensors, const Metadata& metadata,
@@ -33,8 +36,8 @@ void write_shards(const std::string& path, const TensorMap& tensors, const Metad
 Tensor read_npy(const platform::InputFile& file, Device device, const LoadOptions& options);
 void write_npy(const std::string& path, const Tensor& tensor);
 
-TensorMap read_npz(const platform::InputFile& file, Device device, const LoadOptions& options);
-void write_npz(const std::string& path, const TensorMap& tensors, bool compress);
+FileContents read_npz(const platform::InputFile& file, Device device, const LoadOptions& options);
+void write_npz(const std::string& path, const NamedTensors& tensors, bool compress);
 
 /// What to tell somebody whose weights are a pickle.
 inline constexpr std::string_view kPickleAdvice =

@@ -6,18 +6,21 @@
 #include <algorithm>
 #include <array>
 #include <memory>
+#include <string_view>
+#include <utility>
 
 #include "io/elements.hpp"
 #include "io/reject.hpp"
 #include "platform/files.hpp"
 #include "tenfuse/io.hpp"
-#include "tenfuse/ops/creation.hpp"
 
 namespace tenfuse {
 namespace {
 
 constexpr const char* kOp = "load_idx";
-constexpr uint8_t kUnsignedByte = 0x08;
+/// Each type code, with NumPy's name for it.
+constexpr std::pair<int, std::string_view> kTypeCodes[] = {
+    {0x08, "u1"}, {0x09, "i1"}, {0x0B, "i2"}, {0x0C, "i4"}, {0x0D, "f4"}, {0x0E, "f8"}};
 
 /// Reads a file through gzip if its content is compressed, whatever its name.
 class Reader {
@@ -70,14 +73,18 @@ class Reader {
   std::unique_ptr<gzFile_s, int (*)(gzFile)> file_;
 };
 
-Shape read_shape(Reader& reader) {
+const io::ElementType* type_of(int code, const Reader& reader) {
+  for (const auto& [known, name] : kTypeCodes) {
+    if (code == known) return io::find_element_type(&io::ElementType::numpy_name, name);
+  }
+  reader.reject("it is not an IDX file: the format has no type code ", code);
+}
+
+io::StoredArray read_header(Reader& reader) {
   std::array<uint8_t, 4> bytes{};
   reader.read(bytes.data(), 4, "header");
   if (bytes[0] != 0 || bytes[1] != 0) reader.reject("it is not an IDX file");
-  if (bytes[2] != kUnsignedByte) {
-    reader.reject("its IDX type code is ", int{bytes[2]},
-                  "; only unsigned bytes (8) are supported");
-  }
+  const io::ElementType* type = type_of(bytes[2], reader);
   const int rank = bytes[3];
   if (rank > kMaxRank) reader.reject("it has ", rank, " axes; the limit is ", kMaxRank);
   Shape shape;
@@ -86,22 +93,23 @@ Shape read_shape(Reader& reader) {
     shape.push_back(int64_t{bytes[0]} << 24 | bytes[1] << 16 | bytes[2] << 8 | bytes[3]);
   }
   io::within(concat(kOp, ": ", reader.path()), [&] { io::checked_shape(shape); });
-  if (shape.numel() > reader.most_bytes()) {
+  const io::StoredArray array{.type = type, .shape = shape, .big_endian = true};
+  if (array.bytes() > reader.most_bytes()) {
     reader.reject("it is truncated: its header claims ", shape, ", more than the file can hold");
   }
   const int64_t limit = LoadOptions().max_decompressed_bytes;
-  if (reader.is_compressed() && shape.numel() > limit) {
+  if (reader.is_compressed() && array.bytes() > limit) {
     reader.reject("it expands to more than ", limit, " bytes; decompress it first");
   }
-  return shape;
+  return array;
 }
 
 }  // namespace
 
 Tensor load_idx(const std::string& path) {
-  Reader reader(path);
-  Tensor x = empty(read_shape(reader), {.dtype = DType::UInt8});
-  reader.read(x.data(), x.size(), "data");
+  Reader reader(platform::expand_home(path));
+  const auto read = [&](void* data, int64_t bytes) { reader.read(data, bytes, "data"); };
+  Tensor x = io::read_array(read_header(reader), read, {});
   reader.expect_end();
   return x;
 }

@@ -1,6 +1,8 @@
 #include "tenfuse/io.hpp"
 
+#include <iostream>
 #include <new>
+#include <set>
 
 #include "io/elements.hpp"
 #include "io/formats.hpp"
@@ -15,7 +17,7 @@ using io::Format;
 /// `read(file, format)`, with errors that name the file.
 template <class Read>
 auto read_file(const std::string& path, const Read& read) {
-  const platform::InputFile file("load", path);
+  const platform::InputFile file("load", platform::expand_home(path));
   try {
     return io::within("load: " + path, [&] { return read(file, io::format_by_content(file)); });
   } catch (const std::bad_alloc&) {
@@ -28,10 +30,14 @@ template <class E, class... Parts>
   fail<E>("save", "cannot write ", path, ": ", parts...);
 }
 
-void check_tensors(const std::string& path, const TensorMap& tensors, bool for_numpy) {
+void check_tensors(const std::string& path, const NamedTensors& tensors, bool for_numpy) {
+  std::set<std::string_view> names;
   // Broadcast views cost no memory, so their sizes can add up to anything.
   int64_t room = int64_t{1} << 62;
   for (const auto& [name, tensor] : tensors) {
+    if (!names.insert(name).second) {
+      refuse<InvalidArgument>(path, "two tensors are named ", io::in_quotes(name));
+    }
     if (!tensor.defined()) {
       refuse<InvalidArgument>(path, "the tensor ", io::in_quotes(name), " is undefined");
     }
@@ -45,16 +51,33 @@ void check_tensors(const std::string& path, const TensorMap& tensors, bool for_n
   }
 }
 
+bool is_numpy(Format format) { return format == Format::Npy || format == Format::Npz; }
+
+void check_metadata(const std::string& path, const Metadata& metadata) {
+  if (is_numpy(io::format_by_name(path)) && !metadata.empty()) {
+    refuse<InvalidArgument>(path, "NumPy's formats hold no metadata; use .safetensors");
+  }
+}
+
+void print_left_out(const std::string& path, const FileContents& contents) {
+  for (const auto& [name, reason] : contents.left_out) {
+    std::cerr << concat("tenfuse: load: ", path, ": left out ", io::in_quotes(name), ": ", reason,
+                        '\n');
+  }
+}
+
 }  // namespace
 
 void save(const std::string& path, const TensorMap& tensors, const Metadata& metadata,
           const SaveOptions& options) {
+  save_in_order(path, {tensors.begin(), tensors.end()}, metadata, options);
+}
+
+void save_in_order(const std::string& path, const NamedTensors& tensors, const Metadata& metadata,
+                   const SaveOptions& options) {
   const Format format = io::format_by_name(path);
-  const bool for_numpy = format == Format::Npy || format == Format::Npz;
-  check_tensors(path, tensors, for_numpy);
-  if (for_numpy && !metadata.empty()) {
-    refuse<InvalidArgument>(path, "NumPy's formats hold no metadata; use .safetensors");
-  }
+  check_tensors(path, tensors, is_numpy(format));
+  check_metadata(path, metadata);
   if (options.compress && format != Format::Npz) {
     refuse<InvalidArgument>(path, "only an .npz file can be compressed");
   }
@@ -65,13 +88,15 @@ void save(const std::string& path, const TensorMap& tensors, const Metadata& met
   if (options.max_shard_bytes != SaveOptions().max_shard_bytes && format != Format::Shards) {
     refuse<InvalidArgument>(path, "for shards, end the name with ", io::kIndexEnding);
   }
+  const std::string target = platform::expand_home(path);
   switch (format) {
     case Format::Safetensors:
-      return io::write_safetensors(path, tensors, metadata);
+      return io::write_safetensors(target, {tensors.begin(), tensors.end()}, metadata);
     case Format::Shards:
-      return io::write_shards(path, tensors, metadata, options.max_shard_bytes);
+      return io::write_shards(target, {tensors.begin(), tensors.end()}, metadata,
+                              options.max_shard_bytes);
     case Format::Npz:
-      return io::write_npz(path, tensors, options.compress);
+      return io::write_npz(target, tensors, options.compress);
     case Format::Npy:
       break;
   }
@@ -79,16 +104,18 @@ void save(const std::string& path, const TensorMap& tensors, const Metadata& met
     refuse<InvalidArgument>(path, "an .npy file holds one tensor, not ", tensors.size(),
                             "; use .npz or .safetensors");
   }
-  io::write_npy(path, tensors.begin()->second);
+  io::write_npy(target, tensors.front().second);
 }
 
-void check_writable(const std::string& path) {
-  if (io::format_by_name(path) == Format::Shards) io::check_index_path(path);
-  const platform::AtomicFile trial("save", path);
+void check_writable(const std::string& path, const Metadata& metadata) {
+  check_metadata(path, metadata);
+  const std::string target = platform::expand_home(path);
+  if (io::format_by_name(target) == Format::Shards) io::check_index_path(target);
+  const platform::AtomicFile trial("save", target);
 }
 
-TensorMap load(const std::string& path, Device device, const LoadOptions& options) {
-  return read_file(path, [&](const platform::InputFile& file, Format format) -> TensorMap {
+FileContents load_contents(const std::string& path, Device device, const LoadOptions& options) {
+  return read_file(path, [&](const platform::InputFile& file, Format format) -> FileContents {
     switch (format) {
       case Format::Safetensors:
         return io::read_safetensors(file, device, options);
@@ -99,16 +126,26 @@ TensorMap load(const std::string& path, Device device, const LoadOptions& option
       case Format::Npy:
         break;
     }
-    return {{"arr_0", io::read_npy(file, device, options)}};
+    return {.tensors = {{"arr_0", io::read_npy(file, device, options)}}, .left_out = {}};
   });
 }
 
+TensorMap load(const std::string& path, Device device, const LoadOptions& options) {
+  const FileContents contents = load_contents(path, device, options);
+  print_left_out(path, contents);
+  return {contents.tensors.begin(), contents.tensors.end()};
+}
+
 Tensor load_tensor(const std::string& path, Device device, const LoadOptions& options) {
-  const TensorMap tensors = load(path, device, options);
-  if (tensors.size() != 1) {
-    fail<FormatError>("load", path, ": it holds ", tensors.size(), " tensors, not one");
+  const FileContents contents = load_contents(path, device, options);
+  if (const size_t count = contents.tensors.size() + contents.left_out.size(); count != 1) {
+    fail<FormatError>("load", path, ": it holds ", count, " tensors, not one");
   }
-  return tensors.begin()->second;
+  if (contents.tensors.empty()) {
+    const auto& [name, reason] = *contents.left_out.begin();
+    fail<FormatError>("load", path, ": its entry ", io::in_quotes(name), ": ", reason);
+  }
+  return contents.tensors.front().second;
 }
 
 Metadata load_metadata(const std::string& path) {

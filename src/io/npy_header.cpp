@@ -11,7 +11,6 @@
 namespace tenfuse::io::npy {
 namespace {
 
-constexpr std::string_view kMagic = "\x93NUMPY";
 constexpr int64_t kMaxDictBytes = 65'535;
 constexpr int64_t kDataAlignment = 64;
 
@@ -91,15 +90,16 @@ const ElementType& type_of(std::string_view description) {
   if (code.find_first_of("<>|=") == 0) code.remove_prefix(1);
   if (const ElementType* type = find_element_type(&ElementType::numpy_name, code)) return *type;
   if (code.starts_with('O')) {
-    reject("it holds Python objects as a pickle, which can run code and is never loaded");
+    throw UnsupportedEntry(
+        "it holds Python objects as a pickle, which can run code and is never loaded");
   }
   const char* kind = code.starts_with('c')           ? " (complex numbers)"
                      : code.find_first_of("SU") == 0 ? " (text)"
                      : code.find_first_of("Mm") == 0 ? " (dates or times)"
                      : code.starts_with('V') ? " (raw bytes, as NumPy stores bfloat16 and float8)"
                                              : "";
-  reject("it has the unsupported dtype ", in_quotes(description), kind,
-         "; convert it with the program that wrote it");
+  throw UnsupportedEntry(concat("it has the unsupported dtype ", in_quotes(description), kind,
+                                "; convert it with the program that wrote it"));
 }
 
 Header parse_dict(std::string_view text) {
@@ -111,7 +111,9 @@ Header parse_dict(std::string_view text) {
     const std::string_view key = literals.string();
     literals.expect(":");
     if (key == "descr" && !description) {
-      if (literals.accept("[")) reject("it has a structured dtype; save each field as an array");
+      if (literals.accept("[")) {
+        throw UnsupportedEntry("it has a structured dtype; save each field as an array");
+      }
       description = literals.string();
     } else if (key == "fortran_order" && !fortran_order) {
       fortran_order = literals.boolean();
@@ -157,7 +159,9 @@ Header read_header(const Read& read, int64_t file_bytes) {
     left -= bytes;
     return text;
   };
-  if (next(std::ssize(kMagic)) != kMagic) reject("it does not start as an .npy file does");
+  if (left < std::ssize(kMagic) || next(std::ssize(kMagic)) != kMagic) {
+    throw UnsupportedEntry("it does not start as an .npy file does");
+  }
   const std::string version = next(2);
   if (version[0] < 1 || version[0] > 3 || version[1] != 0) {
     reject("it is of version ", int{version[0]}, '.', int{version[1]}, "; 1.0 to 3.0 are known");
@@ -167,12 +171,12 @@ Header read_header(const Read& read, int64_t file_bytes) {
   if (length > kMaxDictBytes) {
     reject("its header claims ", length, " bytes; the limit is ", kMaxDictBytes);
   }
-  const Header header = parse_dict(next(length));
-  if (header.array.bytes() != left) {
-    reject(header.array.bytes() > left ? "it is truncated" : "it has data after its array",
-           ": the shape ", header.array.shape, " takes ", header.array.bytes(), " bytes, but ",
-           left, " follow the header");
+  Header header = parse_dict(next(length));
+  if (header.array.bytes() > left) {
+    reject("it is truncated: the shape ", header.array.shape, " takes ", header.array.bytes(),
+           " bytes, but ", left, " follow the header");
   }
+  header.trailing_bytes = left - header.array.bytes();
   return header;
 }
 

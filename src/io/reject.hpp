@@ -20,6 +20,12 @@ template <class... Parts>
   throw FormatError(tenfuse::concat(parts...));  // The JSON library has a concat too.
 }
 
+/// An entry that is sound, but that no tensor can hold. The rest of its file can still be read.
+class UnsupportedEntry : public FormatError {
+ public:
+  using FormatError::FormatError;
+};
+
 /// `read()`, with `place` before the cause of any FormatError.
 template <class Read>
 auto within(const std::string& place, const Read& read) {

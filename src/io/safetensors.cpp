@@ -12,12 +12,12 @@ namespace {
 
 using safetensors::kLengthBytes;
 
-struct Contents {
+struct Outline {
   safetensors::Header header;
   int64_t data_start;
 };
 
-Contents read_header(const platform::InputFile& file) {
+Outline read_header(const platform::InputFile& file) {
   if (file.size() < kLengthBytes) {
     reject("it has ", file.size(), " bytes, too few for a safetensors file");
   }
@@ -40,25 +40,30 @@ bool is_usable_in_place(const StoredArray& array, int64_t offset) {
 
 }  // namespace
 
-TensorMap read_safetensors(const platform::InputFile& file, Device device,
-                           const LoadOptions& options) {
-  const Contents contents = read_header(file);
+FileContents read_safetensors(const platform::InputFile& file, Device device,
+                              const LoadOptions& options) {
+  const Outline outline = read_header(file);
   const std::shared_ptr<std::byte> mapping = options.mmap && device.is_cpu() ? file.map() : nullptr;
-  TensorMap tensors;
-  for (const auto& [name, entry] : contents.header.entries) {
+  FileContents contents;
+  for (const auto& [name, entry] : outline.header.entries) {
     const StoredArray& array = entry.array;
-    const int64_t offset = contents.data_start + entry.offset;
-    if (mapping != nullptr && is_usable_in_place(array, offset)) {
+    const int64_t offset = outline.data_start + entry.offset;
+    if (array.type == nullptr) {
+      contents.left_out[name] = concat("it has the unsupported dtype ", in_quotes(entry.dtype),
+                                       "; convert it with the program that wrote it");
+    } else if (mapping != nullptr && is_usable_in_place(array, offset)) {
       // A storage each, or a write to one tensor would count as a write to all that backward saved.
-      tensors[name] = from_memory(mapping.get() + offset, array.type->dtype, array.shape,
-                                  contiguous_strides(array.shape), device, mapping);
+      contents.tensors.emplace_back(
+          name, from_memory(mapping.get() + offset, array.type->dtype, array.shape,
+                            contiguous_strides(array.shape), device, mapping));
     } else {
       const auto read = [&](void* data, int64_t bytes) { file.read(offset, data, bytes); };
-      tensors[name] = within("tensor " + in_quotes(name),
-                             [&] { return read_array(array, read, options).to(device); });
+      contents.tensors.emplace_back(name, within("tensor " + in_quotes(name), [&] {
+                                      return read_array(array, read, options).to(device);
+                                    }));
     }
   }
-  return tensors;
+  return contents;
 }
 
 Metadata read_safetensors_metadata(const platform::InputFile& file) {
@@ -67,14 +72,16 @@ Metadata read_safetensors_metadata(const platform::InputFile& file) {
 
 void write_safetensors(const std::string& path, const TensorMap& tensors,
                        const Metadata& metadata) {
-  std::vector<std::pair<std::string, Tensor>> ordered(tensors.begin(), tensors.end());
+  NamedTensors ordered(tensors.begin(), tensors.end());
   // The widest dtypes come first, which leaves every tensor aligned.
   std::ranges::stable_sort(ordered, std::greater(),
                            [](const auto& named) { return itemsize(named.second.dtype()); });
   safetensors::Header header{.entries = {}, .metadata = metadata};
   int64_t offset = 0;
   for (const auto& [name, tensor] : ordered) {
-    header.entries[name] = {{&element_type(tensor.dtype()), tensor.shape()}, offset};
+    const ElementType& type = element_type(tensor.dtype());
+    header.entries[name] = {
+        {&type, tensor.shape()}, std::string(type.safetensors_name), offset, stored_bytes(tensor)};
     offset += stored_bytes(tensor);
   }
   const std::string text = safetensors::format_header(header);

@@ -34,21 +34,18 @@ Entry parse_entry(const json& entry, int64_t data_bytes) {
   }
   const auto& dtype = entry["dtype"].get_ref<const std::string&>();
   const ElementType* type = find_element_type(&ElementType::safetensors_name, dtype);
-  if (type == nullptr) {
-    reject("it has the unsupported dtype ", in_quotes(dtype),
-           "; convert it with the program that wrote it");
-  }
   const std::vector<int64_t> offsets = parse_sizes(entry, "data_offsets");
-  if (offsets.size() != 2) reject("its data_offsets are not a pair");
+  if (offsets.size() != 2 || offsets[0] > offsets[1]) reject("its data_offsets are not a range");
   if (offsets[1] > data_bytes) {
     reject("it is truncated: it ends at byte ", offsets[1], " of ", data_bytes);
   }
   const StoredArray array{type, checked_shape(parse_sizes(entry, "shape"))};
-  if (array.bytes() != offsets[1] - offsets[0]) {
+  const int64_t bytes = offsets[1] - offsets[0];
+  if (type != nullptr && array.bytes() != bytes) {
     reject("it is ", dtype, ' ', array.shape, ", which takes ", array.bytes(),
-           " bytes, but its data_offsets give ", offsets[1] - offsets[0]);
+           " bytes, but its data_offsets give ", bytes);
   }
-  return {array, offsets[0]};
+  return {array, dtype, offsets[0], bytes};
 }
 
 Metadata parse_metadata(const json& metadata) {
@@ -64,7 +61,7 @@ void check_tiling(const Header& header, int64_t data_bytes) {
   std::vector<std::pair<int64_t, int64_t>> ranges;
   ranges.reserve(header.entries.size());
   for (const auto& [name, entry] : header.entries) {
-    ranges.emplace_back(entry.offset, entry.array.bytes());
+    ranges.emplace_back(entry.offset, entry.bytes);
   }
   std::ranges::sort(ranges);
   int64_t end = 0;
@@ -82,9 +79,9 @@ std::string format_header(const Header& header) {
   for (const auto& [name, entry] : header.entries) {
     if (name == kMetadataKey) fail<InvalidArgument>("save", "a tensor cannot be named ", name);
     const StoredArray& array = entry.array;
-    root[name] = {{"dtype", array.type->safetensors_name},
+    root[name] = {{"dtype", entry.dtype},
                   {"shape", std::vector(array.shape.begin(), array.shape.end())},
-                  {"data_offsets", {entry.offset, entry.offset + array.bytes()}}};
+                  {"data_offsets", {entry.offset, entry.offset + entry.bytes}}};
   }
   if (!header.metadata.empty()) root[kMetadataKey] = header.metadata;
   std::string text = format_json(root);

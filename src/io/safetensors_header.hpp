@@ -14,9 +14,13 @@ namespace tenfuse::io::safetensors {
 inline constexpr int64_t kLengthBytes = sizeof(uint64_t);
 
 struct Entry {
+  /// Its type is null if tensors have no such dtype.
   StoredArray array;
+  /// As the file names it.
+  std::string dtype;
   /// From the end of the header.
   int64_t offset;
+  int64_t bytes;
 };
 
 struct Header {

@@ -73,9 +73,9 @@ std::optional<Index> index_at(const std::string& path) {
   }
 }
 
-TensorMap read_listed(const Index& index, const fs::path& folder, Device device,
-                      const LoadOptions& options) {
-  TensorMap tensors;
+FileContents read_listed(const Index& index, const fs::path& folder, Device device,
+                         const LoadOptions& options) {
+  FileContents contents;
   for (const auto& shard : index.shards) {
     const fs::path path = folder / shard.first;
     within("its shard " + in_quotes(shard.first), [&] {
@@ -83,14 +83,19 @@ TensorMap read_listed(const Index& index, const fs::path& folder, Device device,
       if (fs::status(path, unknown).type() == fs::file_type::not_found) reject("it is missing");
       const platform::InputFile file("load", path);
       if (format_by_content(file) != Format::Safetensors) reject("it is no safetensors file");
-      TensorMap held = read_safetensors(file, device, options);
+      FileContents held = read_safetensors(file, device, options);
+      const TensorMap tensors(held.tensors.begin(), held.tensors.end());
       for (const std::string& name : shard.second) {
-        if (!held.contains(name)) reject("it lacks ", in_quotes(name), ", which the index lists");
-        tensors.insert(held.extract(name));
+        if (const auto found = tensors.find(name); found != tensors.end()) {
+          contents.tensors.emplace_back(*found);
+        } else if (!contents.left_out.insert(held.left_out.extract(name)).inserted) {
+          reject("it lacks ", in_quotes(name), ", which the index lists");
+        }
       }
     });
   }
-  return tensors;
+  std::ranges::sort(contents.tensors, {}, &NamedTensors::value_type::first);
+  return contents;
 }
 
 /// The shards of model.safetensors.index.json are model-00001-of-00003.safetensors and so on, and
@@ -167,7 +172,8 @@ std::string format_index(const Index& index, const TensorMap& tensors) {
 
 }  // namespace
 
-TensorMap read_shards(const platform::InputFile& index, Device device, const LoadOptions& options) {
+FileContents read_shards(const platform::InputFile& index, Device device,
+                         const LoadOptions& options) {
   Index listed = read_index(index);
   while (true) {
     try {
@@ -186,7 +192,7 @@ Metadata read_index_metadata(const platform::InputFile& index) {
 }
 
 void check_index_path(const std::string& path) {
-  if (!path.ends_with(kIndexEnding) || !is_plain_name(fs::path(path).filename().native())) {
+  if (!has_ending(path, kIndexEnding) || !is_plain_name(fs::path(path).filename().native())) {
     fail<InvalidArgument>("save", "cannot write ", path, ": name a shard index like model",
                           kIndexEnding);
   }

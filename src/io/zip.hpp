@@ -52,8 +52,8 @@ class MemberReader {
   ~MemberReader();
 
   void read(void* data, int64_t bytes);
-  /// Also verifies the checksum.
-  void expect_end();
+  /// Reads what is left, and verifies the checksum.
+  void finish();
 
  private:
   int64_t read_stored(Bytef* data, int64_t bytes);
@@ -62,6 +62,7 @@ class MemberReader {
   const platform::InputFile& file_;
   const Member& member_;
   int64_t consumed_ = 0;
+  int64_t produced_ = 0;
   uLong checksum_ = 0;
   z_stream stream_{};
   std::vector<Bytef> input_;

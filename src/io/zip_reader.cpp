@@ -186,9 +186,13 @@ void MemberReader::read(void* data, int64_t bytes) {
     }
     checksum_ = crc32_z(checksum_, chunk, count);
   }
+  produced_ += bytes;
 }
 
-void MemberReader::expect_end() {
+void MemberReader::finish() {
+  std::vector<Bytef> rest(std::min(member_.bytes - produced_, kChunkBytes));
+  while (produced_ < member_.bytes)
+    read(rest.data(), std::min(member_.bytes - produced_, kChunkBytes));
   if (Bytef extra = 0; member_.is_deflated() && read_deflated(&extra, 1) > 0) {
     reject("it has more data than the zip directory says");
   }

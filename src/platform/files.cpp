@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <system_error>
 
@@ -15,9 +16,19 @@
 namespace tenfuse::platform {
 namespace {
 
+/// Linux allows a process 65,530 mappings, and with none left it can neither allocate nor start a
+/// thread.
+constexpr int kMostMappedFiles = 16'384;
+std::atomic<int> mapped_files = 0;
+
 std::string reason(int error) { return std::generic_category().message(error); }
 
 }  // namespace
+
+std::string expand_home(const std::string& path) {
+  const auto home = environment_variable("HOME");
+  return home && path.starts_with("~/") ? *home + path.substr(1) : path;
+}
 
 InputFile::InputFile(const char* op, const std::string& path) : op_(op), path_(path) {
   if (!is_valid_path(path))
@@ -56,11 +67,16 @@ std::string InputFile::read(int64_t offset, int64_t bytes) const {
 }
 
 std::shared_ptr<std::byte> InputFile::map() const {
+  if (mapped_files >= kMostMappedFiles) return nullptr;
   // Without MAP_NORESERVE, a file larger than memory would be refused in case all of it is written.
   void* start =
       ::mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, descriptor_, 0);
   if (start == MAP_FAILED) return nullptr;
-  return {static_cast<std::byte*>(start), [size = size_](void* first) { ::munmap(first, size); }};
+  ++mapped_files;
+  return {static_cast<std::byte*>(start), [size = size_](void* first) {
+            ::munmap(first, size);
+            --mapped_files;
+          }};
 }
 
 std::string cache_directory() {

@@ -12,6 +12,9 @@ inline bool is_valid_path(const std::string& path) {
   return !path.empty() && path.find('\0') == std::string::npos;
 }
 
+/// `path`, with the home folder in place of a leading "~/".
+std::string expand_home(const std::string& path);
+
 /// A regular file, open for reading. Every failure throws InvalidArgument in the name of `op`.
 class InputFile {
  public:
@@ -25,7 +28,8 @@ class InputFile {
   void read(int64_t offset, void* data, int64_t bytes) const;
   std::string read(int64_t offset, int64_t bytes) const;
   /// The whole file in memory that is read on first use and copied on write, so a write never
-  /// reaches the file. It may outlive this object. Null if the system cannot map the file.
+  /// reaches the file. It may outlive this object. Null if the system cannot map the file, or too
+  /// many are mapped already.
   std::shared_ptr<std::byte> map() const;
 
  private:

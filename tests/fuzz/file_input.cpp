@@ -71,7 +71,9 @@ void check_reader(const std::string& name, const uint8_t* data, size_t size,
 
 void check_load(const std::string& name, const uint8_t* data, size_t size) {
   check_reader(name, data, size, [&](const std::string& path) {
-    return load(path, {}, {.mmap = size % 2 == 0, .widen = size % 3 != 0});
+    const NamedTensors tensors =
+        load_contents(path, {}, {.mmap = size % 2 == 0, .widen = size % 3 != 0}).tensors;
+    return TensorMap(tensors.begin(), tensors.end());
   });
 }
 

@@ -40,6 +40,34 @@ TEST_F(Files, TheNameChoosesTheFormatAndTheContentTellsIt) {
   EXPECT_FAILS(InvalidArgument, save(path + ".npy", {}), "file.npy", "one tensor");
 }
 
+TEST_F(Files, AnNpzKeepsTheOrderGiven) {
+  save_in_order(path + ".NPZ", {{"b", ones({1})}, {"a", ones({2})}});
+  const NamedTensors loaded = load_contents(path + ".NPZ").tensors;
+  ASSERT_EQ(loaded.size(), 2);
+  EXPECT_EQ(loaded[0].first, "b");
+  EXPECT_TRUE(has_values(loaded[1].second, {1, 1}));
+  EXPECT_FAILS(InvalidArgument, save_in_order(path, {{"a", ones({1})}, {"a", ones({1})}}), "two");
+}
+
+TEST_F(Safetensors, LoadedTensorsOwnTheirValues) {
+  save(path, {{"x", ones({5000})}});
+  const Tensor x = load_tensor(path);
+  holding("");
+  EXPECT_TRUE(has_values(sum(x), {5000}));
+}
+
+TEST_F(Safetensors, ATensorOfAnotherDTypeIsNamedAndTheRestLoads) {
+  holding(safetensors(R"({"scale":)" + entry("F8_E8M0", "[1]", "[0,1]") + R"(,"x":)" +
+                          entry("I16", "[1]", "[1,3]") + "}",
+                      "\x7f\xfe\xff"));
+  testing::internal::CaptureStderr();
+  const TensorMap loaded = load(path);
+  EXPECT_THAT(testing::internal::GetCapturedStderr(), testing::HasSubstr("left out \"scale\""));
+  ASSERT_EQ(loaded.size(), 1);
+  EXPECT_TRUE(has_values(loaded.at("x"), {-2}));
+  EXPECT_THAT(load_contents(path).left_out.at("scale"), testing::HasSubstr("F8_E8M0"));
+}
+
 TEST_F(Safetensors, KeepsEveryDTypeShapeAndLayout) {
   TensorMap tensors = {{"empty", empty({0, 3})}, {"scalar", full({}, 2.5)}, {"ü \"\n", ones({1})}};
   for (const DType dtype : kAllDTypes)
@@ -112,7 +140,8 @@ TEST_F(Safetensors, DamageIsAFormatErrorThatNamesTheFileBeforeAnyLargeAllocation
       safetensors(R"({"__metadata__":[]})"),
       one_tensor("3", 0),
       one_tensor(R"({"dtype":"F32"})", 0),
-      one_tensor(entry("Q4", "[1]", "[0,4]"), 4),
+      one_tensor(entry("F4", "[8]", "[4,0]"), 4),
+      one_tensor(entry("F4", "[8]", "[0,4]"), 3),
       one_tensor(entry("F32", "[1]", "[0,4]"), 3),
       one_tensor(entry("F32", "[2]", "[0,4]"), 4),
       one_tensor(entry("F32", "[1]", "[4,0]"), 4),
@@ -224,7 +253,8 @@ TEST_F(Idx, DamageIsAFormatErrorBeforeAnyLargeAllocation) {
   std::string bad_checksum = gzipped(matrix);
   bad_checksum[bad_checksum.size() - 8] ^= 1;
   const std::string damaged[] = {"<html>Not found</html>",
-                                 "\0\0\x0d\x01\0\0\0\x01\0\0\0\0"s,
+                                 "\0\0\x0a\x01\0\0\0\x01\0"s,
+                                 "\0\0\x0d\x01\0\0\0\x01\0"s,
                                  "\0\0\x08\x03"s + std::string(12, '\xff'),
                                  "\0\0\x08\x20"s + std::string(128, '\0'),
                                  matrix + "more",

@@ -130,24 +130,87 @@ def test_more_than_4_gib_agree_both_ways(tmp_path, compress):
 
 
 @pytest.mark.parametrize("endian", "<>")
-def test_integers_that_tensors_lack_are_named_or_widened(tmp_path, endian):
+def test_integers_that_tensors_lack_are_widened_without_loss(tmp_path, endian):
     for code, wide in (("i2", "int32"), ("u2", "int32"), ("u4", "int64"), ("u8", "int64")):
         limits = np.iinfo(code)
         array = np.array([limits.min, 1, 258, min(limits.max, 2**63 - 1)], endian + code)
         np.save(tmp_path / "a.npy", array)
         with pytest.raises(tn.FormatError, match=f"dtype {array.dtype.name}; .*widen.*{wide}"):
-            tn.load(tmp_path / "a.npy")
-        assert_same(tn.load_tensor(tmp_path / "a.npy", widen=True), array.astype(wide))
+            tn.load(tmp_path / "a.npy", widen=False)
+        for load in (tn.load, tn.load_tensor):
+            assert_same(load(tmp_path / "a.npy"), array.astype(wide))
     np.save(tmp_path / "a.npy", np.array([2**63], endian + "u8"))
     with pytest.raises(tn.FormatError, match=str(2**63)):
-        tn.load(tmp_path / "a.npy", widen=True)
+        tn.load(tmp_path / "a.npy")
 
 
-def test_other_dtypes_are_named(tmp_path):
-    causes = {"c8": "complex", "U3": "text", "M8[s]": "dates", "V2": "bfloat16", "i4,f4": "struct"}
-    for dtype, cause in causes.items():
-        np.savez(file := io.BytesIO(), x=np.zeros(2, dtype))
-        assert_refused(tmp_path / "a.npz", file.getvalue(), f'"x.npy": .*{cause}')
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize(
+    ("dtype", "cause"),
+    {"c8": "complex", "U3": "text", "M8[s]": "dates", "V2": "bfloat16", "i4,f4": "struct"}.items(),
+)
+def test_a_member_of_another_dtype_is_named_and_the_rest_loads(tmp_path, save, dtype, cause):
+    other, path = np.zeros(100_000, dtype), tmp_path / "a.npz"
+    save(path, first=sample((3,)), other=other, last=sample((2,)))
+    with pytest.warns(UserWarning, match=f'a.npz: left out "other": .*{cause}'):
+        loaded = tn.load(path)
+    assert list(loaded) == ["first", "last"]
+    assert_same(loaded["last"], sample((2,)))
+
+    save(path, other=other)
+    with pytest.raises(tn.FormatError, match=f'"other": .*{cause}'):
+        tn.load_tensor(path)
+    np.save(file := io.BytesIO(), other)
+    assert_refused(tmp_path / "a.npy", file.getvalue(), cause)
+
+
+def test_a_member_that_is_no_array_is_named_and_the_rest_loads(tmp_path):
+    np.savez(tmp_path / "a.npz", x=sample((3,)), settings={"rate": 1})
+    others = {"notes.txt": b"trained on Monday", "empty": b"", "__MACOSX/._x.npy": bytes(20)}
+    with zipfile.ZipFile(tmp_path / "a.npz", "a") as writer:
+        for name, data in others.items():
+            writer.writestr(name, data)
+    with pytest.warns(UserWarning) as caught:
+        assert list(tn.load(tmp_path / "a.npz")) == ["x"]
+    named = {str(warning.message).split('"')[1] for warning in caught}
+    assert named == {"settings", "notes.txt", "empty", "__MACOSX/._x"}
+
+
+def test_an_npz_keeps_its_order_both_ways(tmp_path):
+    np.savez(tmp_path / "theirs.npz", *(np.full(1, i) for i in range(12)))
+    loaded = tn.load(tmp_path / "theirs.npz")
+    assert [x.item() for x in loaded.values()] == list(range(12))
+    tn.save(tmp_path / "ours.npz", loaded)
+    with np.load(tmp_path / "ours.npz") as ours:
+        assert ours.files == [f"arr_{i}" for i in range(12)]
+
+
+def test_of_arrays_saved_one_after_the_other_the_first_is_read(tmp_path):
+    with open(tmp_path / "a.npy", "wb") as file:
+        np.save(file, sample((2, 3)))
+        np.save(file, sample((5,), "int8"))
+    assert_same(tn.load(tmp_path / "a.npy"), np.load(tmp_path / "a.npy"))
+
+
+def test_a_name_may_be_in_upper_case_or_in_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    x = tn.asarray(sample((3,)))
+    tn.check_writable("~/A.NPY")
+    tn.save("~/A.NPY", x)
+    tn.save("~/A.NPZ", {"x": x}, compress=True)
+    assert_same(np.load(tmp_path / "A.NPY"), sample((3,)))
+    assert_same(tn.load("~/A.NPY"), sample((3,)))
+    with np.load(tmp_path / "A.NPZ") as archive:
+        assert_same(archive["x"], sample((3,)))
+    assert_same(tn.load("~/A.NPZ")["x"], sample((3,)))
+
+
+def test_safetensors_under_the_name_of_an_npy_load_whole(tmp_path):
+    tn.save(tmp_path / "a", {"x": tn.ones(1), "y": tn.ones(2)})
+    assert list(tn.load((tmp_path / "a").rename(tmp_path / "A.NPY"))) == ["x", "y"]
+
+
+def test_a_dtype_that_numpy_lacks_is_not_saved(tmp_path):
     with pytest.raises(tn.DTypeMismatch, match=r"b\.npz: NumPy has no bfloat16"):
         tn.save(tmp_path / "b.npz", {"x": tn.ones(1, dtype="bfloat16")})
 
@@ -185,8 +248,9 @@ def test_a_damaged_npz_is_refused_before_any_large_allocation(tmp_path):
         (with_entry(archive([member]), 8, 1), "encrypted"),
         (archive([member, member]), "twice"),
         (archive([member], zipfile.ZIP_BZIP2), "compression method 12"),
-        (archive([("notes.txt", b"")]), "not an .npy file"),
+        (archive([("notes.txt", b"")]), "no .npy file in it"),
         (archive([member]).replace(b"x.npy", b"\xff.npy"), "UTF-8"),
+        (archive([member]).replace(b"<f4", b"<U1"), "checksum"),
         (archive([zeros], zipfile.ZIP_DEFLATED), "raise max_decompressed_bytes"),
     ]:
         assert_refused(tmp_path / "a.npz", data, cause, max_decompressed_bytes=3_000_000)

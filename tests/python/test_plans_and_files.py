@@ -75,6 +75,25 @@ def test_load_idx(tmp_path):
     assert tn.load_idx(tmp_path / "images.gz").tolist() == [7, 255]
 
 
+@pytest.mark.parametrize(
+    ("code", "stored", "dtype"),
+    [
+        (9, "i1", "int8"),
+        (11, ">i2", "int32"),
+        (12, ">i4", "int32"),
+        (13, ">f4", "float32"),
+        (14, ">f8", "float64"),
+    ],
+)
+def test_load_idx_reads_every_type_code(tmp_path, monkeypatch, code, stored, dtype):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    data = bytes([0, 0, code, 1, 0, 0, 0, 3]) + np.array([-128, 1, 127], stored).tobytes()
+    for contents in (data, gzip.compress(data)):
+        (tmp_path / "values").write_bytes(contents)
+        x = tn.load_idx("~/values")
+        assert (x.dtype, x.tolist()) == (dtype, [-128, 1, 127])
+
+
 def test_stats_count_launches_and_memory():
     x = tn.asarray(np.ones(1000, np.float32))
     tn.reset_stats()

@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 import struct
+import sys
 import threading
 
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 import torch
 
 import tenfuse as tn
+from processes import run
 
 peer = pytest.importorskip("safetensors.torch")
 INDEX = "model.safetensors.index.json"
@@ -47,13 +49,13 @@ def test_tensors_go_to_and_from_a_device(tmp_path, device):
     assert peer.save(peer.load_file(tmp_path / "ours.safetensors")) == peer.save(tensors)
 
 
-def test_loading_allocates_nothing_and_a_write_stays_out_of_the_file(tmp_path):
+def test_mapping_allocates_nothing_and_a_write_stays_out_of_the_file(tmp_path):
     path = tmp_path / "a.safetensors"
     peer.save_file({"x": torch.ones(1 << 18), "y": torch.ones(3, dtype=torch.float16)}, path)
     before = path.read_bytes()
     tn.reset_stats()
     live = tn.stats().live_bytes
-    first, second = tn.load(path), tn.load(path)
+    first, second = tn.load(path, mmap=True), tn.load(path, mmap=True)
     assert tn.stats().peak_bytes == live
     first["x"] += 1
     first["y"].numpy()[:] = 7
@@ -63,27 +65,43 @@ def test_loading_allocates_nothing_and_a_write_stays_out_of_the_file(tmp_path):
     assert path.read_bytes() == before
 
 
-def test_loaded_tensors_outlive_their_file(tmp_path):
+def test_mapped_tensors_outlive_their_file(tmp_path):
     path = tmp_path / "a.safetensors"
     tn.save(path, {"x": tn.arange(100_000), "y": tn.ones(2)})
-    x = tn.load(path)["x"]
+    x = tn.load(path, mmap=True)["x"]
     tn.save(path, {"x": x[::-1]})
-    backwards = tn.load(path)["x"]
+    backwards = tn.load(path, mmap=True)["x"]
     tn.save(path, {})
     path.unlink()
     assert np.array_equal(x, np.arange(100_000)) and np.array_equal(backwards[::-1], x)
 
 
-def test_without_mmap_the_file_may_be_rewritten_in_place(tmp_path):
-    tn.save(tmp_path / "a.safetensors", {"x": tn.ones(5000)})
-    x = tn.load(tmp_path / "a.safetensors", mmap=False)["x"]
-    (tmp_path / "a.safetensors").write_bytes(b"")
-    assert tn.sum(x).item() == 5000
+@pytest.mark.parametrize("name", ["a.safetensors", INDEX])
+def test_loaded_tensors_keep_their_values_when_the_file_is_rewritten_in_place(tmp_path, name):
+    tn.save(tmp_path / name, {"x": tn.ones(5000)})
+    x = tn.load(tmp_path / name)["x"]
+    (file,) = tmp_path.glob("*.safetensors")
+    for data in (peer.save({"x": torch.zeros(5000)}), b""):
+        file.write_bytes(data)
+        assert tn.sum(x).item() == 5000
+
+
+@pytest.mark.unsanitized("too slow under a sanitizer")
+def test_more_files_can_be_kept_than_the_system_can_map(tmp_path):
+    tn.save(tmp_path / "a.safetensors", {"x": tn.ones(4)})
+    code = """
+import sys, tenfuse as tn
+for options in ({}, {"mmap": True}):
+    kept = [tn.load(sys.argv[1], **options) for _ in range(70_000)]
+    print(tn.sum(kept[0]["x"] + kept[-1]["x"] + tn.zeros((1 << 18, 1))).item())
+"""
+    printed = run(sys.executable, "-c", code, tmp_path / "a.safetensors")
+    assert list(map(float, printed.split())) == [8 << 18] * 2
 
 
 def test_a_write_to_one_loaded_tensor_leaves_anothers_graph_valid(tmp_path):
     tn.save(tmp_path / "a.safetensors", layers(1, 2))
-    weight, other = tn.load(tmp_path / "a.safetensors").values()
+    weight, other = tn.load(tmp_path / "a.safetensors", mmap=True).values()
     loss = tn.sum(weight.requires_grad_() * weight)
     other += 1
     loss.backward()
@@ -94,19 +112,39 @@ def test_a_write_to_one_loaded_tensor_leaves_anothers_graph_valid(tmp_path):
 def test_a_header_length_may_look_like_another_format_or_misalign_the_data(tmp_path, length):
     header = b'{"x":{"dtype":"F64","shape":[2],"data_offsets":[0,16]}}'.ljust(length)
     (tmp_path / "blob").write_bytes(struct.pack(f"<Q{length}s2d", length, header, 1.5, -2))
-    assert (tn.load(tmp_path / "blob")["x"] * 2).tolist() == [3, -4]
+    assert (tn.load(tmp_path / "blob", mmap=True)["x"] * 2).tolist() == [3, -4]
 
 
-def test_a_dtype_that_tensors_lack_is_named_or_widened(tmp_path):
+def test_integers_that_tensors_lack_are_widened(tmp_path):
     path = tmp_path / "a.safetensors"
-    peer.save_file({"ids": torch.tensor([-3, 32767], dtype=torch.int16)}, path, {"a": "b"})
+    peer.save_file({"ids": torch.tensor([-3, 32767], dtype=torch.int16)}, path)
+    assert as_lists(tn.load(path)) == {"ids": [-3, 32767]}
     with pytest.raises(tn.FormatError, match=r'a.safetensors: tensor "ids": .*int16.*widen'):
-        tn.load(path)
+        tn.load(path, widen=False)
+
+
+@pytest.mark.parametrize(("dtype", "count"), [("F8_E8M0", 8), ("F4", 16), ("C64", 1)])
+def test_a_tensor_of_another_dtype_is_named_and_the_rest_loads(tmp_path, dtype, count):
+    entries = {
+        "__metadata__": {"a": "b"},
+        "other": {"dtype": dtype, "shape": [count], "data_offsets": [0, 8]},
+        "x": {"dtype": "F32", "shape": [1], "data_offsets": [8, 12]},
+    }
+    header, path = json.dumps(entries).encode(), tmp_path / "a.safetensors"
+    path.write_bytes(struct.pack("<Q", len(header)) + header + bytes(8) + struct.pack("<f", 1.5))
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": {"other": path.name, "x": path.name}}))
     assert tn.load_metadata(path) == {"a": "b"}
-    assert as_lists(tn.load(path, widen=True)) == {"ids": [-3, 32767]}
-    peer.save_file({"z": torch.zeros(2, dtype=torch.complex64)}, path)
-    with pytest.raises(tn.FormatError, match=r'tensor "z": .*unsupported dtype "C64"'):
-        tn.load(path, widen=True)
+    for name in (path, tmp_path / INDEX):
+        with pytest.warns(UserWarning, match=f'{name.name}: left out "other": .*"{dtype}"'):
+            assert as_lists(tn.load(name)) == {"x": [1.5]}
+
+
+def test_an_index_may_be_named_in_upper_case_and_in_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    tn.save(f"~/{INDEX.upper()}", layers(1), {"a": "b"}, max_shard_bytes=32)
+    assert json.loads((tmp_path / INDEX.upper()).read_text())["metadata"]["total_size"] == 80
+    assert as_lists(tn.load(f"~/{INDEX.upper()}")) == as_lists(layers(1))
+    assert tn.load_metadata(f"~/{INDEX.upper()}") == {"a": "b"}
 
 
 class Trap:
