@@ -30,6 +30,13 @@ std::string Checkpoint::path_for(const std::string& model) {
   return model.substr(0, stem) + ".checkpoint" + extension;
 }
 
+void Checkpoint::check_absent(const std::string& path) {
+  if (std::error_code ignored; !std::filesystem::exists(path, ignored)) return;
+  throw InvalidArgument("a stopped run has left " + path +
+                        "; add --resume to go on from it, or delete it or choose another --out "
+                        "to start over");
+}
+
 void Checkpoint::save(const Classifier& model, const Trainer& trainer,
                       const std::vector<EpochResult>& results) const {
   TensorMap state = trainer.state();
@@ -48,7 +55,7 @@ void Checkpoint::check_settings() const {
   }
   if (differences.empty()) return;
   throw InvalidArgument("--resume: " + path_ + " is from a run with " + differences +
-                        "; give the same, or leave out --resume to start again");
+                        "; give the same, or delete it and leave out --resume to start over");
 }
 
 std::vector<EpochResult> Checkpoint::restore(const Classifier& model, Trainer& trainer) const {

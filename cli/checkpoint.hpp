@@ -22,6 +22,8 @@ class Checkpoint {
       : path_(std::move(path)), settings_(std::move(settings)) {}
   /// "model.checkpoint.safetensors" for "model.safetensors".
   static std::string path_for(const std::string& model);
+  /// Throws InvalidArgument if a stopped run has left one, which a new run would overwrite.
+  static void check_absent(const std::string& path);
 
   void save(const Classifier& model, const Trainer& trainer,
             const std::vector<EpochResult>& results) const;

@@ -34,6 +34,13 @@ std::string find_file(const std::string& folder, const std::string& stem, const 
   throw InvalidArgument(start + '-' + kind + " is missing, both plain and as .gz");
 }
 
+Tensor load_bytes(const std::string& path) {
+  Tensor x = load_idx(path);
+  if (x.dtype() != DType::UInt8)
+    reject(path, "its elements are not unsigned bytes, as MNIST's are");
+  return x;
+}
+
 }  // namespace
 
 void Examples::check_fits(int64_t model_pixels, int64_t model_classes) const {
@@ -58,8 +65,8 @@ int64_t Examples::count_classes() const {
 Examples load_examples(const std::string& folder, const std::string& part, Device device) {
   const std::string images_path = find_file(folder, part + "-images", "idx3-ubyte");
   const std::string labels_path = find_file(folder, part + "-labels", "idx1-ubyte");
-  const Tensor images = load_idx(images_path);
-  const Tensor labels = load_idx(labels_path);
+  const Tensor images = load_bytes(images_path);
+  const Tensor labels = load_bytes(labels_path);
   if (images.ndim() != 3 || images.size() == 0) {
     reject(images_path, "its shape is ", images.shape(),
            ", but images are [count, rows, columns], with no size of 0");

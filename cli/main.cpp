@@ -1,7 +1,9 @@
 #include <CLI/CLI.hpp>
 #include <algorithm>
 #include <charconv>
+#include <cmath>
 #include <csignal>
+#include <cstdlib>
 #include <iostream>
 #include <nlohmann/json.hpp>
 
@@ -20,11 +22,21 @@ constexpr int kSignalled = 128;
 
 using Command = std::function<Json(std::ostream&)>;
 
-CLI::Validator positive() {
-  const auto check = [](const std::string& text) {
-    return std::strtod(text.c_str(), nullptr) > 0 ? "" : text + " is not a number above 0";
+/// CLI11 would drop a comma as a separator of thousands, and so read 2,5e-4 as 25e-4.
+CLI::Validator positive_number() {
+  const auto check = [](const std::string& text) -> std::string {
+    char* end = nullptr;
+    const double value = std::strtod(text.c_str(), &end);
+    if (*end == '\0' && value > 0 && std::isfinite(value)) return "";
+    return '"' + text + "\" is not a number above 0, written like 0.002 or 2.5e-4";
   };
   return {check, ""};
+}
+
+/// A shell leaves the ~ of --out=~/model as it is.
+std::string expand_home(const std::string& path) {
+  const char* home = std::getenv("HOME");
+  return home != nullptr && path.starts_with("~/") ? home + path.substr(1) : path;
 }
 
 /// CLI11 would read 010 as octal, refuse 08, and take an empty text for 0.
@@ -52,6 +64,7 @@ void add_device(CLI::App& app, std::string& device) {
 void add_data(CLI::App& app, std::string& data) {
   app.add_option("--data", data, "A folder of IDX files under MNIST's names, gzipped or plain")
       ->required()
+      ->transform(expand_home)
       ->type_name("DIR");
 }
 
@@ -70,10 +83,12 @@ void add_options(CLI::App& app, TrainOptions& options) {
       ->default_str(join(options.hidden, ','));
   app.add_option("--epochs", options.epochs, "Passes over the data")->transform(whole_number(1));
   app.add_option("--batch-size", options.batch_size, "Images per step")->transform(whole_number(1));
-  app.add_option("--lr", options.lr, "AdamW's highest learning rate")->check(positive());
+  app.add_option("--lr", options.lr, "AdamW's highest learning rate")->check(positive_number());
   app.add_option("--seed", options.seed, "One seed gives one model file, whatever the thread count")
       ->transform(whole_number(0));
-  app.add_option("--out", options.out, "The safetensors file to write")->type_name("FILE");
+  app.add_option("--out", options.out, "The safetensors file to write")
+      ->transform(expand_home)
+      ->type_name("FILE");
   app.add_flag("--resume", options.resume,
                "Go on from the checkpoint that a run with the same options has left");
 }
@@ -89,16 +104,15 @@ void add_options(CLI::App& app, EvalOptions& options) {
 void add_options(CLI::App& app, BenchOptions& options) {
   add_device(app, options.device);
   add_layer(app, options.dtype, options.activation);
-  app.add_option("--shapes", options.shapes,
-                 "Products to time; by default a few that suit the device")
+  app.add_option("--shapes", options.shapes, "GEMMs to time; by default a few that suit the device")
       ->delimiter(',')
       ->type_name("MxNxK")
       ->default_str("");
 }
 
 void add_options(CLI::App& app, ExplainOptions& options) {
-  app.add_option("shape,--shape", options.shape, "The product")->required()->type_name("MxNxK");
-  app.add_option("--batch", options.batch, "How many such products")->transform(whole_number(1));
+  app.add_option("shape,--shape", options.shape, "The GEMM")->required()->type_name("MxNxK");
+  app.add_option("--batch", options.batch, "How many such GEMMs")->transform(whole_number(1));
   add_device(app, options.device);
   app.add_option("--dtype", options.dtype, "The operands' dtype");
   app.add_option("--layout", options.layout, "Rrr, Rcr (as in linear), Crr or Ccr");
@@ -121,7 +135,7 @@ struct Parser {
     add("train", "Train a classifier on MNIST-style images", train);
     add("eval", "Measure a trained classifier's test accuracy", eval);
     add("bench", "Time a fused layer against the unfused one and the device's limit", bench);
-    add("explain", "Show which kernel a product gets, and why", explain);
+    add("explain", "Show which kernel a GEMM gets, and why", explain);
   }
 
   CLI::App& add(const char* name, const char* summary, const Command& run) {

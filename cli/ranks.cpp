@@ -24,9 +24,9 @@ Device open_own_device(const std::string& text) {
   // WebGPU's adapters may be one GPU under several drivers, or none.
   if (first.type() != DeviceType::Cuda || text.find(':') != std::string::npos) return first;
   if (distributed::get_local_rank() == 0) return first;
-  std::vector<Device> cards = registered_devices();
-  std::erase_if(cards, [](Device device) { return device.type() != DeviceType::Cuda; });
-  return cards[distributed::get_local_rank() % cards.size()];
+  std::vector<Device> gpus = registered_devices();
+  std::erase_if(gpus, [](Device device) { return device.type() != DeviceType::Cuda; });
+  return gpus[distributed::get_local_rank() % gpus.size()];
 }
 
 void check_ranks_agree(const std::string& facts) {

@@ -122,8 +122,9 @@ Json train(const TrainOptions& options, std::ostream& text) {
   const Activation activation = parse_activation(options.activation);
   const std::string checkpoint_path = Checkpoint::path_for(options.out);
   if (speaks_for_the_job()) {
-    check_writable(options.out);
+    check_writable(options.out, {{"dtype", options.dtype}});
     check_writable(checkpoint_path);
+    if (!options.resume) Checkpoint::check_absent(checkpoint_path);
   }
   const Device device = open_own_device(options.device);
   const Examples training = load_examples(options.data, "train", device);

@@ -100,6 +100,7 @@ def test_a_terminal_gets_a_progress_bar_and_a_pipe_does_not(data, model):
         (TRAIN_LABELS, lambda old: idx(np.zeros(300)), "300 labels for the 1000 images"),
         (TRAIN_LABELS, lambda old: old[:-1] + bytes([200]), "the label 200"),
         (TEST_LABELS, lambda old: old[:-1] + bytes([10]), "the label 10"),
+        (TRAIN_IMAGES, lambda old: old[:2] + b"\x09" + old[3:], "not unsigned bytes"),
         (TEST_IMAGES, lambda old: idx(np.zeros((300, 5, 5))), "25 pixels"),
     ],
 )
@@ -119,6 +120,16 @@ def test_a_bad_data_file_is_named_before_training(data, model, name, damage, cau
 @pytest.mark.parametrize("out", ["no/such/folder/model.safetensors", "data"])
 def test_an_unwritable_out_is_refused_before_training(data, tmp_path, out):
     assert f"cannot write {tmp_path / out}" in refusal(*train(data, tmp_path / out))
+
+
+@pytest.mark.parametrize("out", ["m.npz", "m.npy", "M.NPZ"])
+def test_an_out_that_cannot_hold_the_model_is_refused_before_training(data, tmp_path, out):
+    assert "use .safetensors" in refusal(*train(data, tmp_path / out))
+
+
+def test_a_path_may_start_at_the_home_folder(data, model):
+    report(*train("~/data", "~/model.safetensors", epochs=2), environment={"HOME": data.parent})
+    assert set(data.parent.iterdir()) == {data, model}
 
 
 def test_a_failed_save_leaves_the_old_model_and_no_litter(data, model):
@@ -169,6 +180,9 @@ def test_numbers_with_leading_zeros_are_decimal(data, model):
         ("--activation", "swish", "silu"),
         ("--hidden", "8,0", "--hidden"),
         ("--batch-size", "0", "--batch-size"),
+        ("--lr", "2,5e-4", "written like"),
+        ("--lr", "1_0", "written like"),
+        ("--lr", "inf", "above 0"),
         ("--seed", "-1", "--seed"),
         ("--seed", "", "whole number"),
         ("--epochs", "1.5", "whole number"),

@@ -72,6 +72,8 @@ def test_resume_refuses_what_is_not_its_own_run(data, model, checkpoint):
     assert f"there is no {checkpoint}" in refusal(*arguments, "--resume")
     stop(arguments, checkpoint, signal.SIGINT)
     saved = checkpoint.read_bytes()
+    line = refusal(*arguments)
+    assert str(checkpoint) in line and "--resume" in line and "start over" in line
     line = refusal(*arguments, "--resume", "--lr", 0.01, "--seed", 3)
     assert "--lr 0.002 (now 0.01), and --seed 0 (now 3)" in line
     pixels = (data / TRAIN_IMAGES).read_bytes()
