@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "distributed/world.hpp"
-#include "ops/core/pointwise.hpp"
+#include "ops/core/apply_map.hpp"
 #include "tenfuse/distributed.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"

@@ -1,8 +1,8 @@
 #include <map>
 #include <set>
 
+#include "ops/core/apply_map.hpp"
 #include "ops/core/copy.hpp"
-#include "ops/core/pointwise.hpp"
 #include "ops/core/replay.hpp"
 #include "optim/optimizer_state.hpp"
 #include "tenfuse/ops/creation.hpp"

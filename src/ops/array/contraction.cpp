@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "core/layout.hpp"
-#include "ops/core/pointwise.hpp"
-#include "ops/core/product.hpp"
+#include "ops/core/apply_gemm.hpp"
+#include "ops/core/apply_map.hpp"
 #include "tenfuse/ops/elementwise.hpp"
 #include "tenfuse/ops/manipulation.hpp"
 #include "tenfuse/ops/matmul.hpp"

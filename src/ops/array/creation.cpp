@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "core/layout.hpp"
+#include "ops/core/apply_map.hpp"
 #include "ops/core/number_range.hpp"
-#include "ops/core/pointwise.hpp"
 #include "tenfuse/backend.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/elementwise.hpp"

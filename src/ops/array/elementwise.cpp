@@ -1,6 +1,6 @@
 #include "tenfuse/ops/elementwise.hpp"
 
-#include "ops/core/pointwise.hpp"
+#include "ops/core/apply_map.hpp"
 
 namespace tenfuse {
 namespace {

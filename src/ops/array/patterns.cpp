@@ -1,8 +1,8 @@
 #include "tenfuse/ops/patterns.hpp"
 
 #include "ops/array/axes.hpp"
+#include "ops/core/apply_map.hpp"
 #include "ops/core/number_range.hpp"
-#include "ops/core/pointwise.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/elementwise.hpp"

@@ -5,8 +5,8 @@
 #include <numeric>
 
 #include "ops/array/random_state.hpp"
+#include "ops/core/apply_map.hpp"
 #include "ops/core/number_range.hpp"
-#include "ops/core/pointwise.hpp"
 #include "ops/core/replay.hpp"
 #include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/elementwise.hpp"

@@ -5,7 +5,7 @@
 #include "backend/dispatch.hpp"
 #include "core/layout.hpp"
 #include "ops/array/axes.hpp"
-#include "ops/core/pointwise.hpp"
+#include "ops/core/apply_map.hpp"
 #include "ops/core/sum_to.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"

@@ -5,7 +5,7 @@
 #include "backend/dispatch.hpp"
 #include "ops/array/axes.hpp"
 #include "ops/array/joining.hpp"
-#include "ops/core/pointwise.hpp"
+#include "ops/core/apply_map.hpp"
 #include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/elementwise.hpp"
 #include "tenfuse/ops/manipulation.hpp"

@@ -5,7 +5,7 @@
 #include "ops/array/axes.hpp"
 #include "ops/array/indexing.hpp"
 #include "ops/array/searching.hpp"
-#include "ops/core/pointwise.hpp"
+#include "ops/core/apply_map.hpp"
 #include "tenfuse/dtype_info.hpp"
 #include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/elementwise.hpp"

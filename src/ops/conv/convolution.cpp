@@ -5,8 +5,8 @@
 #include "tenfuse/ops/convolution.hpp"
 
 #include "expr/op_table.hpp"
-#include "ops/conv/correlate.hpp"
-#include "ops/core/pointwise.hpp"
+#include "ops/conv/routes.hpp"
+#include "ops/core/apply_map.hpp"
 #include "ops/core/sum_to.hpp"
 #include "ops/fused/builtin_epilogue.hpp"
 #include "tenfuse/ops/elementwise.hpp"

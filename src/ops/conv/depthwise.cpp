@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "core/arithmetic.hpp"
-#include "ops/conv/correlate.hpp"
+#include "ops/conv/routes.hpp"
 #include "ops/core/launch.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"

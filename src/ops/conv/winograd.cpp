@@ -11,7 +11,7 @@
 #include <algorithm>
 
 #include "core/arithmetic.hpp"
-#include "ops/conv/correlate.hpp"
+#include "ops/conv/routes.hpp"
 #include "ops/core/launch.hpp"
 #include "tenfuse/ops/elementwise.hpp"
 #include "tenfuse/ops/views.hpp"

@@ -1,8 +1,8 @@
 #include "tenfuse/ops/copy.hpp"
 
+#include "ops/core/apply_map.hpp"
 #include "ops/core/copy.hpp"
 #include "ops/core/number_range.hpp"
-#include "ops/core/pointwise.hpp"
 
 namespace tenfuse {
 

@@ -10,9 +10,9 @@
 
 #include "core/layout.hpp"
 #include "ops/array/random_state.hpp"
-#include "ops/core/pointwise.hpp"
+#include "ops/core/apply_gemm.hpp"
+#include "ops/core/apply_map.hpp"
 #include "ops/core/probability.hpp"
-#include "ops/core/product.hpp"
 #include "ops/core/sum_to.hpp"
 #include "ops/nn/row_shift.hpp"
 #include "tenfuse/ops/creation.hpp"

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "expr/op_table.hpp"
-#include "ops/core/product.hpp"
+#include "ops/core/apply_gemm.hpp"
 #include "tenfuse/ops/elementwise.hpp"
 
 namespace tenfuse {

@@ -1,7 +1,7 @@
 #include "tenfuse/ops/fused.hpp"
 
-#include "ops/core/pointwise.hpp"
-#include "ops/core/product.hpp"
+#include "ops/core/apply_gemm.hpp"
+#include "ops/core/apply_map.hpp"
 #include "ops/fused/epilogue_state.hpp"
 
 namespace tenfuse {

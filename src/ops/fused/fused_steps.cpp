@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "ops/core/pointwise.hpp"
-#include "ops/core/product.hpp"
+#include "ops/core/apply_gemm.hpp"
+#include "ops/core/apply_map.hpp"
 #include "ops/fused/epilogue_state.hpp"
 #include "tenfuse/ops/layer_steps.hpp"
 

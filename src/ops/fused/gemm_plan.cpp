@@ -6,7 +6,7 @@
 #include "backend/dispatch.hpp"
 #include "core/arithmetic.hpp"
 #include "core/layout.hpp"
-#include "ops/core/product.hpp"
+#include "ops/core/apply_gemm.hpp"
 #include "ops/fused/builtin_epilogue.hpp"
 #include "ops/fused/epilogue_state.hpp"
 #include "tenfuse/ops/copy.hpp"

@@ -1,6 +1,6 @@
 #include "expr/op_table.hpp"
-#include "ops/core/pointwise.hpp"
-#include "ops/core/product.hpp"
+#include "ops/core/apply_gemm.hpp"
+#include "ops/core/apply_map.hpp"
 #include "ops/core/sum_to.hpp"
 #include "ops/fused/builtin_epilogue.hpp"
 #include "ops/fused/layers.hpp"

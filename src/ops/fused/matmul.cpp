@@ -4,7 +4,7 @@
 
 #include "autograd/tape.hpp"
 #include "expr/op_table.hpp"
-#include "ops/core/product.hpp"
+#include "ops/core/apply_gemm.hpp"
 #include "ops/core/sum_to.hpp"
 #include "ops/fused/builtin_epilogue.hpp"
 #include "ops/fused/weight.hpp"

@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "core/arithmetic.hpp"
-#include "ops/core/pointwise.hpp"
+#include "ops/core/apply_map.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/elementwise.hpp"

@@ -1,7 +1,7 @@
 #include "tenfuse/ops/batch_norm.hpp"
 
 #include "expr/op_table.hpp"
-#include "ops/core/pointwise.hpp"
+#include "ops/core/apply_map.hpp"
 #include "ops/core/replay.hpp"
 #include "ops/core/sum_to.hpp"
 #include "ops/nn/windows.hpp"

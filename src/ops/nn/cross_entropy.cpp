@@ -2,7 +2,7 @@
 // smoothing a third time. Backward reads them once, as it writes their gradient.
 
 #include "ops/array/indexing.hpp"
-#include "ops/core/pointwise.hpp"
+#include "ops/core/apply_map.hpp"
 #include "ops/core/probability.hpp"
 #include "ops/nn/row_shift.hpp"
 #include "tenfuse/ops/elementwise.hpp"

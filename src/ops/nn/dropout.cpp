@@ -1,7 +1,7 @@
 #include "tenfuse/ops/dropout.hpp"
 
 #include "ops/array/random_state.hpp"
-#include "ops/core/pointwise.hpp"
+#include "ops/core/apply_map.hpp"
 #include "ops/core/probability.hpp"
 #include "tenfuse/ops/elementwise.hpp"
 #include "tenfuse/ops/views.hpp"

@@ -4,7 +4,7 @@
 #include "backend/dispatch.hpp"
 #include "ops/array/gather.hpp"
 #include "ops/array/indexing.hpp"
-#include "ops/core/pointwise.hpp"
+#include "ops/core/apply_map.hpp"
 #include "tenfuse/ops/elementwise.hpp"
 #include "tenfuse/ops/views.hpp"
 

@@ -2,7 +2,7 @@
 
 #include "tenfuse/ops/loss.hpp"
 
-#include "ops/core/pointwise.hpp"
+#include "ops/core/apply_map.hpp"
 #include "tenfuse/ops/elementwise.hpp"
 #include "tenfuse/ops/reduce.hpp"
 

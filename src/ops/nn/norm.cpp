@@ -3,7 +3,7 @@
 #include <limits>
 
 #include "backend/dispatch.hpp"
-#include "ops/core/pointwise.hpp"
+#include "ops/core/apply_map.hpp"
 #include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/elementwise.hpp"
 #include "tenfuse/ops/reduce.hpp"

@@ -1,4 +1,4 @@
-#include "ops/core/pointwise.hpp"
+#include "ops/core/apply_map.hpp"
 
 #include <algorithm>
 

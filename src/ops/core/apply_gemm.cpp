@@ -1,10 +1,10 @@
-#include "ops/core/product.hpp"
+#include "ops/core/apply_gemm.hpp"
 
 #include <algorithm>
 
 #include "core/layout.hpp"
+#include "ops/core/apply_map.hpp"
 #include "ops/core/copy.hpp"
-#include "ops/core/pointwise.hpp"
 #include "tenfuse/matmul_plan.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/views.hpp"

@@ -1,4 +1,4 @@
-#include "ops/conv/correlate.hpp"
+#include "ops/conv/routes.hpp"
 
 #include <algorithm>
 #include <cstdlib>
