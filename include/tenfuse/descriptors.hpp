@@ -2,7 +2,7 @@
 
 // What the ops layer asks of a backend. A descriptor is already validated: all its views are on
 // the backend's device, no output is empty, and an output either shares no memory with anything
-// else or is the very same view as an input (never `a` or `b` of a product). Views have any
+// else or is the very same view as an input (never `a` or `b` of a GEMM). Views have any
 // strides, zero and negative too, and are aligned to their element size and to nothing more.
 
 #include <cstddef>
@@ -30,8 +30,8 @@ struct View {
 /// Runs `program` once per element of `shape`.
 ///
 /// Every view has that shape, broadcast by zero strides. Axes are merged as far as possible, the
-/// first output's smallest stride comes last, and there is at least one axis. With a summed output
-/// there are exactly two; that output is dense, and has stride 0 along the axis that it sums.
+/// first output's smallest stride comes last, and there is at least one axis. With a reduced output
+/// there are exactly two; that output is dense, and has stride 0 along the axis that it reduces.
 struct MapDesc {
   Program program;
   Shape shape{};
@@ -40,12 +40,13 @@ struct MapDesc {
   std::span<const View> outputs{};
 };
 
-/// Runs `program` once per element of `a @ b`, accumulated in `compute_type(a.dtype)`.
+/// Runs `program` once per element of `a @ b`, which is accumulated in `compute_type(a.dtype)` and
+/// is the input whose source is `InputSource::Accumulator`.
 ///
 /// `a` is [batch..., m, k] and `b` is [batch..., k, n], of one dtype other than bool; `k` may be 0.
 /// Inputs and outputs are [batch..., m, n]. All are broadcast by zero strides. Batch axes are
-/// merged, into m too, as far as possible, so there is usually none or one. The only sum is
-/// `Sum::OverRows`, with no batch axis, into a dense output of strides [0, 1].
+/// merged, into m too, as far as possible, so there is usually none or one. With a reduced output
+/// there is none, and that output is as in a MapDesc.
 struct GemmDesc {
   Program program;
   View a{};

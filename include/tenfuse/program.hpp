@@ -3,7 +3,9 @@
 #include <array>
 #include <cstdint>
 #include <iosfwd>
+#include <memory>
 #include <span>
+#include <utility>
 
 #include "tenfuse/dtype.hpp"
 #include "tenfuse/scalar.hpp"
@@ -15,7 +17,7 @@ namespace detail {
 struct ProgramData;
 }
 
-/// The most tensors that one kernel reads, tensors that it writes, and numbers that it takes.
+/// The most inputs of one kernel, its accumulator among them, and the most outputs and numbers.
 inline constexpr int kMaxInputs = 16;
 inline constexpr int kMaxOutputs = 12;
 inline constexpr int kMaxScalars = 64;
@@ -24,13 +26,8 @@ inline constexpr int kMaxScalars = 64;
 /// bool is an int32 that is 0 or 1.
 struct Instruction {
   enum class Kind : uint8_t {
-    /// The element of `inputs[slot]`, which is stored as `dtype`.
+    /// The element of `inputs[slot]`, widened to `type`.
     Input,
-    /// The int64 offset that the element of `inputs[slot]` would have: the sum of coordinate times
-    /// stride. That view has strides, but no memory.
-    Position,
-    /// The element of the matrix product.
-    Accumulator,
     /// `scalars[slot]`, converted to `type`.
     Scalar,
     /// `constant`, which `type` holds exactly.
@@ -51,8 +48,8 @@ struct Instruction {
 
   Kind kind = Kind::Constant;
   DType type = DType::Float32;
-  /// The dtype that a tensor of this value would have: `type` is its `compute_type`. Only Input,
-  /// Cast and BinaryOp::NextAfter, whose arguments are rounded to it, depend on it.
+  /// The dtype that a tensor of this value would have: `type` is its `compute_type`. Only Cast and
+  /// BinaryOp::NextAfter, whose arguments are rounded to it, depend on it.
   DType dtype = DType::Float32;
   UnaryOp unary = UnaryOp::Negative;
   BinaryOp binary = BinaryOp::Add;
@@ -62,44 +59,59 @@ struct Instruction {
   Scalar constant{};
 };
 
-/// How an output is added up, over an iteration space [rows, columns].
-enum class Sum : uint8_t {
+/// The axis that an output is reduced along, in an iteration space [rows, columns].
+enum class ReduceAxis : uint8_t {
   None,
-  OverRows,     ///< One value per column, as for a bias gradient.
-  OverColumns,  ///< One value per row.
+  Rows,     ///< One value per column, as for a bias gradient.
+  Columns,  ///< One value per row.
 };
 
 struct ProgramOutput {
   int instruction = 0;
   /// The instruction's type is this dtype's `compute_type`. The value is narrowed once, on the
-  /// store, after any sum.
+  /// store, after any reduction.
   DType dtype = DType::Float32;
-  Sum sum = Sum::None;
+  /// A backend throws NotImplemented for a pair of these that it lacks.
+  ReduceAxis axis = ReduceAxis::None;
+  ReduceOp op = ReduceOp::Sum;
+
+  bool is_reduced() const { return axis != ReduceAxis::None; }
 };
 
-/// A tensor that a program reads, or a number that it takes.
+/// Where a kernel gets the elements of an input. The program's own code is the same for each.
+enum class InputSource : uint8_t {
+  Memory,
+  /// The int64 offset that the element would have: the sum of coordinate times stride. The view has
+  /// strides, but no memory.
+  Position,
+  /// The kernel's own result, such as a GEMM's, from its registers and never rounded. The view has
+  /// no storage, and strides of 0.
+  Accumulator,
+};
+
+/// An input of a program, or a number that it takes.
 struct ProgramArgument {
   /// Which of the caller's operands it is. Of no concern to a backend.
   int operand = 0;
-  /// A tensor's dtype, or the type that a number is converted to.
+  /// The dtype in which an input arrives, or the type that a number is converted to.
   DType dtype = DType::Float32;
-  /// Whether a Position instruction reads it rather than an Input.
-  bool is_position = false;
+  InputSource source = InputSource::Memory;
 };
 
 /// Expressions made ready for a backend: typed, simplified, free of repeats and in order of
 /// evaluation. Each input and scalar is read by exactly one instruction. Equal programs are one
-/// object that lives as long as the process, so a Program is a pointer to copy and `id` is a key.
+/// shared object, which is freed some time after its last use.
 class TENFUSE_API Program {
  public:
-  explicit Program(const detail::ProgramData* data) : data_(data) {}
+  explicit Program(std::shared_ptr<const detail::ProgramData> data) : data_(std::move(data)) {}
 
   std::span<const Instruction> instructions() const;
   std::span<const ProgramArgument> inputs() const;
   std::span<const ProgramArgument> scalars() const;
   std::span<const ProgramOutput> outputs() const;
-  /// A small number, unique within this process.
-  uint32_t id() const;
+  /// A key for kernel caches: no other program of this process ever has it. One that is freed and
+  /// then made again gets a new one.
+  int64_t id() const;
 
   bool operator==(const Program&) const = default;
 
@@ -107,7 +119,7 @@ class TENFUSE_API Program {
   const detail::ProgramData& data() const { return *data_; }
 
  private:
-  const detail::ProgramData* data_;
+  std::shared_ptr<const detail::ProgramData> data_;
 };
 
 /// Threefry-2x32 with 20 rounds. The low halves of `key` and `counter` are their first words, and

@@ -37,7 +37,7 @@ class ViewMapper {
 
   void map_list(std::span<const View>& views, Access access) {
     std::vector<View>& list = lists_.emplace_back();
-    for (const View& view : views) list.push_back(map_(view, access));
+    for (const View& view : views) map_if_present(list.emplace_back(view), access);
     views = list;
   }
 

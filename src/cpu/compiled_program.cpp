@@ -1,10 +1,10 @@
 #include "cpu/compiled_program.hpp"
 
 #include <algorithm>
-#include <map>
 
-#include "core/fork_safe_mutex.hpp"
 #include "cpu/hardware.hpp"
+#include "expr/op_table.hpp"
+#include "expr/program_data.hpp"
 
 namespace tenfuse::cpu {
 namespace {
@@ -12,7 +12,8 @@ namespace {
 /// Turns instructions into steps, some of which may turn out to be unused.
 class Lowering {
  public:
-  explicit Lowering(const Program& program) : instructions_(program.instructions()) {
+  explicit Lowering(const Program& program)
+      : instructions_(program.instructions()), inputs_(program.inputs()) {
     for (const Instruction& instruction : instructions_) {
       const int stored = lower(instruction);
       stored_.push_back(stored);
@@ -21,7 +22,7 @@ class Lowering {
   }
 
   int result_of(const ProgramOutput& output) {
-    if (output.sum != Sum::None) return widened_[output.instruction];
+    if (output.is_reduced()) return widened_[output.instruction];
     // A copy keeps its bits, and a cast is not rounded a second time.
     if (steps_[stored_[output.instruction]].dtype == output.dtype)
       return stored_[output.instruction];
@@ -60,12 +61,13 @@ class Lowering {
     };
     const int first = instruction.arguments[0];
     switch (instruction.kind) {
-      case Instruction::Kind::Input:
-        return leaf(Step::Kind::Input, instruction.dtype);
-      case Instruction::Kind::Position:
-        return leaf(Step::Kind::Position, instruction.type);
-      case Instruction::Kind::Accumulator:
-        return leaf(Step::Kind::Accumulator, instruction.type);
+      case Instruction::Kind::Input: {
+        const ProgramArgument& input = inputs_[instruction.slot];
+        return leaf(input.source == InputSource::Memory     ? Step::Kind::Input
+                    : input.source == InputSource::Position ? Step::Kind::Position
+                                                            : Step::Kind::Accumulator,
+                    input.dtype);
+      }
       case Instruction::Kind::Scalar:
         return leaf(Step::Kind::Scalar, instruction.type);
       case Instruction::Kind::Constant:
@@ -88,6 +90,7 @@ class Lowering {
   }
 
   std::span<const Instruction> instructions_;
+  std::span<const ProgramArgument> inputs_;
   std::vector<Step> steps_;
   /// For each instruction, its step before and after it is widened to its type.
   std::vector<int> stored_;
@@ -138,51 +141,37 @@ void size_buffers(CompiledProgram& program) {
 }
 
 double cycles_of(const Instruction& instruction) {
-  const UnaryOp unary = instruction.unary;
-  const BinaryOp binary = instruction.binary;
   const bool is_long =
       instruction.kind == Instruction::Kind::Random ||
-      (instruction.kind == Instruction::Kind::Unary && unary >= UnaryOp::Exp &&
-       unary <= UnaryOp::Atanh) ||
-      (instruction.kind == Instruction::Kind::Binary &&
-       (binary == BinaryOp::Pow || (binary >= BinaryOp::Atan2 && binary <= BinaryOp::Remainder)));
+      (instruction.kind == Instruction::Kind::Unary &&
+       row_of(instruction.unary).domain == Domain::Floats) ||
+      (instruction.kind == Instruction::Kind::Binary && row_of(instruction.binary).cost.half >= 20);
   return (is_long ? 0.3 : 0.04) * static_cast<double>(itemsize(instruction.type));
 }
 
-CompiledProgram compile(const Program& source) {
+CompiledProgram lower_and_schedule(const Program& source) {
+  require_sums(source, {ReduceAxis::Rows, ReduceAxis::Columns});
   CompiledProgram program;
   Lowering lowering(source);
   for (const ProgramOutput& output : source.outputs()) {
     program.results.push_back(lowering.result_of(output));
-    program.has_sums = program.has_sums || output.sum != Sum::None;
   }
+  program.has_sums = has_reduction(source);
   schedule(lowering.steps(), program);
   size_buffers(program);
   for (int index = 0; index < std::ssize(program.results); ++index) {
     const bool is_last = program.results[index] == std::ssize(program.steps) - 1;
-    if (is_last && source.outputs()[index].sum == Sum::None) program.direct_output = index;
+    if (is_last && source.outputs()[index].axis == ReduceAxis::None) program.direct_output = index;
   }
   for (const Instruction& instruction : source.instructions())
     program.cycles += cycles_of(instruction);
   return program;
 }
 
-const CompiledProgram& compile_once(const Program& program) {
-  static auto& mutex = *new ForkSafeMutex;
-  static auto& programs = *new std::map<uint32_t, CompiledProgram>;
-  CompiledProgram fresh = compile(program);
-  const std::lock_guard lock(mutex);
-  return programs.try_emplace(program.id(), std::move(fresh)).first->second;
-}
-
 }  // namespace
 
 const CompiledProgram& compiled(const Program& program) {
-  thread_local std::vector<const CompiledProgram*> known;
-  const uint32_t id = program.id();
-  if (id >= known.size()) known.resize(id + 1);
-  if (known[id] == nullptr) known[id] = &compile_once(program);
-  return *known[id];
+  return remembered<lower_and_schedule>(program);
 }
 
 }  // namespace tenfuse::cpu

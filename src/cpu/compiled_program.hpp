@@ -49,7 +49,7 @@ struct CompiledProgram {
   }
 };
 
-/// Lives as long as the process.
+/// Lives as long as `program`. Throws NotImplemented for any reduction but a sum.
 const CompiledProgram& compiled(const Program& program);
 
 }  // namespace tenfuse::cpu

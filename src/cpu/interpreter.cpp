@@ -178,7 +178,7 @@ void Interpreter::write_positions(const View& view, const Region& region,
 
 void Interpreter::store(int output, const Region& block) {
   Matrix result = values_[program_.results[output]].block;
-  if (bound_.kinds[output].sum == Sum::None) {
+  if (!bound_.kinds[output].is_reduced()) {
     const Matrix target = output_at(output, block);
     if (result.data != target.data) copy_block(result, target, block.extent);
     return;

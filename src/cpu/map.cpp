@@ -49,9 +49,9 @@ Extent choose_cell(const BoundProgram& bound, Extent whole, int64_t planes) {
   Extent cell = {0, round_up(ceil_div(whole.columns, across), kCacheLine)};
   cell.rows = round_up(ceil_div(elements, std::min(cell.columns, whole.columns)), kChunk);
   for (const ProgramOutput& output : bound.kinds) {
-    if (output.sum == Sum::OverRows) {
+    if (output.axis == ReduceAxis::Rows) {
       cell.rows = std::max({cell.rows, 4 * kChunk, ceil_div(whole.rows, kMostSummedCells)});
-    } else if (output.sum == Sum::OverColumns) {
+    } else if (output.axis == ReduceAxis::Columns) {
       cell.columns = std::max(cell.columns, round_up(whole.columns / kMostSummedCells + 1, 1024));
     }
   }

@@ -31,7 +31,7 @@ void store_totals(const void* totals, const Matrix& target, int64_t count) {
 Sums::Sums(const Program& program, std::span<const View> outputs, Extent whole, Extent cell)
     : kinds_(program.outputs()), outputs_(outputs), whole_(whole), cell_(cell) {
   for (int output = 0; output < std::ssize(kinds_); ++output) {
-    if (kinds_[output].sum == Sum::None) continue;
+    if (kinds_[output].axis == ReduceAxis::None) continue;
     const auto [cells, length] = totals_extent(output);
     totals_[output] = Scratch(cells, length * kTotalBytes);
     for (int64_t index = 0; index < cells; ++index) {
@@ -41,7 +41,7 @@ Sums::Sums(const Program& program, std::span<const View> outputs, Extent whole, 
 }
 
 Extent Sums::totals_extent(int output) const {
-  if (kinds_[output].sum == Sum::OverRows)
+  if (kinds_[output].axis == ReduceAxis::Rows)
     return {ceil_div(whole_.rows, cell_.rows), whole_.columns};
   return {ceil_div(whole_.columns, cell_.columns), whole_.rows};
 }
@@ -49,7 +49,7 @@ Extent Sums::totals_extent(int output) const {
 void Sums::add(int output, const Matrix& values, const Region& region) const {
   const FoldKernels fold = fold_kernels(ReduceOp::Sum, values.dtype);
   const Scratch& totals = totals_[output];
-  if (kinds_[output].sum == Sum::OverRows) {
+  if (kinds_[output].axis == ReduceAxis::Rows) {
     fold.down(values, region.extent, totals[region.row / cell_.rows] + region.column * kTotalBytes);
   } else {
     fold.along(values, region.extent,
@@ -59,7 +59,7 @@ void Sums::add(int output, const Matrix& values, const Region& region) const {
 
 void Sums::finish() const {
   for (int output = 0; output < std::ssize(kinds_); ++output) {
-    if (kinds_[output].sum == Sum::None) continue;
+    if (kinds_[output].axis == ReduceAxis::None) continue;
     const auto [cells, length] = totals_extent(output);
     const DType dtype = kinds_[output].dtype;
     const Scratch& totals = totals_[output];

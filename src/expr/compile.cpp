@@ -23,17 +23,18 @@ bool is_commutative(BinaryOp op) {
 class Compiler {
  public:
   explicit Compiler(std::span<const OperandType> operands)
-      : typing_(operands), operand_count_(static_cast<int>(operands.size())) {}
+      : typing_(operands), operands_(operands) {}
 
   Program compile(std::span<const Result> results) {
     std::vector<ProgramOutput> outputs;
     for (const Result& result : results) {
       const DType dtype = result.dtype.value_or(typing_(result.value).dtype);
-      int index = cast(result.value, result.sum == Sum::None ? dtype : compute_type(dtype));
-      if (result.sum == Sum::None && dtype != DType::Bool) index = leave_to_the_store(index, dtype);
-      outputs.push_back({index, dtype, result.sum});
+      int index = cast(result.value, result.axis == ReduceAxis::None ? dtype : compute_type(dtype));
+      if (result.axis == ReduceAxis::None && dtype != DType::Bool)
+        index = leave_to_the_store(index, dtype);
+      outputs.push_back({index, dtype, result.axis, result.op});
     }
-    return builder_.finish(std::move(outputs), operand_count_);
+    return builder_.finish(std::move(outputs), operands_);
   }
 
  private:
@@ -90,16 +91,8 @@ class Compiler {
   }
 
   int operand(int index, DType dtype) {
-    switch (typing_.operand(index).kind) {
-      case OperandType::Kind::Number:
-        return add({.kind = Kind::Scalar, .slot = index}, compute_type(dtype));
-      case OperandType::Kind::Accumulator:
-        return add({.kind = Kind::Accumulator}, dtype);
-      case OperandType::Kind::Position:
-        return add({.kind = Kind::Position, .slot = index}, dtype);
-      case OperandType::Kind::Tensor:
-      case OperandType::Kind::ZeroDim:
-        break;
+    if (operands_[index].kind == OperandType::Kind::Number) {
+      return add({.kind = Kind::Scalar, .slot = index}, compute_type(dtype));
     }
     return add({.kind = Kind::Input, .slot = index}, dtype);
   }
@@ -167,7 +160,7 @@ class Compiler {
     return is_comparison(op) ? add(step, dtype) : arithmetic(step, dtype);
   }
 
-  /// Narrow integers wrap after every step, as their tensors would. Halves are not rounded.
+  /// Narrow integers wrap after every step, as their tensors would. Half precision is not rounded.
   int arithmetic(const Instruction& step, DType dtype) {
     return is_floating(dtype) ? add(step, dtype) : convert(add(step, compute_type(dtype)), dtype);
   }
@@ -175,8 +168,9 @@ class Compiler {
   int convert(int index, DType dtype) {
     const Instruction source = builder_[index];
     if (source.kind == Kind::Constant) return constant(source.constant, dtype);
-    const bool is_rounded =
-        source.kind == Kind::Input || source.kind == Kind::Cast || source.dtype == DType::Bool;
+    const bool is_stored =
+        source.kind == Kind::Input && operands_[source.slot].kind != OperandType::Kind::Accumulator;
+    const bool is_rounded = is_stored || source.kind == Kind::Cast || source.dtype == DType::Bool;
     if (source.type == dtype || (source.dtype == dtype && is_rounded)) return index;
     return add({.kind = Kind::Cast, .arguments = {index, -1, -1}}, dtype);
   }
@@ -200,7 +194,7 @@ class Compiler {
   }
 
   Typing typing_;
-  int operand_count_;
+  std::span<const OperandType> operands_;
   ProgramBuilder builder_;
   std::map<std::pair<const ExprNode*, DType>, int> emitted_;
 };
@@ -211,7 +205,7 @@ Program compile(std::span<const Result> results, std::span<const OperandType> op
   return Compiler(operands).compile(results);
 }
 
-Program Formula::for_operands(std::span<const OperandType> operands) const {
+const Program& Formula::for_operands(std::span<const OperandType> operands) const {
   const Compiled* found = compiled_.find(
       [&](const Compiled& entry) { return std::ranges::equal(entry.operands, operands); });
   if (found != nullptr) return found->program;

@@ -17,7 +17,8 @@ struct Result {
   Expr value;
   /// Defaults to what promotion gives.
   std::optional<DType> dtype{};
-  Sum sum = Sum::None;
+  ReduceAxis axis = ReduceAxis::None;
+  ReduceOp op = ReduceOp::Sum;
 };
 using Results = std::vector<Result>;
 
@@ -31,7 +32,8 @@ class Formula {
   explicit Formula(Result result) : Formula(Results{std::move(result)}) {}
   explicit Formula(Expr value) : Formula(Result{std::move(value)}) {}
 
-  Program for_operands(std::span<const OperandType> operands) const;
+  /// It lives as long as the Formula.
+  const Program& for_operands(std::span<const OperandType> operands) const;
   const Results& results() const { return results_; }
 
  private:

@@ -2,9 +2,8 @@
 
 #include <algorithm>
 #include <map>
-#include <tuple>
 
-#include "core/fork_safe_mutex.hpp"
+#include "core/fail.hpp"
 #include "expr/compile.hpp"
 #include "expr/op_table.hpp"
 #include "expr/program_data.hpp"
@@ -18,10 +17,10 @@ using Kind = Instruction::Kind;
 using Flags = std::vector<bool>;
 using Gradients = std::map<int, Expr>;
 
-int count_of(Program program) { return static_cast<int>(program.instructions().size()); }
+int count_of(const Program& program) { return static_cast<int>(program.instructions().size()); }
 
 /// The instructions through which a gradient reaches one of the `wanted` operands.
-Flags carries_gradient(Program program, Mask wanted) {
+Flags carries_gradient(const Program& program, Mask wanted) {
   Flags carries;
   for (const Instruction& step : program.instructions()) {
     const int operand = operand_of(program, step);
@@ -47,8 +46,8 @@ std::vector<Expr> argument_gradients(const Instruction& step, int index, const E
 
 /// The reverse sweep: each wanted operand's gradient, in terms of `values`, which stand for the
 /// instructions, and of the given outputs' gradients, which are operands from `first_gradient` on.
-Gradients sweep(Program program, const std::vector<Expr>& values, int first_gradient, Mask given,
-                Mask wanted) {
+Gradients sweep(const Program& program, const std::vector<Expr>& values, int first_gradient,
+                Mask given, Mask wanted) {
   const std::span<const Instruction> steps = program.instructions();
   const Flags carries = carries_gradient(program, wanted);
   std::vector<std::optional<Expr>> adjoints(steps.size());
@@ -75,7 +74,7 @@ Gradients sweep(Program program, const std::vector<Expr>& values, int first_grad
 }
 
 /// The instructions whose values the gradient rules read.
-Flags read_by_rules(Program program, Mask given, Mask wanted) {
+Flags read_by_rules(const Program& program, Mask given, Mask wanted) {
   const int count = count_of(program);
   std::vector<Expr> placeholders;
   placeholders.reserve(count);
@@ -92,7 +91,7 @@ Flags read_by_rules(Program program, Mask given, Mask wanted) {
 }
 
 /// What it takes to compute the values `needed` again, where those in `stored` are at hand.
-Flags with_ancestors(Program program, Flags needed, const Flags& stored) {
+Flags with_ancestors(const Program& program, Flags needed, const Flags& stored) {
   for (int i = count_of(program) - 1; i >= 0; --i) {
     for (const int argument : program.instructions()[i].arguments) {
       if (needed[i] && !stored[i] && argument >= 0) needed[argument] = true;
@@ -101,79 +100,93 @@ Flags with_ancestors(Program program, Flags needed, const Flags& stored) {
   return needed;
 }
 
-bool needs_accumulator(Program program, const Flags& read, const Flags& stored) {
+bool needs_accumulator(const Program& program, const Flags& read, const Flags& stored) {
   const Flags needed = with_ancestors(program, read, stored);
   for (int i = 0; i < count_of(program); ++i) {
-    if (needed[i] && !stored[i] && program.instructions()[i].kind == Kind::Accumulator) return true;
+    if (needed[i] && !stored[i] && reads_accumulator(program, program.instructions()[i]))
+      return true;
   }
   return false;
 }
 
 /// Whether an output is its instruction's value, rounded no further than a tensor of it would be.
-bool holds_its_value(Program program, const ProgramOutput& output) {
+bool holds_its_value(const Program& program, const ProgramOutput& output) {
   const Instruction& step = program.instructions()[output.instruction];
-  return output.sum == Sum::None && step.kind != Kind::Input && step.kind != Kind::Constant &&
+  const bool is_at_hand = step.kind == Kind::Input && !reads_accumulator(program, step);
+  return !output.is_reduced() && !is_at_hand && step.kind != Kind::Constant &&
          promote_types(output.dtype, step.dtype) == output.dtype;
 }
 
-/// How many instructions, from the first on, are fit to be kept. After an exponential, a value that
-/// the forward pass holds in float32 soon leaves the range of float16, as in `log(1 + exp(acc))`.
-int keepable_count(Program program) {
+/// How many instructions, from the first on, are fit to be saved. After an exponential, a value
+/// that the forward pass holds in float32 soon leaves the range of float16, as in `log(1 +
+/// exp(acc))`.
+int savable_count(const Program& program) {
   const std::span<const Instruction> steps = program.instructions();
-  const auto accumulator = std::ranges::find(steps, Kind::Accumulator, &Instruction::kind);
+  const auto accumulator = std::ranges::find_if(
+      steps, [&](const Instruction& step) { return reads_accumulator(program, step); });
   const auto end = std::find_if(accumulator, steps.end(), [](const Instruction& step) {
-    const bool grows = step.unary == UnaryOp::Exp || step.unary == UnaryOp::Expm1 ||
-                       step.unary == UnaryOp::Sinh || step.unary == UnaryOp::Cosh;
-    const bool is_exponential = (step.kind == Kind::Unary && grows) ||
-                                (step.kind == Kind::Binary && step.binary == BinaryOp::Pow);
+    constexpr double kLargestFloat16 = 65504;
+    const bool is_exponential =
+        (step.kind == Kind::Unary && eval(step.unary, 32) > kLargestFloat16) ||
+        (step.kind == Kind::Binary && step.binary == BinaryOp::Pow);
     return is_exponential && step.dtype == DType::Float16;
   });
   return static_cast<int>(end - steps.begin());
 }
 
-Keeping make_keeping(Program program, Mask wanted) {
-  Keeping keeping{.forward = program};
+/// A SavedForBackward that does not hold the program it was made for.
+struct Plan {
+  std::optional<Program> extended;
+  Mask differentiable = 0;
+  Mask operands = 0;
+  Mask outputs = 0;
+};
+
+Plan make_plan(const Program& program, Mask wanted) {
+  Plan plan;
   const Flags carries = carries_gradient(program, wanted);
   Mask readable = 0;
   Flags stored(count_of(program));
   for (int i = 0; i < std::ssize(program.outputs()); ++i) {
     const ProgramOutput& output = program.outputs()[i];
-    if (carries[output.instruction] && is_floating(output.dtype)) keeping.differentiable |= bit(i);
+    if (carries[output.instruction] && output.op != ReduceOp::Sum) {
+      fail<NotImplemented>(name(output.op), "an output that is reduced by it has no gradient");
+    }
+    if (carries[output.instruction] && is_floating(output.dtype)) plan.differentiable |= bit(i);
     if (holds_its_value(program, output) && !stored[output.instruction]) {
       readable |= bit(i);
       stored[output.instruction] = true;
     }
   }
-  const Flags read = read_by_rules(program, keeping.differentiable, wanted);
+  const Flags read = read_by_rules(program, plan.differentiable, wanted);
 
   if (needs_accumulator(program, read, stored)) {
-    int last = keepable_count(program);
+    int last = savable_count(program);
     do {
       stored.assign(stored.size(), false);
       stored[--last] = true;
     } while (needs_accumulator(program, read, stored));
     readable = bit(std::ssize(program.outputs()));
-    keeping.forward = with_output(program, {last, program.instructions()[last].dtype});
-    if (carries[last]) keeping.differentiable |= readable;
+    plan.extended = with_output(program, {last, program.instructions()[last].dtype});
+    if (carries[last]) plan.differentiable |= readable;
   }
 
   const Flags needed = with_ancestors(program, read, stored);
-  for (int i = 0; i < std::ssize(keeping.forward.outputs()); ++i) {
-    if (needed[keeping.forward.outputs()[i].instruction]) keeping.outputs |= readable & bit(i);
+  const std::span<const ProgramOutput> outputs = plan.extended.value_or(program).outputs();
+  for (int i = 0; i < std::ssize(outputs); ++i) {
+    if (needed[outputs[i].instruction]) plan.outputs |= readable & bit(i);
   }
   for (int i = 0; i < count_of(program); ++i) {
     const int operand = operand_of(program, program.instructions()[i]);
-    if (needed[i] && !stored[i] && operand >= 0) keeping.operands |= bit(operand);
+    if (needed[i] && !stored[i] && operand >= 0) plan.operands |= bit(operand);
   }
-  return keeping;
+  return plan;
 }
 
-Expr recompute(Program program, const Instruction& step, const std::vector<Expr>& values) {
+Expr recompute(const Program& program, const Instruction& step, const std::vector<Expr>& values) {
   const auto argument = [&](size_t i) { return values[step.arguments[i]]; };
   switch (step.kind) {
     case Kind::Input:
-    case Kind::Position:
-    case Kind::Accumulator:
     case Kind::Scalar:
       return Expr::operand(operand_of(program, step));
     case Kind::Constant:
@@ -193,7 +206,7 @@ Expr recompute(Program program, const Instruction& step, const std::vector<Expr>
 }
 
 /// Each instruction's value as backward gets it: from a kept output, or computed again.
-std::vector<Expr> backward_values(Program program, Mask kept_outputs) {
+std::vector<Expr> backward_values(const Program& program, Mask kept_outputs) {
   std::vector<Expr> values;
   for (const Instruction& step : program.instructions()) {
     Expr value = recompute(program, step, values);
@@ -207,11 +220,12 @@ std::vector<Expr> backward_values(Program program, Mask kept_outputs) {
   return values;
 }
 
-std::vector<OperandType> backward_operand_types(Program program) {
+std::vector<OperandType> backward_operand_types(const Program& program) {
   using TypeKind = OperandType::Kind;
   std::vector<OperandType> types(program.data().operand_count);
   for (const ProgramArgument& input : program.inputs()) {
-    types[input.operand] = {input.is_position ? TypeKind::Position : TypeKind::Tensor, input.dtype};
+    types[input.operand] = {
+        input.source == InputSource::Position ? TypeKind::Position : TypeKind::Tensor, input.dtype};
   }
   for (const ProgramArgument& scalar : program.scalars()) {
     types[scalar.operand] = {TypeKind::Number, scalar.dtype};
@@ -224,7 +238,7 @@ std::vector<OperandType> backward_operand_types(Program program) {
   return types;
 }
 
-Derivative make_derivative(Program forward, Mask kept_outputs, Mask given,
+Derivative make_derivative(const Program& forward, Mask kept_outputs, Mask given,
                            const std::vector<WantedGradient>& wanted) {
   using Source = Derivative::Source;
   const std::vector<OperandType> types = backward_operand_types(forward);
@@ -242,10 +256,10 @@ Derivative make_derivative(Program forward, Mask kept_outputs, Mask given,
     Source& source = derivative.sources.emplace_back();
     const auto found = gradients.find(each.operand);
     if (found == gradients.end()) continue;
-    const Result result{found->second, each.dtype, each.sum};
+    const Result result{found->second, each.dtype, each.axis};
     const Program single = compile({&result, 1}, types);
     const int read = operand_of(single, single.instructions().back());
-    if (each.sum == Sum::None && read >= first_gradient) {
+    if (each.axis == ReduceAxis::None && read >= first_gradient) {
       source = {Source::Kind::Given, read - first_gradient};
       continue;
     }
@@ -260,35 +274,17 @@ Derivative make_derivative(Program forward, Mask kept_outputs, Mask given,
   return derivative;
 }
 
-/// `Make(program, arguments...)`, computed once. Like programs, the results are never freed.
-template <auto Make, class... Arguments>
-const auto& remembered(Program program, const Arguments&... arguments) {
-  struct Table {
-    ForkSafeMutex mutex;
-    std::map<std::tuple<uint32_t, Arguments...>, decltype(Make(program, arguments...)), std::less<>>
-        results;
-  };
-  static auto* const table = new Table;
-  const uint32_t id = program.id();
-  {
-    const std::lock_guard lock(table->mutex);
-    const auto found = table->results.find(std::tie(id, arguments...));
-    if (found != table->results.end()) return found->second;
-  }
-  auto result = Make(program, arguments...);
-  const std::lock_guard lock(table->mutex);
-  return table->results.try_emplace({id, arguments...}, std::move(result)).first->second;
-}
-
 }  // namespace
 
-const Keeping& plan_keeping(Program program, Mask wanted) {
-  return remembered<make_keeping>(program, wanted);
+SavedForBackward plan_saved(const Program& program, Mask wanted) {
+  const Plan& plan = remembered<make_plan>(program, wanted);
+  return {plan.extended ? *plan.extended : program, plan.differentiable, plan.operands,
+          plan.outputs};
 }
 
-const Derivative& derive(Program forward, Mask kept_outputs, Mask given,
+const Derivative& derive(const SavedForBackward& plan, Mask given,
                          const std::vector<WantedGradient>& wanted) {
-  return remembered<make_derivative>(forward, kept_outputs, given, wanted);
+  return remembered<make_derivative>(plan.forward, plan.outputs, given, wanted);
 }
 
 }  // namespace tenfuse

@@ -2,7 +2,6 @@
 
 // Derives a program's backward.
 
-#include <compare>
 #include <cstdint>
 #include <optional>
 #include <vector>
@@ -19,7 +18,7 @@ constexpr Mask bit(int64_t index) { return index < kMaskBits ? Mask{1} << index 
 constexpr bool contains(Mask mask, int64_t index) { return (mask & bit(index)) != 0; }
 
 /// What forward must do for the gradients of a set of operands.
-struct Keeping {
+struct SavedForBackward {
   /// The program to run. The accumulator is gone after the kernel, so if backward needs more of it
   /// than the outputs tell, this has one more output: the last value that all such reads go
   /// through, which for a layer is the pre-activation.
@@ -31,14 +30,15 @@ struct Keeping {
   Mask outputs = 0;
 };
 
-const Keeping& plan_keeping(Program program, Mask wanted);
+SavedForBackward plan_saved(const Program& program, Mask wanted);
 
 struct WantedGradient {
   int operand = 0;
   DType dtype = DType::Float32;
-  Sum sum = Sum::None;
+  /// The axis to sum it along.
+  ReduceAxis axis = ReduceAxis::None;
 
-  auto operator<=>(const WantedGradient&) const = default;
+  bool operator==(const WantedGradient&) const = default;
 };
 
 struct Derivative {
@@ -59,9 +59,9 @@ struct Derivative {
   std::vector<Source> sources;
 };
 
-/// The `wanted` gradients from those of the outputs `given`. `forward` and `kept_outputs` are a
-/// Keeping's, made for at least these operands.
-const Derivative& derive(Program forward, Mask kept_outputs, Mask given,
+/// The `wanted` gradients from those of the outputs `given`. `plan` was made for at least these
+/// operands, and the result lives as long as its program.
+const Derivative& derive(const SavedForBackward& plan, Mask given,
                          const std::vector<WantedGradient>& wanted);
 
 }  // namespace tenfuse

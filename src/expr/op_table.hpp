@@ -17,12 +17,24 @@ enum class Domain : uint8_t {
   Integers,
 };
 
+/// About how many instructions a GPU takes for an op in float32, where a transcendental one counts
+/// for three. The kernel selectors go by it.
+struct Cost {
+  constexpr Cost(int both) : Cost(both, both) {}
+  constexpr Cost(int full, int half) : full(full), half(half) {}
+
+  int full;
+  /// Where only half precision is stored, and an approximation serves.
+  int half;
+};
+
 // A gradient rule gets the result's gradient `g`, the arguments, and the result `y`. Backward keeps
 // only what the rule reads, so one that reads `y` alone saves nothing extra.
 
 struct UnaryRow {
   UnaryOp op;
   const char* name;
+  Cost cost;
   double (*eval)(double x);
   /// Null where the result is never a float.
   Expr (*gradient)(const Expr& g, const Expr& x, const Expr& y);
@@ -34,6 +46,7 @@ struct BinaryRow {
   const char* name;
   /// Null for an op that prints as a call.
   const char* symbol;
+  Cost cost;
   double (*eval)(double a, double b);
   /// Null where the result is never a float.
   std::array<Expr, 2> (*gradient)(const Expr& g, const Expr& a, const Expr& b,

@@ -38,8 +38,8 @@ Term format_step(const Instruction& step, const std::vector<Term>& terms) {
 
 }  // namespace
 
-std::string format_program(Program program, const Namer& operand_name, const Namer& output_name,
-                           const std::string& indent) {
+std::string format_program(const Program& program, const Namer& operand_name,
+                           const Namer& output_name, const std::string& indent) {
   std::vector<int> uses(program.instructions().size());
   for (const ProgramOutput& output : program.outputs()) ++uses[output.instruction];
   for (const Instruction& step : program.instructions()) {
@@ -63,8 +63,9 @@ std::string format_program(Program program, const Namer& operand_name, const Nam
   for (int i = 0; i < std::ssize(program.outputs()); ++i) {
     const ProgramOutput& output = program.outputs()[i];
     std::string value = terms[output.instruction].text;
-    if (output.sum != Sum::None) {
-      value = concat("sum(", value, ", axis=", output.sum == Sum::OverRows ? 0 : 1, ')');
+    if (output.is_reduced()) {
+      value = concat(name(output.op), '(', value,
+                     ", axis=", output.axis == ReduceAxis::Rows ? 0 : 1, ')');
     }
     lines += concat(indent, output_name(i), " = ", value, '\n');
   }

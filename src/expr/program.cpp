@@ -1,7 +1,9 @@
 #include <algorithm>
 #include <bit>
-#include <map>
+#include <string>
 
+#include "core/bounded_cache.hpp"
+#include "core/fail.hpp"
 #include "core/fork_safe_mutex.hpp"
 #include "expr/program_data.hpp"
 
@@ -31,37 +33,49 @@ std::array<int64_t, 6> key_of(const Instruction& step) {
           constant};
 }
 
-std::vector<int64_t> key_of(const ProgramData& data) {
-  std::vector<int64_t> key = {data.operand_count, std::ssize(data.instructions)};
-  for (const Instruction& step : data.instructions) {
+std::string key_of(const ProgramText& text) {
+  std::vector<int64_t> key = {text.operand_count, std::ssize(text.instructions)};
+  for (const Instruction& step : text.instructions) {
     for (const int64_t word : key_of(step)) key.push_back(word);
   }
-  for (const ProgramArgument& input : data.inputs) key.push_back(input.operand);
-  for (const ProgramArgument& scalar : data.scalars) key.push_back(scalar.operand);
-  for (const ProgramOutput& output : data.outputs) {
-    key.push_back(int64_t{output.instruction} << 16 | pack_bytes(output.dtype, output.sum));
+  for (const ProgramArgument& input : text.inputs) {
+    key.push_back(int64_t{input.operand} << 8 | pack_bytes(input.source));
   }
-  return key;
+  for (const ProgramArgument& scalar : text.scalars) key.push_back(scalar.operand);
+  for (const ProgramOutput& output : text.outputs) {
+    key.push_back(int64_t{output.instruction} << 24 |
+                  pack_bytes(output.dtype, output.axis, output.op));
+  }
+  return {reinterpret_cast<const char*>(key.data()), key.size() * sizeof(int64_t)};
 }
 
-Program intern(ProgramData data) {
+/// A function that is traced anew on each call finds its program here, and with it its kernels.
+Program intern(ProgramText text) {
+  constexpr size_t kNewProgramsOutlived = 512;
   struct Table {
     ForkSafeMutex mutex;
-    std::map<std::vector<int64_t>, ProgramData> programs;
+    BoundedCache<ProgramData> programs{kNewProgramsOutlived};
+    int64_t next_id = 0;
   };
   static auto* const table = new Table;
-  std::vector<int64_t> key = key_of(data);
+  std::string key = key_of(text);
   const std::lock_guard lock(table->mutex);
-  data.id = static_cast<uint32_t>(table->programs.size());
-  return Program(&table->programs.try_emplace(std::move(key), std::move(data)).first->second);
+  if (auto found = table->programs.find(key)) return Program(std::move(found));
+  return Program(table->programs.add(
+      std::move(key), std::make_shared<const ProgramData>(std::move(text), table->next_id++)));
 }
 
 /// Lists an instruction's operand among the program's arguments, and points the slot there.
-void assign_slot(Instruction& step, ProgramData& data) {
-  if (step.kind != Kind::Input && step.kind != Kind::Position && step.kind != Kind::Scalar) return;
-  std::vector<ProgramArgument>& list = step.kind == Kind::Scalar ? data.scalars : data.inputs;
-  list.push_back({step.slot, step.dtype, step.kind == Kind::Position});
-  step.slot = static_cast<int>(list.size()) - 1;
+void assign_slot(Instruction& step, std::span<const OperandType> operands, ProgramText& text) {
+  if (step.kind != Kind::Input && step.kind != Kind::Scalar) return;
+  ProgramArgument argument{step.slot, step.dtype};
+  const OperandType::Kind kind = operands[step.slot].kind;
+  if (kind == OperandType::Kind::Position) argument.source = InputSource::Position;
+  if (kind == OperandType::Kind::Accumulator)
+    argument = {step.slot, step.type, InputSource::Accumulator};
+  std::vector<ProgramArgument>& list = step.kind == Kind::Scalar ? text.scalars : text.inputs;
+  step.slot = static_cast<int>(list.size());
+  list.push_back(argument);
 }
 
 }  // namespace
@@ -70,7 +84,7 @@ std::span<const Instruction> Program::instructions() const { return data_->instr
 std::span<const ProgramArgument> Program::inputs() const { return data_->inputs; }
 std::span<const ProgramArgument> Program::scalars() const { return data_->scalars; }
 std::span<const ProgramOutput> Program::outputs() const { return data_->outputs; }
-uint32_t Program::id() const { return data_->id; }
+int64_t Program::id() const { return data_->id; }
 
 int ProgramBuilder::add(const Instruction& instruction) {
   const auto key = key_of(instruction);
@@ -82,7 +96,8 @@ int ProgramBuilder::add(const Instruction& instruction) {
   return index;
 }
 
-Program ProgramBuilder::finish(std::vector<ProgramOutput> outputs, int operand_count) const {
+Program ProgramBuilder::finish(std::vector<ProgramOutput> outputs,
+                               std::span<const OperandType> operands) const {
   std::vector<bool> needed(instructions_.size());
   for (const ProgramOutput& output : outputs) needed[output.instruction] = true;
   for (size_t i = instructions_.size(); i-- > 0;) {
@@ -90,37 +105,49 @@ Program ProgramBuilder::finish(std::vector<ProgramOutput> outputs, int operand_c
       if (needed[i] && argument >= 0) needed[argument] = true;
     }
   }
-  ProgramData data{.outputs = std::move(outputs), .operand_count = operand_count};
+  ProgramText text{.outputs = std::move(outputs),
+                   .operand_count = static_cast<int>(operands.size())};
   std::vector<int> moved_to(instructions_.size());
   for (size_t i = 0; i < instructions_.size(); ++i) {
     if (!needed[i]) continue;
-    moved_to[i] = static_cast<int>(data.instructions.size());
-    Instruction& step = data.instructions.emplace_back(instructions_[i]);
+    moved_to[i] = static_cast<int>(text.instructions.size());
+    Instruction& step = text.instructions.emplace_back(instructions_[i]);
     for (int& argument : step.arguments) {
       if (argument >= 0) argument = moved_to[argument];
     }
-    assign_slot(step, data);
+    assign_slot(step, operands, text);
   }
-  for (ProgramOutput& output : data.outputs) output.instruction = moved_to[output.instruction];
-  return intern(std::move(data));
+  for (ProgramOutput& output : text.outputs) output.instruction = moved_to[output.instruction];
+  return intern(std::move(text));
 }
 
-Program with_output(Program program, ProgramOutput output) {
-  ProgramData data = program.data();
-  data.outputs.push_back(output);
-  return intern(std::move(data));
+Program with_output(const Program& program, ProgramOutput output) {
+  ProgramText text = static_cast<const ProgramText&>(program.data());
+  text.outputs.push_back(output);
+  return intern(std::move(text));
 }
 
-int operand_of(Program program, const Instruction& instruction) {
-  if (instruction.kind == Kind::Accumulator) return 0;
+int operand_of(const Program& program, const Instruction& instruction) {
   if (instruction.kind == Kind::Scalar) return program.scalars()[instruction.slot].operand;
-  const bool is_input = instruction.kind == Kind::Input || instruction.kind == Kind::Position;
-  return is_input ? program.inputs()[instruction.slot].operand : -1;
+  return instruction.kind == Kind::Input ? program.inputs()[instruction.slot].operand : -1;
 }
 
-bool fits_a_kernel(Program program) {
+bool fits_a_kernel(const Program& program) {
   return program.inputs().size() <= kMaxInputs && program.outputs().size() <= kMaxOutputs &&
          program.scalars().size() <= kMaxScalars;
+}
+
+bool has_reduction(const Program& program) {
+  return std::ranges::any_of(program.outputs(), &ProgramOutput::is_reduced);
+}
+
+void require_sums(const Program& program, std::initializer_list<ReduceAxis> axes) {
+  for (const ProgramOutput& output : program.outputs()) {
+    if (!output.is_reduced()) continue;
+    if (output.op == ReduceOp::Sum && std::ranges::count(axes, output.axis) > 0) continue;
+    fail<NotImplemented>(name(output.op), "this kernel cannot reduce an output by it over ",
+                         output.axis == ReduceAxis::Rows ? "rows" : "columns");
+  }
 }
 
 }  // namespace tenfuse

@@ -12,7 +12,7 @@ struct OperandType {
   enum class Kind : uint8_t { Tensor, ZeroDim, Number, Accumulator, Position };
 
   Kind kind = Kind::Tensor;
-  /// For the accumulator, the dtype of the bare product.
+  /// For the accumulator, the dtype of the bare matmul.
   DType dtype = DType::Float32;
 
   bool operator==(const OperandType&) const = default;

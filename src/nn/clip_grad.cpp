@@ -37,7 +37,7 @@ Tensor sum_of_powers(const char* op, const std::vector<Tensor>& matrices, double
   const auto make = [](DType dtype, bool squares) {
     const auto [x, exponent] = operands<2>();
     const Expr wide = x.astype(dtype);
-    return Result{squares ? wide * wide : pow(abs(wide), exponent), dtype, Sum::OverColumns};
+    return Result{squares ? wide * wide : pow(abs(wide), exponent), dtype, ReduceAxis::Columns};
   };
   int64_t rows = 0;
   for (const Tensor& x : matrices) rows += x.shape()[0];

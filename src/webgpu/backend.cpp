@@ -120,12 +120,7 @@ std::unique_ptr<PreparedGemm> WebGpuBackend::prepare_gemm(const GemmDesc& desc, 
   return std::make_unique<SelectedGemm>(runner_, desc);
 }
 
-std::string WebGpuBackend::source(const Program& program) const {
-  const std::span<const Instruction> steps = program.instructions();
-  const auto accumulator =
-      std::ranges::find(steps, Instruction::Kind::Accumulator, &Instruction::kind);
-  return evaluate_source(program, accumulator == steps.end() ? DType::Float32 : accumulator->type);
-}
+std::string WebGpuBackend::source(const Program& program) const { return evaluate_source(program); }
 
 double WebGpuBackend::measure_peak_flops(DType dtype) {
   require_supported(dtype);

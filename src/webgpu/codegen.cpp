@@ -77,10 +77,7 @@ std::string formula(const Instruction& step, std::span<const Instruction> steps)
   const auto argument_type = [&] { return type_suffix(steps[step.arguments[0]].type); };
   switch (step.kind) {
     case Instruction::Kind::Input:
-    case Instruction::Kind::Position:
       return input_name(step.slot);
-    case Instruction::Kind::Accumulator:
-      return "accumulator";
     case Instruction::Kind::Scalar:
       return concat("decode_", name(step.type), "(args.", scalar_name(step.slot),
                     step.type == DType::Int64 ? ")" : ".x)");
@@ -124,7 +121,7 @@ std::string input_name(size_t slot) { return "in" + std::to_string(slot); }
 std::string output_name(size_t slot) { return "out" + std::to_string(slot); }
 std::string scalar_name(size_t slot) { return "scalar" + std::to_string(slot); }
 
-std::string evaluate_source(const Program& program, DType accumulator) {
+std::string evaluate_source(const Program& program) {
   std::string text = "struct Results {\n";
   std::string results;
   for (size_t slot = 0; slot < program.outputs().size(); ++slot) {
@@ -132,11 +129,10 @@ std::string evaluate_source(const Program& program, DType accumulator) {
     text += concat("  ", output_name(slot), ": Value_", type_suffix(output.dtype), ",\n");
     results += concat(slot == 0 ? "" : ", ", value_name(output.instruction));
   }
-  text += concat("}\n\nfn evaluate(accumulator: Value_", type_suffix(accumulator));
+  text += "}\n\nfn evaluate(";
   for (size_t slot = 0; slot < program.inputs().size(); ++slot) {
-    const ProgramArgument& input = program.inputs()[slot];
-    text += concat(", ", input_name(slot), ": Value_",
-                   type_suffix(input.is_position ? DType::Int64 : input.dtype));
+    text += concat(slot == 0 ? "" : ", ", input_name(slot), ": Value_",
+                   type_suffix(program.inputs()[slot].dtype));
   }
   text += ") -> Results {\n";
   const std::span<const Instruction> steps = program.instructions();

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/arithmetic.hpp"
+#include "expr/program_data.hpp"
 #include "webgpu/codegen.hpp"
 #include "webgpu/map.hpp"
 #include "webgpu/program_operands.hpp"
@@ -18,6 +19,8 @@ constexpr int64_t kMultiplyAddsPerElement = 32;
 constexpr int64_t kRows = -3;
 constexpr int64_t kColumns = -2;
 constexpr int64_t kSteps = -1;
+
+bool is_accumulator(const View& input) { return input.storage == nullptr; }
 
 Box without_axis(Box box, int64_t axis) {
   box.origin.erase(box.origin.size() + axis);
@@ -109,19 +112,24 @@ class Product {
     if (desc_.k() == 0) return map(runner_, epilogue_, accumulator_);
     if (can_fuse()) return run_fused();
     const Scratch product = run_bare();
-    map(runner_, epilogue_, accumulator_, &product.view);
+    std::vector<View> inputs(desc_.inputs.begin(), desc_.inputs.end());
+    std::ranges::replace_if(inputs, is_accumulator, product.view);
+    map(runner_, {desc_.program, epilogue_.shape, inputs, desc_.scalars, desc_.outputs},
+        accumulator_);
   }
 
  private:
   /// A tile's rows of partial sums are never cut apart.
   int64_t row_granule() const {
-    return kernel_.tile && has_sum(desc_.program, Sum::OverRows) ? kernel_.tile->m : 1;
+    return kernel_.tile && has_sum(desc_.program, ReduceAxis::Rows) ? kernel_.tile->m : 1;
   }
 
   bool can_fuse() const {
     const Hardware& hardware = runner_.hardware();
     if (desc_.k() > kernel_.chunk) return false;
-    if (std::ssize(desc_.inputs) + std::ssize(desc_.outputs) + 2 > hardware.storage_bindings) {
+    const int64_t loaded =
+        std::ssize(desc_.inputs) - std::ranges::count_if(desc_.inputs, is_accumulator);
+    if (loaded + std::ssize(desc_.outputs) + 2 > hardware.storage_bindings) {
       return false;
     }
     // `a` gives half its binding to k, so the rows get a quarter.
@@ -216,6 +224,7 @@ class Product {
 }  // namespace
 
 GemmProblem problem_of(const GemmDesc& desc, const Hardware& hardware) {
+  require_sums(desc.program, {ReduceAxis::Rows});
   return {.batch = desc.batch_shape().numel(),
           .m = desc.m(),
           .n = desc.n(),

@@ -50,7 +50,7 @@ struct Launch {
   std::optional<Program> program{};
   std::span<const Scalar> scalars{};
   /// The kind of sum that `apply` adds to. It stores each term of the other kind.
-  Sum running_sum = Sum::OverRows;
+  ReduceAxis running_sum = ReduceAxis::Rows;
   std::vector<Setting> settings{};
   std::vector<Argument> arguments{};
   std::vector<Operand> operands{};

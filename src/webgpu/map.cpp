@@ -3,18 +3,19 @@
 #include <algorithm>
 
 #include "core/arithmetic.hpp"
+#include "expr/program_data.hpp"
 #include "webgpu/program_operands.hpp"
 
 namespace tenfuse::webgpu {
 namespace {
 
 /// The rows that one thread adds up, if the program sums over rows.
-int64_t band_rows(const MapDesc& desc, const View* product, const Hardware& hardware) {
+int64_t band_rows(const MapDesc& desc, const Hardware& hardware) {
   constexpr int64_t kBandRows = 16;
   // Scratch for the other kind of sum has rows of up to 8 bytes an element.
   const View widest{.dtype = DType::Int64, .strides = {desc.shape[1], 1}};
   int64_t rows = std::min(kBandRows, longest_run(widest, 0, hardware));
-  for (const auto views : {desc.inputs, desc.outputs, {product, product != nullptr ? 1U : 0U}}) {
+  for (const auto views : {desc.inputs, desc.outputs}) {
     for (const View& view : views) rows = std::min(rows, longest_run(view, 0, hardware));
   }
   return rows;
@@ -22,12 +23,11 @@ int64_t band_rows(const MapDesc& desc, const View* product, const Hardware& hard
 
 /// How far apart the columns lie that one thread adds up, or 0 if every term is stored. Threads
 /// take several only where there are enough to spare.
-int64_t column_step(const MapDesc& desc, const View* product, const Hardware& hardware) {
+int64_t column_step(const MapDesc& desc, const Hardware& hardware) {
   constexpr int64_t kTerms = 16;
   // Neighbouring threads still read whole cache lines.
   constexpr int64_t kLine = 32;
-  if (product != nullptr || !has_sum(desc.program, Sum::OverColumns) ||
-      has_sum(desc.program, Sum::OverRows))
+  if (!has_sum(desc.program, ReduceAxis::Columns) || has_sum(desc.program, ReduceAxis::Rows))
     return 0;
   const int64_t columns = desc.shape[1];
   const auto row_fits = [&](const View& view) { return columns <= longest_run(view, 1, hardware); };
@@ -41,16 +41,17 @@ int64_t column_step(const MapDesc& desc, const View* product, const Hardware& ha
 
 }  // namespace
 
-void map(Runner& runner, const MapDesc& desc, DType accumulator, const View* product) {
-  const bool sums_rows = has_sum(desc.program, Sum::OverRows);
-  const int64_t band = sums_rows ? band_rows(desc, product, runner.hardware()) : 1;
-  const int64_t step = column_step(desc, product, runner.hardware());
+void map(Runner& runner, const MapDesc& desc, DType accumulator) {
+  require_sums(desc.program, {ReduceAxis::Rows, ReduceAxis::Columns});
+  const bool sums_rows = has_sum(desc.program, ReduceAxis::Rows);
+  const int64_t band = sums_rows ? band_rows(desc, runner.hardware()) : 1;
+  const int64_t step = column_step(desc, runner.hardware());
   const ProgramOperands operands(runner, desc, band, ceil_div(desc.shape[0], band), step);
 
   const auto describe = [&](const Box& box) {
     Launch launch{.files = {"map.wgsl"},
                   .accumulator = accumulator,
-                  .settings = {{"has_product", product != nullptr}, {"sums_columns", step > 0}},
+                  .settings = {{"sums_columns", step > 0}},
                   .arguments = {{"band_rows", band},
                                 {"rows", box.shape[0]},
                                 {"column_step", step},
@@ -58,10 +59,6 @@ void map(Runner& runner, const MapDesc& desc, DType accumulator, const View* pro
                   .grid = box.in_chunks(0, band).shape,
                   .work = box.shape.numel()};
     const int width = operands.add_to(launch, box, launch.work >= kFewElements);
-    if (product != nullptr) {
-      const View part = slice(*product, box);
-      launch.operands.push_back({"product", part, Role::Read, width > 1 && is_packed(part, -1)});
-    }
     if (step > 0) launch.grid[-1] = step;
     launch.grid[-1] /= width;
     launch.one_thread_per_place();

@@ -4,9 +4,8 @@
 
 namespace tenfuse::webgpu {
 
-/// If the program reads an accumulator, that is of type `accumulator`, and is the element of
-/// `product`, or 0 without one.
-void map(Runner& runner, const MapDesc& desc, DType accumulator = DType::Float32,
-         const View* product = nullptr);
+/// It also runs the epilogue of a GEMM that ran apart. That input, of type `accumulator`, is then
+/// read like any other, or is 0 if its view has no storage.
+void map(Runner& runner, const MapDesc& desc, DType accumulator = DType::Float32);
 
 }  // namespace tenfuse::webgpu

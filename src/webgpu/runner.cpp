@@ -100,27 +100,29 @@ void Runner::dispatch(const Launch& launch) {
                           " tensors, but this adapter binds at most ", hardware_.storage_bindings,
                           "; split it in two");
   }
-  queue_.dispatch({.pipeline = pipeline(launch, access),
+  queue_.dispatch({.pipeline = *pipeline(launch, access),
                    .bindings = bindings,
                    .arguments = argument_words(launch),
                    .workgroups = launch.workgroups,
                    .work = launch.work});
 }
 
-const Pipeline& Runner::pipeline(const Launch& launch, const std::vector<Access>& access) {
+std::shared_ptr<const Pipeline> Runner::pipeline(const Launch& launch,
+                                                 const std::vector<Access>& access) {
   std::string key = shader_key(launch, access);
   {
     const std::lock_guard lock(mutex_);
-    if (const auto found = pipelines_.find(key); found != pipelines_.end()) return found->second;
+    if (auto found = pipelines_.find(key)) return found;
   }
   std::vector<bool> writable;
   for (const Access& each : access) {
     if (each.binds) writable.push_back(each.writable);
   }
   // Unlocked, so that other threads go on meanwhile. If two compile one kernel, the first is kept.
-  Pipeline compiled = compile(gpu_, shader_source(launch, access), writable);
+  auto compiled =
+      std::make_shared<const Pipeline>(compile(gpu_, shader_source(launch, access), writable));
   const std::lock_guard lock(mutex_);
-  return pipelines_.try_emplace(std::move(key), std::move(compiled)).first->second;
+  return pipelines_.add(std::move(key), std::move(compiled));
 }
 
 }  // namespace tenfuse::webgpu

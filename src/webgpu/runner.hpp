@@ -2,8 +2,8 @@
 
 #include <functional>
 #include <mutex>
-#include <unordered_map>
 
+#include "core/bounded_cache.hpp"
 #include "webgpu/launch.hpp"
 #include "webgpu/queue.hpp"
 #include "webgpu/shader.hpp"
@@ -40,14 +40,15 @@ class Runner {
   /// By how much a launch is too large; 0 if it fits.
   int64_t excess(const Launch& launch, const Box& box) const;
   void dispatch(const Launch& launch);
-  const Pipeline& pipeline(const Launch& launch, const std::vector<Access>& access);
+  std::shared_ptr<const Pipeline> pipeline(const Launch& launch, const std::vector<Access>& access);
 
   Device device_;
   Hardware hardware_;
   Gpu& gpu_;
   Queue& queue_;
   std::mutex mutex_;
-  std::unordered_map<std::string, Pipeline> pipelines_;
+  /// WebGPU itself keeps a pipeline until the kernels that use it have run.
+  BoundedCache<Pipeline> pipelines_{1024};
 };
 
 /// The most elements along `axis` that leave half a binding for the other axes. No granule may be

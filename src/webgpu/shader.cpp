@@ -81,18 +81,24 @@ void add_output(size_t slot, DType dtype, bool is_summed, Scope& scope) {
       {.words = {{"name", output_name(slot)}, {"type", type_suffix(dtype)}}});
 }
 
-void add_program(const Program& program, Sum running_sum, Scope& scope) {
-  for (size_t slot = 0; slot < program.inputs().size(); ++slot) {
-    scope.lists["inputs"].push_back(
-        {.words = {{"name", input_name(slot)},
-                   {"position", flag(program.inputs()[slot].is_position)}}});
-  }
+/// An input that is no operand of the launch is the accumulator that `apply` is given.
+void add_input(const Launch& launch, size_t slot, Scope& scope) {
+  const auto operand = std::ranges::find(launch.operands, input_name(slot), &Operand::name);
+  const bool is_given = operand == launch.operands.end();
+  scope.lists["inputs"].push_back(
+      {.words = {{"name", input_name(slot)},
+                 {"given", flag(is_given)},
+                 {"position", flag(!is_given && operand->role == Role::Position)}}});
+}
+
+void add_program(const Launch& launch, const Program& program, Scope& scope) {
+  for (size_t slot = 0; slot < program.inputs().size(); ++slot) add_input(launch, slot, scope);
   for (size_t slot = 0; slot < program.scalars().size(); ++slot) {
     scope.lists["scalars"].push_back(named(scalar_name(slot)));
   }
   for (size_t slot = 0; slot < program.outputs().size(); ++slot) {
-    add_output(slot, program.outputs()[slot].dtype, program.outputs()[slot].sum == running_sum,
-               scope);
+    add_output(slot, program.outputs()[slot].dtype,
+               program.outputs()[slot].axis == launch.running_sum, scope);
   }
 }
 
@@ -100,11 +106,12 @@ void add_program(const Program& program, Sum running_sum, Scope& scope) {
 std::string add_evaluate(const Launch& launch, DType accumulator, Scope& scope) {
   scope.words["accumulator"] = type_suffix(accumulator);
   if (!launch.program) {
+    add_input(launch, 0, scope);
     add_output(0, accumulator, false, scope);
     return identity_source(accumulator);
   }
-  add_program(*launch.program, launch.running_sum, scope);
-  return evaluate_source(*launch.program, accumulator);
+  add_program(launch, *launch.program, scope);
+  return evaluate_source(*launch.program);
 }
 
 template <class T>
@@ -140,7 +147,7 @@ std::string shader_key(const Launch& launch, const std::vector<Access>& access) 
   key.reserve(256);
   const auto append_text = [&](const char* text) { (key += text != nullptr ? text : "") += ' '; };
   for (const char* file : launch.files) append_text(file);
-  append_bytes(key, launch.program ? int64_t{launch.program->id()} : -1);
+  append_bytes(key, launch.program ? launch.program->id() : -1);
   append_bytes(key, launch.running_sum);
   append_bytes(key, launch.accumulator.value_or(DType::Bool));
   append_bytes(key, static_cast<uint8_t>(axis_groups(launch)));

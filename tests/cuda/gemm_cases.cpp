@@ -172,14 +172,17 @@ GemmInstance::GemmInstance(const GemmCase& gemm, Device device) : case_(gemm) {
   for (const Expr& value : evaluate(gemm.epilogue, arguments)) {
     const auto [form, dtype] = slots.outputs[results.size()];
     results.push_back(
-        {value, dtype.value_or(usual), form == Form::Summed ? Sum::OverRows : Sum::None});
+        {value, dtype.value_or(usual), form == Form::Summed ? ReduceAxis::Rows : ReduceAxis::None});
     outputs_.push_back(draw(shape_of(form, gemm), dtype.value_or(usual), layout_of(form)));
   }
   program_ = compile(results, types);
 
   const Shape shape = shape_of(Form::Matrix, gemm);
   for (const ProgramArgument& input : program_->inputs()) {
-    input_views_.push_back(view_of(operands_[input.operand - 1], shape));
+    input_views_.push_back(
+        input.source == InputSource::Accumulator
+            ? View{nullptr, 0, input.dtype, shape, Strides::filled(shape.size(), 0)}
+            : view_of(operands_[input.operand - 1], shape));
   }
   for (const Tensor& output : outputs_) output_views_.push_back(view_of(output, shape));
 }

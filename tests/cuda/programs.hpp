@@ -19,7 +19,7 @@ inline Program program_of(const Results& results, const std::vector<DType>& dtyp
 inline Program product_with_sums(DType dtype) {
   const Expr product = Expr::operand(0) * Expr::operand(1);
   return program_of(
-      {{product}, {product, dtype, Sum::OverRows}, {product, dtype, Sum::OverColumns}},
+      {{product}, {product, dtype, ReduceAxis::Rows}, {product, dtype, ReduceAxis::Columns}},
       {dtype, dtype});
 }
 

@@ -8,6 +8,7 @@
 #include "cpu/grid.hpp"
 #include "cpu/hardware.hpp"
 #include "cpu/thread_pool.hpp"
+#include "expr/program_data.hpp"
 
 namespace tenfuse::cpu {
 namespace {
@@ -15,6 +16,7 @@ namespace {
 constexpr int64_t kPage = 4096;
 
 Method method_for(const GemmDesc& desc) {
+  require_sums(desc.program, {ReduceAxis::Rows});
   const CompiledProgram& program = compiled(desc.program);
   const Shape batch = desc.batch_shape();
   const Problem problem = {.dtype = desc.a.dtype,

@@ -93,7 +93,7 @@ void GemmArguments::add(const void* data, int64_t row_stride, int64_t column_str
 }
 
 void GemmArguments::add(const View& view, bool transposed) {
-  // An empty factor and a position have no memory.
+  // An empty operand, a position and the accumulator have no memory.
   add(view.storage == nullptr ? nullptr : view.data(), view.strides[transposed ? -1 : -2],
       view.strides[transposed ? -2 : -1], {view.strides.begin(), view.strides.end() - 2});
 }

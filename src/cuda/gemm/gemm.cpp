@@ -24,7 +24,7 @@ ArchSku read_ceiling() {
 
 struct LauncherKey {
   const Context* context;
-  uint32_t program;
+  int64_t program;
   std::optional<ArchSku> pinned;
   bool allow_tf32;
   GemmProblem problem;

@@ -33,6 +33,7 @@ GemmLauncher::GemmLauncher(Context& context, const Program& program, const GemmP
     : context_(&context),
       config_(config),
       product_(load(product_source(program, problem, config))) {
+  keep_for_good(program);
   if (config.splits > 1) join_ = load(join_source(program, problem));
   if (config.copied.any()) copier_.emplace(context, problem.dtype);
 }
@@ -125,6 +126,7 @@ void GemmLauncher::run_split(const Step& join, const GemmDesc& desc) const {
                       product_.source.batch_axes());
   first.add(desc.a);
   first.add(desc.b, true);
+  first.add(nullptr, 0, 0);  // The accumulator.
   first.add(parts->handle(), problem.n, 1, strides);
   run(product_, first, {});
 

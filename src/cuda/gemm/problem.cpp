@@ -6,6 +6,8 @@
 
 #include "core/arithmetic.hpp"
 #include "cuda/runtime/codegen.hpp"
+#include "expr/op_table.hpp"
+#include "expr/program_data.hpp"
 
 namespace tenfuse::cuda {
 namespace {
@@ -74,87 +76,29 @@ Access matrix_access(const View& view) {
 }
 
 Access input_access(const View& view, const ProgramArgument& argument) {
+  if (argument.source == InputSource::Accumulator) return Access::Accumulator;
   if (view.strides[kRows] == 0 || view.shape[kRows] == 1) return Access::Row;
   if (view.strides[kColumns] == 0 || view.shape[kColumns] == 1) return Access::Column;
-  return argument.is_position ? Access::Strided : matrix_access(view);
-}
-
-// In float32, where a transcendental instruction counts for three.
-int unary_instructions(UnaryOp op, bool narrow_outputs) {
-  switch (op) {
-    case UnaryOp::Negative:
-    case UnaryOp::Abs:
-    case UnaryOp::Relu:
-    case UnaryOp::IsNan:
-    case UnaryOp::IsFinite:
-    case UnaryOp::BitwiseInvert:
-      return 1;
-    case UnaryOp::Sign:
-    case UnaryOp::Exp:
-    case UnaryOp::Sqrt:
-    case UnaryOp::Floor:
-    case UnaryOp::Ceil:
-    case UnaryOp::Round:
-    case UnaryOp::Trunc:
-      return 5;
-    case UnaryOp::Sigmoid:
-    case UnaryOp::Silu:
-    case UnaryOp::Tanh:
-    case UnaryOp::Gelu:
-    case UnaryOp::GeluTanh:
-      return narrow_outputs ? 12 : 36;
-    case UnaryOp::SiluSlope:
-    case UnaryOp::GeluSlope:
-    case UnaryOp::GeluTanhSlope:
-      return narrow_outputs ? 17 : 50;
-    case UnaryOp::Log:
-    case UnaryOp::Erf:
-    case UnaryOp::Expm1:
-    case UnaryOp::Log1p:
-    case UnaryOp::Log2:
-    case UnaryOp::Log10:
-    case UnaryOp::Asin:
-    case UnaryOp::Acos:
-    case UnaryOp::Atan:
-    case UnaryOp::Sinh:
-    case UnaryOp::Cosh:
-      return 25;
-    case UnaryOp::Asinh:
-    case UnaryOp::Acosh:
-    case UnaryOp::Atanh:
-      return 50;
-    case UnaryOp::Sin:
-    case UnaryOp::Cos:
-      break;
-  }
-  return 100;
-}
-
-int binary_instructions(BinaryOp op, bool narrow_outputs) {
-  if (op == BinaryOp::Divide) return narrow_outputs ? 5 : 20;
-  if (op == BinaryOp::Pow || op == BinaryOp::FloorDivide || op == BinaryOp::Remainder) return 100;
-  if (op == BinaryOp::Atan2 || op == BinaryOp::LogAddExp) return 50;
-  return op == BinaryOp::Hypot || op == BinaryOp::NextAfter ? 20 : 1;
+  return argument.source == InputSource::Position ? Access::Strided : matrix_access(view);
 }
 
 int instructions_of(const Instruction& instruction, bool narrow_outputs) {
   using Kind = Instruction::Kind;
   const int width = itemsize(instruction.type) == 8 ? 5 : 1;
+  const auto scaled = [&](Cost cost) { return (narrow_outputs ? cost.half : cost.full) * width; };
   switch (instruction.kind) {
-    case Kind::Accumulator:
     case Kind::Scalar:
     case Kind::Constant:
       return 0;
     case Kind::Unary:
-      return unary_instructions(instruction.unary, narrow_outputs) * width;
+      return scaled(row_of(instruction.unary).cost);
     case Kind::Binary:
-      return binary_instructions(instruction.binary, narrow_outputs) * width;
+      return scaled(row_of(instruction.binary).cost);
     case Kind::Random:
       return 100;
     case Kind::Cast:
       return 2 * width;
     case Kind::Input:
-    case Kind::Position:
     case Kind::Select:
       break;
   }
@@ -162,21 +106,23 @@ int instructions_of(const Instruction& instruction, bool narrow_outputs) {
 }
 
 EpilogueShape epilogue_of(const GemmDesc& desc) {
+  require_sums(desc.program, {ReduceAxis::Rows});
   EpilogueShape shape{.input_count = static_cast<uint8_t>(desc.inputs.size()),
                       .output_count = static_cast<uint8_t>(desc.outputs.size())};
   auto slot = shape.storage.begin();
   auto view = desc.inputs.begin();
   for (const ProgramArgument& input : desc.program.inputs()) {
-    *slot++ = {input_access(*view++, input), input.is_position ? DType::Int64 : input.dtype};
+    *slot++ = {input_access(*view++, input), input.dtype};
   }
   view = desc.outputs.begin();
   for (const ProgramOutput& output : desc.program.outputs()) {
-    *slot++ = {output.sum == Sum::None ? matrix_access(*view) : Access::Summed, output.dtype};
+    *slot++ = {output.is_reduced() ? Access::Summed : matrix_access(*view), output.dtype};
     ++view;
   }
   const bool narrow_outputs = has_only_narrow_outputs(desc.program);
   for (const Instruction& instruction : desc.program.instructions()) {
-    shape.instructions += instructions_of(instruction, narrow_outputs);
+    if (!reads_accumulator(desc.program, instruction))
+      shape.instructions += instructions_of(instruction, narrow_outputs);
   }
   return shape;
 }
@@ -246,7 +192,9 @@ GemmProblem parts_of(const GemmProblem& problem, int64_t splits) {
   ++parts.batch_axes;
   const Slot output{problem.n % 4 == 0 ? Access::Dense : Access::Strided,
                     compute_type(problem.dtype)};
-  parts.epilogue = {.output_count = 1, .storage = {output}};
+  parts.epilogue = {.input_count = 1,
+                    .output_count = 1,
+                    .storage = {Slot{Access::Accumulator, output.dtype}, output}};
   return parts;
 }
 

@@ -17,6 +17,7 @@ enum class Access : uint8_t {
   Dense,    ///< Rows are contiguous, start and end on 16 bytes, and hold a multiple of 4 elements.
   Strided,  ///< Anything else, an element at a time.
   Summed,   ///< An output that is summed over rows.
+  Accumulator,  ///< The input that the kernel has in its registers.
 };
 
 struct Slot {
@@ -83,6 +84,7 @@ struct GemmProblem {
   bool operator==(const GemmProblem&) const = default;
 };
 
+/// Throws NotImplemented for any reduced output but a sum over rows.
 GemmProblem describe(const GemmDesc& desc);
 
 /// Some of A and B.

@@ -33,6 +33,8 @@ std::string_view access_name(Access access) {
       return "Dense";
     case Access::Strided:
       return "Strided";
+    case Access::Accumulator:
+      return "Accumulator";
     case Access::Summed:
       break;
   }
@@ -92,7 +94,7 @@ int64_t packed_accesses(std::span<const Slot> slots) {
 KernelKey GemmSource::key() const {
   const auto shape = std::bit_cast<std::array<int64_t, 4>>(tiling);
   return {entry_of(tiling.kernel),
-          {program ? int64_t{program->id()} : -1, static_cast<int64_t>(problem.dtype), batch_axes(),
+          {program ? program->id() : -1, static_cast<int64_t>(problem.dtype), batch_axes(),
            std::bit_cast<int32_t>(problem.a), std::bit_cast<int32_t>(problem.b),
            packed_accesses(problem.epilogue.inputs()), packed_accesses(problem.epilogue.outputs()),
            shape[0], shape[1], shape[2], shape[3]}};

@@ -53,7 +53,9 @@ bool fits_registers(const GemmProblem& problem, const Tiling& tiling) {
 // Four rows at once hide the latency of a few inputs, but quadruple the program's code.
 bool unrolls_block_epilogue(const EpilogueShape& epilogue) {
   int64_t words = 0;
-  for (const Slot& slot : epilogue.slots()) words += itemsize(compute_type(slot.dtype)) / 4;
+  for (const Slot& slot : epilogue.slots()) {
+    if (slot.access != Access::Accumulator) words += itemsize(compute_type(slot.dtype)) / 4;
+  }
   return epilogue.instructions <= 40 && words <= 4 && epilogue.count(Access::Strided) == 0;
 }
 
@@ -147,6 +149,7 @@ bool fits_hopper_registers(const GemmProblem& problem, const Tiling& tiling) {
   const int64_t per_chunk = tiling.chunk_columns / 2;
   int64_t epilogue = tiling.unroll_epilogue ? 0 : per_chunk + 16;
   for (const Slot& slot : problem.epilogue.slots()) {
+    if (slot.access == Access::Accumulator) continue;
     const int64_t bytes = itemsize(slot.dtype);
     const int64_t widened = itemsize(compute_type(slot.dtype));
     epilogue += slot.access == Access::Dense     ? per_chunk * std::max<int64_t>(bytes, 2) / 4

@@ -6,6 +6,7 @@
 #include "core/fail.hpp"
 #include "cuda/rows/reduce.hpp"
 #include "cuda/runtime/codegen.hpp"
+#include "expr/program_data.hpp"
 #include "tenfuse/backend.hpp"
 
 namespace tenfuse::cuda {
@@ -35,20 +36,16 @@ struct Grouping {
   bool adjacent;
 };
 
-bool has_sums(const Program& program) {
-  return std::ranges::any_of(program.outputs(),
-                             [](const ProgramOutput& output) { return output.sum != Sum::None; });
-}
-
 // Calls `visit(view, bit, is_input)` for the operands that are neither a position nor a sum.
 template <class Visit>
 void for_each_streamed(const MapDesc& desc, const Visit& visit) {
   const size_t inputs = desc.inputs.size();
   for (size_t slot = 0; slot < inputs; ++slot) {
-    if (!desc.program.inputs()[slot].is_position) visit(desc.inputs[slot], 1u << slot, true);
+    if (desc.program.inputs()[slot].source == InputSource::Memory)
+      visit(desc.inputs[slot], 1u << slot, true);
   }
   for (size_t slot = 0; slot < desc.outputs.size(); ++slot) {
-    if (desc.program.outputs()[slot].sum == Sum::None)
+    if (desc.program.outputs()[slot].axis == ReduceAxis::None)
       visit(desc.outputs[slot], 1u << (inputs + slot), false);
   }
 }
@@ -147,7 +144,7 @@ class MapArguments {
     MapOperand* operand = operands.data();
     const ProgramArgument* argument = desc.program.inputs().data();
     for (const View& view : desc.inputs) {
-      if (argument++->is_position) {
+      if (argument++->source == InputSource::Position) {
         describe(*operand++, nullptr, view.strides, 1);
       } else {
         describe(*operand++, view.data(), view.strides, itemsize(view.dtype));
@@ -194,18 +191,18 @@ void launch_with_sums(Context& context, Function function, const MapDesc& desc, 
 
   std::vector<PartialSums> partials;
   for (size_t slot = 0; slot < desc.outputs.size(); ++slot) {
-    const Sum sum = desc.program.outputs()[slot].sum;
-    if (sum == Sum::None) continue;
+    const ReduceAxis sum = desc.program.outputs()[slot].axis;
+    if (sum == ReduceAxis::None) continue;
     MapOperand& operand = map.operands[desc.inputs.size() + slot];
-    const LineShape shape = sum == Sum::OverRows ? LineShape{1, teams.parts, desc.shape[1]}
-                                                 : LineShape{1, warps_per_row, rows};
+    const LineShape shape = sum == ReduceAxis::Rows ? LineShape{1, teams.parts, desc.shape[1]}
+                                                    : LineShape{1, warps_per_row, rows};
     operand.strides[kPartAxis] = 0;
     if (shape.extent == 1) continue;
 
     const int64_t bytes = itemsize(compute_type(desc.outputs[slot].dtype));
     auto scratch = allocate_storage(context.device(), shape.extent * shape.inner * bytes);
-    map.describe(operand, scratch->handle(), sum == Sum::OverRows ? Strides{0, 1} : Strides{1, 0},
-                 bytes);
+    map.describe(operand, scratch->handle(),
+                 sum == ReduceAxis::Rows ? Strides{0, 1} : Strides{1, 0}, bytes);
     operand.strides[kPartAxis] = shape.inner * bytes;
     partials.push_back({std::move(scratch), shape, &desc.outputs[slot]});
   }
@@ -224,17 +221,21 @@ std::string MapKernel::source() const {
   return concat(program_source(program), "constexpr int kWidth = ", width, ", kUnroll = ", unroll,
                 ";\nconstexpr bool kWhole = ", whole, ";\nconstexpr uint32 kPacked = ", packed,
                 ", kBroadcast = ", broadcast, ";\n#include \"rows/",
-                has_sums(program) ? "map_sum" : "map", ".cuh\"\n");
+                has_reduction(program) ? "map_sum" : "map", ".cuh\"\n");
 }
 
 void launch_map(Context& context, const MapDesc& desc) {
-  const bool sums = has_sums(desc.program);
+  require_sums(desc.program, {ReduceAxis::Rows, ReduceAxis::Columns});
+  const bool sums = has_reduction(desc.program);
   const Grouping grouping = choose_grouping(desc, sums);
   const MapKernel& kernel = grouping.kernel;
   const KernelKey key{sums ? "map_sum" : "map",
                       {desc.program.id(), kernel.width, kernel.unroll, kernel.whole, kernel.packed,
                        kernel.broadcast}};
-  const Function function = context.kernel(key, [&] { return kernel.source(); });
+  const Function function = context.kernel(key, [&] {
+    keep_for_good(desc.program);
+    return kernel.source();
+  });
   MapArguments map(desc, grouping);
   if (sums) return launch_with_sums(context, function, desc, kernel.unroll, map);
   context.launch(function, launch_of(ceil_div(map.space.items, kernel.unroll)), map.space,

@@ -1,21 +1,23 @@
 #include "cuda/runtime/codegen.hpp"
 
 #include <algorithm>
+#include <map>
 
 #include "core/fail.hpp"
+#include "core/fork_safe_mutex.hpp"
 
 namespace tenfuse::cuda {
 namespace {
 
 using Kind = Instruction::Kind;
 
-std::string_view sum_name(Sum sum) {
-  switch (sum) {
-    case Sum::OverRows:
+std::string_view sum_name(ReduceAxis axis) {
+  switch (axis) {
+    case ReduceAxis::Rows:
       return "Sum::OverRows";
-    case Sum::OverColumns:
+    case ReduceAxis::Columns:
       return "Sum::OverColumns";
-    case Sum::None:
+    case ReduceAxis::None:
       break;
   }
   return "Sum::None";
@@ -39,10 +41,7 @@ std::string expression(const Instruction& instruction) {
   const std::string_view type = type_name(instruction.type);
   switch (instruction.kind) {
     case Kind::Input:
-    case Kind::Position:
       return concat("get<", instruction.slot, ">(inputs)");
-    case Kind::Accumulator:
-      return "accumulator";
     case Kind::Scalar:
       return concat("from_word<", type, ">(scalars[", instruction.slot, "])");
     case Kind::Unary:
@@ -134,10 +133,10 @@ bool has_only_narrow_outputs(const Program& program) {
 
 std::string program_source(const Program& program) {
   const std::string inputs = join(program.inputs(), [](const ProgramArgument& input) {
-    return input.is_position ? "Position" : type_name(input.dtype);
+    return input.source == InputSource::Position ? "Position" : type_name(input.dtype);
   });
   const std::string outputs = join(program.outputs(), [](const ProgramOutput& output) {
-    return concat("Written<", type_name(output.dtype), ", ", sum_name(output.sum), ">");
+    return concat("Written<", type_name(output.dtype), ", ", sum_name(output.axis), ">");
   });
   std::string body;
   int index = 0;
@@ -157,10 +156,16 @@ std::string program_source(const Program& program) {
                 program.scalars().size(), ", List<", outputs, ">> {\n",         //
                 "  using Ops = ScalarOps<Accuracy::",                           //
                 has_only_narrow_outputs(program) ? "Half" : "Full", ">;\n\n",   //
-                "  template <class Accumulator = int>\n",                       //
                 "  static __forceinline__ Outputs run(const Inputs& inputs, ",  //
-                "const uint64* scalars, Accumulator accumulator = 0) {\n",      //
+                "const uint64* scalars) {\n",                                   //
                 "    Outputs outputs;\n", body, "    return outputs;\n  }\n};\n\n");
+}
+
+void keep_for_good(const Program& program) {
+  static auto& mutex = *new ForkSafeMutex;
+  static auto& programs = *new std::map<int64_t, Program>;
+  const std::lock_guard lock(mutex);
+  programs.try_emplace(program.id(), program);
 }
 
 PackedScalars pack_scalars(const Program& program, std::span<const Scalar> scalars) {

@@ -16,6 +16,10 @@ std::string_view type_name(DType dtype);
 /// Includes common/program.cuh, and defines `struct Program`, as that file describes.
 std::string program_source(const Program& program);
 
+/// Call it on loading a kernel. That is never unloaded, since a CUDA graph may hold it, so its
+/// program must keep its id, or each return of the expression would load the kernel again.
+void keep_for_good(const Program& program);
+
 /// A program's run-time numbers as a kernel takes them (`Program::Scalars`): a word each, holding
 /// the bits of the type that it is converted to.
 using PackedScalars = std::array<uint64_t, kMaxScalars>;
@@ -23,7 +27,7 @@ using PackedScalars = std::array<uint64_t, kMaxScalars>;
 /// Only the words that `program` reads are set.
 PackedScalars pack_scalars(const Program& program, std::span<const Scalar> scalars);
 
-/// Whether every output is a half or an FP8, so that the cheaper activations serve.
+/// Whether every output is of half precision or FP8, so that the cheaper activations serve.
 bool has_only_narrow_outputs(const Program& program);
 
 }  // namespace tenfuse::cuda

@@ -182,9 +182,9 @@ Tensor multiply_matrices(const char* op, const Tensor& a, const Tensor& b) {
   if (!are_dots || !is_floating(a.dtype()) || !a.is_contiguous() || !b.is_contiguous())
     return matmul(a, b);
   const auto dots = [](DType dtype) {
-    return Result{Expr::operand(0) * Expr::operand(1), dtype, Sum::OverColumns};
+    return Result{Expr::operand(0) * Expr::operand(1), dtype, ReduceAxis::Columns};
   };
-  return apply_map(op, cached_formula(dots, product_dtype(a.dtype())), {a, matrix_transpose(b)})[0];
+  return apply_map(op, cached_formula(dots, matmul_dtype(a.dtype())), {a, matrix_transpose(b)})[0];
 }
 
 /// Sums over the labels that are not `needed`, all of which are in both terms.
@@ -233,7 +233,7 @@ Tensor contract(const char* op, const EinsumEquation& equation, std::span<const 
   const bool has_products = operands.size() > 1;
   if (has_products && common == DType::Bool)
     fail<DTypeMismatch>(op, "the factors are bool; convert them to uint8 or a floating dtype");
-  const DType dtype = product_dtype(common);
+  const DType dtype = matmul_dtype(common);
 
   Sizes sizes;
   sizes.fill(1);

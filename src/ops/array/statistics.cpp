@@ -17,13 +17,14 @@ Tensor variance(const char* op, const Tensor& input, const Axes& axis, bool keep
   check_floating(op, input);
   const Reduced reduced(op, input, axis);
   const Tensor x = input.astype(compute_type(input.dtype()));
-  const auto squares = [](Sum sum) {
+  const auto squares = [](ReduceAxis sum) {
     const auto [x, mean] = operands<2>();
-    return Result{.value = (x - mean) * (x - mean), .sum = sum};
+    return Result{.value = (x - mean) * (x - mean), .axis = sum};
   };
   // The kernel itself can add up along the last axis.
   const bool has_last = x.ndim() > 0 && reduced.axes[x.ndim() - 1] && x.shape()[-1] > 1;
-  const Formula& formula = cached_formula(squares, has_last ? Sum::OverColumns : Sum::None);
+  const Formula& formula =
+      cached_formula(squares, has_last ? ReduceAxis::Columns : ReduceAxis::None);
   const Tensor terms = apply_map(op, formula, {x, mean(x, axis, true)})[0];
   const Shape shape = reduced.shape(keepdims);
   const Tensor total = terms.size() == shape.numel() && x.size() > 0 ? reshape(terms, shape)

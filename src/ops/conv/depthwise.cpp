@@ -87,7 +87,7 @@ void sum_products(const Tensor& sums, const Tensor& grad, const std::vector<Tens
   const auto make = [](DType dtype, int64_t count) {
     Results results;
     for (int tap = 1; tap <= count; ++tap)
-      results.push_back({Expr::operand(0) * Expr::operand(tap), dtype, Sum::OverRows});
+      results.push_back({Expr::operand(0) * Expr::operand(tap), dtype, ReduceAxis::Rows});
     return results;
   };
   for (int64_t first = 0; first < std::ssize(taps); first += kSumsPerKernel) {

@@ -39,10 +39,10 @@ struct MatrixProduct {
   Shape shape;
   /// The first stands for the accumulator.
   std::vector<Operand> operands;
-  Program program;
+  const Program& program;
 
   /// Runs `program`, or a form of it with more outputs.
-  std::vector<Tensor> run(const char* op, Program forward) const {
+  std::vector<Tensor> run(const char* op, const Program& forward) const {
     std::vector<Tensor> outputs = allocate_outputs(forward, shape, a.device());
     launch_gemm(op, forward, a, b, shape, operands, outputs);
     return outputs;
@@ -57,7 +57,7 @@ struct MatrixProduct {
 
 MatrixProduct as_matrix_product(const char* op, const Tensor& a, const Tensor& b,
                                 const Formula& formula, Operands operands) {
-  const Shape out_shape = check_product(op, a, b);
+  const Shape out_shape = check_matmul(op, a, b);
   const VectorAxes vectors(a, b);
   std::vector<Operand> list(1);
   list.reserve(operands.size() + 1);
@@ -72,7 +72,7 @@ MatrixProduct as_matrix_product(const char* op, const Tensor& a, const Tensor& b
   Shape shape = out_shape;
   if (vectors.column) shape.push_back(1);
   if (vectors.row) shape.insert(shape.size() - 1, 1);
-  const Program program = program_for(formula, list, product_dtype(a.dtype()));
+  const Program& program = program_for(formula, list, matmul_dtype(a.dtype()));
   return {out_shape, vectors, vectors.left(a), vectors.right(b), shape, std::move(list), program};
 }
 
@@ -138,10 +138,10 @@ std::array<Tensor, 2> matrix_gradients(Tensor grad, const Tensor& a, const Tenso
 }
 
 /// The node's inputs are `a`, the operands and `b`, so that operand i is input i.
-void record_gemm(const char* op, const MatrixProduct& product, const Keeping& keeping,
+void record_gemm(const char* op, const MatrixProduct& product, const SavedForBackward& keeping,
                  const std::vector<Tensor>& outputs) {
   const ProgramGradient epilogue(op, keeping, product.shape, product.operands,
-                                 product_dtype(product.a.dtype()));
+                                 matmul_dtype(product.a.dtype()));
   std::vector<Tensor> inputs = tensors_of(product.operands);
   inputs[0] = product.a;
   inputs.push_back(product.b);
@@ -170,12 +170,12 @@ void record_gemm(const char* op, const MatrixProduct& product, const Keeping& ke
 
 }  // namespace
 
-DType product_dtype(DType dtype) {
+DType matmul_dtype(DType dtype) {
   if (itemsize(dtype) > 1) return dtype;
   return is_floating(dtype) ? DType::BFloat16 : DType::Int32;
 }
 
-Shape check_product(const char* op, const Tensor& a, const Tensor& b) {
+Shape check_matmul(const char* op, const Tensor& a, const Tensor& b) {
   check_defined(op, {a, b});
   const Shape shape = plan_matmul(a.shape(), b.shape(), op).out_shape;
   if (a.dtype() != b.dtype()) {
@@ -194,18 +194,17 @@ std::vector<Tensor> apply_gemm(const char* op, const Tensor& a, const Tensor& b,
   const MatrixProduct product = as_matrix_product(op, a, b, formula, operands);
   const Mask tracked =
       tracked_operands(op, product.operands) | (autograd::any_tracked({a, b}) ? bit(0) : 0);
-  const Keeping* keeping = tracked != 0 ? &plan_keeping(product.program, tracked) : nullptr;
-  std::vector<Tensor> outputs =
-      product.run(op, keeping != nullptr ? keeping->forward : product.program);
-  if (keeping != nullptr && keeping->differentiable != 0)
-    record_gemm(op, product, *keeping, outputs);
+  const auto keeping =
+      tracked != 0 ? std::optional(plan_saved(product.program, tracked)) : std::nullopt;
+  std::vector<Tensor> outputs = product.run(op, keeping ? keeping->forward : product.program);
+  if (keeping && keeping->differentiable != 0) record_gemm(op, product, *keeping, outputs);
   outputs.resize(product.program.outputs().size());
   return product.without_vector_axes(std::move(outputs));
 }
 
 std::vector<Tensor> gemm_keeping(const char* op, const Tensor& a, const Tensor& b,
                                  const Formula& formula, Operands operands,
-                                 const Keeping& keeping) {
+                                 const SavedForBackward& keeping) {
   const MatrixProduct product = as_matrix_product(op, a, b, formula, operands);
   return product.without_vector_axes(product.run(op, keeping.forward));
 }

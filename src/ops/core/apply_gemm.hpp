@@ -10,10 +10,10 @@
 namespace tenfuse {
 
 /// The dtype of the bare product of two tensors of `dtype`.
-DType product_dtype(DType dtype);
+DType matmul_dtype(DType dtype);
 
 /// The shape of `a @ b`, once they are found to agree in sizes, dtype and device.
-Shape check_product(const char* op, const Tensor& a, const Tensor& b);
+Shape check_matmul(const char* op, const Tensor& a, const Tensor& b);
 
 /// The formula's results in one differentiable kernel. Its operand 0 is `a @ b`, and the next are
 /// `operands`, which broadcast to that. A result may be summed over rows if both are matrices.
@@ -23,7 +23,8 @@ std::vector<Tensor> apply_gemm(const char* op, const Tensor& a, const Tensor& b,
 /// As `apply_gemm`, but it records nothing, and returns all the outputs of `keeping`, which was
 /// planned for this formula.
 std::vector<Tensor> gemm_keeping(const char* op, const Tensor& a, const Tensor& b,
-                                 const Formula& formula, Operands operands, const Keeping& keeping);
+                                 const Formula& formula, Operands operands,
+                                 const SavedForBackward& keeping);
 
 /// Writes the formula's one result into `out`, which has its shape and dtype and may overlap
 /// anything. Nothing is recorded.

@@ -27,16 +27,14 @@ bool follows_channels_last(const Shape& shape, Operands operands) {
 }
 
 /// A copy or a conversion is how one asks for row-major memory, and sums need that too.
-bool must_be_row_major(Program program) {
+bool must_be_row_major(const Program& program) {
   const auto computes = [](const Instruction& step) {
     return step.kind != Instruction::Kind::Input && step.kind != Instruction::Kind::Cast;
   };
-  const auto sums = [](const ProgramOutput& output) { return output.sum != Sum::None; };
-  return std::ranges::none_of(program.instructions(), computes) ||
-         std::ranges::any_of(program.outputs(), sums);
+  return std::ranges::none_of(program.instructions(), computes) || has_reduction(program);
 }
 
-std::vector<Tensor> apply_program(const char* op, Program program, const Shape& shape,
+std::vector<Tensor> apply_program(const char* op, const Program& program, const Shape& shape,
                                   Device device, Operands operands) {
   std::vector<Tensor> outputs = allocate_outputs(program, shape, device);
   if (follows_channels_last(shape, operands) && !must_be_row_major(program)) {
@@ -46,7 +44,7 @@ std::vector<Tensor> apply_program(const char* op, Program program, const Shape& 
   launch_map(op, program, shape, operands, outputs);
   const Mask tracked = tracked_operands(op, operands);
   if (tracked == 0) return outputs;
-  const Keeping& keeping = plan_keeping(program, tracked);
+  const SavedForBackward keeping = plan_saved(program, tracked);
   if (keeping.differentiable == 0) return outputs;
   const ProgramGradient gradient(op, keeping, shape, operands);
   autograd::record_node(op, gradient.differentiable(outputs), tensors_of(operands),
@@ -69,9 +67,9 @@ WantedGradient ask_for(int operand, const Shape& own, DType dtype, const Shape& 
     return left == size ? dtype : compute_type(dtype);
   };
   if (size == own_columns && (own_columns == columns || rows >= columns)) {
-    return {operand, unless_partial(columns), Sum::OverRows};
+    return {operand, unless_partial(columns), ReduceAxis::Rows};
   }
-  if (own_columns < columns) return {operand, unless_partial(rows), Sum::OverColumns};
+  if (own_columns < columns) return {operand, unless_partial(rows), ReduceAxis::Columns};
   return {operand, compute_type(dtype)};
 }
 
@@ -136,9 +134,10 @@ Mask wanted_mask(const autograd::Backward& backward) {
   return wanted;
 }
 
-ProgramGradient::ProgramGradient(const char* op, const Keeping& keeping, const Shape& shape,
-                                 Operands operands, std::optional<DType> accumulator)
-    : op_(op), keeping_(&keeping), shape_(shape), slots_(operands.size()) {
+ProgramGradient::ProgramGradient(const char* op, const SavedForBackward& keeping,
+                                 const Shape& shape, Operands operands,
+                                 std::optional<DType> accumulator)
+    : op_(op), keeping_(keeping), shape_(shape), slots_(operands.size()) {
   for (size_t i = 0; i < operands.size(); ++i) {
     if (!operands[i].is_tensor()) slots_[i].number = operands[i].number();
     if (const Tensor* x = tensor_of(operands[i]))
@@ -151,17 +150,17 @@ std::vector<Tensor> ProgramGradient::to_save(Operands operands,
                                              std::span<const Tensor> outputs) const {
   std::vector<Tensor> saved = tensors_of(operands);
   for (int i = 0; i < std::ssize(operands); ++i) {
-    if (!contains(keeping_->operands, i)) saved[i] = {};
+    if (!contains(keeping_.operands, i)) saved[i] = {};
   }
   for (int i = 0; i < std::ssize(outputs); ++i) {
-    saved.push_back(contains(keeping_->outputs, i) ? outputs[i] : Tensor());
+    saved.push_back(contains(keeping_.outputs, i) ? outputs[i] : Tensor());
   }
   return saved;
 }
 
 std::vector<Tensor> ProgramGradient::differentiable(std::vector<Tensor> outputs) const {
   for (int i = 0; i < std::ssize(outputs); ++i) {
-    if (!contains(keeping_->differentiable, i)) outputs[i] = {};
+    if (!contains(keeping_.differentiable, i)) outputs[i] = {};
   }
   return outputs;
 }
@@ -190,7 +189,7 @@ Gradients ProgramGradient::run(Operands operands, Device device, Mask given, Mas
   for (int i = 0; i < std::ssize(slots_); ++i) {
     if (contains(wanted, i)) asked.push_back(ask_for(i, slots_[i].shape, slots_[i].dtype, shape_));
   }
-  const Derivative& derivative = derive(keeping_->forward, keeping_->outputs, given, asked);
+  const Derivative& derivative = derive(keeping_, given, asked);
   std::vector<Tensor> outputs;
   if (derivative.program) {
     if (!fits_a_kernel(*derivative.program) && (half_of(given) | half_of(wanted)) != 0) {
@@ -198,7 +197,7 @@ Gradients ProgramGradient::run(Operands operands, Device device, Mask given, Mas
     }
     outputs = apply_program(op_, *derivative.program, shape_, device, operands);
   }
-  const std::span<const Operand> grads = operands.last(keeping_->forward.outputs().size());
+  const std::span<const Operand> grads = operands.last(keeping_.forward.outputs().size());
   Gradients gradients(slots_.size());
   for (size_t i = 0; i < asked.size(); ++i) {
     using Kind = Derivative::Source::Kind;

@@ -26,8 +26,8 @@ Mask tracked_operands(const char* op, Operands operands);
 class ProgramGradient {
  public:
   /// `accumulator` is the dtype of operand 0, if that is one.
-  ProgramGradient(const char* op, const Keeping& keeping, const Shape& shape, Operands operands,
-                  std::optional<DType> accumulator = {});
+  ProgramGradient(const char* op, const SavedForBackward& keeping, const Shape& shape,
+                  Operands operands, std::optional<DType> accumulator = {});
 
   /// What the tape must keep: an entry for each operand and each output, most of them undefined.
   std::vector<Tensor> to_save(Operands operands, std::span<const Tensor> outputs) const;
@@ -50,7 +50,7 @@ class ProgramGradient {
                                     Mask wanted) const;
 
   const char* op_;
-  const Keeping* keeping_;
+  SavedForBackward keeping_;
   Shape shape_;
   std::vector<Slot> slots_;
 };

@@ -32,7 +32,7 @@ View broadcast_view(const Tensor& tensor, const Shape& shape) {
 }
 
 /// The outputs and then the inputs, broadcast to `shape`, with room for two more.
-std::vector<View> gather_views(const char* op, Program program, const Shape& shape,
+std::vector<View> gather_views(const char* op, const Program& program, const Shape& shape,
                                Operands operands, std::span<const Tensor> outputs) {
   if (!fits_a_kernel(program)) {
     fail<InvalidArgument>(op, "one kernel reads at most ", kMaxInputs, " tensors and ", kMaxScalars,
@@ -43,12 +43,14 @@ std::vector<View> gather_views(const char* op, Program program, const Shape& sha
   views.reserve(outputs.size() + program.inputs().size() + 2);
   for (const Tensor& output : outputs) views.push_back(broadcast_view(output, shape));
   for (const ProgramArgument& input : program.inputs()) {
-    views.push_back(broadcast_view(operands[input.operand].tensor(), shape));
+    views.push_back(input.source == InputSource::Accumulator
+                        ? View{nullptr, 0, input.dtype, shape, Strides::filled(shape.size(), 0)}
+                        : broadcast_view(operands[input.operand].tensor(), shape));
   }
   return views;
 }
 
-std::vector<Scalar> gather_scalars(const char* op, Program program, Operands operands) {
+std::vector<Scalar> gather_scalars(const char* op, const Program& program, Operands operands) {
   std::vector<Scalar> scalars;
   scalars.reserve(program.scalars().size());
   for (const ProgramArgument& scalar : program.scalars()) {
@@ -108,20 +110,16 @@ void sort_axes(std::span<View> views) {
   }
 }
 
-bool has_sum(Program program) {
-  return std::ranges::any_of(program.outputs(),
-                             [](const ProgramOutput& output) { return output.sum != Sum::None; });
-}
-
-void set_summed_strides(Program program, std::span<View> views) {
+void set_reduced_strides(const Program& program, std::span<View> views) {
   for (size_t i = 0; i < program.outputs().size(); ++i) {
-    const Sum sum = program.outputs()[i].sum;
-    if (sum != Sum::None) views[i].strides = sum == Sum::OverRows ? Strides{0, 1} : Strides{1, 0};
+    const ReduceAxis axis = program.outputs()[i].axis;
+    if (axis != ReduceAxis::None)
+      views[i].strides = axis == ReduceAxis::Rows ? Strides{0, 1} : Strides{1, 0};
   }
 }
 
 /// Brings the views to [rows, columns]. Returns the copies of those inputs that have no such view.
-std::vector<Tensor> view_as_matrices(Program program, std::span<View> views) {
+std::vector<Tensor> view_as_matrices(const Program& program, std::span<View> views) {
   std::vector<Tensor> copies;
   const int64_t rank = views[0].shape.size();
   for (View& view : views) {
@@ -132,14 +130,14 @@ std::vector<Tensor> view_as_matrices(Program program, std::span<View> views) {
   }
   merge_axes(views, rank - 1);
   if (rank == 1) add_leading_axis(views);
-  set_summed_strides(program, views);
+  set_reduced_strides(program, views);
   return copies;
 }
 
 /// With no elements there is no kernel, but a sum of nothing is still 0.
-void zero_sums(std::span<const Tensor> outputs) {
-  for (const Tensor& output : outputs) {
-    if (output.size() > 0) assign(output, 0);
+void reduce_nothing(const Program& program, std::span<const Tensor> outputs) {
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (outputs[i].size() > 0) assign(outputs[i], identity(program.outputs()[i].op));
   }
 }
 
@@ -160,7 +158,8 @@ Tensor positions(const Shape& shape, Device device) {
   return result;
 }
 
-Program program_for(const Formula& formula, Operands operands, std::optional<DType> accumulator) {
+const Program& program_for(const Formula& formula, Operands operands,
+                           std::optional<DType> accumulator) {
   std::array<OperandType, kMaskBits> types;
   if (operands.size() > types.size()) {
     fail<InvalidArgument>("expression", "it has more than ", types.size(), " operands and numbers");
@@ -170,23 +169,23 @@ Program program_for(const Formula& formula, Operands operands, std::optional<DTy
   return formula.for_operands({types.data(), operands.size()});
 }
 
-std::vector<Tensor> allocate_outputs(Program program, const Shape& shape, Device device) {
+std::vector<Tensor> allocate_outputs(const Program& program, const Shape& shape, Device device) {
   std::vector<Tensor> outputs;
   outputs.reserve(program.outputs().size());
   for (const ProgramOutput& output : program.outputs()) {
-    Shape own = output.sum == Sum::OverRows ? Shape{shape[-1]} : shape;
-    if (output.sum == Sum::OverColumns) own[-1] = 1;
+    Shape own = output.axis == ReduceAxis::Rows ? Shape{shape[-1]} : shape;
+    if (output.axis == ReduceAxis::Columns) own[-1] = 1;
     outputs.push_back(empty(own, {.dtype = output.dtype, .device = device}));
   }
   return outputs;
 }
 
-void launch_map(const char* op, Program program, const Shape& shape, Operands operands,
+void launch_map(const char* op, const Program& program, const Shape& shape, Operands operands,
                 std::span<const Tensor> outputs) {
-  if (shape.numel() == 0) return zero_sums(outputs);
+  if (shape.numel() == 0) return reduce_nothing(program, outputs);
   std::vector<View> views = gather_views(op, program, shape, operands, outputs);
   std::vector<Tensor> copies;
-  if (has_sum(program)) {
+  if (has_reduction(program)) {
     copies = view_as_matrices(program, views);
   } else if (shape.empty()) {
     add_leading_axis(views);
@@ -202,8 +201,9 @@ void launch_map(const char* op, Program program, const Shape& shape, Operands op
                    .outputs = all.first(outputs.size())});
 }
 
-GemmArguments::GemmArguments(const char* op, Program program, const Tensor& a, const Tensor& b,
-                             const Shape& shape, Operands operands, std::span<const Tensor> outputs)
+GemmArguments::GemmArguments(const char* op, const Program& program, const Tensor& a,
+                             const Tensor& b, const Shape& shape, Operands operands,
+                             std::span<const Tensor> outputs)
     : program_(program),
       views_(gather_views(op, program, shape, operands, outputs)),
       scalars_(gather_scalars(op, program, operands)) {
@@ -212,7 +212,7 @@ GemmArguments::GemmArguments(const char* op, Program program, const Tensor& a, c
   views_.push_back(broadcast_view(b, with_matrix(shape, k, shape[-1])));
   merge_axes(views_, shape.size() - 2);
 
-  // A batch of one disappears, and a batch that shares its B is more rows of one product.
+  // A batch of one disappears, and a batch that shares its B is more rows of one GEMM.
   const std::span<View> b_view = std::span(views_).last(1);
   const std::span<View> others = std::span(views_).first(views_.size() - 1);
   while (b_view[0].shape.size() > 2) {
@@ -221,7 +221,7 @@ GemmArguments::GemmArguments(const char* op, Program program, const Tensor& a, c
     if (!shares_b || !merge_with_next(others, axis)) break;
     drop_axis(b_view, axis);
   }
-  set_summed_strides(program, views_);
+  set_reduced_strides(program, views_);
 }
 
 GemmDesc GemmArguments::desc(const GemmPreference& preference) const {
@@ -235,13 +235,11 @@ GemmDesc GemmArguments::desc(const GemmPreference& preference) const {
           .preference = preference};
 }
 
-void launch_gemm(const char* op, Program program, const Tensor& a, const Tensor& b,
+void launch_gemm(const char* op, const Program& program, const Tensor& a, const Tensor& b,
                  const Shape& shape, Operands operands, std::span<const Tensor> outputs) {
-  const bool reads_product =
-      std::ranges::count(program.instructions(), Instruction::Kind::Accumulator,
-                         &Instruction::kind) > 0;
-  if (!reads_product || shape.numel() == 0)
-    return launch_map(op, program, shape, operands, outputs);
+  const bool reads_matmul =
+      std::ranges::count(program.inputs(), InputSource::Accumulator, &ProgramArgument::source) > 0;
+  if (!reads_matmul || shape.numel() == 0) return launch_map(op, program, shape, operands, outputs);
   dispatch(GemmArguments(op, program, a, b, shape, operands, outputs)
                .desc({.allow_tf32 = get_allow_tf32()}));
 }

@@ -15,32 +15,32 @@ namespace tenfuse {
 Tensor positions(const Shape& shape, Device device);
 
 /// `formula` for these operands. With an `accumulator`, that is operand 0, whatever stands there.
-Program program_for(const Formula& formula, Operands operands,
-                    std::optional<DType> accumulator = {});
+const Program& program_for(const Formula& formula, Operands operands,
+                           std::optional<DType> accumulator = {});
 
-/// New tensors for the program's outputs. Sums treat the last axis of `shape` as the columns, and
-/// the others as the rows; they are shaped [columns] and [rows..., 1].
-std::vector<Tensor> allocate_outputs(Program program, const Shape& shape, Device device);
+/// New tensors for the program's outputs. Reductions treat the last axis of `shape` as the columns,
+/// and the others as the rows; they are shaped [columns] and [rows..., 1].
+std::vector<Tensor> allocate_outputs(const Program& program, const Shape& shape, Device device);
 
-void launch_map(const char* op, Program program, const Shape& shape, Operands operands,
+void launch_map(const char* op, const Program& program, const Shape& shape, Operands operands,
                 std::span<const Tensor> outputs);
 
-/// A GemmDesc and the lists that it points to.
+/// A GemmDesc and the lists that it points to. `program` must outlive it.
 class GemmArguments {
  public:
-  /// `a` and `b` have at least two axes, and `shape` is their product's. It is not empty.
-  GemmArguments(const char* op, Program program, const Tensor& a, const Tensor& b,
+  /// `a` and `b` have at least two axes, and `shape` is that of `a @ b`. It is not empty.
+  GemmArguments(const char* op, const Program& program, const Tensor& a, const Tensor& b,
                 const Shape& shape, Operands operands, std::span<const Tensor> outputs);
   GemmDesc desc(const GemmPreference& preference) const;
 
  private:
-  Program program_;
+  const Program& program_;
   /// The outputs, the inputs, `a` and `b`.
   std::vector<View> views_;
   std::vector<Scalar> scalars_;
 };
 
-void launch_gemm(const char* op, Program program, const Tensor& a, const Tensor& b,
+void launch_gemm(const char* op, const Program& program, const Tensor& a, const Tensor& b,
                  const Shape& shape, Operands operands, std::span<const Tensor> outputs);
 
 /// `x` as [outer, extent, inner], where the extent is its axes [first, last). It holds a copy if

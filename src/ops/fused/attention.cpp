@@ -85,7 +85,7 @@ Tensor first_product(const Tensor& query, const Tensor& key, const Tensor& mask,
 Weights weigh(const Tensor& query, const Tensor& key, const Tensor& mask, Settings settings) {
   const auto make = [](DType dtype) {
     const Expr power = power_of(Expr::operand(0), Expr::operand(1));
-    return Results{{power, dtype}, {power, compute_type(dtype), Sum::OverColumns}};
+    return Results{{power, dtype}, {power, compute_type(dtype), ReduceAxis::Columns}};
   };
   const Tensor scores = first_product(query, key, mask, settings), largest = row_shift(scores);
   const std::vector<Tensor> weights =
@@ -101,7 +101,8 @@ Tensor after_dropout(const Tensor& powers, Settings settings, const Tensor& rand
 /// which is also a sum over the much shorter row of the result.
 Results through_the_division(DType dtype) {
   const auto [grad, result, total] = operands<3>();
-  return {{grad / divisor(total), dtype}, {grad * result, compute_type(dtype), Sum::OverColumns}};
+  return {{grad / divisor(total), dtype},
+          {grad * result, compute_type(dtype), ReduceAxis::Columns}};
 }
 
 /// The gradient of the first product, and of the mask before its sum, from `grad @ valueᵀ`.

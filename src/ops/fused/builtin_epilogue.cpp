@@ -51,9 +51,9 @@ Scalar as_factor(const char* op, const Scalar& factor, bool integer) {
 
 BuiltinEpilogue::BuiltinEpilogue(const char* op, const Tensor& a, const Tensor& b,
                                  const GemmOptions& options, bool keep) {
-  const Shape shape = check_product(op, a, b);
+  const Shape shape = check_matmul(op, a, b);
   const DType dtype = options.out_dtype.value_or(options.out.defined() ? options.out.dtype()
-                                                                       : product_dtype(a.dtype()));
+                                                                       : matmul_dtype(a.dtype()));
   const bool integer = !is_floating(a.dtype()) && !is_floating(dtype);
   const auto check_term = [&](const char* name, const Tensor& term) {
     if (!term.defined()) return;
@@ -97,7 +97,7 @@ const Formula& activation_gradient_formula(Activation activation, DType dtype, b
   const auto make = [](Activation activation, DType dtype, bool summed) {
     const auto [grad, kept] = operands<2>();
     const Expr result = activation_gradient(activation, grad, kept, kept);
-    return summed ? Results{{result, dtype}, {result, dtype, Sum::OverRows}}
+    return summed ? Results{{result, dtype}, {result, dtype, ReduceAxis::Rows}}
                   : Results{{result, dtype}};
   };
   return cached_formula(make, activation, dtype, summed);

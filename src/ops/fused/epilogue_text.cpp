@@ -20,8 +20,8 @@ std::vector<OperandType> float32_operands(int arity) {
 
 std::string argument_name(int index) { return index == 0 ? "acc" : concat('x', index); }
 
-std::string format_backward(const Keeping& keeping, int arity, const Namer& output_name) {
-  const auto outputs = static_cast<int>(keeping.forward.outputs().size());
+std::string format_backward(const SavedForBackward& plan, int arity, const Namer& output_name) {
+  const auto outputs = static_cast<int>(plan.forward.outputs().size());
   const auto operand_name = [&](int index) {
     if (index < arity) return argument_name(index);
     return index < arity + outputs ? output_name(index - arity)
@@ -31,7 +31,7 @@ std::string format_backward(const Keeping& keeping, int arity, const Namer& outp
   for (int i = 0; i < outputs; ++i) given |= output_name(i) == "saved" ? 0 : bit(i);
   std::vector<WantedGradient> wanted(arity);
   for (int i = 0; i < arity; ++i) wanted[i].operand = i;
-  const Derivative& derivative = derive(keeping.forward, keeping.outputs, given, wanted);
+  const Derivative& derivative = derive(plan, given, wanted);
 
   // An output that several gradients share prints as a chain of names.
   std::vector<std::string> names(arity);
@@ -66,15 +66,15 @@ std::string to_string(const Epilogue& epilogue) {
   const int arity = epilogue.arity();
   const int count = epilogue.result_count();
   const Program program = compile(as_results(epilogue.state().traced), float32_operands(arity));
-  const Keeping& keeping = plan_keeping(program, bit(arity) - 1);
+  const SavedForBackward plan = plan_saved(program, bit(arity) - 1);
   const auto output_name = [count](int index) -> std::string {
     if (index == count) return "saved";
     return count == 1 ? "y" : concat('y', index);
   };
   std::string text = "Epilogue(";
   for (int i = 0; i < arity; ++i) text += (i > 0 ? ", " : "") + argument_name(i);
-  text += ")\nforward:\n" + format_program(keeping.forward, argument_name, output_name, "  ") +
-          "backward:\n" + format_backward(keeping, arity, output_name);
+  text += ")\nforward:\n" + format_program(plan.forward, argument_name, output_name, "  ") +
+          "backward:\n" + format_backward(plan, arity, output_name);
   text.pop_back();
   return text;
 }

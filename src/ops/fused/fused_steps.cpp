@@ -16,7 +16,7 @@ struct Resolved {
   Shape shape{};
   std::optional<DType> accumulator{};
   Mask wanted = 0;
-  const Keeping* keeping = nullptr;
+  std::optional<SavedForBackward> keeping{};
 
   explicit Resolved(const FusedCall& call)
       : op(call.a.defined() ? "fused_matmul" : "fused_map"),
@@ -26,17 +26,16 @@ struct Resolved {
       fail<InvalidArgument>(op, "wanted has ", call.wanted.size(), " entries; it needs ",
                             call.operands.size() + 2);
     }
-    shape = is_product ? check_product(op, call.a, call.b) : broadcast_shape(op, operands);
+    shape = is_product ? check_matmul(op, call.a, call.b) : broadcast_shape(op, operands);
     if (is_product) {
-      accumulator = product_dtype(call.a.dtype());
+      accumulator = matmul_dtype(call.a.dtype());
       operands.emplace(operands.begin());
       if (call.wanted[0] || call.wanted[1]) wanted = bit(0);
     }
     for (int i = 0; i < std::ssize(call.operands); ++i) {
       if (call.wanted[i + 2] && call.operands[i].is_tensor()) wanted |= bit(is_product ? i + 1 : i);
     }
-    keeping =
-        &plan_keeping(program_for(call.epilogue.state().formula, operands, accumulator), wanted);
+    keeping = plan_saved(program_for(call.epilogue.state().formula, operands, accumulator), wanted);
   }
 };
 

@@ -119,7 +119,7 @@ struct Problem {
         b{"b", matrix_shape(problem, problem.k, problem.n), problem.dtype, problem.device,
           problem.layout == LayoutSku::Rcr || problem.layout == LayoutSku::Ccr},
         out{"out", matrix_shape(problem, problem.m, problem.n),
-            problem.out_dtype.value_or(product_dtype(problem.dtype)), problem.device} {
+            problem.out_dtype.value_or(matmul_dtype(problem.dtype)), problem.device} {
     if (problem.epilogue.requires_bias())
       operands.push_back({"bias", {problem.n}, out.dtype, out.device});
     if (problem.epilogue == EpilogueKind::BiasResidual)
@@ -128,7 +128,7 @@ struct Problem {
       operands.push_back({"an operand", spec.shape, spec.dtype, out.device});
       check_broadcasts(kOp, "an operand", operands.back().stand_in(), out.shape);
     }
-    check_product(kOp, a.stand_in(), b.stand_in());
+    check_matmul(kOp, a.stand_in(), b.stand_in());
     if (problem.custom)
       custom_ = std::make_shared<Formula>(
           Result{problem.custom->state().formula.results()[0].value, out.dtype});
@@ -164,7 +164,7 @@ struct Problem {
     }
     list.emplace(list.begin());
     return {kOp,
-            program_for(*formula, list, product_dtype(a.dtype)),
+            program_for(*formula, list, matmul_dtype(a.dtype)),
             arguments.a,
             arguments.b,
             out.shape,

@@ -75,7 +75,7 @@ MatmulGradients matmul_bias_activation_bwd(const Tensor& grad, const Tensor& a, 
                                            const Tensor& bias, Activation activation) {
   constexpr const char* kOp = "matmul_bias_activation_bwd";
   check_defined(kOp, {grad, bias});
-  const Shape shape = check_product(kOp, a, b);
+  const Shape shape = check_matmul(kOp, a, b);
   check_floating(kOp, a);
   check_same_shape(kOp, "grad", grad, shape);
   check_same_dtype(kOp, "grad", grad, a.dtype());

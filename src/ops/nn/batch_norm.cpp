@@ -28,7 +28,7 @@ class Channels {
         are_last_(inner_ == 1 || windows::is_channels_last(x)) {}
 
   int64_t values() const { return shape_[0] * inner_; }
-  Sum sum() const { return are_last_ ? Sum::OverRows : Sum::OverColumns; }
+  ReduceAxis sum() const { return are_last_ ? ReduceAxis::Rows : ReduceAxis::Columns; }
 
   Tensor enter(const Tensor& x) const {
     if (!x.defined()) return x;
@@ -64,7 +64,7 @@ struct Moments {
 
 /// Two passes, as the mean of the squares less the squared mean would cancel. Differentiable.
 Moments moments_of(const Tensor& x, const Channels& channels) {
-  const auto make = [](DType wide, Sum sum, bool centered) {
+  const auto make = [](DType wide, ReduceAxis sum, bool centered) {
     const auto [x, mean] = operands<2>();
     return Result{centered ? (x - mean) * (x - mean) : x.astype(wide), wide, sum};
   };
@@ -114,8 +114,8 @@ Tensor normalize(const Terms& terms, Operands operands) {
 
 /// For operand 5, the result's gradient: the sums of `dz` and of `dz * (x - mean)`, and `dz` itself
 /// if there is an activation to pass through.
-const Formula& sums_formula(const Terms& terms, Sum sum) {
-  const auto make = [](const Terms& terms, Sum sum) {
+const Formula& sums_formula(const Terms& terms, ReduceAxis sum) {
+  const auto make = [](const Terms& terms, ReduceAxis sum) {
     const DType wide = compute_type(terms.dtype);
     const Expr z = terms.before_activation();
     const Expr dz =

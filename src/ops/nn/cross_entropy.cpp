@@ -98,7 +98,7 @@ RowSums row_sums(const Tensor& logits, const Tensor& classes, const Tensor& weig
     const auto make = [](DType dtype, bool powers) {
       const auto [logit, largest, factor] = operands<3>();
       return Result{powers ? exp(logit - largest) : factor * (logit - largest), dtype,
-                    Sum::OverColumns};
+                    ReduceAxis::Columns};
     };
     return apply_map(kOp, cached_formula(make, wide, of_powers),
                      {rows.detach(), sums.largest, or_number(weight, 1)})[0];
@@ -121,10 +121,10 @@ Results terms(DType dtype, Reduction reduction, bool smooths) {
   term = where(target == ignored, 0, term);
   switch (reduction) {
     case Reduction::Mean:
-      return {{term, compute_type(dtype), Sum::OverColumns},
-              {where(target == ignored, 0, weight), compute_type(dtype), Sum::OverColumns}};
+      return {{term, compute_type(dtype), ReduceAxis::Columns},
+              {where(target == ignored, 0, weight), compute_type(dtype), ReduceAxis::Columns}};
     case Reduction::Sum:
-      return {{term, dtype, Sum::OverColumns}};
+      return {{term, dtype, ReduceAxis::Columns}};
     case Reduction::None:
       break;
   }

@@ -31,12 +31,14 @@ Expr binary_entropy() {
 Tensor combine_terms(const char* op, Term term, Operands operands, Reduction reduction) {
   const Tensor &x = operands[0].tensor(), &target = operands[1].tensor();
   const DType dtype = promote_types(x.dtype(), target.dtype());
-  const auto run = [&](DType type, Sum sum) {
-    const auto make = [](Term term, DType type, Sum sum) { return Result{term(), type, sum}; };
+  const auto run = [&](DType type, ReduceAxis sum) {
+    const auto make = [](Term term, DType type, ReduceAxis sum) {
+      return Result{term(), type, sum};
+    };
     return apply_map(op, cached_formula(make, term, type, sum), operands)[0];
   };
-  if (reduction == Reduction::None || x.ndim() == 0) return run(dtype, Sum::None);
-  const Tensor total = sum(run(compute_type(dtype), Sum::OverColumns));
+  if (reduction == Reduction::None || x.ndim() == 0) return run(dtype, ReduceAxis::None);
+  const Tensor total = sum(run(compute_type(dtype), ReduceAxis::Columns));
   return (reduction == Reduction::Mean ? total / x.size() : total).astype(dtype);
 }
 

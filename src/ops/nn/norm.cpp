@@ -46,8 +46,8 @@ Gradients recorded_gradients(const Backward& backward, Norm norm) {
 Results parameter_gradients(DType dtype, bool of_weight, bool of_bias) {
   const auto [grad, x, mean, scale] = operands<4>();
   Results results;
-  if (of_weight) results.push_back({grad * ((x - mean) * scale), dtype, Sum::OverRows});
-  if (of_bias) results.push_back({grad, dtype, Sum::OverRows});
+  if (of_weight) results.push_back({grad * ((x - mean) * scale), dtype, ReduceAxis::Rows});
+  if (of_bias) results.push_back({grad, dtype, ReduceAxis::Rows});
   return results;
 }
 

@@ -1,18 +1,5 @@
 // A thread applies the program to `width` neighbours; with a sum over rows, in each of a band of
-// rows; and if it `sums_columns`, at every `column_step` of its row. `product`, where there is one,
-// holds the accumulators of a GEMM that ran apart.
-
-fn accumulator_at(at: Place) -> Accumulator {
-#if has_product
-#if wide
-  return read_product(run_from(at));
-#else
-  return get_product(at);
-#end
-#else
-  return Accumulator();
-#end
-}
+// rows; and if it `sums_columns`, at every `column_step` of its row.
 
 @compute @workgroup_size($threads)
 fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(num_workgroups) count: vec3<u32>,
@@ -24,15 +11,15 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(num_workgroups) count: ve
 #if sums
   let band = at;
 #if sums_columns
-  for (; at[0].x < args.columns; at[0].x += args.column_step) { apply(at, accumulator_at(at)); }
+  for (; at[0].x < args.columns; at[0].x += args.column_step) { apply(at, Accumulator()); }
 #else
   let end = min((band[0].y + 1u) * args.band_rows, args.rows);
   for (at[0].y = band[0].y * args.band_rows; at[0].y < end; at[0].y++) {
-    apply(at, accumulator_at(at));
+    apply(at, Accumulator());
   }
 #end
   store_sums(band);
 #else
-  apply(at, accumulator_at(at));
+  apply(at, Accumulator());
 #end
 }

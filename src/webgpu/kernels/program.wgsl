@@ -18,6 +18,9 @@ var<private> sum_$name: Quad_$type;
 
 fn apply(at: Place, accumulator: Accumulator) {
 #each inputs
+#if given
+  let $name = accumulator;
+#else
 #if position
   let $name = Quad_i64(
 #for element in 4
@@ -28,9 +31,9 @@ fn apply(at: Place, accumulator: Accumulator) {
   let $name = read_$name(run_from(at));
 #end
 #end
+#end
 #for element in 4
   let results$element = evaluate(
-      accumulator[$element],
 #each inputs
       $name[$element],
 #end
@@ -62,12 +65,15 @@ var<private> sum_$name: Value_$type;
 
 fn apply(at: Place, accumulator: Accumulator) {
   let results = evaluate(
-      accumulator,
 #each inputs
+#if given
+      accumulator,
+#else
 #if position
       locate_wide(args.$name, args.${name}_high, at),
 #else
       get_$name(at),
+#end
 #end
 #end
   );

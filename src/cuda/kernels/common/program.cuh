@@ -5,9 +5,9 @@
 //
 //   Program::Inputs inputs;
 //   static_for<Program::kInputs>([&]<int kI>(Index<kI>) {
-//     get<kI>(inputs) = widen(/* a Program::Input<kI> */);
+//     get<kI>(inputs) = widen(/* a Program::Input<kI>, from memory or from registers */);
 //   });
-//   const Program::Outputs outputs = Program::run(inputs, scalars.items, accumulator);
+//   const Program::Outputs outputs = Program::run(inputs, scalars.items);
 //   narrow<Program::Output<0>>(get<0>(outputs));
 //
 // `scalars` points to the words of the host's `pack_scalars`.

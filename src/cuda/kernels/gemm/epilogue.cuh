@@ -66,7 +66,8 @@ class BlockEpilogue {
   template <bool kRowVectors>
   __forceinline__ void read_inputs(int row, Array<Program::Inputs, kRun>& inputs) const {
     static_for<Program::kInputs>([&]<int kI>(Index<kI>) {
-      if constexpr ((kInputAccess<kI> == Access::Row) != kRowVectors) {
+      if constexpr (kInputAccess<kI> == Access::Accumulator ||
+                    (kInputAccess<kI> == Access::Row) != kRowVectors) {
         return;
       } else if constexpr (kInputAccess<kI> == Access::Dense) {
         using T = Program::Input<kI>;
@@ -90,7 +91,7 @@ class BlockEpilogue {
     Array<Program::Outputs, kRun> outputs;
 #pragma unroll
     for (int j = 0; j < kRun; ++j) {
-      outputs[j] = Program::run(inputs[j], scalars_.items, accumulators[j]);
+      outputs[j] = run_epilogue(inputs[j], scalars_, accumulators[j]);
     }
     static_for<Program::kOutputs>([&]<int kO>(Index<kO>) {
       using T = Program::Output<kO>;

@@ -5,7 +5,7 @@
 
 #include "common/program.cuh"
 
-enum class Access { Row, Column, Dense, Strided, Summed };
+enum class Access { Row, Column, Dense, Strided, Summed, Accumulator };
 
 template <bool kIsKMajor, bool kIsContiguous, int kPieceBytes>
 struct FactorLayout {
@@ -16,9 +16,9 @@ struct FactorLayout {
 
 // The program for the parts of a split K.
 template <class Element>
-struct StoreAccumulator : Signature<List<>, 0, List<Written<Compute<Element>, Sum::None>>> {
-  static __forceinline__ Tuple<Compute<Element>> run(Tuple<>, const uint64*,
-                                                     Compute<Element> accumulator) {
-    return {accumulator};
+struct StoreAccumulator
+    : Signature<List<Compute<Element>>, 0, List<Written<Compute<Element>, Sum::None>>> {
+  static __forceinline__ auto run(const Tuple<Compute<Element>>& inputs, const uint64*) {
+    return inputs;
   }
 };

@@ -51,6 +51,16 @@ constexpr Access kInputAccess = Problem::kAccess[kSlot];
 template <int kSlot>
 constexpr Access kOutputAccess = Problem::kAccess[Program::kInputs + kSlot];
 
+// The program's outputs for one element. `inputs` has all but the accumulator.
+__forceinline__ Program::Outputs run_epilogue(Program::Inputs inputs,
+                                              const Program::Scalars& scalars,
+                                              Accumulator accumulator) {
+  static_for<Program::kInputs>([&]<int kI>(Index<kI>) {
+    if constexpr (kInputAccess<kI> == Access::Accumulator) get<kI>(inputs) = accumulator;
+  });
+  return Program::run(inputs, scalars.items);
+}
+
 // The part of the output that a block, or a warpgroup, works on.
 template <class Integer>
 struct TileAt {

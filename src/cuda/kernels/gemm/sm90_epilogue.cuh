@@ -278,7 +278,7 @@ class WarpEpilogue {
       Array<Program::Outputs, 2> results;
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        results[i] = Program::run(gather(tile, inputs, pair, i, row, column + i), scalars_.items,
+        results[i] = run_epilogue(gather(tile, inputs, pair, i, row, column + i), scalars_,
                                   sums[2 * pair + i]);
       }
       scatter(tile, results, pair, row, column, outputs, column_sums);
@@ -297,7 +297,7 @@ class WarpEpilogue {
         get<kI>(inputs) = get<kI>(dense)[pair][i];
       } else if constexpr (kInputAccess<kI> == Access::Strided) {
         get<kI>(inputs) = widen(read_input<kI>(gemm_, tile, tile.row + row, tile.column + column));
-      } else {
+      } else if constexpr (kInputAccess<kI> != Access::Accumulator) {
         get<kI>(inputs) = input_vector<kI>()[kInputAccess<kI> == Access::Row ? column : row];
       }
     });
