@@ -31,6 +31,7 @@ enum class UnaryOp : uint8_t {
   GeluTanhSlope,
   SiluSlope,
   Expm1,
+  Exp2,
   Log1p,
   Log2,
   Log10,

@@ -16,6 +16,7 @@ __all__ = [
     "conj",
     "cosh",
     "elu",
+    "exp2",
     "expm1",
     "hypot",
     "imag",
@@ -73,6 +74,11 @@ def rsqrt(x: T) -> T:
 def hypot(a: T | float, b: T | float) -> T:
     """sqrt(a * a + b * b), without overflow or underflow on the way."""
     return binary("hypot", a, b)
+
+
+def exp2(x: T) -> T:
+    """2 to the power of x, exact for whole numbers."""
+    return unary("exp2", x)
 
 
 def expm1(x: T) -> T:

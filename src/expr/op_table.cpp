@@ -127,6 +127,8 @@ constexpr UnaryRow kUnaryRows[] = {
    [](E g, E x, E) { return g * gated_curvature(x, x, 1, 0); }},
   {UnaryOp::Expm1, "expm1", 25, [](double x) { return std::expm1(x); },
    [](E g, E x, E) { return g * exp(x); }},
+  {UnaryOp::Exp2, "exp2", 5, [](double x) { return std::exp2(x); },
+   [](E g, E, E y) { return g * y * std::numbers::ln2; }},
   {UnaryOp::Log1p, "log1p", 25, [](double x) { return std::log1p(x); },
    [](E g, E x, E) { return g / (1 + x); }},
   {UnaryOp::Log2, "log2", 25, [](double x) { return std::log2(x); },

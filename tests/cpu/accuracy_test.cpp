@@ -37,6 +37,7 @@ const Claim kClaims[] = {
     {"sin", UnaryOp::Sin, [](Real x) { return std::sin(x); }, -1e5, 1e5, 4},
     {"cos", UnaryOp::Cos, [](Real x) { return std::cos(x); }, -1e5, 1e5, 4},
     {"expm1", UnaryOp::Expm1, [](Real x) { return std::expm1(x); }, -100, 88.7, 3},
+    {"exp2", UnaryOp::Exp2, [](Real x) { return std::exp2(x); }, -150, 127.9, 2},
     {"log1p", UnaryOp::Log1p, [](Real x) { return std::log1p(x); }, -1, 10, 2},
     {"log2", UnaryOp::Log2, [](Real x) { return std::log2(x); }, 1e-44, 3e38, 3},
     {"log10", UnaryOp::Log10, [](Real x) { return std::log10(x); }, 1e-44, 3e38, 3},

@@ -23,6 +23,7 @@ SMOOTH = {
     **dict.fromkeys(("asin", "acos", "atanh", "tan"), (-0.9, 0.9)),
     **dict.fromkeys(("softplus", "leaky_relu", "elu"), (-4, 4)),
     "acosh": (1.2, 5),
+    "exp2": (-3, 3),
 }
 EXACT = ["floor", "ceil", "round", "trunc", "isnan", "isinf", "isfinite", "signbit", "logical_not"]
 BINARY = ["atan2", "hypot", "logaddexp", "copysign", "remainder"]

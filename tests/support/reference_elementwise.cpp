@@ -66,6 +66,7 @@ double absolute_error(UnaryOp op, const Array& x, double value) {
     case UnaryOp::Exp:
     case UnaryOp::Sqrt:
     case UnaryOp::Expm1:
+    case UnaryOp::Exp2:
     case UnaryOp::Log1p:
     case UnaryOp::Log2:
     case UnaryOp::Log10:
@@ -169,6 +170,8 @@ double formula(UnaryOp op, double x) {
       return tanh_cdf(x) * (1 + x * tanh_cdf(-x) * 2 * kRootTwoOverPi * (1 + 3 * kCubic * x * x));
     case UnaryOp::Expm1:
       return static_cast<double>(expm1l(x));
+    case UnaryOp::Exp2:
+      return static_cast<double>(exp2l(x));
     case UnaryOp::Log1p:
       return static_cast<double>(log1pl(x));
     case UnaryOp::Log2:

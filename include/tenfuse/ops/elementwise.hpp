@@ -107,6 +107,8 @@ template <Elementwise T> T sigmoid(const T& x) { return unary(UnaryOp::Sigmoid, 
 template <Elementwise T> T silu(const T& x) { return unary(UnaryOp::Silu, x); }
 /// exp(x) - 1, accurate near 0.
 template <Elementwise T> T expm1(const T& x) { return unary(UnaryOp::Expm1, x); }
+/// 2 to the power of x, exact for whole numbers.
+template <Elementwise T> T exp2(const T& x) { return unary(UnaryOp::Exp2, x); }
 /// log(1 + x), accurate near 0.
 template <Elementwise T> T log1p(const T& x) { return unary(UnaryOp::Log1p, x); }
 /// The logarithm to base 2.

@@ -9,7 +9,7 @@ _SAME_NAME = (
     *("abs", "sign", "exp", "log", "sqrt", "sin", "cos", "tanh", "erf", "sigmoid", "negative"),
     *("add", "subtract", "multiply", "divide", "pow", "maximum", "minimum", "where", "clip"),
     *("positive", "real", "conj", "square", "reciprocal", "rsqrt", "hypot", "tan", "sinh", "cosh"),
-    *("expm1", "log1p", "log2", "log10", "logaddexp", "softplus", "floor", "ceil", "trunc"),
+    *("exp2", "expm1", "log1p", "log2", "log10", "logaddexp", "softplus", "floor", "ceil", "trunc"),
     *(
         "floor_divide",
         "remainder",

@@ -102,6 +102,19 @@ HWY_INLINE P log10(const P& x) {
   return with_ends_of_log(x, fma(parts.exponent, kHigh, rest));
 }
 
+template <class P>
+HWY_INLINE P exp2(const P& x) {
+  using C = ConstantsOf<P>;
+  constexpr double kLimit = C::kExpLimit * std::numbers::log2e;
+  const P bounded = clamp(x, -kLimit, kLimit);
+  const P rounded = bounded + C::kRounder;
+  const P whole = rounded - C::kRounder;
+  // As in exp, the power of two is applied in two halves.
+  const P half = fma(whole, 0.5, C::kRounder);
+  return exp_near_zero((bounded - whole) * std::numbers::ln2) * power_of_two(half) *
+         power_of_two(rounded - (half - C::kRounder));
+}
+
 /// (exp(x) - 1) / 4, which is still finite where sinh and cosh overflow.
 template <class P>
 HWY_INLINE P quarter_expm1(const P& x) {

@@ -117,6 +117,8 @@ ElementwiseKernel float_kernel(UnaryOp op) {
       return TENFUSE_SPELL(gate_slope(x, x));
     case UnaryOp::Expm1:
       return TENFUSE_SPELL_SMALL(expm1(x));
+    case UnaryOp::Exp2:
+      return TENFUSE_SPELL_SMALL(exp2(x));
     case UnaryOp::Log1p:
       return TENFUSE_SPELL_SMALL(log1p(x));
     case UnaryOp::Log2:

@@ -19,6 +19,11 @@ fn expm1_f32(x: f32) -> f32 {
   return keep_nan(x, keep_tiny(x, select(exp_f32(x) - 1.0, near, abs(x) < 0.7)));
 }
 
+fn exp2_f32(x: f32) -> f32 {
+  let bounded = clamp(x, -160.0, 130.0);
+  return keep_nan(x, exp2_split(round(bounded), bounded - round(bounded)));
+}
+
 // atanh(s), for |s| up to 1/3.
 fn atanh_near_zero(s: f32) -> f32 {
   let z = s * s;

@@ -41,6 +41,7 @@ struct ScalarOps : Activations<kAccuracy> {
   static __forceinline__ auto cos(auto x) { return ::cos(x); }
   static __forceinline__ auto erf(auto x) { return ::erf(x); }
   static __forceinline__ auto expm1(auto x) { return ::expm1(x); }
+  static __forceinline__ auto exp2(auto x) { return ::exp2(x); }
   static __forceinline__ auto log1p(auto x) { return ::log1p(x); }
   // CUDA's own are a unit off for some powers of their bases.
   template <class T>

@@ -125,7 +125,7 @@ inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {
 UNARY(fabs) UNARY(sqrt) UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p) UNARY(log2) UNARY(log10)
 UNARY(sin) UNARY(cos) UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan) UNARY(erf) UNARY(erfc)
 UNARY(sinh) UNARY(cosh) UNARY(tanh) UNARY(asinh) UNARY(acosh) UNARY(atanh)
-UNARY(floor) UNARY(ceil) UNARY(rint) UNARY(trunc)
+UNARY(floor) UNARY(ceil) UNARY(rint) UNARY(trunc) UNARY(exp2)
 BINARY(fmin) BINARY(fmax) BINARY(pow) BINARY(fmod) BINARY(atan2) BINARY(hypot) BINARY(copysign)
 BINARY(nextafter)
 #undef UNARY
