@@ -1,4 +1,6 @@
-// Turns a function that Python has traced (see `_expr.py`) into an Epilogue.
+// Turns a function that Python has traced (see `_expr.py`) into expressions.
+
+#include "epilogue.hpp"
 
 #include <algorithm>
 #include <charconv>
@@ -6,6 +8,7 @@
 #include "bindings.hpp"
 #include "composites.hpp"
 #include "tenfuse/error.hpp"
+#include "tenfuse/ops/attention.hpp"
 #include "tenfuse/ops/elementwise.hpp"
 #include "tenfuse/ops/fused.hpp"
 
@@ -24,9 +27,13 @@ std::string_view take(std::string_view& text, char separator) {
 /// Reads steps such as "add 0 1", each of which defines the next value from earlier ones.
 class Reader {
  public:
-  explicit Reader(std::vector<Scalar> numbers) : numbers_(std::move(numbers)) {}
+  explicit Reader(const Traced& traced, std::span<const Expr> parameters = {})
+      : traced_(traced), parameters_(parameters) {}
 
-  Epilogue read(std::string_view text) {
+  int arity() const { return arity_; }
+
+  std::vector<Expr> read() {
+    std::string_view text = traced_.text;
     while (!text.empty()) {
       words_ = take(text, ';');
       const std::string_view op = take(words_, ' ');
@@ -36,7 +43,7 @@ class Reader {
       }
       std::vector<Expr> results;
       while (!words_.empty()) results.push_back(pick(values_));
-      return {arity_, results};
+      return results;
     }
     malformed();
   }
@@ -52,8 +59,17 @@ class Reader {
   }
 
   Expr step(std::string_view op) {
-    if (op == "operand") return Expr::operand(arity_++);
-    if (op == "number") return pick(numbers_);
+    if (op == "operand") {
+      const int index = arity_++;
+      return index < std::ssize(parameters_) ? parameters_[index] : Expr::operand(index);
+    }
+    if (op == "number") return pick(traced_.numbers);
+    if (op == "at") {
+      const Tensor tensor = pick(traced_.tensors);
+      std::vector<Expr> indices;
+      while (!words_.empty()) indices.push_back(pick(values_));
+      return at(tensor, indices);
+    }
     const Expr first = pick(values_);
     if (op == "astype") return first.astype(parse_dtype(words_));
     for (const UnaryOp each : all<UnaryOp>()) {
@@ -72,7 +88,8 @@ class Reader {
     malformed();
   }
 
-  std::vector<Scalar> numbers_;
+  const Traced& traced_;
+  std::span<const Expr> parameters_;
   std::vector<Expr> values_;
   std::string_view words_;
   int arity_ = 0;
@@ -80,12 +97,21 @@ class Reader {
 
 }  // namespace
 
+Expr Traced::operator()(std::span<const Expr> parameters) const {
+  const std::vector<Expr> results = Reader(*this, parameters).read();
+  if (results.size() != 1) malformed();
+  return results[0];
+}
+
 void bind_epilogue(nb::module_& module) {
   using Operands = Given<std::vector<Operand>>;
   nb::class_<Epilogue>(module, "_Epilogue")
       .def("__init__",
            [](Epilogue* self, std::string_view text, Given<std::vector<Scalar>> numbers) {
-             new (self) Epilogue(Reader(numbers.as("Epilogue")).read(text));
+             const Traced traced = {std::string(text), numbers.as("Epilogue")};
+             Reader reader(traced);
+             const std::vector<Expr> results = reader.read();
+             new (self) Epilogue(reader.arity(), results);
            })
       .def("matmul",
            [](const Epilogue& self, Given<Tensor> a, Given<Tensor> b, Operands operands) {

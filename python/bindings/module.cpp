@@ -17,6 +17,7 @@ NB_MODULE(_core, module) {
   bind_statistics(module, tensor);
   bind_einsum(module);
   bind_transformer(module);
+  bind_attention(module);
   bind_products(module);
   bind_convolution(module);
   bind_epilogue(module);

@@ -57,7 +57,17 @@ std::vector<Subscript> key_in(nb::handle key) {
   return entries;
 }
 
-Tensor read_at(Tensor x, nb::handle key) {
+/// Whether `key` is, or holds, a value of a function that is being traced.
+bool is_traced(nb::handle key) {
+  const auto is_expr = [](nb::handle entry) {
+    return std::string_view(Py_TYPE(entry.ptr())->tp_name) == "Expr";
+  };
+  if (!PyTuple_Check(key.ptr())) return is_expr(key);
+  return std::ranges::any_of(
+      std::span(&PyTuple_GET_ITEM(key.ptr(), 0), PyTuple_GET_SIZE(key.ptr())), is_expr);
+}
+
+Tensor read_entries(Tensor x, nb::handle key) {
   const std::vector<Subscript> entries = key_in(key);
   const auto is_array = [](const Subscript& entry) {
     return std::holds_alternative<Tensor>(entry);
@@ -65,6 +75,11 @@ Tensor read_at(Tensor x, nb::handle key) {
   // A view takes less time than handing over the GIL.
   if (std::ranges::none_of(entries, is_array)) return subscript(x, entries);
   return without_gil([&] { return subscript(x, entries); });
+}
+
+nb::typed<nb::object, Tensor> read_at(nb::handle_t<Tensor> self, nb::handle key) {
+  if (is_traced(key)) return package_attribute("_expr", "index_captured")(self, key);
+  return nb::cast(read_entries(convert<Tensor>(kOp, self), key));
 }
 
 void assign_at(Tensor x, nb::handle key, nb::handle value) {

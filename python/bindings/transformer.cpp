@@ -1,20 +1,12 @@
-// Norms, embeddings, dropout, attention and the losses.
+// Norms, embeddings, dropout and the losses.
 
 #include "bindings.hpp"
-#include "tenfuse/ops/attention.hpp"
 #include "tenfuse/ops/dropout.hpp"
 #include "tenfuse/ops/embedding.hpp"
 #include "tenfuse/ops/norm.hpp"
 
 namespace tenfuse::python {
 namespace {
-
-Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& mask,
-                 double dropout_p, bool is_causal, std::optional<double> scale, bool enable_gqa,
-                 const Generator& generator) {
-  return scaled_dot_product_attention(query, key, value,
-                                      {mask, dropout_p, is_causal, scale, enable_gqa}, generator);
-}
 
 Tensor class_loss(const Tensor& logits, const Tensor& target, Reduction reduction,
                   const Tensor& weight, int64_t ignore_index, double label_smoothing) {
@@ -60,14 +52,6 @@ void bind_transformer(nb::module_& module) {
          "generator"_a = nb::none(),
          "Zeroes the elements where `rand` would draw less than `p`, and divides the others by\n"
          "`1 - p`. Backward draws the numbers again. Unless `training`, it is `x` itself.");
-  define(module, "scaled_dot_product_attention", &attention, "query"_a, "key"_a, "value"_a,
-         "attn_mask"_a = nb::none(), "dropout_p"_a = 0.0, "is_causal"_a = false, nb::kw_only(),
-         "scale"_a = nb::none(), "enable_gqa"_a = false, "generator"_a = nb::none(),
-         "`softmax(query @ key.mT * scale + mask) @ value`, for [..., L, E], [..., S, E] and\n"
-         "[..., S, V]. A bool mask is True where a query may attend, and a floating one is added.\n"
-         "With `is_causal`, query i sees keys 0 to i. `scale` defaults to 1 / sqrt(E). With\n"
-         "`enable_gqa`, keys and values may have fewer heads (axis -3). A query with every key\n"
-         "masked gives zeros.");
   bind_losses(module);
 }
 

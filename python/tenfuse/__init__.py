@@ -12,6 +12,7 @@ from tenfuse import distributed as distributed
 from tenfuse import nn as nn
 from tenfuse import optim as optim
 from tenfuse import scalar_op as scalar_op
+from tenfuse._attention import *
 from tenfuse._autograd import *
 from tenfuse._core import *
 from tenfuse._device import *

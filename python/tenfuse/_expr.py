@@ -103,11 +103,23 @@ class Trace:
         self.steps.append(step)
         return Expr(self, len(self.steps) - 1)
 
+    def capture(self, value: Any) -> Expr:
+        """The step for something that the function takes from outside."""
+        self.numbers.append(_captured(value))
+        return self.append(f"number {len(self.numbers) - 1}")
+
+    def subscript(self, tensor: Any, indices: tuple[Any, ...]) -> Any:
+        """`tensor[indices]`, which only attention's functions have."""
+        raise _captures_a_tensor()
+
+    def unsqueeze(self, value: Expr, dim: int) -> Any:
+        """`value` as a row, which only attention's functions have."""
+        raise not_elementwise("unsqueeze")
+
     def index_of(self, value: Any) -> int:
         """Which step gives `value`; a number gets one now."""
         if not isinstance(value, Expr):
-            self.numbers.append(_captured(value))
-            value = self.append(f"number {len(self.numbers) - 1}")
+            value = self.capture(value)
         if value._trace is not self:
             raise _misuse("use a value of another function's trace", "pass it as an operand")
         return int(value._index)
@@ -129,6 +141,15 @@ def record(op: str, *arguments: Any, dtype: str = "") -> Expr:
         if isinstance(argument, Expr):
             return argument._trace.record(op, arguments, dtype)
     raise TraceError(f"{op}: no argument is a parameter of a fused function, or computed from one")
+
+
+def index_captured(tensor: Any, key: Any) -> Any:
+    """`tensor[key]`, where `key` is or holds a value of a trace."""
+    indices = key if isinstance(key, tuple) else (key,)
+    for index in indices:
+        if isinstance(index, Expr):
+            return index._trace.subscript(tensor, indices)
+    raise TypeError("index: expected integers, slices, None, ..., or arrays of integers or bools")
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Expr, Expr | float], Expr]:
@@ -238,11 +259,15 @@ class Expr:
     @classmethod
     def __torch_function__(
         cls, function: Any, types: object, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Expr:
-        for argument in args:
-            if not isinstance(argument, Expr) and hasattr(argument, "__dlpack__"):
-                raise _captures_a_tensor()
-        name = function.__name__
+    ) -> Any:
+        name, keywords = function.__name__, kwargs or {}
+        if name == "__getitem__":
+            return index_captured(*args)
+        traces = [each._trace for each in (*args, *keywords.values()) if isinstance(each, Expr)]
+        if traces:
+            args = tuple(traces[0].capture(x) if hasattr(x, "__dlpack__") else x for x in args)
+            if name.startswith("__") and name in vars(cls):
+                return vars(cls)[name](*args)
         if name not in TORCH_SPELLINGS:
             raise not_elementwise(name)
-        return TORCH_SPELLINGS[name](*args, **(kwargs or {}))
+        return TORCH_SPELLINGS[name](*args, **keywords)

@@ -7,6 +7,7 @@
 #include "expr/compile.hpp"
 #include "expr/op_table.hpp"
 #include "expr/program_data.hpp"
+#include "expr/slopes.hpp"
 #include "tenfuse/ops/elementwise.hpp"
 
 namespace tenfuse {
@@ -280,6 +281,13 @@ SavedForBackward plan_saved(const Program& program, Mask wanted) {
   const Plan& plan = remembered<make_plan>(program, wanted);
   return {plan.extended ? *plan.extended : program, plan.differentiable, plan.operands,
           plan.outputs};
+}
+
+std::map<int, Expr> slopes(const Program& program, Mask wanted) {
+  const int seed = program.data().operand_count;
+  Gradients gradients = sweep(program, backward_values(program, 0), seed, bit(0), wanted);
+  for (auto& [operand, gradient] : gradients) gradient = substitute(gradient, seed, 1.0);
+  return gradients;
 }
 
 const Derivative& derive(const SavedForBackward& plan, Mask given,

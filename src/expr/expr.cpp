@@ -5,6 +5,7 @@
 
 #include "core/fail.hpp"
 #include "expr/node.hpp"
+#include "expr/slopes.hpp"
 #include "tenfuse/ops/elementwise.hpp"
 
 namespace tenfuse {
@@ -96,6 +97,24 @@ std::optional<int> small_exponent(const ExprNode& node) {
   if (node.kind != Kind::Binary || node.binary != BinaryOp::Pow) return std::nullopt;
   const ExprNode& exponent = node.arguments[1].node();
   return exponent.kind == Kind::Constant ? small_exponent(exponent.constant) : std::nullopt;
+}
+
+Expr with_arguments(const ExprNode& node, std::vector<Expr> arguments) {
+  ExprNode copy = node;
+  copy.arguments = std::move(arguments);
+  return make_expr(std::move(copy));
+}
+
+Expr substitute(const Expr& root, int operand, const Expr& replacement) {
+  std::unordered_map<const ExprNode*, Expr> rewritten;
+  for_each_node({&root, 1}, [&](const ExprNode& node) {
+    std::vector<Expr> arguments;
+    arguments.reserve(node.arguments.size());
+    for (const Expr& argument : node.arguments) arguments.push_back(rewritten.at(&argument.node()));
+    const bool matches = node.kind == Kind::Operand && node.operand == operand;
+    rewritten.emplace(&node, matches ? replacement : with_arguments(node, std::move(arguments)));
+  });
+  return rewritten.at(&root.node());
 }
 
 std::vector<Expr> hoist_constants(std::span<const Expr> roots, int first_operand,
