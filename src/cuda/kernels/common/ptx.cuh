@@ -15,6 +15,7 @@ __forceinline__ uint32 shared_address(const void* pointer) {
 // from seeing through it.
 __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)); }
 __forceinline__ void pin(int& value) { asm volatile("" : "+r"(value)); }
+__forceinline__ void pin(uint32& value) { asm volatile("" : "+r"(value)); }
 
 // ---- Sm80: asynchronous copies ----
 

@@ -15,18 +15,18 @@ __forceinline__ Accumulator multiply(int rounds) {
   // 128 rows of 128 bytes, which serve as A and as B.
   __shared__ __align__(1024) uint32 panel[4096];
   for (int i = threadIdx.x; i < 4096; i += blockDim.x) panel[i] = 0;
-  ptx::fence_for_accelerator();
+  ptx::fence_proxy_async();
   __syncthreads();
   const uint64 descriptor = ptx::matrix_descriptor<128>(ptx::shared_address(panel));
   Array<Accumulator, 64> sums = {};
   for (int round = 0; round < rounds; ++round) {
-    ptx::begin_products();
+    ptx::wgmma_fence();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      ptx::start_product<Element, false, false>(sums, descriptor, descriptor, true);
+      ptx::wgmma<Element, false, false>(sums, descriptor, descriptor, true);
     }
-    ptx::commit_products();
-    ptx::wait_for_products<0>();
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<0>();
   }
   ptx::pin(sums[0]);
   return sums[0];

@@ -5,11 +5,10 @@
 
 #include "common/grid.cuh"
 #include "common/program.cuh"
+#include "common/warp.cuh"
 
 using Element = Problem::Element;
 using Accumulator = Compute<Element>;
-
-constexpr int kWarpSize = 32;
 
 // One matrix of each batch entry.
 struct Matrix {

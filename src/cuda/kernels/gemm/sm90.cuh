@@ -30,23 +30,19 @@ constexpr int kInputLead = 8;
 struct SharedRest {
   alignas(16) Array<char, kConsumerWarps * kWarpBufferBytes + kConsumers * kVectorBytes> epilogue;
   uint64 inputs_arrived[kConsumerWarps][Tiling::kInputBuffers];
-  StageBarriers barriers;
+  StagePipeline pipeline;
 };
 static_assert(sizeof(Stages) + sizeof(SharedRest) <= Tiling::kSharedBytes);
 
-// A value that the whole warp agrees on. After a shuffle the compiler keeps it in a uniform
-// register, where it would otherwise read a special register again in every step.
-__forceinline__ uint32 once(uint32 value) { return __shfl_sync(~0u, value, 0); }
-
 __forceinline__ void initialize_barriers(SharedRest& shared) {
-  if (threadIdx.x < Tiling::kStages) shared.barriers.initialize(threadIdx.x);
+  if (threadIdx.x < Tiling::kStages) shared.pipeline.initialize(threadIdx.x);
   if (threadIdx.x < kConsumerWarps * Tiling::kInputBuffers) {
-    ptx::initialize_barrier(
+    ptx::mbarrier_init(
         shared.inputs_arrived[threadIdx.x % kConsumerWarps][threadIdx.x / kConsumerWarps], 1);
   }
-  ptx::publish_barriers();
+  ptx::fence_mbarrier_init();
   __syncthreads();
-  if constexpr (kClusterSize > 1) ptx::sync_cluster();
+  if constexpr (kClusterSize > 1) ptx::barrier_cluster_sync();
 }
 
 // The accumulators of a block's last 64 rows, on their way from one consumer to the other. They
@@ -71,7 +67,7 @@ struct LastRows {
 
   // The first time, nobody reads the stages any more. The second, the accumulators are there.
   static __forceinline__ void meet() {
-    ptx::sync_named(kHalvingBarrier, kConsumers * kWarpgroupSize);
+    ptx::barrier_sync(kHalvingBarrier, kConsumers * kWarpgroupSize);
   }
 
   __forceinline__ Accumulator& mine(int i) {
@@ -99,18 +95,18 @@ __forceinline__ void consume(const Gemm& gemm, const Program::Scalars& scalars,
   const auto multiply = [&](int turn, const Tile& tile, bool hands_over, TileSums& sums) {
     if (Tiling::kPingPong && turn > 0) {
       cursor.skip(steps);
-      ptx::sync_named(kFirstTurnBarrier + consumer, kConsumers * kWarpgroupSize);
+      ptx::barrier_sync(kFirstTurnBarrier + consumer, kConsumers * kWarpgroupSize);
     }
     const auto started = [&](int step) {
       if (hands_over && step == steps - 1) {
-        ptx::arrive_named(kFirstTurnBarrier + 1 - consumer, kConsumers * kWarpgroupSize);
+        ptx::barrier_arrive(kFirstTurnBarrier + 1 - consumer, kConsumers * kWarpgroupSize);
       }
       if (step == max(steps - kInputLead, 0)) epilogue.request_inputs(tile, hands_over);
     };
     if constexpr (kIsFloat8<Element>) {
-      accumulate_in_registers(stages, shared.barriers, cursor, steps, first_row, sums, started);
+      accumulate_in_registers(stages, shared.pipeline, cursor, steps, first_row, sums, started);
     } else {
-      accumulate(stages, shared.barriers, cursor, steps, first_row, sums, started);
+      accumulate(stages, shared.pipeline, cursor, steps, first_row, sums, started);
     }
   };
 
@@ -125,8 +121,9 @@ __forceinline__ void consume(const Gemm& gemm, const Program::Scalars& scalars,
     tile.row += helps ? kConsumerRows / 2 : first_row;
     const WarpEpilogue::Vectors vectors = epilogue.fetch_vectors(tile);
     TileSums sums;
+    // The first `wgmma` ignores these zeros, but without them NVRTC before 12.9 serialises all.
+    if (helps || __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ < 1209) sums = {};
     if (helps) {
-      sums = {};
       last_rows.take(sums[0]);
     } else {
       multiply(turn, tile, hands_over, sums);
@@ -140,23 +137,22 @@ __forceinline__ void consume(const Gemm& gemm, const Program::Scalars& scalars,
 extern "C" __global__ void __launch_bounds__((1 + kConsumers) * kWarpgroupSize, 1)
     gemm_sm90(const __grid_constant__ TensorMaps maps, const __grid_constant__ Gemm gemm,
               const __grid_constant__ Program::Scalars scalars) {
-  extern __shared__ __align__(1024) char declared[];
-  char* memory = static_cast<char*>(__cvta_shared_to_generic(once(ptx::shared_address(declared))));
+  char* memory = dynamic_shared_memory();
   Stages& stages = *reinterpret_cast<Stages*>(memory);
   SharedRest& shared = *reinterpret_cast<SharedRest*>(memory + sizeof(Stages));
 
-  const int warp = once(threadIdx.x / kWarpSize);
-  if (warp == kConsumerWarps && ptx::elect_one()) {
+  const int warp = warp_uniform(threadIdx.x / kWarpSize);
+  if (warp == kConsumerWarps && ptx::elect_sync()) {
 #pragma unroll
-    for (const TensorMap& map : maps.maps) ptx::prefetch_map(map);
+    for (const TensorMap& map : maps.maps) ptx::prefetch_tensormap(map);
   }
   initialize_barriers(shared);
 
   if (warp >= kConsumerWarps) {
-    ptx::shrink_registers<kProducerRegisters>();
-    if (warp == kConsumerWarps && ptx::elect_one()) produce(gemm, maps, stages, shared.barriers);
+    ptx::setmaxnreg_dec<kProducerRegisters>();
+    if (warp == kConsumerWarps && ptx::elect_sync()) produce(gemm, maps, stages, shared.pipeline);
   } else {
-    ptx::grow_registers<kConsumerRegisters>();
+    ptx::setmaxnreg_inc<kConsumerRegisters>();
     consume(gemm, scalars, maps, stages, shared, warp);
   }
 }

@@ -2,7 +2,7 @@
 
 // The epilogue of the Hopper kernel, on the accumulators where they are. Each warp works through
 // its rows in chunks, on its own: dense inputs arrive in a ring of buffers in shared memory, and
-// dense outputs leave through another, both by the tensor memory accelerator.
+// dense outputs leave through another, both by TMA.
 
 #include "gemm/sm90_tile.cuh"
 
@@ -16,10 +16,6 @@ constexpr int kChunkPairs = kChunkColumns / 4;
 template <class T>
 using ChunkPairs = Array<Pair<T>, kChunkPairs>;
 
-__forceinline__ int lane_id() { return threadIdx.x % kWarpSize; }
-__forceinline__ int row_of_pair(int pair) { return lane_id() / 4 + pair % 2 * 8; }
-__forceinline__ int column_of_pair(int pair) { return lane_id() % 4 * 2 + pair / 2 * 8; }
-
 // A chunk in shared memory, with the swizzle that is as wide as its rows.
 template <class T>
 struct ChunkBuffer {
@@ -28,8 +24,7 @@ struct ChunkBuffer {
   char* bytes;
 
   __forceinline__ char* at(int row, int column) const {
-    const int swizzle = row * kRowBytes / 128 % (kRowBytes / 16) * 16;
-    return bytes + row * kRowBytes + (column * int(sizeof(T)) ^ swizzle);
+    return bytes + swizzled_offset<kRowBytes>(row, column * int(sizeof(T)));
   }
 
   // This lane's row of the four matrices that hold the pairs from `pair`.
@@ -54,7 +49,7 @@ struct ChunkBuffer {
 #pragma unroll
     for (int pair = 0; pair < kChunkPairs; pair += sizeof(T) == 2 ? 4 : 1) {
       if constexpr (sizeof(T) == 2) {
-        ptx::store_matrices(matrix_row(pair), {pairs[pair].bits, pairs[pair + 1].bits,
+        ptx::stmatrix(matrix_row(pair), {pairs[pair].bits, pairs[pair + 1].bits,
                                                pairs[pair + 2].bits, pairs[pair + 3].bits});
       } else {
         *reinterpret_cast<Pair<T>*>(at(row_of_pair(pair), column_of_pair(pair))) = pairs[pair];
@@ -133,7 +128,7 @@ class WarpEpilogue {
   // Fills the ring with the first chunks of the dense inputs. Bringing the rest into the L2 holds
   // up the producer's loads, and so pays only if no main loop will hide this epilogue.
   __forceinline__ void request_inputs(const Tile& tile, bool is_hidden) const {
-    if (kInputBytes == 0 || !ptx::elect_one()) return;
+    if (kInputBytes == 0 || !ptx::elect_sync()) return;
     InputCursor cursor = input_cursor_;
 #pragma unroll 1
     for (int chunk = 0; chunk < kChunks; ++chunk, cursor.advance()) {
@@ -141,7 +136,7 @@ class WarpEpilogue {
         load_chunk(tile, chunk, cursor.slot);
       } else if (!is_hidden) {
         for_each_input<Access::Dense>([&]<int kI>(Index<kI>) {
-          ptx::prefetch_box(maps_.input<kI>(), corner(gemm_.input(kI), tile, chunk));
+          ptx::tma_prefetch(maps_.input<kI>(), coordinates(gemm_.input(kI), tile, chunk));
         });
       }
     }
@@ -161,7 +156,7 @@ class WarpEpilogue {
 
   // Shared memory must outlive the stores from it.
   __forceinline__ void drain() const {
-    if (ptx::elect_one()) ptx::wait_for_stores<0>();
+    if (ptx::elect_sync()) ptx::tma_store_wait<0>();
   }
 
  private:
@@ -217,8 +212,8 @@ class WarpEpilogue {
   }
   static __forceinline__ int column_of(int chunk) { return chunk % kChunksAcross * kChunkColumns; }
 
-  __forceinline__ ptx::Corner corner(const Operand& operand, const Tile& tile, int chunk) const {
-    return corner_of(operand, tile, tile.column + column_of(chunk), tile.row + row_of(chunk));
+  __forceinline__ ptx::Coordinates coordinates(const Operand& operand, const Tile& tile, int chunk) const {
+    return coordinates_of(operand, tile, tile.column + column_of(chunk), tile.row + row_of(chunk));
   }
 
   template <int kSlot>
@@ -246,26 +241,26 @@ class WarpEpilogue {
   }
 
   __forceinline__ void load_chunk(const Tile& tile, int chunk, int ring_slot) const {
-    ptx::arrive_and_expect(arrived_[ring_slot],
+    ptx::mbarrier_arrive_expect_tx(arrived_[ring_slot],
                            Index<kBeforeInput<Program::kInputs>.transferred>::value);
     for_each_input<Access::Dense>([&]<int kI>(Index<kI>) {
-      ptx::load_box(ptx::shared_address(input_buffer<kI>(ring_slot).bytes), maps_.input<kI>(),
-                    corner(gemm_.input(kI), tile, chunk), arrived_[ring_slot]);
+      ptx::tma_load(ptx::shared_address(input_buffer<kI>(ring_slot).bytes), maps_.input<kI>(),
+                    coordinates(gemm_.input(kI), tile, chunk), arrived_[ring_slot]);
     });
   }
 
   __forceinline__ void publish_vectors(const Vectors& vectors) const {
-    if (kVectorBytes > 0) ptx::sync_named(barrier_, kWarpgroupSize);
+    if (kVectorBytes > 0) ptx::barrier_sync(barrier_, kWarpgroupSize);
     for_each_vector_element([&]<int kI>(Index<kI>, int share, int index) {
       input_vector<kI>()[index] = widen(get<kI>(vectors)[share]);
     });
-    if (kInputVectorBytes > 0) ptx::sync_named(barrier_, kWarpgroupSize);
+    if (kInputVectorBytes > 0) ptx::barrier_sync(barrier_, kWarpgroupSize);
   }
 
   __forceinline__ void finish_chunk(const Tile& tile, int chunk, const ChunkSums& sums) {
     Program::PerInput<ChunkPairs> inputs;
     if constexpr (kInputBytes > 0) {
-      ptx::wait_for_phase(arrived_[input_cursor_.slot], input_cursor_.parity);
+      ptx::mbarrier_wait(arrived_[input_cursor_.slot], input_cursor_.parity);
       for_each_input<Access::Dense>(
           [&]<int kI>(Index<kI>) { input_buffer<kI>(input_cursor_.slot).read(get<kI>(inputs)); });
     }
@@ -329,21 +324,21 @@ class WarpEpilogue {
   // Sends this chunk's outputs off, and asks for a later chunk's inputs in place of this one's.
   __forceinline__ void exchange_buffers(const Tile& tile, int chunk,
                                         Program::PerOutput<ChunkPairs>& outputs) {
-    if (ptx::elect_one()) ptx::wait_for_stores<Tiling::kOutputBuffers - 1>();
+    if (ptx::elect_sync()) ptx::tma_store_wait<Tiling::kOutputBuffers - 1>();
     __syncwarp();
     for_each_output<Access::Dense>(
         [&]<int kO>(Index<kO>) { output_buffer<kO>().write(get<kO>(outputs)); });
-    ptx::fence_for_accelerator();
+    ptx::fence_proxy_async();
     __syncwarp();
-    if (ptx::elect_one()) {
+    if (ptx::elect_sync()) {
       if (kInputBytes > 0 && chunk + Tiling::kInputBuffers < kChunks) {
         load_chunk(tile, chunk + Tiling::kInputBuffers, input_cursor_.slot);
       }
       for_each_output<Access::Dense>([&]<int kO>(Index<kO>) {
-        ptx::store_box(maps_.output<kO>(), corner(gemm_.output(kO), tile, chunk),
+        ptx::tma_store(maps_.output<kO>(), coordinates(gemm_.output(kO), tile, chunk),
                        ptx::shared_address(output_buffer<kO>().bytes));
       });
-      ptx::commit_stores();
+      ptx::tma_store_commit();
     }
     input_cursor_.advance();
     output_cursor_.advance();
@@ -373,7 +368,7 @@ class WarpEpilogue {
   }
 
   __forceinline__ void write_column_sums(const Tile& tile) const {
-    if (Program::kHasSum<Sum::OverRows>) ptx::sync_named(barrier_, kWarpgroupSize);
+    if (Program::kHasSum<Sum::OverRows>) ptx::barrier_sync(barrier_, kWarpgroupSize);
     for_each_output<Access::Summed>([&]<int kO>(Index<kO>) {
       for (int column = threadIdx.x % kWarpgroupSize; column < Tiling::kColumns;
            column += kWarpgroupSize) {

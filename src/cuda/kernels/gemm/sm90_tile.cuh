@@ -3,12 +3,14 @@
 // What the producer and the consumers of the Hopper kernel agree on: the tiles, their order, and
 // the tensor maps.
 
+#include "common/fragment.cuh"
 #include "gemm/problem.cuh"
-#include "sm90/ptx.cuh"
+#include "sm90/pipeline.cuh"
+#include "sm90/scheduler.cuh"
+#include "sm90/tile.cuh"
 
 using Tile = TileAt<int>;
 
-constexpr int kWarpgroupSize = 128;
 constexpr int kConsumers = 2;
 constexpr int kClusterSize = Tiling::kClusterDown * Tiling::kClusterAcross;
 
@@ -17,9 +19,7 @@ constexpr int kConsumersPerTile = Tiling::kPingPong ? 1 : kConsumers;
 constexpr int kConsumerRows = Tiling::kRows / kConsumersPerTile;
 constexpr int kRowBlocks = kConsumerRows / 64;
 
-// A thread's share of 64 rows. Pair p is in row lane / 4 + 8 * (p % 2) of its warp's 16, at column
-// 8 * (p / 2) + 2 * (lane % 4).
-using BlockSums = Array<Accumulator, Tiling::kColumns / 2>;
+using BlockSums = Fragment<Accumulator, Tiling::kColumns>;
 using TileSums = Array<BlockSums, kRowBlocks>;
 
 // How many of the first `end` inputs and outputs, counted from `begin`, are reached by `access`.
@@ -45,7 +45,7 @@ struct TensorMaps {
 };
 
 // A map has one entry along a batch axis that its operand is broadcast over.
-__forceinline__ ptx::Corner corner_of(const Operand& operand, const Tile& tile, int inner,
+__forceinline__ ptx::Coordinates coordinates_of(const Operand& operand, const Tile& tile, int inner,
                                       int outer) {
   static_assert(Problem::kBatchAxes == 2);
   return {inner, outer, operand.batch_strides[1] == 0 ? 0 : tile.batch[1],
@@ -56,26 +56,26 @@ __forceinline__ ptx::Corner corner_of(const Operand& operand, const Tile& tile, 
 // block's tile may lie wholly outside the output, and it still loads its share for the others.
 class Schedule {
  public:
+  using Scheduler = StaticScheduler<kClusterSize>;
+
   __forceinline__ explicit Schedule(const Gemm& gemm)
       : gemm_(gemm),
         per_matrix_(ceil_div<uint32>(gemm.m, kPatchRows) *
                     ceil_div<uint32>(gemm.n, kPatchColumns)) {}
 
-  static __forceinline__ int rank() { return blockIdx.x % kClusterSize; }
-
   __forceinline__ bool has(int turn) const {
-    return patch(turn) < per_matrix_ * uint32(gemm_.batch_count);
+    return Scheduler::tile(turn) < per_matrix_ * uint32(gemm_.batch_count);
   }
 
   __forceinline__ Tile operator[](int turn) const {
-    Tile tile = locate_tile<int, kPatchRows, kPatchColumns>(gemm_, patch(turn) / per_matrix_,
-                                                            patch(turn) % per_matrix_, band());
-    tile.row += rank() % Tiling::kClusterDown * Tiling::kRows;
-    tile.column += rank() / Tiling::kClusterDown * Tiling::kColumns;
+    Tile tile = locate_tile<int, kPatchRows, kPatchColumns>(gemm_, Scheduler::tile(turn) / per_matrix_,
+                                                            Scheduler::tile(turn) % per_matrix_, band());
+    tile.row += Scheduler::rank() % Tiling::kClusterDown * Tiling::kRows;
+    tile.column += Scheduler::rank() / Tiling::kClusterDown * Tiling::kColumns;
     return tile;
   }
 
-  // The stages that each tile takes. The last part of a split K runs on into zeros.
+  // The stages that each tile takes. The last split of K runs on into zeros.
   __forceinline__ int steps() const { return ceil_div<uint32>(gemm_.k_span, Tiling::kDepth); }
 
  private:
@@ -89,29 +89,6 @@ class Schedule {
     return gemm_.n * gemm_.k <= kSmallElements ? ceil_div(kSquare, 4u) : kSquare;
   }
 
-  static __forceinline__ uint32 patch(int turn) {
-    return blockIdx.x / kClusterSize + turn * (gridDim.x / kClusterSize);
-  }
-
   const Gemm& gemm_;
   const uint32 per_matrix_;
-};
-
-// A place in a ring of buffers, with the parity of the barriers' phase in this lap.
-template <int kSize>
-struct RingCursor {
-  uint32 slot = 0;
-  uint32 parity = 0;
-
-  __forceinline__ void advance() {
-    if (++slot == kSize) {
-      slot = 0;
-      parity ^= 1;
-    }
-  }
-
-  __forceinline__ void skip(uint32 count) {
-    parity ^= (slot + count) / kSize % 2;
-    slot = (slot + count) % kSize;
-  }
 };

@@ -21,9 +21,9 @@ struct Mailbox {
   __forceinline__ void open(const Teams& teams) {
 #if __CUDA_ARCH__ >= 900
     if (threadIdx.x == 0) {
-      ptx::initialize_barrier(arrival, 1);
-      ptx::arrive_and_expect(arrival, (teams.parts << teams.spacing_log2) * sizeof(Value));
-      ptx::publish_barriers();
+      ptx::mbarrier_init(arrival, 1);
+      ptx::mbarrier_arrive_expect_tx(arrival, (teams.parts << teams.spacing_log2) * sizeof(Value));
+      ptx::fence_mbarrier_init();
     }
     __syncwarp();
     __cluster_barrier_arrive_relaxed();
@@ -36,7 +36,7 @@ struct Mailbox {
     const int team = threadIdx.x & ((1 << teams.spacing_log2) - 1);
     __cluster_barrier_wait();
     if (me.rank < teams.parts) post(value, &values[me.part][team], me.rank);
-    ptx::wait_for_phase(arrival, 0);
+    ptx::mbarrier_wait(arrival, 0);
     value =
         combine_shared<Reducer>(teams, teams.parts, [&](int part) { return values[part][team]; });
 #endif

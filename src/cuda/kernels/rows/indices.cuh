@@ -1,5 +1,6 @@
 #pragma once
 
+#include "common/fault.cuh"
 #include "common/grid.cuh"
 #include "common/pack.cuh"
 #include "common/teams.cuh"
@@ -12,9 +13,6 @@ __forceinline__ int64 load_index(const Indices& indices, int64 outer, int64 posi
 // Whether `index` is in range. If not, the host finds out when it next waits for the device.
 __forceinline__ bool check_index(const Indices& indices, int64 index) {
   if (uint64(index) < indices.extent) return true;
-  indices.fault->index = index;
-  indices.fault->extent = indices.extent;
-  __threadfence_system();
-  indices.fault->op = indices.op;
+  report_index(*indices.fault, indices.op, index, indices.extent);
   return false;
 }

@@ -13,7 +13,7 @@ namespace ptx {
 // ---- Warps and clusters ----
 
 // True in one lane of a converged warp, and always the same one.
-__forceinline__ bool elect_one() {
+__forceinline__ bool elect_sync() {
   uint32 elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
                : "=r"(elected));
@@ -21,44 +21,44 @@ __forceinline__ bool elect_one() {
 }
 
 template <int kRegisters>
-__forceinline__ void shrink_registers() {
+__forceinline__ void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
 template <int kRegisters>
-__forceinline__ void grow_registers() {
+__forceinline__ void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
 // Not `bar.sync`, which all the threads must reach at one and the same instruction.
-__forceinline__ void sync_named(int barrier, int threads) {
+__forceinline__ void barrier_sync(int barrier, int threads) {
   asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-__forceinline__ void arrive_named(int barrier, int threads) {
+__forceinline__ void barrier_arrive(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
-// Orders no memory but the barriers that `publish_barriers` has released.
-__forceinline__ void sync_cluster() {
+// Orders no memory but the barriers that `fence_mbarrier_init` has released.
+__forceinline__ void barrier_cluster_sync() {
   asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
                    : "memory");
 }
 
-// ---- Barriers in shared memory ----
+// ---- mbarriers ----
 
-__forceinline__ void initialize_barrier(uint64& barrier, int arrivals) {
+__forceinline__ void mbarrier_init(uint64& barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)),
                "r"(arrivals)
                : "memory");
 }
 
-__forceinline__ void publish_barriers() {
+__forceinline__ void fence_mbarrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
 // Returns once the phase of that parity is over. On a new barrier, parity 1 is.
-__forceinline__ void wait_for_phase(uint64& barrier, uint32 parity) {
+__forceinline__ void mbarrier_wait(uint64& barrier, uint32 parity) {
   asm volatile(
       "{ .reg .pred over; again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;"
       " @!over bra again; }" ::"r"(shared_address(&barrier)),
@@ -66,13 +66,13 @@ __forceinline__ void wait_for_phase(uint64& barrier, uint32 parity) {
       : "memory");
 }
 
-__forceinline__ void arrive(uint64& barrier) {
+__forceinline__ void mbarrier_arrive(uint64& barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&barrier))
                : "memory");
 }
 
 // Arrives at the same barrier of block `rank` of the cluster.
-__forceinline__ void arrive_at(uint64& barrier, uint32 rank) {
+__forceinline__ void mbarrier_arrive_remote(uint64& barrier, uint32 rank) {
   asm volatile(
       "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
       " mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(shared_address(&barrier)),
@@ -80,28 +80,28 @@ __forceinline__ void arrive_at(uint64& barrier, uint32 rank) {
       : "memory");
 }
 
-__forceinline__ void arrive_and_expect(uint64& barrier, int bytes) {
+__forceinline__ void mbarrier_arrive_expect_tx(uint64& barrier, int bytes) {
   asm volatile(
       "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)),
       "r"(bytes)
       : "memory");
 }
 
-// ---- The tensor memory accelerator ----
+// ---- TMA ----
 
 // A box's first element, from the contiguous axis outwards.
-using Corner = int4;
+using Coordinates = int4;
 
-__forceinline__ void prefetch_map(const TensorMap& map) {
+__forceinline__ void prefetch_tensormap(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-// If `kShared`, the box and the signal reach the same places in each block of the cluster whose bit
+// If `kMulticast`, the box and the signal reach the same places in each block of the cluster whose bit
 // is set in `ranks`. What lies outside the tensor arrives as zeros.
-template <bool kShared = false>
-__forceinline__ void load_box(uint32 target, const TensorMap& map, Corner at, uint64& barrier,
+template <bool kMulticast = false>
+__forceinline__ void tma_load(uint32 target, const TensorMap& map, Coordinates at, uint64& barrier,
                               uint16 ranks = 0) {
-  if constexpr (!kShared) {
+  if constexpr (!kMulticast) {
     asm volatile(
         "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(target),
@@ -117,13 +117,22 @@ __forceinline__ void load_box(uint32 target, const TensorMap& map, Corner at, ui
   }
 }
 
-__forceinline__ void prefetch_box(const TensorMap& map, Corner at) {
+// Both addresses and `bytes` are multiples of 16.
+__forceinline__ void cp_async_bulk(uint32 target, const void* source, int bytes, uint64& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(target),
+      "l"(source), "r"(bytes), "r"(shared_address(&barrier))
+      : "memory");
+}
+
+__forceinline__ void tma_prefetch(const TensorMap& map, Coordinates at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
                "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w));
 }
 
 // What lies outside the tensor is not written.
-__forceinline__ void store_box(const TensorMap& map, Corner at, uint32 source) {
+__forceinline__ void tma_store(const TensorMap& map, Coordinates at, uint32 source) {
   asm volatile(
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(
           &map),
@@ -131,27 +140,27 @@ __forceinline__ void store_box(const TensorMap& map, Corner at, uint32 source) {
       : "memory");
 }
 
-__forceinline__ void commit_stores() { asm volatile("cp.async.bulk.commit_group;"); }
+__forceinline__ void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;"); }
 
 // Waits until this thread's stores have read their shared memory.
 template <int kStillPending>
-__forceinline__ void wait_for_stores() {
+__forceinline__ void tma_store_wait() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kStillPending) : "memory");
 }
 
-// Orders this thread's use of shared memory before the accelerator's.
-__forceinline__ void fence_for_accelerator() {
+// Orders this thread's use of shared memory before TMA's and `wgmma`'s.
+__forceinline__ void fence_proxy_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 // The inverse of `load_matrices<false>`.
-__forceinline__ void store_matrices(uint32 row, const Array<uint32, 4>& words) {
+__forceinline__ void stmatrix(uint32 row, const Array<uint32, 4>& words) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
                "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
                : "memory");
 }
 
-// ---- Warpgroup-wide products ----
+// ---- wgmma ----
 
 // A matrix in shared memory, in lines of 128 or 64 bytes with the swizzle of that width. Where the
 // lines run along its rows rather than along K, they form strips `kStripBytes` apart.
@@ -164,14 +173,14 @@ __forceinline__ uint64 matrix_descriptor(uint32 address, uint32 offset = 0) {
   return low | kBetweenEightLines << 32 | kSwizzle << 62;
 }
 
-__forceinline__ void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__forceinline__ void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-__forceinline__ void commit_products() {
+__forceinline__ void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
 template <int kStillPending>
-__forceinline__ void wait_for_products() {
+__forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kStillPending) : "memory");
 }
 
@@ -205,47 +214,61 @@ __forceinline__ void wait_for_products() {
 #define TENFUSE_VALUES_224(as) TENFUSE_VALUES_192(as), TENFUSE_SIXTEEN(as, 96)
 #define TENFUSE_VALUES_256(as) TENFUSE_VALUES_224(as), TENFUSE_SIXTEEN(as, 112)
 
-#define TENFUSE_WGMMA(columns, types, as, a_at, b_at, add_at, tail)                               \
+#define TENFUSE_WGMMA(columns, types, as, add_at, operands, ...)                                  \
   asm volatile("{ .reg .pred add; setp.ne.b32 add, %" #add_at ", 0;"                              \
                " wgmma.mma_async.sync.aligned.m64n" #columns types " {" TENFUSE_NAMES_##columns   \
-               "}, %" #a_at ", %" #b_at ", add" tail "; }"                                        \
+               "}, " operands "; }"                                                               \
                : TENFUSE_VALUES_##columns(as)                                                     \
-               : "l"(a), "l"(b), "r"(int(add)), "n"(int(kTransposeA)), "n"(int(kTransposeB)))
+               : "r"(int(add)), "l"(b), "n"(int(kTransposeB)), __VA_ARGS__)
+#define TENFUSE_WGMMA_SS(columns, types, as, add_at, b_at, a_at, tail)                            \
+  TENFUSE_WGMMA(columns, types, as, add_at, "%" #a_at ", %" #b_at ", add" tail,                   \
+                "l"(a), "n"(int(kTransposeA)))
+#define TENFUSE_WGMMA_RS(columns, types, add_at, b_at, transpose_at, a0, a1, a2, a3)              \
+  TENFUSE_WGMMA(columns, types, "+f", add_at,                                                     \
+                "{%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b_at ", add, 1, 1, %" #transpose_at, \
+                "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
 
-// Starts c[64, columns] = a[64, 32 bytes] * b[columns, 32 bytes]ᵀ, plus c if `add`. `a` and `b` are
-// matrix descriptors. `float` stands for TF32, and only halves can be transposed. The numbers after
-// `columns` are those of the operands that follow the accumulators.
-#define TENFUSE_DEFINE_PRODUCT(columns, a_at, b_at, add_at, transpose_a_at, transpose_b_at)       \
+// Starts c[64, columns] = a[64, 32 bytes] * b[columns, 32 bytes]ᵀ, plus c if `add`. `b` is a matrix
+// descriptor, and `a` is one too or, in half precision, registers. `float` stands for TF32, and
+// only half precision can be transposed. n0 to n6 number the operands after the accumulators.
+#define TENFUSE_DEFINE_WGMMA(columns, n0, n1, n2, n3, n4, n5, n6)                                 \
   template <class T, bool kTransposeA, bool kTransposeB>                                          \
-  __forceinline__ void start_product(Array<Compute<T>, columns / 2>& c, uint64 a, uint64 b,       \
-                                     bool add) {                                                  \
+  __forceinline__ void wgmma(Array<Compute<T>, columns / 2>& c, uint64 a, uint64 b, bool add) {   \
     if constexpr (kSame<T, Float16>) {                                                            \
-      TENFUSE_WGMMA(columns, "k16.f32.f16.f16", "+f", a_at, b_at, add_at,                         \
-                    ", 1, 1, %" #transpose_a_at ", %" #transpose_b_at);                           \
+      TENFUSE_WGMMA_SS(columns, "k16.f32.f16.f16", "+f", n0, n1, n3, ", 1, 1, %" #n4 ", %" #n2);  \
     } else if constexpr (kSame<T, BFloat16>) {                                                    \
-      TENFUSE_WGMMA(columns, "k16.f32.bf16.bf16", "+f", a_at, b_at, add_at,                       \
-                    ", 1, 1, %" #transpose_a_at ", %" #transpose_b_at);                           \
+      TENFUSE_WGMMA_SS(columns, "k16.f32.bf16.bf16", "+f", n0, n1, n3,                            \
+                       ", 1, 1, %" #n4 ", %" #n2);                                                \
     } else if constexpr (kSame<T, float>) {                                                       \
-      TENFUSE_WGMMA(columns, "k8.f32.tf32.tf32", "+f", a_at, b_at, add_at, ", 1, 1");             \
+      TENFUSE_WGMMA_SS(columns, "k8.f32.tf32.tf32", "+f", n0, n1, n3, ", 1, 1");                  \
     } else if constexpr (kSame<T, Float8E4M3>) {                                                  \
-      TENFUSE_WGMMA(columns, "k32.f32.e4m3.e4m3", "+f", a_at, b_at, add_at, ", 1, 1");            \
+      TENFUSE_WGMMA_SS(columns, "k32.f32.e4m3.e4m3", "+f", n0, n1, n3, ", 1, 1");                 \
     } else if constexpr (kSame<T, Float8E5M2>) {                                                  \
-      TENFUSE_WGMMA(columns, "k32.f32.e5m2.e5m2", "+f", a_at, b_at, add_at, ", 1, 1");            \
+      TENFUSE_WGMMA_SS(columns, "k32.f32.e5m2.e5m2", "+f", n0, n1, n3, ", 1, 1");                 \
     } else if constexpr (kSame<T, int8>) {                                                        \
-      TENFUSE_WGMMA(columns, "k32.s32.s8.s8", "+r", a_at, b_at, add_at, "");                      \
+      TENFUSE_WGMMA_SS(columns, "k32.s32.s8.s8", "+r", n0, n1, n3, "");                           \
     } else {                                                                                      \
-      TENFUSE_WGMMA(columns, "k32.s32.u8.u8", "+r", a_at, b_at, add_at, "");                      \
+      TENFUSE_WGMMA_SS(columns, "k32.s32.u8.u8", "+r", n0, n1, n3, "");                           \
+    }                                                                                             \
+  }                                                                                               \
+  template <class T, bool kTransposeB>                                                            \
+  __forceinline__ void wgmma(Array<float, columns / 2>& c, const Array<uint32, 4>& a, uint64 b,   \
+                             bool add) {                                                          \
+    if constexpr (kSame<T, Float16>) {                                                            \
+      TENFUSE_WGMMA_RS(columns, "k16.f32.f16.f16", n0, n1, n2, n3, n4, n5, n6);                   \
+    } else {                                                                                      \
+      TENFUSE_WGMMA_RS(columns, "k16.f32.bf16.bf16", n0, n1, n2, n3, n4, n5, n6);                 \
     }                                                                                             \
   }
 
-TENFUSE_DEFINE_PRODUCT(32, 16, 17, 18, 19, 20)
-TENFUSE_DEFINE_PRODUCT(64, 32, 33, 34, 35, 36)
-TENFUSE_DEFINE_PRODUCT(96, 48, 49, 50, 51, 52)
-TENFUSE_DEFINE_PRODUCT(128, 64, 65, 66, 67, 68)
-TENFUSE_DEFINE_PRODUCT(160, 80, 81, 82, 83, 84)
-TENFUSE_DEFINE_PRODUCT(192, 96, 97, 98, 99, 100)
-TENFUSE_DEFINE_PRODUCT(224, 112, 113, 114, 115, 116)
-TENFUSE_DEFINE_PRODUCT(256, 128, 129, 130, 131, 132)
+TENFUSE_DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
+TENFUSE_DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
+TENFUSE_DEFINE_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)
+TENFUSE_DEFINE_WGMMA(128, 64, 65, 66, 67, 68, 69, 70)
+TENFUSE_DEFINE_WGMMA(160, 80, 81, 82, 83, 84, 85, 86)
+TENFUSE_DEFINE_WGMMA(192, 96, 97, 98, 99, 100, 101, 102)
+TENFUSE_DEFINE_WGMMA(224, 112, 113, 114, 115, 116, 117, 118)
+TENFUSE_DEFINE_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
 // clang-format on
 
 }  // namespace ptx
