@@ -1,4 +1,5 @@
 #include "core/fail.hpp"
+#include "cuda/attention/launch.hpp"
 #include "cuda/gemm/gemm.hpp"
 #include "cuda/provider.hpp"
 #include "cuda/rows/indexing.hpp"
@@ -51,6 +52,14 @@ class CudaBackend final : public Backend {
   void norm_backward(const NormBackwardDesc& desc) override { run(launch_norm_backward, desc); }
   void scan(const ScanDesc& desc) override { run(launch_scan, desc); }
   void argsort(const ArgsortDesc& desc) override { run(launch_argsort, desc); }
+
+  bool supports(const AttentionDesc& desc) const override {
+    return supports_attention(desc.query.dtype, desc.query.shape[-1], desc.value.shape[-1]);
+  }
+  void attention(const AttentionDesc& desc) override { run(launch_attention, faults_, desc); }
+  void attention_backward(const AttentionBackwardDesc& desc) override {
+    run(launch_attention_backward, faults_, desc);
+  }
 
   void synchronize() override {
     const Context::Scope scope(context_);

@@ -76,11 +76,12 @@ bool only_feeds_activations(const Program& program, int index) {
          std::ranges::count(program.outputs(), index, &ProgramOutput::instruction) == 0;
 }
 
-std::string expression(const Program& program, int index) {
+std::string expression(const Program& program, int index, bool approximates) {
   const Instruction& instruction = program.instructions()[index];
   if (instruction.kind == Kind::Binary && instruction.binary == BinaryOp::Divide &&
-      instruction.type == DType::Float32 && has_only_narrow_outputs(program) &&
-      only_feeds_activations(program, index)) {
+      instruction.type == DType::Float32 && 
+      (approximates ||
+       (has_only_narrow_outputs(program) && only_feeds_activations(program, index)))) {
     return concat("divide_approximate(v", instruction.arguments[0], ", v", instruction.arguments[1],
                   ")");
   }
@@ -131,7 +132,7 @@ bool has_only_narrow_outputs(const Program& program) {
   });
 }
 
-std::string program_source(const Program& program) {
+std::string program_source(const Program& program, bool approximates) {
   const std::string inputs = join(program.inputs(), [](const ProgramArgument& input) {
     return input.source == InputSource::Position ? "Position" : type_name(input.dtype);
   });
@@ -144,7 +145,7 @@ std::string program_source(const Program& program) {
   // each step of an iteration such as `x + f(x)` doubles those.
   for (const Instruction& instruction : program.instructions()) {
     body += concat("    ", type_name(instruction.type), " v", index, " = ",
-                   expression(program, index), ";\n");
+                   expression(program, index, approximates), ";\n");
     ++index;
   }
   index = 0;
@@ -155,7 +156,7 @@ std::string program_source(const Program& program) {
                 "struct Program : Signature<List<", inputs, ">, ",              //
                 program.scalars().size(), ", List<", outputs, ">> {\n",         //
                 "  using Ops = ScalarOps<Accuracy::",                           //
-                has_only_narrow_outputs(program) ? "Half" : "Full", ">;\n\n",   //
+                approximates || has_only_narrow_outputs(program) ? "Half" : "Full", ">;\n\n",   //
                 "  static __forceinline__ Outputs run(const Inputs& inputs, ",  //
                 "const uint64* scalars) {\n",                                   //
                 "    Outputs outputs;\n", body, "    return outputs;\n  }\n};\n\n");

@@ -13,8 +13,10 @@ namespace tenfuse::cuda {
 /// The type in common/numeric.cuh that `dtype` is stored as: "float", "BFloat16", "int64", ...
 std::string_view type_name(DType dtype);
 
-/// Includes common/program.cuh, and defines `struct Program`, as that file describes.
-std::string program_source(const Program& program);
+/// Includes common/program.cuh, and defines `struct Program`, as that file describes. With
+/// `approximates` it has the cheaper activations and division whatever its outputs are, for a
+/// kernel that goes on to round what it makes of them to half precision.
+std::string program_source(const Program& program, bool approximates = false);
 
 /// Call it on loading a kernel. That is never unloaded, since a CUDA graph may hold it, so its
 /// program must keep its id, or each return of the expression would load the kernel again.

@@ -17,6 +17,13 @@ __forceinline__ void pin(float& value) { asm volatile("" : "+f"(value)); }
 __forceinline__ void pin(int& value) { asm volatile("" : "+r"(value)); }
 __forceinline__ void pin(uint32& value) { asm volatile("" : "+r"(value)); }
 
+// The same address in global memory, which the compiler then cannot take apart.
+__forceinline__ const char* opaque(const char* address) {
+  asm("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
 // ---- Sm80: asynchronous copies ----
 
 // Copies 4, 8 or 16 bytes, or writes zeros without reading `source`.

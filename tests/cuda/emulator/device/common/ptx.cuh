@@ -15,6 +15,7 @@ T& shared_at(uint32 address) {
 }
 
 void pin(auto&) {}
+inline const char* opaque(const char* address) { return address; }
 
 // A copy is over at once, so a missing wait goes unnoticed.
 template <int kBytes>

@@ -1,0 +1,300 @@
+#include "cuda/attention/launch.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <climits>
+#include <cstdlib>
+#include <cstring>
+#include <vector>
+
+#include "core/arithmetic.hpp"
+#include "core/fail.hpp"
+#include "cuda/attention/source.hpp"
+#include "cuda/gemm/factor_copy.hpp"
+#include "cuda/gemm/gemm.hpp"
+#include "cuda/kernels/attention/arguments.cuh"
+#include "cuda/runtime/codegen.hpp"
+#include "cuda/runtime/tensor_map.hpp"
+#include "tenfuse/backend.hpp"
+
+namespace tenfuse::cuda {
+namespace {
+
+using arguments::Strided;
+using enum AttentionPass;
+
+// The kernels add a query's index to a key's in 32 bits.
+constexpr int64_t kMaxLength = int64_t{1} << 29;
+
+// An axis of size 1, or one that the view lacks, gets stride 0.
+Strided strided(const View& view) {
+  const auto stride = [&](int64_t axis) {
+    return axis < view.shape.size() && view.shape[axis] > 1 ? view.strides[axis] : 0;
+  };
+  return {view.storage == nullptr ? nullptr : reinterpret_cast<char*>(view.data()), stride(0),
+          stride(1), stride(2), stride(3)};
+}
+
+arguments::PerSequence per_sequence(const View& view) {
+  const Strided values = strided(view);
+  return {values.data, values.batch * itemsize(view.dtype), view.dtype == DType::Int64};
+}
+
+// Whether each row is contiguous, and starts and ends on 16 bytes.
+bool has_aligned_rows(const View& view) {
+  if (view.storage == nullptr) return true;
+  const Strided rows = strided(view);
+  const int64_t bytes = itemsize(view.dtype);
+  return rows.column == 1 &&
+         common_alignment(rows.data, {rows.batch * bytes, rows.head * bytes, rows.row * bytes,
+                                      view.shape[-1] * bytes}) == kPackBytes;
+}
+
+// The kernels' `struct Functions`: for each, its views and then its numbers, and room for one of
+// either where it has none.
+class FunctionArguments {
+ public:
+  explicit FunctionArguments(const AttentionDesc& desc) {
+    int64_t* word = words_.data();
+    for (const auto* function : {&desc.score_mod, &desc.mask_mod, &desc.keep}) {
+      const size_t inputs = *function ? (*function)->inputs.size() : 0;
+      const size_t scalars = *function ? (*function)->scalars.size() : 0;
+      for (size_t i = 0; i < inputs; ++i) {
+        const Strided view = strided((*function)->inputs[i]);
+        std::memcpy(word + i * kViewWords, &view, sizeof view);
+      }
+      word += std::max<size_t>(inputs, 1) * kViewWords;
+      if (*function) {
+        std::copy_n(pack_scalars((*function)->program, (*function)->scalars).begin(), scalars, word);
+      }
+      word += std::max<size_t>(scalars, 1);
+    }
+  }
+
+ private:
+  static constexpr size_t kViewWords = sizeof(Strided) / sizeof(int64_t);
+
+  std::array<int64_t, 3 * (kMaxInputs * kViewWords + kMaxScalars)> words_;
+};
+
+// One forward or backward call: its scratch memory, and what all its kernels are told.
+class Call {
+ public:
+  Call(Context& context, const IndexFaults& faults, const AttentionDesc& desc)
+      : context_(context), desc_(desc), problem_(describe(desc)), functions_(desc) {
+    const int64_t keys = desc.key.shape[2];
+    if (std::max(problem_.queries, keys) > kMaxLength) {
+      fail<InvalidArgument>(desc.op, "there are ", problem_.queries, " queries and ", keys,
+                            " keys; on CUDA the most is ", kMaxLength);
+    }
+    Strided seen = strided(desc.seen);
+    seen.column = std::exchange(seen.row, 0);
+    arguments.heads = static_cast<int>(desc.query.shape[1]);
+    arguments.group_size = static_cast<int>(problem_.group_size);
+    arguments.queries = static_cast<int>(problem_.queries);
+    arguments.keys = static_cast<int>(keys);
+    arguments.width = static_cast<int>(problem_.width);
+    arguments.value_width = static_cast<int>(problem_.value_width);
+    arguments.causal = desc.causal;
+    arguments.scale = static_cast<float>(desc.scale);
+    arguments.keep_scale = static_cast<float>(desc.keep ? desc.keep_scale : 1);
+    arguments.statistics = reinterpret_cast<float*>(strided(desc.statistics).data);
+    arguments.kv_start = per_sequence(desc.kv_start);
+    arguments.kv_length = per_sequence(desc.kv_length);
+    arguments.q_offset = per_sequence(desc.q_offset);
+    arguments.blocks = strided(desc.blocks);
+    arguments.seen = seen;
+    arguments.fault = faults.address();
+    arguments.op = desc.op;
+  }
+
+  int64_t all_heads() const { return desc_.query.shape[0] * desc_.query.shape[1]; }
+  const AttentionProblem& problem() const { return problem_; }
+
+  template <class T>
+  T* allocate(int64_t count) {
+    scratch_.push_back(allocate_storage(context_.device(), count * int64_t{sizeof(T)}));
+    return static_cast<T*>(scratch_.back()->handle());
+  }
+
+  /// `view`, or a copy if neither TMA nor `cp.async` could read that.
+  View readable(View view) {
+    const Strided rows = strided(view);
+    if (!has_aligned_rows(view) || std::min({rows.batch, rows.head, rows.row}) < 0 ||
+        (rows.row == 0 && view.shape[2] > 1)) {
+      scratch_.push_back(FactorCopier(context_, view.dtype).copy(view, -1));
+    }
+    return view;
+  }
+
+  template <class Arguments>
+  void run_helper(const char* entry, const Launch& launch, const Arguments& helper_arguments) {
+    const DType dtype = problem_.dtype;
+    const Function function = context_.kernel({entry, {static_cast<int64_t>(dtype)}}, [&] {
+      return attention_helper_source(entry + sizeof("attention"), dtype);
+    });
+    context_.launch(function, launch, helper_arguments);
+  }
+
+  /// `operands` are the two resident ones, and then the two streamed ones. `counter` is zero on the
+  /// device, or null.
+  void run(AttentionPass pass, const std::array<View, 4>& operands,
+           const std::array<View, 2>& results, unsigned* counter = nullptr) {
+    problem_.aligned_results = has_aligned_rows(results[0]) && has_aligned_rows(results[1]);
+    const AttentionTiling tiling =
+        select_attention(problem_, pass, context_.hardware(), arch_ceiling());
+    const Function function = context_.kernel(attention_key(desc_, tiling), [&] {
+      for (const auto* each : {&desc_.score_mod, &desc_.mask_mod, &desc_.keep}) {
+        if (*each) keep_for_good((*each)->program);
+      }
+      return attention_source(desc_, tiling);
+    });
+    for (size_t i = 0; i < 2; ++i) {
+      arguments.resident[i] = strided(operands[i]);
+      arguments.streamed[i] = strided(operands[2 + i]);
+      arguments.results[i] = strided(results[i]);
+    }
+    number_tiles(tiling);
+    Launch launch{.grid = {arguments.tiles},
+                  .block = {static_cast<unsigned>(tiling.threads())},
+                  .shared_bytes = shared_bytes(problem_.dtype, tiling),
+                  .overlap = true};
+    if (!tiling.is_sm90) return run_sm80(function, launch);
+
+    launch.grid.x = std::min<unsigned>(arguments.tiles, context_.hardware().multiprocessors);
+    const bool is_dynamic = has_uneven_tiles() && launch.grid.x < arguments.tiles;
+    if (is_dynamic && counter == nullptr) {
+      counter = allocate<unsigned>(1);
+      run_helper("attention_zero", {.grid = {1}, .block = {1}, .overlap = true}, counter);
+    }
+    arguments.tiles_taken = is_dynamic ? counter : nullptr;
+    context_.launch(function, launch, arguments, functions_, tensor_maps(operands, tiling));
+  }
+
+  arguments::Attention arguments{};
+
+ private:
+  bool has_uneven_tiles() const {
+    return desc_.causal || desc_.mask_mod || desc_.kv_start.storage != nullptr ||
+           desc_.kv_length.storage != nullptr;
+  }
+
+  void number_tiles(const AttentionTiling& tiling) {
+    const bool key_rows = has_key_rows(tiling.pass);
+    const int64_t group = problem_.group_size;
+    const int64_t rows = key_rows ? arguments.keys : problem_.queries * (tiling.folded ? group : 1);
+    const int64_t heads = all_heads() / (key_rows || tiling.folded ? group : 1);
+    const int64_t row_tiles = ceil_div(rows, tiling.rows);
+    const int64_t splits = tiling.folded ? ceil_div(arguments.keys, arguments::kSplitKeys) : 1;
+    if (heads > INT_MAX / (row_tiles * splits)) {
+      fail<InvalidArgument>(desc_.op, "the call needs more than ", INT_MAX, " tiles");
+    }
+    // A section has the heads whose streamed operands fill a third of the L2, but enough tiles that
+    // the short ones can make up for the long ones.
+    const Hardware& hardware = context_.hardware();
+    const int64_t streamed_rows = key_rows ? problem_.queries * group : ceil_div(arguments.keys, group);
+    const int64_t bytes =
+        streamed_rows * (problem_.width + problem_.value_width) * itemsize(problem_.dtype);
+    int64_t section =
+        std::max(hardware.l2_bytes / 3 / bytes, ceil_div(2 * hardware.multiprocessors, row_tiles));
+    if (const char* t = std::getenv("TUNE_SECTION")) section = std::atoi(t);  // TUNE
+    arguments.tiles = heads * row_tiles * splits;
+    arguments.row_tiles = row_tiles;
+    arguments.splits = splits;
+    arguments.section_heads = has_uneven_tiles() && !tiling.folded ? std::min(section, heads) : 1;
+  }
+
+  void run_sm80(Function function, const Launch& launch) {
+    const int64_t rows = all_heads() * problem_.queries;
+    if (arguments.splits > 1) {
+      const int64_t count = rows * arguments.splits;
+      arguments.split_statistics = allocate<float>(count * (2 + problem_.value_width));
+      arguments.split_outputs = arguments.split_statistics + 2 * count;
+    }
+    context_.launch(function, launch, arguments, functions_);
+    if (arguments.splits == 1) return;
+    const auto threads = static_cast<unsigned>(padded_width(problem_.value_width));
+    run_helper("attention_reduce_splits",
+               {.grid = linear_grid(rows), .block = {threads}, .overlap = true}, arguments);
+  }
+
+  // A box is one strip of a `SwizzledTile`.
+  static std::array<TensorMap, 4> tensor_maps(const std::array<View, 4>& operands,
+                                              const AttentionTiling& tiling) {
+    std::array<TensorMap, 4> maps;
+    for (size_t i = 0; i < maps.size(); ++i) {
+      const View& view = operands[i];
+      if (view.storage == nullptr) continue;
+      encode_tensor_map(maps[i], view.data(), itemsize(view.dtype),
+                        {{{view.shape[3], 1, std::min(padded_width(view.shape[3]), 64)},
+                          {view.shape[2], view.strides[2], i < 2 ? tiling.rows : tiling.columns},
+                          {view.shape[1], view.strides[1]},
+                          {view.shape[0], view.strides[0]}}});
+    }
+    return maps;
+  }
+
+  Context& context_;
+  const AttentionDesc& desc_;
+  AttentionProblem problem_;
+  FunctionArguments functions_;
+  std::vector<std::shared_ptr<Storage>> scratch_;
+};
+
+}  // namespace
+
+AttentionProblem describe(const AttentionDesc& desc) {
+  return {.dtype = desc.query.dtype,
+          .width = desc.query.shape[3],
+          .value_width = desc.value.shape[3],
+          .queries = desc.query.shape[2],
+          .group_size = desc.query.shape[1] / desc.key.shape[1],
+          .has_score_mod = desc.score_mod.has_value(),
+          .has_mask_mod = desc.mask_mod.has_value(),
+          .has_dropout = desc.keep.has_value()};
+}
+
+void launch_attention(Context& context, const IndexFaults& faults, const AttentionDesc& desc) {
+  Call call(context, faults, desc);
+  call.run(Forward,
+           {call.readable(desc.query), {}, call.readable(desc.key), call.readable(desc.value)},
+           {desc.output});
+}
+
+void launch_attention_backward(Context& context, const IndexFaults& faults,
+                               const AttentionBackwardDesc& desc) {
+  const AttentionDesc& forward = desc.forward;
+  Call call(context, faults, forward);
+  const View query = call.readable(forward.query), grad = call.readable(desc.grad);
+  const View key = call.readable(forward.key), value = call.readable(forward.value);
+
+  arguments::Attention& shared = call.arguments;
+  shared.padded_queries = static_cast<int>(round_up(shared.queries, kAttentionBlock));
+  const int64_t rows = call.all_heads() * shared.padded_queries;
+  shared.terms = call.allocate<arguments::QueryTerms>(rows / 2);
+  unsigned* counter = call.allocate<unsigned>(arguments::kBackwardPasses);
+  call.run_helper("attention_prepare", launch_of(rows * arguments::kPrepareLanes),
+                  arguments::PrepareArguments{.heads = shared.heads,
+                                              .queries = shared.queries,
+                                              .padded_queries = shared.padded_queries,
+                                              .value_width = shared.value_width,
+                                              .output = strided(call.readable(forward.output)),
+                                              .grad = strided(grad),
+                                              .grad_lse = strided(desc.grad_lse),
+                                              .statistics = shared.statistics,
+                                              .terms = shared.terms,
+                                              .counters = counter});
+
+  if (desc.d_query.storage != nullptr) {
+    call.run(QueryGradient, {query, grad, key, value}, {desc.d_query}, counter++);
+  }
+  const bool of_key = desc.d_key.storage != nullptr, of_value = desc.d_value.storage != nullptr;
+  const std::array operands = {key, value, query, grad};
+  if (of_key && of_value && fits_key_and_value_gradients(call.problem())) {
+    return call.run(KeyValueGradient, operands, {desc.d_key, desc.d_value}, counter);
+  }
+  if (of_key) call.run(KeyGradient, operands, {desc.d_key}, counter++);
+  if (of_value) call.run(ValueGradient, operands, {View{}, desc.d_value}, counter);
+}
+
+}  // namespace tenfuse::cuda

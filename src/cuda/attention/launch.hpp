@@ -1,0 +1,16 @@
+#pragma once
+
+#include "cuda/attention/select.hpp"
+#include "cuda/rows/indexing.hpp"
+#include "tenfuse/attention_descriptors.hpp"
+
+namespace tenfuse::cuda {
+
+/// All but `aligned_results`, which depends on the pass.
+AttentionProblem describe(const AttentionDesc& desc);
+
+void launch_attention(Context& context, const IndexFaults& faults, const AttentionDesc& desc);
+void launch_attention_backward(Context& context, const IndexFaults& faults,
+                               const AttentionBackwardDesc& desc);
+
+}  // namespace tenfuse::cuda

@@ -1,0 +1,147 @@
+#pragma once
+
+// Attention from Ampere on, and for float32 and decoding on Hopper too. A block has one tile, with a
+// warp for each 16 rows, and all its threads load the next step while they multiply this one. The
+// pass's file defines `attend`.
+
+#include "attention/tiles.cuh"
+#include "attention/warp_mma.cuh"
+
+constexpr int kBlockThreads = kConsumerWarps * kWarpSize;
+
+struct Shared {
+  Residents residents;
+  FirstTile first[2];
+  SecondTile second[2];
+  alignas(16) ColumnTerms terms[2];
+};
+static_assert(sizeof(Shared) <= Tiling::kSharedBytes);
+
+// Starts to copy `width` elements of each line from `source(line)`, or zeros where that is null.
+template <int kLines, int kExtent, class Source>
+__forceinline__ void load_tile(SwizzledTile<Element, kLines, kExtent>& tile, int width,
+                               const Source& source) {
+  constexpr int kPiece = 16 / sizeof(Element);
+  constexpr int kLanes = kExtent % (8 * kPiece) == 0 ? 8 : 4;
+  constexpr int kLinesAtOnce = kBlockThreads / kLanes;
+#pragma unroll
+  for (int first = 0; first < kLines; first += kLinesAtOnce) {
+    const int line = first + threadIdx.x / kLanes;
+    if (kLines % kLinesAtOnce != 0 && line >= kLines) break;
+    const Element* row = source(line);
+#pragma unroll
+    for (int start = 0; start < kExtent; start += kLanes * kPiece) {
+      const int element = start + threadIdx.x % kLanes * kPiece;
+      ptx::copy_or_zero<16>(tile.address(line, element), row + element,
+                            row != nullptr && element < width);
+    }
+  }
+}
+
+// The same calls as attention/sm90.cuh's. One barrier a step guards every tile.
+class Feed {
+ public:
+  static constexpr bool kIsAsynchronous = false;
+
+  __forceinline__ Feed(const Attention& attention, Shared& shared)
+      : attention_(attention),
+        shared_(shared),
+        tile_(locate_tile(attention, blockIdx.x)),
+        walk_(attention, tile_) {}
+
+  __forceinline__ bool has_steps() const { return !walk_.is_done(); }
+
+  // True the first time.
+  __forceinline__ bool wait_for_residents() {
+    if (has_begun_) return false;
+    has_begun_ = true;
+    [&](auto& residents) {
+      load_resident(residents.first, 0, attention_.width);
+      if constexpr (kTwoResidents) load_resident(residents.second, 1, attention_.value_width);
+    }(shared_.residents);
+    load_next_step();
+    return true;
+  }
+  __forceinline__ const Tile& tile() const { return tile_; }
+  __forceinline__ const Residents& residents() const { return shared_.residents; }
+  __forceinline__ int first_row() const { return threadIdx.x / kWarpSize * 16; }
+
+  __forceinline__ Step wait_for_first() {
+    const Step step = next_;
+    ptx::wait_for_copies<0>();
+    __syncthreads();
+    stage_ ^= 1;
+    if (!step.is_last) load_next_step();
+    return step;
+  }
+  __forceinline__ const FirstTile& first() const { return shared_.first[stage_]; }
+  __forceinline__ const SecondTile& second() const { return shared_.second[stage_]; }
+  __forceinline__ const ColumnTerms& terms() const { return shared_.terms[stage_]; }
+
+  __forceinline__ void wait_for_second() const {}
+  __forceinline__ void release_residents() const {}
+  __forceinline__ void release_first() const {}
+  __forceinline__ void release_second() const {}
+  __forceinline__ void finish_arithmetic() const {}
+  __forceinline__ void take_turn() const {}
+  __forceinline__ void pass_turn() const {}
+
+ private:
+  __forceinline__ void load_resident(auto& target, int which, int width) const {
+    load_tile(target, width, [&](int line) {
+      const Row row = tile_.row(attention_, line);
+      return row.exists
+                 ? row_of<const Element>(attention_.resident[which], tile_.batch, row.head, row.index)
+                 : nullptr;
+    });
+  }
+
+  __forceinline__ void load_streamed(auto& target, int which, int width) const {
+    const Strided& view = attention_.streamed[which];
+    const Element* first = row_of<const Element>(view, tile_.batch, next_.head, next_.first);
+    load_tile(target, width, [&](int line) {
+      const int index = next_.first + line;
+      const bool counts = !next_.is_cut || (kKeyRows ? index < attention_.queries
+                                                     : tile_.counts(attention_, next_.head, index));
+      return counts ? first + line * view.row : nullptr;
+    });
+  }
+
+  __forceinline__ void load_next_step() {
+    next_ = walk_.next();
+    load_streamed(shared_.first[stage_ ^ 1], 0, attention_.width);
+    load_streamed(shared_.second[stage_ ^ 1], 1, attention_.value_width);
+    if (kKeyRows && threadIdx.x < sizeof(ColumnTerms) / 16) {
+      static_assert(sizeof(ColumnTerms) / 16 <= kBlockThreads);
+      const auto* source = terms_of(attention_, tile_.batch, next_.head, next_.first);
+      ptx::copy_or_zero<16>(ptx::shared_address(&shared_.terms[stage_ ^ 1]) + 16 * threadIdx.x,
+                            reinterpret_cast<const char*>(source) + 16 * threadIdx.x, true);
+    }
+    ptx::commit_copies();
+  }
+
+  const Attention& attention_;
+  Shared& shared_;
+  const Tile tile_;
+  Walk walk_;
+  Step next_;
+  int stage_ = 1;
+  bool has_begun_ = false;
+};
+
+// These MMAs are over when they return.
+__forceinline__ void pin(auto&, auto&) {}
+template <int kPending>
+__forceinline__ void wait_for_mmas(auto&) {}
+
+__forceinline__ void attend(const Attention& attention, const Functions& functions, Feed& feed);
+
+extern "C" __global__ void __launch_bounds__(kBlockThreads, Tiling::kResidentBlocks)
+    TENFUSE_ENTRY(const __grid_constant__ Attention attention,
+                  const __grid_constant__ Functions functions) {
+  extern __shared__ __align__(1024) char memory[];
+  wait_for_earlier_kernels();
+  let_next_kernel_start();
+  Feed feed(attention, *reinterpret_cast<Shared*>(memory));
+  attend(attention, functions, feed);
+}
