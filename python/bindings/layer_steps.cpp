@@ -28,10 +28,10 @@ Tensors linear_forward(In x, In weight, In bias, Activation activation, In resid
   return outputs({step.output, step.kept});
 }
 
-Gradients linear_backward(In grad, In x, In weight, In kept, Activation activation,
+Gradients linear_backward(In grad, In x, In weight, In bias, In kept, Activation activation,
                           const Flags& wanted) {
   const auto d = steps::linear_backward(grad, x, weight, kept, activation,
-                                        {wanted.at(0), wanted.at(1), wanted.at(2)});
+                                        {wanted.at(0), wanted.at(1), wanted.at(2)}, bias);
   return gradients({d.x, d.weight, d.bias});
 }
 
@@ -40,7 +40,7 @@ Tensors mlp_forward(In x, In w1, In b1, In w2, In b2, Activation activation, In 
   return outputs({step.output, step.hidden, step.kept});
 }
 
-Gradients mlp_backward(In grad, In x, In w1, In b1, In w2, In hidden, In kept,
+Gradients mlp_backward(In grad, In x, In w1, In b1, In w2, In /*b2*/, In hidden, In kept,
                        Activation activation, const Flags& wanted) {
   const auto d =
       steps::mlp_backward(grad, x, w1, b1, w2, hidden, kept, activation,
@@ -90,12 +90,12 @@ Gradients fused_backward(const Epilogue& epilogue, Given<Tensors> grads, Given<T
 void bind_layer_steps(nb::module_& module) {
   define(module, "_linear_forward", &linear_forward, "x"_a, "weight"_a, "bias"_a.none(),
          "activation"_a, "residual"_a.none());
-  define(module, "_linear_backward", &linear_backward, "grad"_a, "x"_a, "weight"_a, "kept"_a.none(),
-         "activation"_a, "wanted"_a);
+  define(module, "_linear_backward", &linear_backward, "grad"_a, "x"_a, "weight"_a, "bias"_a.none(),
+         "kept"_a.none(), "activation"_a, "wanted"_a);
   define(module, "_mlp_forward", &mlp_forward, "x"_a, "w1"_a, "b1"_a.none(), "w2"_a, "b2"_a.none(),
          "activation"_a, "residual"_a.none());
   define(module, "_mlp_backward", &mlp_backward, "grad"_a, "x"_a, "w1"_a, "b1"_a.none(), "w2"_a,
-         "hidden"_a.none(), "kept"_a.none(), "activation"_a, "wanted"_a);
+         "b2"_a.none(), "hidden"_a.none(), "kept"_a.none(), "activation"_a, "wanted"_a);
   define(module, "_gated_mlp_forward", &gated_mlp_forward, "x"_a, "w_gate"_a, "w_up"_a, "w_down"_a,
          "activation"_a, "residual"_a.none());
   define(module, "_gated_mlp_backward", &gated_mlp_backward, "grad"_a, "x"_a, "w_gate"_a, "w_up"_a,

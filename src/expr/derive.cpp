@@ -4,7 +4,6 @@
 #include <map>
 
 #include "core/fail.hpp"
-#include "expr/compile.hpp"
 #include "expr/op_table.hpp"
 #include "expr/program_data.hpp"
 #include "expr/slopes.hpp"
@@ -102,20 +101,23 @@ Flags with_ancestors(const Program& program, Flags needed, const Flags& stored) 
 }
 
 bool needs_accumulator(const Program& program, const Flags& read, const Flags& stored) {
-  const Flags needed = with_ancestors(program, read, stored);
-  for (int i = 0; i < count_of(program); ++i) {
-    if (needed[i] && !stored[i] && reads_accumulator(program, program.instructions()[i]))
-      return true;
-  }
-  return false;
+  const Instruction* accumulator = accumulator_of(program);
+  if (accumulator == nullptr) return false;
+  const auto index = accumulator - program.instructions().data();
+  return with_ancestors(program, read, stored)[index] && !stored[index];
 }
 
-/// Whether an output is its instruction's value, rounded no further than a tensor of it would be.
-bool holds_its_value(const Program& program, const ProgramOutput& output) {
+DType dtype_to_save(const Instruction& step, std::optional<DType> saved_dtype) {
+  return saved_dtype && compute_type(*saved_dtype) == step.type ? *saved_dtype : step.dtype;
+}
+
+/// Whether an output is its instruction's value, rounded no further than it would be if saved.
+bool holds_its_value(const Program& program, const ProgramOutput& output,
+                     std::optional<DType> saved_dtype) {
   const Instruction& step = program.instructions()[output.instruction];
   const bool is_at_hand = step.kind == Kind::Input && !reads_accumulator(program, step);
   return !output.is_reduced() && !is_at_hand && step.kind != Kind::Constant &&
-         promote_types(output.dtype, step.dtype) == output.dtype;
+         promote_types(output.dtype, dtype_to_save(step, saved_dtype)) == output.dtype;
 }
 
 /// How many instructions, from the first on, are fit to be saved. After an exponential, a value
@@ -123,8 +125,7 @@ bool holds_its_value(const Program& program, const ProgramOutput& output) {
 /// exp(acc))`.
 int savable_count(const Program& program) {
   const std::span<const Instruction> steps = program.instructions();
-  const auto accumulator = std::ranges::find_if(
-      steps, [&](const Instruction& step) { return reads_accumulator(program, step); });
+  const auto accumulator = steps.begin() + (accumulator_of(program) - steps.data());
   const auto end = std::find_if(accumulator, steps.end(), [](const Instruction& step) {
     constexpr double kLargestFloat16 = 65504;
     const bool is_exponential =
@@ -143,7 +144,7 @@ struct Plan {
   Mask outputs = 0;
 };
 
-Plan make_plan(const Program& program, Mask wanted) {
+Plan make_plan(const Program& program, Mask wanted, std::optional<DType> saved_dtype) {
   Plan plan;
   const Flags carries = carries_gradient(program, wanted);
   Mask readable = 0;
@@ -154,7 +155,7 @@ Plan make_plan(const Program& program, Mask wanted) {
       fail<NotImplemented>(name(output.op), "an output that is reduced by it has no gradient");
     }
     if (carries[output.instruction] && is_floating(output.dtype)) plan.differentiable |= bit(i);
-    if (holds_its_value(program, output) && !stored[output.instruction]) {
+    if (holds_its_value(program, output, saved_dtype) && !stored[output.instruction]) {
       readable |= bit(i);
       stored[output.instruction] = true;
     }
@@ -168,7 +169,8 @@ Plan make_plan(const Program& program, Mask wanted) {
       stored[--last] = true;
     } while (needs_accumulator(program, read, stored));
     readable = bit(std::ssize(program.outputs()));
-    plan.extended = with_output(program, {last, program.instructions()[last].dtype});
+    plan.extended =
+        with_output(program, {last, dtype_to_save(program.instructions()[last], saved_dtype)});
     if (carries[last]) plan.differentiable |= readable;
   }
 
@@ -222,37 +224,42 @@ std::vector<Expr> backward_values(const Program& program, Mask kept_outputs) {
 }
 
 std::vector<OperandType> backward_operand_types(const Program& program) {
-  using TypeKind = OperandType::Kind;
   std::vector<OperandType> types(program.data().operand_count);
-  for (const ProgramArgument& input : program.inputs()) {
-    types[input.operand] = {
-        input.source == InputSource::Position ? TypeKind::Position : TypeKind::Tensor, input.dtype};
-  }
-  for (const ProgramArgument& scalar : program.scalars()) {
-    types[scalar.operand] = {TypeKind::Number, scalar.dtype};
+  for (const Instruction& step : program.instructions()) {
+    const int operand = operand_of(program, step);
+    if (operand < 0) continue;
+    using Of = OperandType::Kind;
+    const bool is_number = step.kind == Kind::Scalar;
+    const bool is_position =
+        !is_number && program.inputs()[step.slot].source == InputSource::Position;
+    types[operand] = {is_number ? Of::Number : is_position ? Of::Position : Of::Tensor, step.dtype};
   }
   for (int pass = 0; pass < 2; ++pass) {
     for (const ProgramOutput& output : program.outputs()) {
-      types.push_back({TypeKind::Tensor, output.dtype});
+      types.push_back({OperandType::Kind::Tensor, output.dtype});
     }
   }
   return types;
 }
 
 Derivative make_derivative(const Program& forward, Mask kept_outputs, Mask given,
-                           const std::vector<WantedGradient>& wanted) {
+                           const std::vector<WantedGradient>& wanted,
+                           std::optional<int> accumulator) {
   using Source = Derivative::Source;
-  const std::vector<OperandType> types = backward_operand_types(forward);
+  std::vector<OperandType> types = backward_operand_types(forward);
+  if (accumulator) types[*accumulator].kind = OperandType::Kind::Accumulator;
   const auto first_gradient = static_cast<int>(types.size() - forward.outputs().size());
   Mask operands = 0;
   for (const WantedGradient& each : wanted) operands |= bit(each.operand);
-  const Gradients gradients =
-      sweep(forward, backward_values(forward, kept_outputs), first_gradient, given, operands);
+  const std::vector<Expr> values = backward_values(forward, kept_outputs);
+  Gradients gradients = sweep(forward, values, first_gradient, given, operands);
+  gradients.emplace(forward.data().operand_count, values[forward.outputs()[0].instruction]);
 
   Derivative derivative;
   Results results;
   // Equal gradients compile to the same Program, and share one output.
   std::vector<Program> singles;
+  std::optional<Source> only_summed;
   for (const WantedGradient& each : wanted) {
     Source& source = derivative.sources.emplace_back();
     const auto found = gradients.find(each.operand);
@@ -260,7 +267,8 @@ Derivative make_derivative(const Program& forward, Mask kept_outputs, Mask given
     const Result result{found->second, each.dtype, each.axis};
     const Program single = compile({&result, 1}, types);
     const int read = operand_of(single, single.instructions().back());
-    if (each.axis == ReduceAxis::None && read >= first_gradient) {
+    const bool is_given = read >= first_gradient && read != accumulator;
+    if (is_given && each.axis == ReduceAxis::None) {
       source = {Source::Kind::Given, read - first_gradient};
       continue;
     }
@@ -269,16 +277,25 @@ Derivative make_derivative(const Program& forward, Mask kept_outputs, Mask given
     if (source.index == std::ssize(singles)) {
       singles.push_back(single);
       results.push_back(result);
+      if (is_given && each.dtype == types[read].dtype)
+        only_summed = {Source::Kind::Given, read - first_gradient};
     }
   }
-  if (!results.empty()) derivative.program = compile(results, types);
+  if (results.size() == 1 && only_summed && accumulator_of(forward) != nullptr) {
+    // The bias of a layer with no activation needs no program: the reduction kernel serves.
+    for (Source& source : derivative.sources) {
+      if (source.kind == Source::Kind::Output) source = *only_summed;
+    }
+  } else if (!results.empty()) {
+    derivative.program = compile(results, types);
+  }
   return derivative;
 }
 
 }  // namespace
 
-SavedForBackward plan_saved(const Program& program, Mask wanted) {
-  const Plan& plan = remembered<make_plan>(program, wanted);
+SavedForBackward plan_saved(const Program& program, Mask wanted, std::optional<DType> saved_dtype) {
+  const Plan& plan = remembered<make_plan>(program, wanted, saved_dtype);
   return {plan.extended ? *plan.extended : program, plan.differentiable, plan.operands,
           plan.outputs};
 }
@@ -291,8 +308,22 @@ std::map<int, Expr> slopes(const Program& program, Mask wanted) {
 }
 
 const Derivative& derive(const SavedForBackward& plan, Mask given,
-                         const std::vector<WantedGradient>& wanted) {
-  return remembered<make_derivative>(plan.forward, plan.outputs, given, wanted);
+                         const std::vector<WantedGradient>& wanted,
+                         std::optional<int> accumulator) {
+  return remembered<make_derivative>(plan.forward, plan.outputs, given, wanted, accumulator);
+}
+
+Results with_accumulator(const Program& program, const Expr& accumulator) {
+  std::vector<Expr> values;
+  for (const Instruction& step : program.instructions()) {
+    const bool is_replaced = reads_accumulator(program, step);
+    values.push_back(
+        (is_replaced ? accumulator : recompute(program, step, values)).astype(step.type));
+  }
+  Results results;
+  for (const ProgramOutput& output : program.outputs())
+    results.push_back({values[output.instruction], output.dtype, output.axis, output.op});
+  return results;
 }
 
 }  // namespace tenfuse

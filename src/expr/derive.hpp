@@ -6,7 +6,7 @@
 #include <optional>
 #include <vector>
 
-#include "tenfuse/program.hpp"
+#include "expr/compile.hpp"
 
 namespace tenfuse {
 
@@ -14,7 +14,9 @@ namespace tenfuse {
 using Mask = unsigned __int128;
 inline constexpr int kMaskBits = 128;
 
-constexpr Mask bit(int64_t index) { return index < kMaskBits ? Mask{1} << index : 0; }
+constexpr Mask bit(int64_t index, bool is_set = true) {
+  return is_set && index < kMaskBits ? Mask{1} << index : 0;
+}
 constexpr bool contains(Mask mask, int64_t index) { return (mask & bit(index)) != 0; }
 
 /// What forward must do for the gradients of a set of operands.
@@ -30,9 +32,13 @@ struct SavedForBackward {
   Mask outputs = 0;
 };
 
-SavedForBackward plan_saved(const Program& program, Mask wanted);
+/// A value is saved in its own dtype, or else as `saved_dtype`, where that has its compute type: a
+/// float32 bias need not double what a half precision layer saves.
+SavedForBackward plan_saved(const Program& program, Mask wanted,
+                            std::optional<DType> saved_dtype = {});
 
 struct WantedGradient {
+  /// The one past the last stands for the first result itself, computed again.
   int operand = 0;
   DType dtype = DType::Float32;
   /// The axis to sum it along.
@@ -46,7 +52,7 @@ struct Derivative {
   struct Source {
     enum class Kind : uint8_t {
       Absent,  ///< No given output depends on the operand.
-      Given,   ///< It is the gradient of output `index`, unchanged and unsummed.
+      Given,   ///< It is the gradient of output `index`, unchanged and not yet summed.
       Output,  ///< It is output `index` of `program`.
     };
     Kind kind = Kind::Absent;
@@ -60,8 +66,13 @@ struct Derivative {
 };
 
 /// The `wanted` gradients from those of the outputs `given`. `plan` was made for at least these
-/// operands, and the result lives as long as its program.
+/// operands, and the result lives as long as its program. `accumulator` is the operand of the
+/// derivative, if any, that its kernel supplies.
 const Derivative& derive(const SavedForBackward& plan, Mask given,
-                         const std::vector<WantedGradient>& wanted);
+                         const std::vector<WantedGradient>& wanted,
+                         std::optional<int> accumulator = {});
+
+/// The outputs of `program`, with `accumulator` in the place of its own.
+Results with_accumulator(const Program& program, const Expr& accumulator);
 
 }  // namespace tenfuse

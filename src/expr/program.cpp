@@ -132,6 +132,13 @@ int operand_of(const Program& program, const Instruction& instruction) {
   return instruction.kind == Kind::Input ? program.inputs()[instruction.slot].operand : -1;
 }
 
+const Instruction* accumulator_of(const Program& program) {
+  for (const Instruction& step : program.instructions()) {
+    if (reads_accumulator(program, step)) return &step;
+  }
+  return nullptr;
+}
+
 bool fits_a_kernel(const Program& program) {
   return program.inputs().size() <= kMaxInputs && program.outputs().size() <= kMaxOutputs &&
          program.scalars().size() <= kMaxScalars;

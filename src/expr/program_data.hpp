@@ -81,6 +81,9 @@ inline bool reads_accumulator(const Program& program, const Instruction& instruc
          program.inputs()[instruction.slot].source == InputSource::Accumulator;
 }
 
+/// The instruction that does so; null if none does.
+const Instruction* accumulator_of(const Program& program);
+
 /// Whether a backend can be asked to run it: see `kMaxInputs`.
 bool fits_a_kernel(const Program& program);
 

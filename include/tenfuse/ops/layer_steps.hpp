@@ -2,7 +2,7 @@
 
 // The forward and backward steps of the fused layers, for a host framework that keeps its own tape.
 // A forward step returns what its backward step needs. A gradient that is not wanted is undefined,
-// and is not computed. A residual's gradient is `grad` itself. A bias has the dtype of `x`.
+// and is not computed. A residual's gradient is `grad` itself.
 
 #include <span>
 #include <vector>
@@ -37,10 +37,12 @@ struct LinearGradients {
 
 TENFUSE_API LinearForward linear_forward(const Tensor& x, const Tensor& weight, const Tensor& bias,
                                          Activation activation, const Tensor& residual);
-/// `kept` is the forward step's, or its output where that is the value.
+/// `kept` is the forward step's, or its output where that is the value. `bias` gives its gradient
+/// a shape and a dtype; they default to [N] and that of `x`.
 TENFUSE_API LinearGradients linear_backward(const Tensor& grad, const Tensor& x,
                                             const Tensor& weight, const Tensor& kept,
-                                            Activation activation, LinearWanted wanted);
+                                            Activation activation, LinearWanted wanted,
+                                            const Tensor& bias = {});
 
 struct MlpForward {
   Tensor output;

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -14,6 +14,7 @@ from tenfuse import _core
 Values = Sequence[Any]
 Flags = Sequence[bool]
 Shape = tuple[Any, ...]
+Step = Callable[..., Values]
 
 
 def stand_ins(inputs: Values) -> Values:
@@ -61,10 +62,10 @@ class Layer:
 
 
 class Dense(Layer):
-    """Linear layers with an activation, whose first two inputs are `x` and a weight."""
+    """Linear layers with an activation. The inputs are the public function's tensors, in order."""
 
     has_residual = True
-    last_weight: ClassVar[int]
+    kept_count: ClassVar[int] = 2
 
     def __init__(self, activation: str, recompute: bool = False) -> None:
         self.activation = activation
@@ -77,81 +78,47 @@ class Dense(Layer):
     def restored(cls, text: str, numbers: Sequence[float]) -> Layer:
         return cls(text, bool(numbers[0]))
 
+    def results(self, inputs: Values) -> Values:
+        return [getattr(tn, self.name)(*inputs[:-1], self.activation, inputs[-1])]
+
+    def forward(self, inputs: Values, wanted: Flags) -> Values:
+        if self.recompute:
+            return self.results(inputs)
+        step: Step = getattr(_core, f"_{self.name}_forward")
+        return step(*inputs[:-1], self.activation, inputs[-1])
+
     def saved(self, inputs: Values, outputs: Values, wanted: Flags) -> Values:
         return [*inputs[:-1], None, *outputs[1:]]
 
+    def backward(self, grads: Values, inputs: Values, saved: Values, wanted: Flags) -> Values:
+        step: Step = getattr(_core, f"_{self.name}_backward")
+        kept = (*saved, None, None)[: self.kept_count]
+        return step(grads[0], *inputs[:-1], *kept, self.activation, wanted)
+
     def shapes(self, inputs: Values) -> tuple[Shape, Shape]:
         rows = inputs[0].shape[:-1]
-        return (*rows, *inputs[self.last_weight].shape[:-1]), (*rows, *inputs[1].shape[:-1])
+        return (*rows, inputs[3].shape[0]), (*rows, inputs[1].shape[0])
 
 
 class Linear(Dense):
-    """Inputs: x, weight, bias, residual."""
-
     name = "linear"
-    last_weight = 1
-
-    def results(self, inputs: Values) -> Values:
-        x, weight, bias, residual = inputs
-        return [tn.linear(x, weight, bias, self.activation, residual)]
-
-    def forward(self, inputs: Values, wanted: Flags) -> Values:
-        x, weight, bias, residual = inputs
-        return _core._linear_forward(x, weight, bias, self.activation, residual)
+    kept_count = 1
 
     def saved(self, inputs: Values, outputs: Values, wanted: Flags) -> Values:
         # The last output is the kept tensor, or the result where that serves.
         return [*inputs[:-1], None, None if self.activation == "none" else outputs[-1]]
 
-    def backward(self, grads: Values, inputs: Values, saved: Values, wanted: Flags) -> Values:
-        x, weight = inputs[:2]
-        return _core._linear_backward(grads[0], x, weight, saved[0], self.activation, wanted)
+    def shapes(self, inputs: Values) -> tuple[Shape, Shape]:
+        shape = _matmul_shape(inputs[0], inputs[1].mT)
+        return shape, shape
 
 
 class Mlp(Dense):
-    """Inputs: x, w1, b1, w2, b2, residual."""
-
     name = "mlp"
-    last_weight = 3
-
-    def results(self, inputs: Values) -> Values:
-        x, w1, b1, w2, b2, residual = inputs
-        return [tn.mlp(x, w1, b1, w2, b2, self.activation, residual)]
-
-    def forward(self, inputs: Values, wanted: Flags) -> Values:
-        if self.recompute:
-            return self.results(inputs)
-        x, w1, b1, w2, b2, residual = inputs
-        return _core._mlp_forward(x, w1, b1, w2, b2, self.activation, residual)
-
-    def backward(self, grads: Values, inputs: Values, saved: Values, wanted: Flags) -> Values:
-        x, w1, b1, w2 = inputs[:4]
-        hidden, kept = (*saved, None, None)[:2]
-        return _core._mlp_backward(grads[0], x, w1, b1, w2, hidden, kept, self.activation, wanted)
 
 
 class GatedMlp(Dense):
-    """Inputs: x, w_gate, w_up, w_down, residual."""
-
     name = "gated_mlp"
-    last_weight = 3
-
-    def results(self, inputs: Values) -> Values:
-        x, w_gate, w_up, w_down, residual = inputs
-        return [tn.gated_mlp(x, w_gate, w_up, w_down, self.activation, residual)]
-
-    def forward(self, inputs: Values, wanted: Flags) -> Values:
-        if self.recompute:
-            return self.results(inputs)
-        x, w_gate, w_up, w_down, residual = inputs
-        return _core._gated_mlp_forward(x, w_gate, w_up, w_down, self.activation, residual)
-
-    def backward(self, grads: Values, inputs: Values, saved: Values, wanted: Flags) -> Values:
-        x, w_gate, w_up, w_down = inputs[:4]
-        gate, up = saved or (None, None)
-        return _core._gated_mlp_backward(
-            grads[0], x, w_gate, w_up, w_down, gate, up, self.activation, wanted
-        )
 
 
 class Softmax(Layer):
@@ -188,7 +155,7 @@ class Softmax(Layer):
 
 
 class Fused(Layer):
-    """Inputs: a and b, which are None where there is no product, then the operands."""
+    """Inputs: a and b, which are None where there is no GEMM, then the operands."""
 
     name = "fused"
 
@@ -231,12 +198,14 @@ class Fused(Layer):
 
     def shapes(self, inputs: Values) -> tuple[Shape, Shape]:
         a, b, *operands = inputs
-        if a is None:
-            shape = torch.broadcast_shapes(*[x.shape for x in operands if torch.is_tensor(x)])
-        else:
-            batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-            shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
+        shapes = [x.shape for x in operands if torch.is_tensor(x)]
+        shape = torch.broadcast_shapes(*shapes) if a is None else _matmul_shape(a, b)
         return shape, shape
+
+
+def _matmul_shape(a: torch.Tensor, b: torch.Tensor) -> Shape:
+    batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    return (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
 
 
 def _identity(x: tn.Tensor) -> tuple[Any, ...]:

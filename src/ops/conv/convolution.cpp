@@ -4,12 +4,9 @@
 
 #include "tenfuse/ops/convolution.hpp"
 
-#include "expr/op_table.hpp"
 #include "ops/conv/routes.hpp"
-#include "ops/core/apply_map.hpp"
-#include "ops/core/sum_to.hpp"
+#include "ops/core/fused_pair.hpp"
 #include "ops/fused/builtin_epilogue.hpp"
-#include "tenfuse/ops/elementwise.hpp"
 #include "tenfuse/ops/views.hpp"
 
 namespace tenfuse {
@@ -20,106 +17,58 @@ using autograd::Gradients;
 using windows::Finish;
 using windows::Geometry;
 
-/// What a tensor is needed for only if the gradient of `other` is.
-Tensor if_tracked(const Tensor& other, const Tensor& x) {
-  return autograd::is_tracked(other) ? x : Tensor();
-}
-
 template <class Work>
 auto unrecorded(const Work& work) {
   const auto guard = no_grad();
   return work();
 }
 
-/// The shape and dtype of a term, which need not be kept for its gradient.
-struct Term {
-  Shape shape;
-  DType dtype = DType::Float32;
-
-  explicit Term(const Tensor& x) {
-    if (!x.defined()) return;
-    shape = x.shape();
-    dtype = x.dtype();
-  }
-  Tensor gradient(const Tensor& grad) const { return sum_to(grad, shape).astype(dtype); }
-};
-
 class Convolution {
  public:
   Convolution(const char* op, const Geometry& geometry) : op_(op), geometry_(geometry) {}
 
-  Tensor forward(const Tensor& x, const Tensor& filters, Finish finish = {}) const {
-    const Activation activation = finish.activation;
-    const bool activates = activation != Activation::None &&
-                           autograd::any_tracked({x, filters, finish.bias, finish.skip});
-    finish.keep = activates && (finish.residual.defined() || !gradient_reads_result(activation));
+  /// `activation(sums + bias + skip) + residual`.
+  Tensor forward(const Tensor& x, const Tensor& filters, Finish finish = {},
+                 Activation activation = Activation::None) const {
+    const BuiltinEpilogue epilogue{x.dtype(), activation, finish.bias.defined(),
+                                   finish.skip.defined(), finish.residual.defined()};
+    const std::vector<Operand> operands = {Tensor(), finish.bias, finish.skip, finish.residual};
+    const Shape shape = {x.shape()[0], geometry_.rows.count, geometry_.columns.count,
+                         geometry_.groups * filters.shape()[1]};
+    const ProgramCall call{op_,      program_for(epilogue.formula(), operands, x.dtype()),
+                           shape,    x.device(),
+                           operands, x,
+                           filters,  x.dtype()};
+    const SavedForBackward plan = call.plan(call.tracked());
+    finish.program = plan.forward;
     const std::vector<Tensor> outputs =
-        unrecorded([&] { return windows::correlate(x, filters, geometry_, finish); });
-    const std::vector<Tensor> inputs = {x, filters, finish.bias, finish.skip, finish.residual};
-    if (!autograd::any_tracked(inputs)) return outputs[0];
-
-    const auto gradient = [*this, activation, bias = Term(finish.bias), skip = Term(finish.skip),
-                           residual = Term(finish.residual)](const Backward& backward) {
-      const std::vector<bool>& wants = backward.wants;
-      Gradients gradients(wants.size());
-      if (wants[4] && backward.grad().defined()) gradients[4] = residual.gradient(backward.grad());
-      if (!wants[0] && !wants[1] && !wants[2] && !wants[3]) return gradients;
-      const auto [d_sums, d_bias] = before_activation(activation, backward);
-      if (wants[0]) gradients[0] = images_gradient(d_sums, backward.saved[1]);
-      if (wants[1]) gradients[1] = filters_gradient(backward.saved[0], d_sums);
-      if (wants[2]) gradients[2] = bias.gradient(d_bias);
-      if (wants[3]) gradients[3] = skip.gradient(d_sums);
-      return gradients;
+        unrecorded([&] { return windows::conv_fprop(x, filters, geometry_, finish); });
+    const auto through = [*this](const Tensor& grad, const Tensor& x, const Tensor& filters) {
+      return std::array{filters.defined() ? dgrad(grad, filters) : Tensor(),
+                        x.defined() ? wgrad(x, grad) : Tensor()};
     };
-    autograd::record_node(
-        op_, outputs, inputs,
-        {if_tracked(filters, x), if_tracked(x, filters), activates ? outputs.back() : Tensor()},
-        gradient);
+    ProgramBackward(call, plan, through).record(call, outputs);
     return outputs[0];
   }
 
  private:
-  /// The gradient of what the activation was given, and the terms of the bias's gradient: the same,
-  /// or already summed in the same pass. Only a second derivative gives the kept value a gradient.
-  std::array<Tensor, 2> before_activation(Activation activation, const Backward& backward) const {
-    Tensor grad = backward.grad();
-    Tensor direct = backward.grads.size() > 1 ? backward.grads[1] : Tensor();
-    if (direct.defined() && gradient_reads_result(activation))
-      grad = plus(grad, std::exchange(direct, {}));
-    if (grad.defined() && activation != Activation::None) {
-      const Tensor& kept = backward.saved[2];
-      const bool sums = backward.wants[2] && !direct.defined();
-      const std::vector<Tensor> results =
-          apply_map(op_, activation_gradient_formula(activation, kept.dtype(), sums), {grad, kept});
-      if (sums) return {results[0], results[1]};
-      grad = results[0];
-    }
-    grad = plus(grad, direct);
-    return {grad, grad};
-  }
-
-  static Tensor plus(const Tensor& a, const Tensor& b) {
-    return !a.defined() ? b : !b.defined() ? a : a + b;
-  }
-
-  Tensor images_gradient(const Tensor& grad, const Tensor& filters) const {
+  Tensor dgrad(const Tensor& grad, const Tensor& filters) const {
     return autograd::record(
-        op_, unrecorded([&] { return windows::correlate_back(grad, filters, geometry_); }),
+        op_, unrecorded([&] { return windows::conv_dgrad(grad, filters, geometry_); }),
         {grad, filters}, {grad, filters}, [*this](const Backward& backward) {
           const Tensor& x = backward.grad();
           return Gradients{backward.wants[0] ? forward(x, backward.saved[1]) : Tensor(),
-                           backward.wants[1] ? filters_gradient(x, backward.saved[0]) : Tensor()};
+                           backward.wants[1] ? wgrad(x, backward.saved[0]) : Tensor()};
         });
   }
 
-  Tensor filters_gradient(const Tensor& x, const Tensor& grad) const {
+  Tensor wgrad(const Tensor& x, const Tensor& grad) const {
     return autograd::record(
-        op_, unrecorded([&] { return windows::correlate_filters(x, grad, geometry_); }), {x, grad},
+        op_, unrecorded([&] { return windows::conv_wgrad(x, grad, geometry_); }), {x, grad},
         {x, grad}, [*this](const Backward& backward) {
           const Tensor& filters = backward.grad();
-          return Gradients{
-              backward.wants[0] ? images_gradient(backward.saved[1], filters) : Tensor(),
-              backward.wants[1] ? forward(backward.saved[0], filters) : Tensor()};
+          return Gradients{backward.wants[0] ? dgrad(backward.saved[1], filters) : Tensor(),
+                           backward.wants[1] ? forward(backward.saved[0], filters) : Tensor()};
         });
   }
 
@@ -127,8 +76,8 @@ class Convolution {
   Geometry geometry_;
 };
 
-void check_factors(const char* op, int64_t axes, const Tensor& x, const Tensor& weight,
-                   int64_t groups) {
+void check_operands(const char* op, int64_t axes, const Tensor& x, const Tensor& weight,
+                    int64_t groups) {
   check_floating(op, x);
   check_defined(op, {weight});
   const char* spatial = axes == 1 ? "L]" : "H, W]";
@@ -164,7 +113,7 @@ Tensor as_images(const Tensor& x, int64_t axes) {
 
 Tensor convolve(const char* op, int64_t axes, const Tensor& x, const Tensor& weight,
                 const Tensor& bias, const ConvolutionOptions& options) {
-  check_factors(op, axes, x, weight, options.groups);
+  check_operands(op, axes, x, weight, options.groups);
   common_device(op, {x, weight, bias, options.skip, options.residual});
   const auto [rows, columns] = windows::plan_slides(
       op, x.shape(), axes,
@@ -181,10 +130,9 @@ Tensor convolve(const char* op, int64_t axes, const Tensor& x, const Tensor& wei
   const int64_t groups = options.groups;
   const Tensor filters = reshape(as_images(weight, axes), {groups, outputs / groups, rows.taps,
                                                            columns.taps, weight.shape()[1]});
-  const Finish finish = {bias, as_images(options.skip, axes), as_images(options.residual, axes),
-                         options.activation};
-  const Tensor y =
-      Convolution(op, {rows, columns, groups}).forward(as_images(x, axes), filters, finish);
+  const Finish finish = {bias, as_images(options.skip, axes), as_images(options.residual, axes)};
+  const Tensor y = Convolution(op, {rows, columns, groups})
+                       .forward(as_images(x, axes), filters, finish, options.activation);
   return reshape(windows::channels_first(y), shape);
 }
 

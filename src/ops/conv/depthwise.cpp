@@ -125,8 +125,7 @@ void depthwise_into(const std::vector<Tensor>& outputs, const Tensor& x, const T
       std::vector<Tensor> targets(outputs.size());
       std::ranges::transform(outputs, targets.begin(), part);
       add_up_taps(targets, taps, select(weights, 0, index),
-                  {part(finish.bias), part(finish.skip), part(finish.residual), finish.activation,
-                   finish.keep});
+                  {part(finish.bias), part(finish.skip), part(finish.residual), finish.program});
     }
   }
 }

@@ -6,7 +6,6 @@
 
 #include "core/arithmetic.hpp"
 #include "core/layout.hpp"
-#include "expr/op_table.hpp"
 #include "ops/core/launch.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"
@@ -69,7 +68,7 @@ Tensor patches_of(const Tensor& x, const Geometry& geometry, const Tile& tile, O
 }
 
 /// [groups, 1, taps * channels, outputs]. A copy keeps the axis that is nearest to dense.
-Tensor as_right_factor(const Tensor& filters) {
+Tensor as_right_operand(const Tensor& filters) {
   const Shape& shape = filters.shape();
   const int64_t k = shape.range(2, 5).numel();
   if (shape[1] > 1 && std::abs(filters.strides()[1]) < std::abs(filters.strides()[4]))
@@ -85,7 +84,7 @@ void multiply_into(const std::vector<Tensor>& outputs, const Tensor& x, const Te
                                has_more_weights(x, filters.shape(), geometry) &&
                                in_order(filters, Order::TapsLast).is_contiguous();
   const Order order = keeps_taps_last ? Order::TapsLast : Order::ChannelsLast;
-  const Tensor b = as_right_factor(in_order(filters, order));
+  const Tensor b = as_right_operand(in_order(filters, order));
   const std::vector<Tile> tiles = is_pointwise(x, geometry)
                                       ? cut_into_tiles(x.shape()[0], geometry, outputs[0].size())
                                       : tiles_of_patches(x, geometry);
@@ -138,22 +137,13 @@ Tensor reversed(const Tensor& x, int64_t axis, const Steps& steps) {
 
 }  // namespace
 
-Results Finish::Key::results(const Expr& sum) const {
-  Expr z = sum;
-  if (bias) z = z + Expr::operand(1);
-  if (skip) z = z + Expr::operand(2);
-  const Expr activated = activate(activation, z);
-  Results results = {{residual ? activated + Expr::operand(3) : activated, dtype}};
-  if (keep) results.push_back({gradient_reads_result(activation) ? activated : z, dtype});
-  return results;
-}
-
-std::vector<Tensor> correlate(const Tensor& x, const Tensor& filters, const Geometry& geometry,
-                              const Finish& finish) {
+std::vector<Tensor> conv_fprop(const Tensor& x, const Tensor& filters, const Geometry& geometry,
+                               const Finish& finish) {
   const Shape shape = {x.shape()[0], geometry.rows.count, geometry.columns.count,
                        geometry.groups * filters.shape()[1]};
-  std::vector<Tensor> outputs(finish.keep ? 2 : 1);
-  for (Tensor& output : outputs) output = empty(shape, {.dtype = x.dtype(), .device = x.device()});
+  std::vector<Tensor> outputs =
+      finish.program ? allocate_outputs(*finish.program, shape, x.device())
+                     : std::vector{empty(shape, {.dtype = x.dtype(), .device = x.device()})};
   if (shape.numel() == 0) return outputs;
   Finish spread = finish;
   for (Tensor* term : {&spread.bias, &spread.skip, &spread.residual}) {
@@ -162,14 +152,14 @@ std::vector<Tensor> correlate(const Tensor& x, const Tensor& filters, const Geom
   if (is_depthwise(filters.shape())) {
     depthwise_into(outputs, x, filters, geometry, spread);
   } else if (suits_winograd(x, filters.shape(), geometry)) {
-    winograd_into(outputs, x, as_right_factor(filters), geometry, spread);
+    winograd_into(outputs, x, as_right_operand(filters), geometry, spread);
   } else {
     multiply_into(outputs, x, filters, geometry, spread);
   }
   return outputs;
 }
 
-Tensor correlate_back(const Tensor& grad, const Tensor& filters, const Geometry& geometry) {
+Tensor conv_dgrad(const Tensor& grad, const Tensor& filters, const Geometry& geometry) {
   const auto& [rows, columns, groups] = geometry;
   const Shape shape = {grad.shape()[0], rows.size, columns.size, groups * filters.shape()[4]};
   const TensorOptions options{.dtype = grad.dtype(), .device = grad.device()};
@@ -178,7 +168,7 @@ Tensor correlate_back(const Tensor& grad, const Tensor& filters, const Geometry&
   const std::vector<Phase> column_phases = phases_of(columns);
   const auto gradient_of = [&](const Phase& row, const Phase& column) {
     const Tensor taps = reversed(reversed(transpose(filters, 1, 4), 2, row.taps), 3, column.taps);
-    return correlate(grad, taps, {row.slide, column.slide, geometry.groups})[0];
+    return conv_fprop(grad, taps, {row.slide, column.slide, geometry.groups})[0];
   };
   if (rows.stride == 1 && columns.stride == 1) return gradient_of(row_phases[0], column_phases[0]);
 
@@ -192,7 +182,7 @@ Tensor correlate_back(const Tensor& grad, const Tensor& filters, const Geometry&
   return result;
 }
 
-Tensor correlate_filters(const Tensor& x, const Tensor& grad, const Geometry& geometry) {
+Tensor conv_wgrad(const Tensor& x, const Tensor& grad, const Geometry& geometry) {
   const auto& [rows, columns, groups] = geometry;
   const Shape shape = {groups, grad.shape()[3] / groups, rows.taps, columns.taps,
                        x.shape()[3] / groups};

@@ -5,48 +5,47 @@
 // Images are [N, H, W, C], with any strides. Filters are
 // [groups, outputs of a group, row taps, column taps, channels of a group].
 
+#include <optional>
 #include <vector>
 
-#include "expr/compile.hpp"
+#include "expr/derive.hpp"
 #include "ops/conv/patches.hpp"
 
 namespace tenfuse::windows {
 
-/// `activation(sum + bias + skip) + residual`.
+/// The epilogue of the sums.
 struct Finish {
   /// All that its formula depends on.
   struct Key {
     DType dtype;
-    Activation activation;
-    bool bias, skip, residual, keep;
+    std::optional<Program> program;
 
     bool operator==(const Key&) const = default;
     /// Operands 1 to 3 are the bias, the skip and the residual.
-    Results results(const Expr& sum) const;
+    Results results(const Expr& sum) const {
+      return program ? with_accumulator(*program, sum) : Results{{sum, dtype}};
+    }
   };
 
   /// These broadcast to the result, or are undefined.
   Tensor bias{};
   Tensor skip{};
   Tensor residual{};
-  Activation activation = Activation::None;
-  /// Whether there is a second result: the value that the activation's gradient reads.
-  bool keep = false;
+  /// Without one, the sums are stored as they are.
+  std::optional<Program> program{};
 
-  Key key(DType dtype) const {
-    return {dtype, activation, bias.defined(), skip.defined(), residual.defined(), keep};
-  }
+  Key key(DType dtype) const { return {dtype, program}; }
 };
 
-/// The finished sums over each window, as contiguous images.
-std::vector<Tensor> correlate(const Tensor& x, const Tensor& filters, const Geometry& geometry,
-                              const Finish& finish = {});
+/// The outputs of `finish` for the sum over each window, as contiguous images.
+std::vector<Tensor> conv_fprop(const Tensor& x, const Tensor& filters, const Geometry& geometry,
+                               const Finish& finish = {});
 /// The gradient of the images from that of the sums.
-Tensor correlate_back(const Tensor& grad, const Tensor& filters, const Geometry& geometry);
+Tensor conv_dgrad(const Tensor& grad, const Tensor& filters, const Geometry& geometry);
 /// The gradient of the filters from that of the sums.
-Tensor correlate_filters(const Tensor& x, const Tensor& grad, const Geometry& geometry);
+Tensor conv_wgrad(const Tensor& x, const Tensor& grad, const Geometry& geometry);
 
-// Groups with so few weights that a matrix product would be nearly all overhead take maps instead.
+// Groups with so few weights that a GEMM would be nearly all overhead take maps instead.
 
 bool is_depthwise(const Shape& filters);
 /// The terms of `finish` are shaped as the outputs.

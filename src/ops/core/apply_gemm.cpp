@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/layout.hpp"
-#include "ops/core/apply_map.hpp"
 #include "ops/core/copy.hpp"
 #include "tenfuse/matmul_plan.hpp"
 #include "tenfuse/ops/copy.hpp"
@@ -17,64 +16,19 @@ struct VectorAxes {
   bool row;
   bool column;
 
-  VectorAxes(const Tensor& a, const Tensor& b) : row(a.ndim() == 1), column(b.ndim() == 1) {}
-
   Tensor left(const Tensor& a) const { return row ? expand_dims(a, 0) : a; }
   Tensor right(const Tensor& b) const { return column ? expand_dims(b, 1) : b; }
-  /// For a tensor that broadcasts to the product.
+  /// For a tensor that broadcasts to `a @ b`.
   Tensor result(Tensor x) const {
     if (x.ndim() == 0) return x;
     if (column) x = expand_dims(x, -1);
     return row ? expand_dims(x, -2) : x;
   }
-};
-
-/// A validated product in which `a` and `b` have at least two axes.
-struct MatrixProduct {
-  /// As the caller sees it, without the axes that vectors lack.
-  Shape out_shape;
-  VectorAxes vectors;
-  Tensor a;
-  Tensor b;
-  Shape shape;
-  /// The first stands for the accumulator.
-  std::vector<Operand> operands;
-  const Program& program;
-
-  /// Runs `program`, or a form of it with more outputs.
-  std::vector<Tensor> run(const char* op, const Program& forward) const {
-    std::vector<Tensor> outputs = allocate_outputs(forward, shape, a.device());
-    launch_gemm(op, forward, a, b, shape, operands, outputs);
-    return outputs;
-  }
-
-  std::vector<Tensor> without_vector_axes(std::vector<Tensor> outputs) const {
-    if (shape == out_shape) return outputs;
-    for (Tensor& output : outputs) output = reshape(output, out_shape);
-    return outputs;
+  /// For one that has its shape.
+  Tensor whole_result(const Tensor& x) const {
+    return x.ndim() == 0 ? reshape(x, {1, 1}) : result(x);
   }
 };
-
-MatrixProduct as_matrix_product(const char* op, const Tensor& a, const Tensor& b,
-                                const Formula& formula, Operands operands) {
-  const Shape out_shape = check_matmul(op, a, b);
-  const VectorAxes vectors(a, b);
-  std::vector<Operand> list(1);
-  list.reserve(operands.size() + 1);
-  for (const Operand& operand : operands) {
-    const Tensor* x = tensor_of(operand);
-    if (x != nullptr) {
-      common_device(op, {a, *x});
-      check_broadcasts(op, "an operand", *x, out_shape);
-    }
-    list.push_back(x != nullptr ? vectors.result(*x) : operand);
-  }
-  Shape shape = out_shape;
-  if (vectors.column) shape.push_back(1);
-  if (vectors.row) shape.insert(shape.size() - 1, 1);
-  const Program& program = program_for(formula, list, matmul_dtype(a.dtype()));
-  return {out_shape, vectors, vectors.left(a), vectors.right(b), shape, std::move(list), program};
-}
 
 /// What a gradient must look like. The operand itself need not be kept for that.
 struct Form {
@@ -85,7 +39,7 @@ struct Form {
   explicit Form(const Tensor& x)
       : shape(x.shape()),
         dtype(x.dtype()),
-        column_major(shape[-2] > 1 && shape[-1] > 1 && x.strides()[-2] == 1 &&
+        column_major(x.ndim() > 1 && shape[-2] > 1 && shape[-1] > 1 && x.strides()[-2] == 1 &&
                      x.strides()[-1] != 1) {}
 };
 
@@ -108,64 +62,19 @@ Tensor fold_into_rows(const Tensor& x, const Shape& summed) {
 
 /// `leftᵀ @ right`, summed over the batch axes that `form` lacks. Those become part of k, so that
 /// it is one GEMM with one rounding.
-Tensor summed_product(const Tensor& left, const Tensor& right, const Form& form) {
+Tensor summed_matmul(const Tensor& left, const Tensor& right, const Form& form) {
   Shape summed;
   for (int64_t axis = -std::min(left.ndim(), right.ndim()); axis < -2; ++axis) {
     const bool lacks = axis < -form.shape.size() || form.shape[axis] == 1;
     if (lacks && left.shape()[axis] != 1) summed.push_back(axis);
   }
-  const Formula& formula = conversion_to(form.dtype);
-  const auto product = [&](const Tensor& x, const Tensor& y) {
+  const auto multiply = [&](const Tensor& x, const Tensor& y) {
     return apply_gemm("matmul", matrix_transpose(fold_into_rows(x, summed)),
-                      fold_into_rows(y, summed), formula, {})[0];
+                      fold_into_rows(y, summed), conversion_to(form.dtype), {})[0];
   };
-  return reshape(form.column_major ? matrix_transpose(product(right, left)) : product(left, right),
-                 form.shape);
-}
-
-/// A gradient is wanted of `a` if `b` is given, and of `b` if `a` is.
-std::array<Tensor, 2> matrix_gradients(Tensor grad, const Tensor& a, const Tensor& b,
-                                       const Form& a_form, const Form& b_form) {
-  // The gradient of a sum is broadcast, and the fast kernels need a dense one.
-  if (grad.strides()[-1] == 0 || grad.strides()[-2] == 0) grad = contiguous(grad);
-  std::array<Tensor, 2> gradients;
-  if (b.defined()) {
-    gradients[0] =
-        summed_product(matrix_transpose(grad), matrix_transpose(b.astype(grad.dtype())), a_form);
-  }
-  if (a.defined()) gradients[1] = summed_product(a.astype(grad.dtype()), grad, b_form);
-  return gradients;
-}
-
-/// The node's inputs are `a`, the operands and `b`, so that operand i is input i.
-void record_gemm(const char* op, const MatrixProduct& product, const SavedForBackward& keeping,
-                 const std::vector<Tensor>& outputs) {
-  const ProgramGradient epilogue(op, keeping, product.shape, product.operands,
-                                 matmul_dtype(product.a.dtype()));
-  std::vector<Tensor> inputs = tensors_of(product.operands);
-  inputs[0] = product.a;
-  inputs.push_back(product.b);
-  std::vector<Tensor> saved = epilogue.to_save(product.operands, outputs);
-  saved.push_back(autograd::is_tracked(product.b) ? product.a : Tensor());
-  saved.push_back(autograd::is_tracked(product.a) ? product.b : Tensor());
-
-  const auto gradient = [epilogue, a_form = Form(product.a),
-                         b_form = Form(product.b)](const autograd::Backward& backward) {
-    const bool wants_a = backward.wants.front();
-    const bool wants_b = backward.wants.back();
-    autograd::Gradients gradients =
-        epilogue(backward.grads, backward.saved, wanted_mask(backward) | (wants_b ? bit(0) : 0));
-    gradients.emplace_back();
-    if (gradients[0].defined()) {
-      const std::span<const Tensor> factors = backward.saved.last(2);
-      const auto [d_a, d_b] = matrix_gradients(gradients[0], wants_b ? factors[0] : Tensor(),
-                                               wants_a ? factors[1] : Tensor(), a_form, b_form);
-      gradients.front() = d_a;
-      gradients.back() = d_b;
-    }
-    return gradients;
-  };
-  autograd::record_node(op, epilogue.differentiable(outputs), inputs, saved, gradient);
+  return reshape(
+      form.column_major ? matrix_transpose(multiply(right, left)) : multiply(left, right),
+      form.shape);
 }
 
 }  // namespace
@@ -179,63 +88,81 @@ Shape check_matmul(const char* op, const Tensor& a, const Tensor& b) {
   check_defined(op, {a, b});
   const Shape shape = plan_matmul(a.shape(), b.shape(), op).out_shape;
   if (a.dtype() != b.dtype()) {
-    fail<DTypeMismatch>(op, "the factors are ", a.dtype(), " and ", b.dtype(),
+    fail<DTypeMismatch>(op, "the operands are ", a.dtype(), " and ", b.dtype(),
                         "; they must share a dtype, so convert one with astype");
   }
   if (a.dtype() == DType::Bool) {
-    fail<DTypeMismatch>(op, "the factors are bool; convert them to uint8 or a floating dtype");
+    fail<DTypeMismatch>(op, "the operands are bool; convert them to uint8 or a floating dtype");
   }
   common_device(op, {a, b});
   return shape;
 }
 
+ProgramCall gemm_call(const char* op, const Tensor& a, const Tensor& b, const Formula& formula,
+                      Operands operands) {
+  const Shape shape = check_matmul(op, a, b);
+  std::vector<Operand> list(1);
+  list.insert(list.end(), operands.begin(), operands.end());
+  for (const Operand& operand : operands) {
+    if (const Tensor* x = tensor_of(operand)) {
+      common_device(op, {a, *x});
+      check_broadcasts(op, "an operand", *x, shape);
+    }
+  }
+  const Program& program = program_for(formula, list, matmul_dtype(a.dtype()));
+  return {op, program, shape, a.device(), std::move(list), a, b};
+}
+
 std::vector<Tensor> apply_gemm(const char* op, const Tensor& a, const Tensor& b,
                                const Formula& formula, Operands operands) {
-  const MatrixProduct product = as_matrix_product(op, a, b, formula, operands);
-  const Mask tracked =
-      tracked_operands(op, product.operands) | (autograd::any_tracked({a, b}) ? bit(0) : 0);
-  const auto keeping =
-      tracked != 0 ? std::optional(plan_saved(product.program, tracked)) : std::nullopt;
-  std::vector<Tensor> outputs = product.run(op, keeping ? keeping->forward : product.program);
-  if (keeping && keeping->differentiable != 0) record_gemm(op, product, *keeping, outputs);
-  outputs.resize(product.program.outputs().size());
-  return product.without_vector_axes(std::move(outputs));
+  std::vector<Tensor> outputs = apply_call(gemm_call(op, a, b, formula, operands));
+  outputs.resize(formula.results().size());
+  return outputs;
 }
 
-std::vector<Tensor> gemm_keeping(const char* op, const Tensor& a, const Tensor& b,
-                                 const Formula& formula, Operands operands,
-                                 const SavedForBackward& keeping) {
-  const MatrixProduct product = as_matrix_product(op, a, b, formula, operands);
-  return product.without_vector_axes(product.run(op, keeping.forward));
-}
-
-void write_gemm(const char* op, const Tensor& a, const Tensor& b, const Formula& formula,
-                Operands operands, const Tensor& out) {
-  check_writable_tensor(op, out);
+void run_gemm(const ProgramCall& call, const Program& program, std::span<const Tensor> outputs) {
+  const VectorAxes vectors{call.a.ndim() == 1, call.b.ndim() == 1};
+  if (!vectors.row && !vectors.column)
+    return launch_gemm(call.op, program, call.a, call.b, call.shape, call.operands, outputs);
   const auto guard = no_grad();
+  std::vector<Operand> operands = call.operands;
+  for (Operand& operand : operands) {
+    if (const Tensor* x = tensor_of(operand)) operand = vectors.result(*x);
+  }
+  std::vector<Tensor> targets;
+  for (const Tensor& output : outputs) targets.push_back(vectors.whole_result(output));
+  launch_gemm(call.op, program, vectors.left(call.a), vectors.right(call.b), targets[0].shape(),
+              operands, targets);
+}
+
+void write_gemm(const ProgramCall& call, const Tensor& out) {
+  check_writable_tensor(call.op, out);
   const auto clashes = [&](const Operand& operand) {
     const Tensor* x = tensor_of(operand);
     return x != nullptr && may_overlap(*x, out) && !is_same_view(*x, out);
   };
-  if (may_overlap(a, out) || may_overlap(b, out) || std::ranges::any_of(operands, clashes)) {
-    return assign(out, apply_gemm(op, a, b, formula, operands)[0]);
-  }
-  const MatrixProduct product = as_matrix_product(op, a, b, formula, operands);
-  const Tensor target = reshape(out, product.shape);
-  launch_gemm(op, product.program, product.a, product.b, product.shape, product.operands,
-              {&target, 1});
+  if (may_overlap(call.a, out) || may_overlap(call.b, out) ||
+      std::ranges::any_of(call.operands, clashes))
+    return assign(out, forward(call, 0)[0]);
+  run_gemm(call, call.program, {&out, 1});
   out.storage()->mark_written();
 }
 
-std::array<Tensor, 2> product_gradients(const Tensor& grad, const Tensor& a, const Tensor& b,
-                                        bool wants_a, bool wants_b) {
-  const VectorAxes vectors(a, b);
-  const Tensor left = vectors.left(a);
-  const Tensor right = vectors.right(b);
-  const Tensor matrix = grad.ndim() == 0 ? reshape(grad, {1, 1}) : vectors.result(grad);
-  const auto [d_a, d_b] = matrix_gradients(matrix, wants_b ? left : Tensor(),
-                                           wants_a ? right : Tensor(), Form(left), Form(right));
-  return {wants_a ? reshape(d_a, a.shape()) : d_a, wants_b ? reshape(d_b, b.shape()) : d_b};
+ProgramBackward::Through matmul_backward(const Tensor& a, const Tensor& b) {
+  return [a_form = Form(a), b_form = Form(b)](Tensor grad, const Tensor& a, const Tensor& b) {
+    const VectorAxes vectors{a_form.shape.size() == 1, b_form.shape.size() == 1};
+    grad = vectors.whole_result(grad);
+    // The gradient of a sum is broadcast, and the fast kernels need a dense one.
+    if (grad.strides()[-1] == 0 || grad.strides()[-2] == 0) grad = contiguous(grad);
+    std::array<Tensor, 2> gradients;
+    if (b.defined()) {
+      const Tensor right = vectors.right(b).astype(grad.dtype());
+      gradients[0] = summed_matmul(matrix_transpose(grad), matrix_transpose(right), a_form);
+    }
+    if (a.defined())
+      gradients[1] = summed_matmul(vectors.left(a).astype(grad.dtype()), grad, b_form);
+    return gradients;
+  };
 }
 
 }  // namespace tenfuse

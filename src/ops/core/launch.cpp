@@ -237,9 +237,8 @@ GemmDesc GemmArguments::desc(const GemmPreference& preference) const {
 
 void launch_gemm(const char* op, const Program& program, const Tensor& a, const Tensor& b,
                  const Shape& shape, Operands operands, std::span<const Tensor> outputs) {
-  const bool reads_matmul =
-      std::ranges::count(program.inputs(), InputSource::Accumulator, &ProgramArgument::source) > 0;
-  if (!reads_matmul || shape.numel() == 0) return launch_map(op, program, shape, operands, outputs);
+  if (accumulator_of(program) == nullptr || shape.numel() == 0)
+    return launch_map(op, program, shape, operands, outputs);
   dispatch(GemmArguments(op, program, a, b, shape, operands, outputs)
                .desc({.allow_tf32 = get_allow_tf32()}));
 }

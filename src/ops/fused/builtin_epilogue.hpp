@@ -1,25 +1,31 @@
 #pragma once
 
-#include <vector>
-
-#include "ops/core/launch.hpp"
+#include "ops/core/fused_pair.hpp"
 #include "tenfuse/ops/matmul.hpp"
 
 namespace tenfuse {
 
-/// `activation(alpha * acc + beta * c + bias) + residual`, with the terms that `options` has.
+/// `activation(alpha * acc + beta * c + bias) + residual` as `dtype`, with the terms that it has.
 struct BuiltinEpilogue {
-  /// Validates `options` against `a @ b`. With `keep`, there is a second result: the value that the
-  /// activation's gradient reads.
-  BuiltinEpilogue(const char* op, const Tensor& a, const Tensor& b, const GemmOptions& options,
-                  bool keep = false);
+  /// Its operands.
+  enum Slot : uint8_t { Accumulator, Bias, C, Residual, Alpha, Beta };
 
-  const Formula* formula;
-  std::vector<Operand> operands;
+  DType dtype;
+  Activation activation;
+  bool bias = false;
+  bool c = false;
+  bool residual = false;
+  bool alpha = false;
+  bool beta = false;
+  /// Whether an integer accumulator becomes a float first.
+  bool converts = false;
+
+  bool operator==(const BuiltinEpilogue&) const = default;
+  const Formula& formula() const;
 };
 
-/// The gradient of the pre-activation from that of the activation (operand 0) and the kept value
-/// (operand 1), as `dtype`. With `summed`, its column sums are a second result.
-const Formula& activation_gradient_formula(Activation activation, DType dtype, bool summed);
+/// Validates `options` against `a @ b`, but for `out`, which only gives the default dtype.
+ProgramCall builtin_call(const char* op, const Tensor& a, const Tensor& b,
+                         const GemmOptions& options);
 
 }  // namespace tenfuse

@@ -13,7 +13,7 @@ struct detail::EpilogueState {
 
   /// The formula's operands but for an accumulator: the `given` ones, checked, and then `numbers`.
   std::vector<Operand> complete(const char* op, std::span<const Operand> given,
-                                bool after_product) const;
+                                bool after_gemm) const;
 
   int arity;
   std::vector<Expr> traced;

@@ -49,10 +49,10 @@ detail::EpilogueState::EpilogueState(int arity, const std::vector<Expr>& results
       formula(as_results(hoist_constants(results, arity, numbers))) {}
 
 std::vector<Operand> detail::EpilogueState::complete(const char* op, std::span<const Operand> given,
-                                                     bool after_product) const {
-  const int expected = after_product ? arity - 1 : arity;
+                                                     bool after_gemm) const {
+  const int expected = after_gemm ? arity - 1 : arity;
   if (std::ssize(given) != expected) {
-    fail<InvalidArgument>(op, "the function takes ", after_product ? "the accumulator and " : "",
+    fail<InvalidArgument>(op, "the function takes ", after_gemm ? "the accumulator and " : "",
                           expected, " operands, but ", given.size(), " were given");
   }
   if (expected > kMaxFusedOperands) {

@@ -126,12 +126,21 @@ struct Problem {
       operands.push_back({"residual", out.shape, out.dtype, out.device});
     for (const OperandSpec& spec : problem.operands) {
       operands.push_back({"an operand", spec.shape, spec.dtype, out.device});
-      check_broadcasts(kOp, "an operand", operands.back().stand_in(), out.shape);
     }
-    check_matmul(kOp, a.stand_in(), b.stand_in());
-    if (problem.custom)
-      custom_ = std::make_shared<Formula>(
-          Result{problem.custom->state().formula.results()[0].value, out.dtype});
+    const Arguments given = stand_ins();
+    std::vector<Operand> list(given.operands.begin(), given.operands.end());
+    if (problem.custom) {
+      const detail::EpilogueState& state = problem.custom->state();
+      custom_ = std::make_shared<Formula>(Result{state.formula.results()[0].value, out.dtype});
+      call_.emplace(gemm_call(kOp, given.a, given.b, *custom_, state.complete(kOp, list, true)));
+      return;
+    }
+    list.resize(2);
+    call_.emplace(builtin_call(kOp, given.a, given.b,
+                               {.bias = list[0].tensor(),
+                                .activation = problem.epilogue.activation(),
+                                .residual = list[1].tensor(),
+                                .out_dtype = out.dtype}));
   }
 
   Arguments stand_ins() const {
@@ -147,33 +156,20 @@ struct Problem {
     }
   }
 
+  /// The descriptor was checked when the plan was made, and the tensors against its slots.
   GemmArguments bind(const Arguments& arguments) const {
-    const std::vector<Tensor>& given = arguments.operands;
-    const Formula* formula = custom_.get();
-    std::vector<Operand> list(given.begin(), given.end());
-    if (descriptor.custom) {
-      list = descriptor.custom->state().complete(kOp, list, true);
-    } else {
-      const BuiltinEpilogue epilogue(kOp, arguments.a, arguments.b,
-                                     {.bias = given.empty() ? Tensor() : given[0],
-                                      .activation = descriptor.epilogue.activation(),
-                                      .residual = given.size() > 1 ? given[1] : Tensor(),
-                                      .out_dtype = out.dtype});
-      formula = epilogue.formula;
-      list = epilogue.operands;
+    std::vector<Operand> list = call_->operands;
+    for (size_t i = 0; i < arguments.operands.size(); ++i) {
+      const bool is_residual = i == 1 && !descriptor.custom;
+      list[is_residual ? size_t{BuiltinEpilogue::Residual} : i + 1] = arguments.operands[i];
     }
-    list.emplace(list.begin());
-    return {kOp,
-            program_for(*formula, list, matmul_dtype(a.dtype)),
-            arguments.a,
-            arguments.b,
-            out.shape,
-            list,
-            {&arguments.out, 1}};
+    return {kOp, call_->program, arguments.a, arguments.b, out.shape, list, {&arguments.out, 1}};
   }
 
  private:
   std::shared_ptr<const Formula> custom_;
+  /// On stand-ins.
+  std::optional<ProgramCall> call_;
 };
 
 GemmDescriptor checked(GemmDescriptor descriptor) {
@@ -209,7 +205,7 @@ struct GemmPlan::State {
   Problem problem;
   GemmPreference preference;
   Tensor weight{};
-  /// Null if the backend prepares none. Each run is then an ordinary product.
+  /// Null if the backend prepares none. Each run is then an ordinary GEMM.
   std::shared_ptr<const PreparedGemm> kernel{};
 
   void prepare() {
