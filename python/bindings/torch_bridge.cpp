@@ -127,6 +127,14 @@ class Call {
     return for_each(object, &Call::hand_over);
   }
 
+  /// Tells PyTorch of each argument that was written, so that a backward that saved it raises.
+  void report_writes() const {
+    for (const auto& [tensor, storage] : borrowed_) {
+      if (storage->version() != 0)
+        torch().module.attr("autograd").attr("graph").attr("increment_version")(tensor);
+    }
+  }
+
   ExecutionContext context() const {
     if (!first_) throw nb::type_error("tenfuse.torch: no argument is a torch.Tensor");
     const uintptr_t stream =
@@ -153,18 +161,24 @@ class Call {
     if (tensor.attr(torch().is_neg)().ptr() == Py_True) tensor = tensor.attr("resolve_neg")();
     const Device device = device_of(tensor);
     const DType dtype = dtype_of_tensor(tensor);
+    const auto shape = convert<Shape>(kOp, tensor.attr(torch().shape));
+    void* address = shape.numel() == 0 ? nullptr : address_of(tensor);
+    // Autograd gives such a tensor, which has no memory, for a gradient that it knows to be zero.
+    if (address == nullptr && tensor.attr("_is_zerotensor")().ptr() == Py_True)
+      return view_of(torch().module.attr("zeros")(shape, "dtype"_a = tensor.attr(torch().dtype),
+                                                  "device"_a = tensor.attr("device")));
     if (!first_ || (device_.is_cpu() && !device.is_cpu())) {
       first_ = tensor;
       device_ = device;
       dtype_ = dtype;
     }
-    const auto shape = convert<Shape>(kOp, tensor.attr(torch().shape));
     if (shape.numel() == 0) return empty(shape, {.dtype = dtype, .device = device});
-    void* address = address_of(tensor);
     if (address == nullptr)
       throw InvalidArgument("tenfuse.torch: a tensor's memory has been freed");
     const auto strides = convert<Strides>(kOp, tensor.attr(torch().stride)());
-    return from_memory(address, dtype, shape, strides, device, holding(std::move(tensor), nullptr));
+    Tensor view = from_memory(address, dtype, shape, strides, device, holding(tensor, nullptr));
+    borrowed_.emplace_back(tensor, view.storage());
+    return view;
   }
 
   /// The dtype is a guess, which spares most results a second tensor.
@@ -197,6 +211,8 @@ class Call {
   }
 
   static constexpr int kMaxDepth = 8;
+  /// Each storage holds its tensor.
+  std::vector<std::pair<nb::handle, std::shared_ptr<Storage>>> borrowed_;
   nb::object first_;
   Device device_;
   DType dtype_ = DType::Float32;
@@ -209,6 +225,7 @@ nb::object run(const nb::callable& function, const nb::args& arguments) {
   const ScopedContext context(call.context());
   const nb::object results = nb::steal(PyObject_CallObject(function.ptr(), borrowed.ptr()));
   if (!results) throw nb::python_error();
+  call.report_writes();
   return call.hand_over(results);
 }
 

@@ -276,6 +276,73 @@ def test_run_calls_any_function_and_never_aliases():
     assert torch.equal(flipped, x.flip(0))
 
 
+def test_run_never_drops_a_gradient_in_silence():
+    x = torch.zeros(2, requires_grad=True)
+    with pytest.raises(NotImplementedError, match="run: its results have no gradient"):
+        (tt.run(tn.exp, x) + x).sum().backward()
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError):
+        tt.run(tn.exp, forward_ad.make_dual(torch.zeros(2), torch.ones(2)))
+    assert tt.run(tn.sum, x).item() == 0 and not tt.run(tn.argmax, x).requires_grad
+    assert torch.autograd.grad((tt.run(tn.exp, x.detach()) + x).sum(), x)[0].tolist() == [1, 1]
+    with torch.no_grad():
+        assert not tt.run(tn.exp, x).requires_grad
+
+
+def test_backward_sees_a_write_by_run():
+    x, scale = torch.ones(2, requires_grad=True), torch.ones(2)
+    y = (x * scale).sum()
+    tt.run(tn.assign, scale, 3)
+    with pytest.raises(RuntimeError, match="inplace"):
+        y.backward()
+
+
+@each_op
+def test_a_gradient_that_pytorch_knows_to_be_zero(op):
+    inputs = leaves(op.shapes)
+    torch.sgn(op.fused(*inputs)).sum().backward()
+    assert all(torch.equal(x.grad, torch.zeros_like(x)) for x in inputs)
+
+
+@pytest.mark.parametrize("activation", ["none", "relu", "gelu"])
+@pytest.mark.parametrize(
+    ("weight", "bias"), [(W1, (1, 24)), (W1, (4, 1)), (W1, ()), (W1, Y), ((3, 1, *W1), B1)], ids=str
+)
+def test_linear_differentiates_whatever_it_broadcasts(weight, bias, activation):
+    def fused(x, w, b):
+        return tt.linear(x, w, b, activation)
+
+    def plain(x, w, b):
+        return ACTIVATIONS[activation](x @ w.mT + b)
+
+    assert_matches(fused, plain, leaves([X, weight, bias]))
+    inputs = leaves([X, weight, bias], "meta")
+    assert fused(*inputs).shape == plain(*inputs).shape
+
+
+@each_op
+def test_torch_func_is_refused_by_name(op):
+    x, *rest = [each.detach() for each in leaves(op.shapes)]
+
+    def total(x):
+        return op.fused(x, *rest).sum()
+
+    for call in (lambda: torch.func.grad(total)(x), lambda: torch.vmap(total)(x[None])):
+        with pytest.raises(NotImplementedError, match=r"under torch\.func"):
+            call()
+    with pytest.raises(NotImplementedError, match=r"under torch\.func"):
+        torch.func.grad(lambda x: tt.run(tn.sum, x))(x)
+
+
+@each_op
+def test_an_exported_graph_has_gradients_that_its_example_did_not_need(op):
+    class Model(torch.nn.Module):
+        def forward(self, *inputs):
+            return op.fused(*inputs)
+
+    example = tuple(x.detach() for x in leaves(op.shapes))
+    assert_matches(torch.export.export(Model(), example).module(), op.plain, leaves(op.shapes))
+
+
 @each_op
 def test_meta_tensors_give_shapes(op):
     inputs = leaves(op.shapes, "meta")

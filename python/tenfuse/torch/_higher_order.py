@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 import tenfuse as tn
-from tenfuse.torch._bridge import run
+from tenfuse._core import _run_on_torch as run
 from tenfuse.torch._layers import Flags, Layer, Values
 
 Function = Callable[[Values], Values]

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from tenfuse.torch._bridge import run
+from tenfuse._core import _run_on_torch as run
 from tenfuse.torch._layers import Flags, Layer, Values, stand_ins
 
 SCHEMA = "(Tensor[] tensors, Scalar[] numbers, str roles, str settings) -> Tensor[]"
@@ -118,7 +118,7 @@ def register(kind: type[Layer]) -> Any:
 
 def call_forward(layer: Layer, inputs: Values, wanted: Flags) -> Values:
     outputs: Values = getattr(torch.ops.tenfuse, layer.name)(*arguments(layer, inputs, wanted))
-    return outputs[: layer.result_count]
+    return outputs
 
 
 def call_backward(

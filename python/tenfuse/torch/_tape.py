@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 
 from tenfuse._core import _run_on_torch as run
 from tenfuse.torch import _higher_order, _operators
+from tenfuse.torch._bridge import check_untransformed
 from tenfuse.torch._layers import LAYERS, Flags, Layer, Values
 
 _TENSOR_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
@@ -42,7 +43,10 @@ def apply(layer: Layer, inputs: Values) -> Values:
     if _is_traced(inputs):
         if forward_ad._current_level >= 0:  # An operator would give zero tangents.
             raise NotImplementedError(f"{layer.name}: there is no forward-mode derivative")
-        return _operators.call_forward(layer, inputs, _computed(layer, needed))
+        if not torch.compiler.is_compiling():
+            check_untransformed(layer.name, inputs)
+        outputs = _operators.call_forward(layer, inputs, _computed(layer, needed))
+        return outputs[: layer.result_count]
     # In forward mode the Function raises, where a plain call would drop the tangents in silence.
     if True in needed or forward_ad._current_level >= 0:
         results: Values = _Eager.apply(layer, _computed(layer, needed), *inputs)
@@ -56,24 +60,28 @@ def _computed(layer: Layer, needed: Flags) -> Flags:
     return [*needed[:-1], False] if layer.has_residual else needed
 
 
-def _save(ctx: Any, layer: Layer, wanted: Flags, inputs: Values, outputs: Values) -> None:
-    ctx.call = layer, wanted
+def _save(ctx: Any, layer: Layer, wanted: Flags, inputs: Values, outputs: Values | None) -> None:
+    """Without `outputs`, backward computes them again."""
+    ctx.call = layer, wanted, outputs is None
     ctx.set_materialize_grads(False)
     if True in wanted:
-        _higher_order.save(ctx, layer.saved(inputs, outputs, wanted))
+        _higher_order.save(ctx, inputs if outputs is None else layer.saved(inputs, outputs, wanted))
 
 
 def _gradients(ctx: Any, grads: Values, needed: Flags) -> Values:
     """A gradient or None for each input."""
-    layer, wanted = ctx.call
+    layer, wanted, repeats_forward = ctx.call
     count = len(wanted)
     gradients: Values = [None] * count
     if True in wanted and any(grad is not None for grad in grads):
         values = _higher_order.load(ctx)
+        if repeats_forward:
+            values = layer.saved(values, _operators.call_forward(layer, values, wanted), wanted)
         inputs, saved = values[:count], values[count:]
         if torch.is_grad_enabled():
             gradients = _higher_order.layer_gradients(layer, grads, inputs, wanted)
         elif _is_traced((*grads, *values)):
+            check_untransformed(layer.name, grads)
             gradients = _operators.call_backward(layer, grads, inputs, saved, wanted)
         else:
             found = run(layer.backward, grads, inputs, saved, wanted)
@@ -102,18 +110,17 @@ def _register(kind: type[Layer]) -> None:
         ctx.is_tensor = [isinstance(value, torch.Tensor) for value in values]
         ctx.has_numbers = bool(inputs[1])
         ctx.mark_non_differentiable(*output[layer.result_count :])
-        _save(ctx, layer, wanted, values, output)
+        needed = _computed(layer, [getattr(value, "requires_grad", False) for value in values])
+        # An exported graph saves only for the gradients that were needed when it was traced.
+        if any(need > want for need, want in zip(needed, wanted, strict=True)):
+            _save(ctx, layer, needed, values, None)
+        else:
+            _save(ctx, layer, wanted, values, output)
 
     def backward(ctx: Any, grads: Values) -> tuple[Any, ...]:
         tensors_needed = iter(ctx.needs_input_grad[0])
         needed = [is_tensor and next(tensors_needed) for is_tensor in ctx.is_tensor]
-        layer, wanted = ctx.call
-        if any(need > want for need, want in zip(_computed(layer, needed), wanted, strict=True)):
-            raise RuntimeError(
-                f"{layer.name}: a gradient is needed that was not when the graph was traced; trace "
-                "it again with gradients enabled"
-            )
-        gradients = _gradients(ctx, grads[: layer.result_count], needed)
+        gradients = _gradients(ctx, grads[: ctx.call[0].result_count], needed)
         of_tensors = [gradients[i] for i, is_tensor in enumerate(ctx.is_tensor) if is_tensor]
         # PyTorch takes an empty list of numbers for one of tensors, and wants its like back.
         return of_tensors, None if ctx.has_numbers else [], None, None
