@@ -1,4 +1,4 @@
-// The matrix products with built-in epilogues, and the blocks made of them.
+// The matmuls with built-in epilogues, and the blocks made of them.
 
 #include "bindings.hpp"
 #include "tenfuse/ops/matmul.hpp"
@@ -38,7 +38,7 @@ void bind_products(nb::module_& module) {
   define(module, "matmul_bias_activation_bwd", &gradients, "grad"_a, "a"_a, "b"_a, "bias"_a,
          "activation"_a,
          "`(d_a, d_b, d_bias)` of `matmul_bias_activation`, each shaped as its input. It\n"
-         "recomputes the pre-activation, with `grad * activation'` as that product's epilogue.");
+         "recomputes the pre-activation, with `grad * activation'` as that GEMM's epilogue.");
   define(module, "gemm", &gemm_with, "a"_a, "b"_a, nb::kw_only(), "alpha"_a = 1, "beta"_a = 0,
          "c"_a = nb::none(), "bias"_a = nb::none(), "activation"_a = "none",
          "residual"_a = nb::none(), "out_dtype"_a = nb::none(), "out"_a = nb::none(),

@@ -36,14 +36,14 @@ def _check_takes(fn: Callable[..., Any], arity: int) -> None:
     except TypeError:
         raise TraceError(
             f"a fused function takes one parameter per operand, after the accumulator if it "
-            f"follows a product: this one takes {signature}, and was given {arity}"
+            f"follows a matmul: this one takes {signature}, and was given {arity}"
         ) from None
 
 
 class Epilogue:
     """An elementwise function, traced once.
 
-    `fn` takes one value per operand, the accumulator first if it follows a product, and returns a
+    `fn` takes one value per operand, the accumulator first if it follows a matmul, and returns a
     value or a tuple of them. `arity` defaults to the number of its required parameters.
 
     Numbers that it captures are fixed now: pass one that changes as an operand. No number ever
@@ -127,7 +127,7 @@ def _checked_results(results: Sequence[Any]) -> Sequence[Any]:
 
 
 def traced(op: str, fn: Callable[..., Any] | Epilogue, operands: int, product: bool) -> Epilogue:
-    """`fn` as an Epilogue of that many operands, after the accumulator if there is a product."""
+    """`fn` as an Epilogue of that many operands, after the accumulator if there is a matmul."""
     if not isinstance(fn, Epilogue):
         return Epilogue(fn, operands + product)
     if fn.arity != operands + product:
@@ -142,7 +142,7 @@ def fused_matmul(
 ) -> Any:
     """`fn(a @ b, *operands)` in one kernel, with a derived backward.
 
-    Operands are numbers, or tensors of any dtype that broadcast to the product. A plain function
+    Operands are numbers, or tensors of any dtype that broadcast to `a @ b`. A plain function
     is traced on each call, so the numbers that it captures stay fresh. If it returns a tuple, so
     does this.
     """

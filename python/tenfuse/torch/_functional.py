@@ -140,7 +140,7 @@ def fused_matmul(
     """`fn(a @ b, *operands)` in one kernel, with a derived backward.
 
     `fn` uses tenfuse's elementwise functions, or PyTorch's of the same names. Operands are numbers,
-    or tensors that broadcast to the product. Autocast converts `a` and `b` alone.
+    or tensors that broadcast to `a @ b`. Autocast converts `a` and `b` alone.
     """
     _check("fused_matmul", (a, b))
     dtype = _autocast_dtype(a)
