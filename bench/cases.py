@@ -13,7 +13,7 @@ Library = Literal["tenfuse", "torch", "numpy"]
 
 
 class Gemm(NamedTuple):
-    """The sizes of a product."""
+    """The sizes of a GEMM."""
 
     m: int
     n: int
@@ -98,7 +98,7 @@ class Settings:
         return (torch.randn(shape, device=self.peer_device) * scale).to(self.dtype)
 
     def weight(self, *shape: int) -> torch.Tensor:
-        """[..., N, K], scaled so that a product's elements stay near 1."""
+        """[..., N, K], scaled so that a GEMM's elements stay near 1."""
         return self.randn(*shape, scale=1 / math.sqrt(shape[-1]))
 
     def layer(self, gemm: Gemm) -> list[torch.Tensor]:
@@ -111,7 +111,7 @@ class Settings:
         return self.randn(*((gemm.batch,) if gemm.batch else ()), gemm.m, gemm.n)
 
     def gemms(self, default: Sequence[Gemm]) -> Sequence[Gemm]:
-        """The chosen shapes that are a product's, or `default` if none were chosen."""
+        """The chosen shapes that are a GEMM's, or `default` if none were chosen."""
         if not self.shapes:
             return default
         return [Gemm(*s[-3:], *s[:-3]) for s in self.shapes if len(s) in (3, 4)]

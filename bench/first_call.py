@@ -24,7 +24,7 @@ def first_calls(device: str) -> dict[str, float]:
     x, w, bias = normal(8192, 768), normal(3072, 768), normal(3072)
     skip, wide = normal(8192, 3072), normal(1024, 1024, dtype="float32")
     calls: dict[str, Callable[[], object]] = {
-        "bare product": lambda: tn.matmul_bt(x, w),
+        "bare GEMM": lambda: tn.matmul_bt(x, w),
         "linear with GELU": lambda: tn.linear(x, w, bias, "gelu"),
         "linear with GELU and a residual": lambda: tn.linear(x, w, bias, "gelu", skip),
         "linear with GELU, into float32": lambda: tn.fused_matmul(

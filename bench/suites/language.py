@@ -98,7 +98,7 @@ def generation_case(settings: Settings, shape: Sequence[int]) -> Case:
         model = peer_model(name, settings, config)
         return lambda ids: model.greedy(ids, count).float().cpu()
 
-    # In a half, rounding soon picks another token, so the texts cannot be compared.
+    # Half precision soon rounds to another token, so the texts cannot be compared.
     compared = settings.dtype.itemsize >= 4
     weights = config.n_embd * (12 * config.n_layer * config.n_embd + config.vocab_size)
     return Case(

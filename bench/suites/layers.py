@@ -118,7 +118,7 @@ def _our_float32(activation: str) -> Contender:
 
 
 def forward(settings: Settings) -> Iterator[Table]:
-    """linear with --activation, against eager PyTorch, the fused peers and the bare products."""
+    """linear with --activation, against eager PyTorch, the fused peers and the bare GEMMs."""
     if settings.on_gpu:
         bare = [vendor_bare(settings)]
     elif settings.dtype in (torch.float32, torch.float64):
@@ -160,7 +160,7 @@ def _layer_and_matrix(settings: Settings, gemm: Gemm) -> list[torch.Tensor]:
 
 
 def epilogues(settings: Settings) -> Iterator[Table]:
-    """The other activations and a residual, against eager PyTorch and our own bare product."""
+    """The other activations and a residual, against eager PyTorch and our own bare GEMM."""
     for activation in ("relu", "silu", "sigmoid", "tanh"):
         yield _forward_table(settings, activation, [OUR_BARE])
     cases = [

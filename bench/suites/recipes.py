@@ -1,4 +1,4 @@
-"""The recipes of docs/epilogues.md, beside our own bare product of the same operands."""
+"""The recipes of docs/epilogues.md, beside our own bare GEMM of the same operands."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ import torch
 import tenfuse as tn
 import tenfuse.torch
 from cases import Case, Contender, Gemm, Settings, Table, ours
+from suites.gemms import int8_operands
 from suites.layers import OUR_BARE
-from suites.products import int8_operands
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,8 @@ def _inputs(settings: Settings, gemm: Gemm, recipe: Recipe) -> list[torch.Tensor
         "scale": lambda: 1000 * scale(),
     }
     is_int8 = recipe.name.startswith("int8")
-    product = int8_operands(settings, gemm) if is_int8 else settings.layer(gemm)[:2]
-    return [*product, *(makers[kind]() for kind in recipe.operands)]
+    pair = int8_operands(settings, gemm) if is_int8 else settings.layer(gemm)[:2]
+    return [*pair, *(makers[kind]() for kind in recipe.operands)]
 
 
 def _case(settings: Settings, gemm: Gemm, recipe: Recipe) -> Case:
@@ -94,7 +94,7 @@ def _lambda_case(settings: Settings, gemm: Gemm) -> Case:
 
 
 def recipes(settings: Settings) -> Iterator[Table]:
-    """The guide's custom epilogues, against eager PyTorch and our own bare product."""
+    """The guide's custom epilogues, against eager PyTorch and our own bare GEMM."""
     gpu = (Gemm(8192, 3072, 768), Gemm(4096, 4096, 4096))
     for gemm in settings.gemms(gpu if settings.on_gpu else [Gemm(1024, 3072, 768)]):
         if not gemm.batch:

@@ -8,7 +8,7 @@
 
 namespace tenfuse::cpu {
 
-/// A set of kernels. `Amx` is `Avx512` with tile kernels for bfloat16 and 8-bit products.
+/// A set of kernels. `Amx` is `Avx512` with tile kernels for bfloat16 and 8-bit GEMMs.
 enum class Isa : uint8_t { Scalar, Avx2, Avx512, Amx, Neon };
 
 /// As TENFUSE_CPU_ISA spells it.

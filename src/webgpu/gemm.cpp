@@ -95,10 +95,10 @@ void use_tile(Launch& launch, const Tile& tile, const GemmKernel& kernel, bool m
   launch.workgroups = launch.grid.numel();
 }
 
-/// The launches of one product.
-class Product {
+/// The launches of one GEMM.
+class GemmLauncher {
  public:
-  Product(Runner& runner, const GemmDesc& desc, const GemmKernel& kernel)
+  GemmLauncher(Runner& runner, const GemmDesc& desc, const GemmKernel& kernel)
       : runner_(runner),
         desc_(desc),
         kernel_(kernel),
@@ -111,9 +111,9 @@ class Product {
   void run() {
     if (desc_.k() == 0) return map(runner_, epilogue_, accumulator_);
     if (can_fuse()) return run_fused();
-    const Scratch product = run_bare();
+    const Scratch bare = run_bare();
     std::vector<View> inputs(desc_.inputs.begin(), desc_.inputs.end());
-    std::ranges::replace_if(inputs, is_accumulator, product.view);
+    std::ranges::replace_if(inputs, is_accumulator, bare.view);
     map(runner_, {desc_.program, epilogue_.shape, inputs, desc_.scalars, desc_.outputs},
         accumulator_);
   }
@@ -185,18 +185,18 @@ class Product {
     operands.add_up_sums();
   }
 
-  /// The product alone, in the accumulator's type.
+  /// The GEMM alone, in the accumulator's type.
   Scratch run_bare() {
     const int64_t chunks = ceil_div(desc_.k(), kernel_.chunk);
     const int64_t results = epilogue_.shape.numel();
-    Scratch parts = runner_.scratch(accumulator_, {1, chunks, results});
-    View first_part = parts.view;
-    first_part.shape = epilogue_.shape;
-    first_part.strides = contiguous_strides(epilogue_.shape);
+    Scratch splits = runner_.scratch(accumulator_, {1, chunks, results});
+    View first_split = splits.view;
+    first_split.shape = epilogue_.shape;
+    first_split.strides = contiguous_strides(epilogue_.shape);
 
     runner_.run(space_, granules(1), [&](const Box& box) {
       const Box steps = box.in_chunks(kSteps, kernel_.chunk);
-      View part = slice(first_part, without_axis(box, kSteps));
+      View part = slice(first_split, without_axis(box, kSteps));
       part.byte_offset += steps.origin[kSteps] * results * itemsize(accumulator_);
       insert_chunk_axis(part, steps.shape[kSteps], results);
       const bool is_wide = may_pack(box) && is_packed(part, -1);
@@ -205,12 +205,12 @@ class Product {
       add_multiplication(launch, box);
       return launch;
     });
-    if (chunks == 1) return {parts.storage, first_part};
+    if (chunks == 1) return {splits.storage, first_split};
 
     Scratch total = runner_.scratch(accumulator_, {1, 1, results});
-    reduce(runner_, {.op = ReduceOp::Sum, .input = parts.view, .output = total.view});
-    first_part.storage = total.storage.get();
-    return {total.storage, first_part};
+    reduce(runner_, {.op = ReduceOp::Sum, .input = splits.view, .output = total.view});
+    first_split.storage = total.storage.get();
+    return {total.storage, first_split};
   }
 
   Runner& runner_;
@@ -236,13 +236,13 @@ GemmProblem problem_of(const GemmDesc& desc, const Hardware& hardware) {
 }
 
 void gemm(Runner& runner, const GemmDesc& desc, const GemmKernel& kernel) {
-  if (desc.a.shape.size() < kMaxRank) return Product(runner, desc, kernel).run();
+  if (desc.a.shape.size() < kMaxRank) return GemmLauncher(runner, desc, kernel).run();
   // A Shape has no room for the axis of k.
   for (int64_t index = 0; index < desc.a.shape[0]; ++index) {
     const std::vector<View> inputs = entries(desc.inputs, index);
     const std::vector<View> outputs = entries(desc.outputs, index);
-    const std::vector<View> factors = entries(std::array{desc.a, desc.b}, index);
-    gemm(runner, {desc.program, factors[0], factors[1], inputs, desc.scalars, outputs}, kernel);
+    const std::vector<View> operands = entries(std::array{desc.a, desc.b}, index);
+    gemm(runner, {desc.program, operands[0], operands[1], inputs, desc.scalars, outputs}, kernel);
   }
 }
 

@@ -82,7 +82,7 @@ GemmKernel select_gemm(const GemmProblem& problem, const Hardware& hardware) {
     longest = longest / 4 * 4;
   }
   GemmKernel best{.chunk = longest};
-  // A small product gets the kernel that is quickest to compile. A software driver takes a second
+  // A small GEMM gets the kernel that is quickest to compile. A software driver takes a second
   // over a tiled one.
   double least = estimate_cycles(best, problem, hardware);
   if (least < (hardware.kind == AdapterKind::Software ? 100 : 1) * kLaunchCycles) return best;
@@ -112,10 +112,10 @@ KernelChoice explain(const GemmKernel& kernel, const GemmProblem& problem) {
         concat("of the tiles that fit this adapter, the least estimated time; ", tile->threads(),
                " threads with ", 4 * tile->quads_m, " x ", 4 * tile->quads_n, " results each");
   } else {
-    choice.reason = "one thread per result: no tile serves this product faster";
+    choice.reason = "one thread per result: no tile serves this GEMM faster";
   }
   if (problem.k > kernel.chunk) {
-    choice.reason += concat("\nk is split into ", ceil_div(problem.k, kernel.chunk), " parts of ",
+    choice.reason += concat("\nk has ", ceil_div(problem.k, kernel.chunk), " splits of ",
                             kernel.chunk, ", which are added in order before the epilogue");
   }
   return choice;

@@ -1,6 +1,6 @@
 #pragma once
 
-// Which kernel serves a product: a pure function of the problem and the hardware.
+// Which kernel serves a GEMM: a pure function of the problem and the hardware.
 
 #include <optional>
 #include <span>
@@ -48,7 +48,7 @@ struct GemmProblem {
 struct GemmKernel {
   /// Without one, each thread computes one result straight from memory.
   std::optional<Tile> tile{};
-  /// The steps of k in one partial product. If there are several, they are added up in order, and
+  /// The steps of k in one split. If there are several, they are reduced in order, and
   /// the epilogue follows as a `map`.
   int64_t chunk = 0;
   /// Whether a tile's steps are spelled out, which a software driver compiles slowly.

@@ -54,7 +54,7 @@ TEST_P(KernelThreadCount, DoesNotChangeALayerOrItsGradients) {
   }
 }
 
-TEST_P(KernelThreadCount, DoesNotChangeABatchOfProducts) {
+TEST_P(KernelThreadCount, DoesNotChangeABatchOfGemms) {
   const Tensor a = normal({7, 50, 60}), b = normal({7, 60, 70}), tiny = normal({5000, 3, 3});
   expect_same_bits([&] { return std::vector{matmul(a, b), matmul(tiny, tiny)}; });
 }

@@ -1,4 +1,4 @@
-// Products large enough to cross every block of every route. The operands are small integers, so
+// GEMMs large enough to cross every block of every route. The operands are small integers, so
 // all dtypes give the exact result.
 
 #include <gtest/gtest.h>
@@ -20,16 +20,16 @@ struct Size {
 
 constexpr Size kSizes[] = {
     {"many_rows", 1190, 70, 133},   {"many_columns", 70, 1190, 133}, {"blocks_of_k", 67, 301, 1701},
-    {"parts_of_k", 37, 45, 5003},   {"one_row", 1, 1100, 2052},      {"few_rows", 15, 1100, 2052},
+    {"split_k", 37, 45, 5003},      {"one_row", 1, 1100, 2052},      {"few_rows", 15, 1100, 2052},
     {"two_columns", 1100, 2, 2052}, {"four_rows", 4, 515, 300},      {"one_long_sum", 1, 1, 40001},
     {"whole_tiles", 64, 128, 2048},
 };
 
-/// A product, and a check of it that costs no more than reading it: for a random vector v,
+/// A GEMM, and a check of it that costs no more than reading it: for a random vector v,
 /// `(a @ b) @ v` must equal `a @ (b @ v)`.
-class Product {
+class CheckedGemm {
  public:
-  Product(const Size& size, DType dtype) : size_(size), v_(size.n) {
+  CheckedGemm(const Size& size, DType dtype) : size_(size), v_(size.n) {
     const bool is_byte = dtype == DType::Int8 || dtype == DType::UInt8;
     const double range = is_byte && size.k < 30000 ? 256 : 7;
     const double least = dtype == DType::UInt8 ? 0 : -std::floor(range / 2);
@@ -79,26 +79,26 @@ class KernelRoutes : public testing::TestWithParam<std::tuple<Size, DType>> {
   const Size size_ = std::get<0>(GetParam());
   const DType dtype_ = std::get<1>(GetParam());
   const DType sum_type_ = compute_type(dtype_);
-  const Product product_{size_, dtype_};
+  const CheckedGemm gemm_{size_, dtype_};
   const ScopedThreads threads_{3};
 };
 
 TEST_P(KernelRoutes, AreExactBareFusedAndPackedInAdvance) {
   const Tensor start = arange(0, size_.m * size_.n, 1, {.dtype = sum_type_});
   const Tensor residual = reshape(start, {size_.m, size_.n});
-  for (const Tensor& a : {product_.a, column_major(product_.a)}) {
-    for (const Tensor& b : {product_.b, column_major(product_.b)}) {
+  for (const Tensor& a : {gemm_.a, column_major(gemm_.a)}) {
+    for (const Tensor& b : {gemm_.b, column_major(gemm_.b)}) {
       SCOPED_TRACE(testing::Message() << "strides " << a.strides() << " and " << b.strides());
-      EXPECT_TRUE(product_.is(gemm(a, b, {.out_dtype = sum_type_})));
+      EXPECT_TRUE(gemm_.is(gemm(a, b, {.out_dtype = sum_type_})));
       const Tensor out = residual + 0;
       gemm(a, b, {.residual = out, .out_dtype = sum_type_, .out = out});
-      EXPECT_TRUE(product_.is(out - residual));
+      EXPECT_TRUE(gemm_.is(out - residual));
     }
   }
   GemmPlan plan(
       {.m = size_.m, .n = size_.n, .k = size_.k, .dtype = dtype_, .out_dtype = sum_type_});
-  plan.pack_weight(product_.b);
-  EXPECT_TRUE(product_.is(plan.run(product_.a))) << plan.sku().reason;
+  plan.pack_weight(gemm_.b);
+  EXPECT_TRUE(gemm_.is(plan.run(gemm_.a))) << plan.sku().reason;
 }
 
 INSTANTIATE_TEST_SUITE_P(Sizes, KernelRoutes,

@@ -5,7 +5,7 @@
 #include <random>
 
 #include "core/arithmetic.hpp"
-#include "cpu/gemm/cell_product.hpp"
+#include "cpu/gemm/macro_kernel.hpp"
 #include "cpu/threads.hpp"
 #include "tenfuse/tenfuse.hpp"
 
@@ -35,12 +35,12 @@ Problem layer(int64_t m, int64_t n, int64_t k) {
 
 TEST(Select, GivesEachKindOfShapeItsRoute) {
   EXPECT_EQ(choose_method(layer(1024, 3072, 768), kServer).route, Route::Packed);
-  EXPECT_EQ(choose_method(layer(1, 4096, 4096), kServer).route, Route::Dots);
-  EXPECT_EQ(choose_method({.m = 4096, .n = 1, .k = 4096}, kServer).route, Route::Dots);
+  EXPECT_EQ(choose_method(layer(1, 4096, 4096), kServer).route, Route::Gemv);
+  EXPECT_EQ(choose_method({.m = 4096, .n = 1, .k = 4096}, kServer).route, Route::Gemv);
   EXPECT_EQ(choose_method({.m = 1, .n = 4096, .k = 4096}, kServer).route, Route::Streamed);
   EXPECT_EQ(choose_method({.batch = 999, .last_batch = 999, .m = 3, .n = 3, .k = 3}, kServer).route,
             Route::Lanes);
-  EXPECT_GT(choose_method(layer(64, 64, 100000), kServer).parts, 1);
+  EXPECT_GT(choose_method(layer(64, 64, 100000), kServer).splits, 1);
 }
 
 TEST(Select, LeavesALargeWeightUnpackedForAFewRows) {
@@ -73,7 +73,7 @@ TEST(Select, BoundsScratchAndKeepsSummedCellsForAnyShapeAndThreadCount) {
     SCOPED_TRACE(testing::Message() << problem.m << " x " << problem.n << " x " << problem.k);
     const Method method = choose_method(problem, kServer);
     const Blocking blocking = choose_blocking(method, static_cast<int>(1 + random() % 64));
-    ASSERT_LE(CellProduct::scratch_bytes(method, blocking), 12 << 20);
+    ASSERT_LE(MacroKernel::scratch_bytes(method, blocking), 12 << 20);
     if (!problem.has_sums) continue;
     ASSERT_EQ(blocking.cell.rows, choose_blocking(method, 1).cell.rows);
     ASSERT_LE(ceil_div(problem.m, blocking.cell.rows), 64);

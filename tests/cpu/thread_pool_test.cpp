@@ -95,7 +95,7 @@ TEST(ThreadPool, UsesNoProcessorTimeWhenIdle) {
   EXPECT_LT(std::clock() - before, CLOCKS_PER_SEC / 100);
 }
 
-TEST(ThreadPool, WorksInTheChildOfAForkThatInterruptsAProduct) {
+TEST(ThreadPool, WorksInTheChildOfAForkThatInterruptsAGemm) {
 #if defined(__SANITIZE_THREAD__)
   GTEST_SKIP() << "TSan takes the child's new threads for the parent's";
 #endif

@@ -23,7 +23,7 @@ enum class Form : uint8_t { Row, Column, Matrix, Transposed, Position, Summed };
 
 struct SlotCase {
   Form form;
-  /// Defaults to the dtype of a layer around the product.
+  /// Defaults to the dtype of a layer around the GEMM.
   std::optional<DType> dtype{};
 };
 
@@ -149,13 +149,13 @@ GemmInstance::GemmInstance(const GemmCase& gemm, Device device) : case_(gemm) {
   const bool a_by_rows = gemm.layout == LayoutSku::Rrr || gemm.layout == LayoutSku::Rcr;
   const bool b_by_rows = gemm.layout == LayoutSku::Rrr || gemm.layout == LayoutSku::Crr;
   const Shape b_batch = gemm.batch.range(gemm.batch.empty() ? 0 : 1, gemm.batch.size());
-  const auto factor = [&](const Shape& batch, int64_t rows, int64_t columns, bool by_rows) {
+  const auto operand = [&](const Shape& batch, int64_t rows, int64_t columns, bool by_rows) {
     if (!by_rows) std::swap(rows, columns);
     const Tensor lines = draw(matrix_shape(batch, rows, columns), gemm.dtype, gemm.strides);
     return by_rows ? lines : matrix_transpose(lines);
   };
-  a_ = factor(gemm.batch, gemm.m, gemm.k, a_by_rows);
-  b_ = factor(b_batch, gemm.k, gemm.n, b_by_rows);
+  a_ = operand(gemm.batch, gemm.m, gemm.k, a_by_rows);
+  b_ = operand(b_batch, gemm.k, gemm.n, b_by_rows);
 
   const DType usual = layer_dtype(gemm.dtype);
   const Slots slots = slots_of(gemm.epilogue);

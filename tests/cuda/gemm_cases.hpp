@@ -1,6 +1,6 @@
 #pragma once
 
-// Products as the CUDA backend sees them, with their answers in float64.
+// GEMMs as the CUDA backend sees them, with their answers in float64.
 
 #include <functional>
 #include <string>

@@ -20,21 +20,21 @@ using enum LayoutSku;
 
 // A spill, or an array in local memory, slows a main loop by more than any tuning wins back. So
 // does ptxas when it finds that it must wait for each `wgmma` in turn.
-void expect_compiles_cleanly(const std::string& source, const Hardware& card) {
-  const cuda::Cubin cubin = cuda::compile(source, card.architecture());
+void expect_compiles_cleanly(const std::string& source, const Hardware& gpu) {
+  const cuda::Cubin cubin = cuda::compile(source, gpu.architecture());
   EXPECT_EQ(cubin.spill_bytes + cubin.stack_bytes, 0) << cubin.log << source;
   EXPECT_THAT(cubin.log, testing::Not(testing::ContainsRegex("warning|Performance Loss")))
       << source;
 }
 
 struct Target {
-  const Hardware* card;
+  const Hardware* gpu;
   GemmCase gemm;
   bool allow_tf32 = false;
 };
 
 std::ostream& operator<<(std::ostream& stream, const Target& target) {
-  return stream << target.card->name << ' ' << target.gemm;
+  return stream << target.gpu->name << ' ' << target.gemm;
 }
 
 std::vector<Target> targets() {
@@ -72,15 +72,15 @@ void compile_target(const Target& target, bool every_candidate) {
   const cuda::GemmProblem problem = problem_of(target.gemm);
   const cuda::GemmRules rules{{.allow_tf32 = target.allow_tf32}};
   const std::vector<cuda::GemmConfig> configs =
-      every_candidate ? cuda::gemm_candidates(problem, *target.card, rules)
-                      : std::vector{cuda::select_gemm(problem, *target.card, rules)};
+      every_candidate ? cuda::gemm_candidates(problem, *target.gpu, rules)
+                      : std::vector{cuda::select_gemm(problem, *target.gpu, rules)};
   std::set<std::string> sources;
   for (const cuda::GemmConfig& config : configs) {
-    sources.insert(cuda::product_source(program, problem, config).text());
-    if (config.splits > 1) sources.insert(cuda::join_source(program, problem).text());
+    sources.insert(cuda::gemm_source(program, problem, config).text());
+    if (config.splits > 1) sources.insert(cuda::reduce_splits_source(program, problem).text());
   }
   const std::vector<std::string> list(sources.begin(), sources.end());
-  in_parallel(list.size(), [&](size_t i) { expect_compiles_cleanly(list[i], *target.card); });
+  in_parallel(list.size(), [&](size_t i) { expect_compiles_cleanly(list[i], *target.gpu); });
 }
 
 using GemmCompile = NeedsNvrtc;
@@ -104,7 +104,7 @@ TEST_P(GemmCompileAll, EveryCandidateKeepsToItsRegisters) {
 
 INSTANTIATE_TEST_SUITE_P(, GemmCompileAll, testing::ValuesIn(targets()));
 
-TEST_F(GemmCompile, TheCopyOfAFactorCompiles) {
+TEST_F(GemmCompile, TheCopyOfAnOperandCompiles) {
   for (const int bytes : {1, 2, 4, 8}) {
     expect_compiles_cleanly(cuda::factor_copy_source(bytes), bytes % 4 == 0 ? kA100 : kH100);
   }

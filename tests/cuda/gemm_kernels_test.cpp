@@ -34,7 +34,7 @@ void launch(const GemmDesc& desc, const GemmConfig& config) {
   launcher_for(desc, config).launch(desc);
 }
 
-// A product with the kernel family that is to run it.
+// A GEMM with the kernel family that is to run it.
 struct Variant {
   ArchSku ceiling;
   GemmCase gemm;
@@ -49,7 +49,7 @@ std::ostream& operator<<(std::ostream& stream, const Variant& variant) {
 }
 
 // Each tiling whole, and two splits of K, on so few blocks that each has several tiles. Those that
-// copy a factor first have a test of their own.
+// copy an operand first have a test of their own.
 std::vector<GemmConfig> configs_of(const Variant& variant, const GemmDesc& desc) {
   const std::vector<GemmConfig> candidates =
       cuda::gemm_candidates(cuda::describe(desc), context().hardware(),
@@ -164,7 +164,7 @@ INSTANTIATE_TEST_SUITE_P(
 
 class GpuGemmCopies : public GpuGemmKernels {};
 
-// Memory full of NaNs, which spoil a product that reads what a copy has not written.
+// Memory full of NaNs, which spoil a GEMM that reads what a copy has not written.
 Buffer allocate_dirty(Device device, int64_t bytes) {
   Buffer buffer = backend_for(device).allocate(bytes);
   Storage borrowed(device, Buffer(buffer.get(), [](void*) {}), bytes);
@@ -173,7 +173,7 @@ Buffer allocate_dirty(Device device, int64_t bytes) {
   return buffer;
 }
 
-TEST_P(GpuGemmCopies, AFactorWithAnyStridesMatchesFloat64) {
+TEST_P(GpuGemmCopies, AnOperandWithAnyStridesMatchesFloat64) {
   for (const Layout layout : kLayouts) {
     GemmCase gemm = GetParam().gemm;
     gemm.strides = layout;
@@ -224,22 +224,22 @@ TEST_F(GpuGemm, ThreadsWithStreamsOfTheirOwnDoNotDisturbEachOther) {
   });
 }
 
-TEST_F(GpuGemm, ASplitProductWithASumReplaysFromAGraph) {
+TEST_F(GpuGemm, ASplitGemmWithASumReplaysFromAGraph) {
   GemmInstance instance(kScratchCase, kGpu);
   Backend& backend = backend_for(kGpu);
   ASSERT_THAT(backend.prepare_gemm(instance.desc(), false)->choice().reason,
-              testing::HasSubstr("K in"));
+              testing::HasSubstr("split-K"));
   const Graph graph = capture([&] { backend.gemm(instance.desc()); });
   instance.poison_outputs();
   graph.replay();
   EXPECT_TRUE(instance.outputs_are_right());
 }
 
-TEST_F(GpuGemm, AProductFromCopiesReplaysFromAGraph) {
+TEST_F(GpuGemm, AGemmFromCopiesReplaysFromAGraph) {
   GemmInstance instance({DType::BFloat16, Rcr, Layer, 131, 137, 523}, kGpu);
   const GemmConfig config =
       cuda::gemm_candidates(cuda::describe(instance.desc()), context().hardware(), {}).back();
-  ASSERT_EQ(config.copied, (cuda::Factors{true, true}));
+  ASSERT_EQ(config.copied, (cuda::CopiedOperands{true, true}));
   const Graph graph = capture([&] { launch(instance.desc(), config); });
   instance.poison_outputs();
   graph.replay();

@@ -20,27 +20,27 @@ using enum DType;
 using enum EpilogueCase;
 using enum LayoutSku;
 
-GemmConfig choose(const GemmCase& gemm, const Hardware& card, const GemmRules& rules = {}) {
-  return cuda::select_gemm(problem_of(gemm), card, rules);
+GemmConfig choose(const GemmCase& gemm, const Hardware& gpu, const GemmRules& rules = {}) {
+  return cuda::select_gemm(problem_of(gemm), gpu, rules);
 }
 
-KernelChoice explain(const GemmCase& gemm, const Hardware& card, const GemmRules& rules = {}) {
-  return cuda::explain_gemm(problem_of(gemm), card, rules);
+KernelChoice explain(const GemmCase& gemm, const Hardware& gpu, const GemmRules& rules = {}) {
+  return cuda::explain_gemm(problem_of(gemm), gpu, rules);
 }
 
 GemmCase cube(DType dtype, LayoutSku layout = Rcr) {
   return {dtype, layout, Bare, 4096, 4096, 4096};
 }
 
-TEST(GemmSelect, EachCardGetsItsOwnFamily) {
+TEST(GemmSelect, EachGpuGetsItsOwnFamily) {
   EXPECT_EQ(explain(cube(BFloat16), kH100).arch, ArchSku::Sm90a);
   EXPECT_EQ(explain(cube(Float8E4M3FN), kH100).target, "sm90a");
-  for (const Hardware& card : {kA100, kL4, kRtx4090, kRtx5090}) {
-    EXPECT_EQ(explain(cube(BFloat16), card).arch, ArchSku::Sm80) << card.name;
-    EXPECT_EQ(choose(cube(BFloat16), card).tiling.kernel, GemmKernel::WarpMma) << card.name;
-    EXPECT_EQ(explain(cube(Float8E4M3FN), card).arch,
-              card.compute_capability >= 89 ? ArchSku::Sm89 : ArchSku::Sm80)
-        << card.name;
+  for (const Hardware& gpu : {kA100, kL4, kRtx4090, kRtx5090}) {
+    EXPECT_EQ(explain(cube(BFloat16), gpu).arch, ArchSku::Sm80) << gpu.name;
+    EXPECT_EQ(choose(cube(BFloat16), gpu).tiling.kernel, GemmKernel::WarpMma) << gpu.name;
+    EXPECT_EQ(explain(cube(Float8E4M3FN), gpu).arch,
+              gpu.compute_capability >= 89 ? ArchSku::Sm89 : ArchSku::Sm80)
+        << gpu.name;
   }
   EXPECT_EQ(choose(cube(Float8E4M3FN), kA100).tiling.kernel, GemmKernel::RegisterTiled);
   EXPECT_EQ(choose(cube(Float64), kH100).tiling.kernel, GemmKernel::WarpMma);
@@ -86,7 +86,7 @@ TEST(GemmSelect, WhatTmaCannotAddressTakesTheSm80Kernel) {
   EXPECT_EQ(explain({.m = int64_t{1} << 32}, kH100).arch, ArchSku::Sm80);
 }
 
-// A product in the Rcr layout whose lines are made of single halves.
+// A GEMM in the Rcr layout whose lines are made of single 16-bit elements.
 GemmProblem odd_problem(int64_t m, int64_t n, int64_t k) {
   GemmProblem problem = cuda::describe(GemmInstance({.k = 35}, {}).desc());
   problem.m = m;
@@ -95,42 +95,43 @@ GemmProblem odd_problem(int64_t m, int64_t n, int64_t k) {
   return problem;
 }
 
-TEST(GemmSelect, ALargeProductCopiesTheFactorsThatAreMisaligned) {
+TEST(GemmSelect, ALargeGemmCopiesTheOperandsThatAreMisaligned) {
   GemmProblem problem = odd_problem(4096, 4096, 4093);
   EXPECT_THAT(cuda::explain_gemm(problem, kH100, {}).reason,
               testing::AllOf(HasSubstr("wgmma"), HasSubstr("aligned copy of a and of b")));
   problem.a = {};
-  for (const Hardware& card : {kA100, kRtx4090, kH100}) {
-    EXPECT_EQ(cuda::select_gemm(problem, card, {}).copied, (cuda::Factors{.b = true})) << card.name;
-    EXPECT_FALSE(choose(cube(BFloat16), card).copied.any()) << card.name;
+  for (const Hardware& gpu : {kA100, kRtx4090, kH100}) {
+    EXPECT_EQ(cuda::select_gemm(problem, gpu, {}).copied, (cuda::CopiedOperands{.b = true}))
+        << gpu.name;
+    EXPECT_FALSE(choose(cube(BFloat16), gpu).copied.any()) << gpu.name;
   }
 }
 
-TEST(GemmSelect, NothingIsCopiedForASmallProductOrPastAGibibyte) {
-  for (const Hardware& card : {kA100, kH100}) {
-    EXPECT_FALSE(cuda::select_gemm(odd_problem(64, 64, 35), card, {}).copied.any());
-    EXPECT_TRUE(cuda::select_gemm(odd_problem(1 << 14, 1 << 14, 16'001), card, {}).copied.any());
-    EXPECT_FALSE(cuda::select_gemm(odd_problem(1 << 14, 1 << 14, 16'401), card, {}).copied.any());
+TEST(GemmSelect, NothingIsCopiedForASmallGemmOrPastAGibibyte) {
+  for (const Hardware& gpu : {kA100, kH100}) {
+    EXPECT_FALSE(cuda::select_gemm(odd_problem(64, 64, 35), gpu, {}).copied.any());
+    EXPECT_TRUE(cuda::select_gemm(odd_problem(1 << 14, 1 << 14, 16'001), gpu, {}).copied.any());
+    EXPECT_FALSE(cuda::select_gemm(odd_problem(1 << 14, 1 << 14, 16'401), gpu, {}).copied.any());
   }
 }
 
 TEST(GemmSelect, OnlyFewTilesWithALongKAreSplit) {
-  for (const Hardware& card : {kA100, kL4, kRtx4090, kH100, kRtx5090}) {
+  for (const Hardware& gpu : {kA100, kL4, kRtx4090, kH100, kRtx5090}) {
     for (const DType dtype : {BFloat16, Float32}) {
-      EXPECT_GT(choose({dtype, Crr, Bare, 128, 256, 1 << 18}, card).splits, 1) << card.name;
-      EXPECT_EQ(choose({dtype, Crr, Bare, 8192, 8192, 4096}, card).splits, 1) << card.name;
-      EXPECT_EQ(choose({dtype, Crr, Bare, 128, 256, 64}, card).splits, 1) << card.name;
+      EXPECT_GT(choose({dtype, Crr, Bare, 128, 256, 1 << 18}, gpu).splits, 1) << gpu.name;
+      EXPECT_EQ(choose({dtype, Crr, Bare, 8192, 8192, 4096}, gpu).splits, 1) << gpu.name;
+      EXPECT_EQ(choose({dtype, Crr, Bare, 128, 256, 64}, gpu).splits, 1) << gpu.name;
     }
   }
 }
 
-TEST(GemmSelect, AShortProductKeepsMostMultiprocessorsBusy) {
+TEST(GemmSelect, AShortGemmKeepsMostMultiprocessorsBusy) {
   const GemmCase decoding{BFloat16, Rcr, Bare, 16, 4096, 4096};
-  for (const Hardware& card : {kA100, kRtx4090, kH100}) {
-    const GemmConfig config = choose(decoding, card);
+  for (const Hardware& gpu : {kA100, kRtx4090, kH100}) {
+    const GemmConfig config = choose(decoding, gpu);
     EXPECT_GT(tile_count(problem_of(decoding), config.tiling) * config.splits,
-              card.multiprocessors / 2)
-        << card.name << ": " << config;
+              gpu.multiprocessors / 2)
+        << gpu.name << ": " << config;
   }
 }
 
@@ -140,22 +141,22 @@ TEST(GemmSelect, AHeavyEpilogueOnHopperPingPongs) {
 }
 
 TEST(GemmSelect, RowsOffTheCacheLinesGetTheTileWithFewerLoads) {
-  const auto lines_per_product = [](int64_t k) {
+  const auto lines_per_gemm = [](int64_t k) {
     const cuda::Tiling tiling = choose({BFloat16, Rcr, Bare, 8192, 1024, k}, kH100).tiling;
     return 1. / (tiling.columns * tiling.cluster_across) + 1. / (tiling.rows * tiling.cluster_down);
   };
-  EXPECT_LT(lines_per_product(520), lines_per_product(512));
+  EXPECT_LT(lines_per_gemm(520), lines_per_gemm(512));
 }
 
-void expect_candidates_fit(const GemmProblem& problem, const Hardware& card, bool allow_tf32) {
+void expect_candidates_fit(const GemmProblem& problem, const Hardware& gpu, bool allow_tf32) {
   const std::vector<GemmConfig> candidates =
-      cuda::gemm_candidates(problem, card, {{.allow_tf32 = allow_tf32}});
+      cuda::gemm_candidates(problem, gpu, {{.allow_tf32 = allow_tf32}});
   ASSERT_FALSE(candidates.empty());
   for (const GemmConfig& config : candidates) {
     ASSERT_LE(shared_bytes(config.problem_for_tiling(problem), config.tiling),
-              card.shared_bytes_per_block)
+              gpu.shared_bytes_per_block)
         << config;
-    ASSERT_LE(config.blocks, card.multiprocessors) << config;
+    ASSERT_LE(config.blocks, gpu.multiprocessors) << config;
     ASSERT_EQ(config.blocks % config.tiling.cluster_size(), 0) << config;
     if (config.splits > 1) {
       ASSERT_EQ(ceil_div(problem.k, config.k_span(problem.k)), config.splits) << config;
@@ -163,7 +164,7 @@ void expect_candidates_fit(const GemmProblem& problem, const Hardware& card, boo
   }
 }
 
-TEST(GemmSelect, EveryCandidateFitsItsCardAndEveryPartOfKHasWork) {
+TEST(GemmSelect, EveryCandidateFitsItsGpuAndEverySplitHasWork) {
   Inputs random;
   const auto size = [&] { return 1 + random.below(int64_t{2} << random.below(17)); };
   for (int trial = 0; trial < 300; ++trial) {
@@ -174,17 +175,17 @@ TEST(GemmSelect, EveryCandidateFitsItsCardAndEveryPartOfKHasWork) {
                         .n = size(),
                         .k = size()};
     const GemmProblem problem = problem_of(gemm);
-    for (const Hardware& card : {kA100, kL4, kRtx4090, kH100, kRtx5090}) {
-      SCOPED_TRACE(testing::Message() << card.name << ' ' << gemm);
-      expect_candidates_fit(problem, card, trial % 2 == 0);
+    for (const Hardware& gpu : {kA100, kL4, kRtx4090, kH100, kRtx5090}) {
+      SCOPED_TRACE(testing::Message() << gpu.name << ' ' << gemm);
+      expect_candidates_fit(problem, gpu, trial % 2 == 0);
     }
   }
 }
 
-TEST(GemmSelect, NoClusterIsLargerThanTheCard) {
-  Hardware card = kH100;
-  for (card.multiprocessors = 1; card.multiprocessors < 6; ++card.multiprocessors)
-    expect_candidates_fit(problem_of(cube(BFloat16)), card, false);
+TEST(GemmSelect, NoClusterIsLargerThanTheGpu) {
+  Hardware gpu = kH100;
+  for (gpu.multiprocessors = 1; gpu.multiprocessors < 6; ++gpu.multiprocessors)
+    expect_candidates_fit(problem_of(cube(BFloat16)), gpu, false);
 }
 
 TEST(GemmSelect, TheLargestEpilogueStillHasAKernel) {
@@ -193,12 +194,12 @@ TEST(GemmSelect, TheLargestEpilogueStillHasAKernel) {
     problem.epilogue = {
         .instructions = 5000, .input_count = kMaxInputs, .output_count = kMaxOutputs};
     problem.epilogue.storage.fill({Access::Dense, dtype});
-    for (const Hardware& card : {kL4, kH100}) expect_candidates_fit(problem, card, false);
+    for (const Hardware& gpu : {kL4, kH100}) expect_candidates_fit(problem, gpu, false);
   }
 }
 
-// The layout of `a` in a product with a dense `b`.
-cuda::FactorLayout layout_of(const Tensor& a) {
+// The layout of `a` in a GEMM with a dense `b`.
+cuda::OperandLayout layout_of(const Tensor& a) {
   const GemmInstance dense({.m = a.shape()[0], .k = a.shape()[1]}, {});
   GemmDesc desc = dense.desc();
   desc.a = {a.storage().get(), a.byte_offset(), a.dtype(), a.shape(), a.strides()};
@@ -206,11 +207,11 @@ cuda::FactorLayout layout_of(const Tensor& a) {
 }
 
 TEST(GemmProblem, CopiesAreAsWideAsEveryLineAllows) {
-  Inputs halves(BFloat16);
+  Inputs inputs(BFloat16);
   const auto layout = [&](int64_t k, Layout how, Pitch pitch = Pitch::Tight) {
-    return layout_of(halves.normal({24, k}, {.layout = how, .pitch = pitch}));
+    return layout_of(inputs.normal({24, k}, {.layout = how, .pitch = pitch}));
   };
-  using Expected = cuda::FactorLayout;
+  using Expected = cuda::OperandLayout;
   EXPECT_EQ(layout(40, Layout::Dense), (Expected{true, true, 16, true}));
   EXPECT_EQ(layout(35, Layout::Transposed), (Expected{false, true, 16, true}));
   EXPECT_EQ(layout(36, Layout::Dense), (Expected{true, true, 8, false}));

@@ -15,7 +15,7 @@ GemmTile tile_for(const GemmProblem& problem, const Hardware& hardware = kDiscre
   return explain(select_gemm(problem, hardware), problem).tile;
 }
 
-TEST(GemmSelect, ALargeProductGetsALargeTileAndNoSplit) {
+TEST(GemmSelect, ALargeGemmGetsALargeTileAndNoSplit) {
   const GemmProblem problem{.m = 4096, .n = 4096, .k = 4096};
   EXPECT_GE(tile_for(problem).m * tile_for(problem).n, 128 * 64);
   EXPECT_EQ(select_gemm(problem, kDiscrete).chunk, 4096);

@@ -263,18 +263,18 @@ class BackwardRun {
     if (kept != nullptr) loops_.drop(weights, *kept, extent);
 
     if (is_wanted(desc_.d_value)) {
-      sums.d_value.add_product(loaded.transposed_grads.at(0, first),
-                               Panels::readable(kernel_, weights, padded, band_room_), extent.rows,
-                               0, {tiling_.value_width, extent.columns});
+      sums.d_value.add_outer_product(loaded.transposed_grads.at(0, first),
+                                     Panels::readable(kernel_, weights, padded, band_room_),
+                                     extent.rows, 0, {tiling_.value_width, extent.columns});
     }
     if (is_wanted(desc_.d_key)) {
-      sums.d_key.add_product(loaded.transposed_queries.at(0, first),
-                             Panels::readable(kernel_, d_scores, padded, band_room_), extent.rows,
-                             0, {tiling_.width, extent.columns});
+      sums.d_key.add_outer_product(loaded.transposed_queries.at(0, first),
+                                   Panels::readable(kernel_, d_scores, padded, band_room_),
+                                   extent.rows, 0, {tiling_.width, extent.columns});
     }
     if (is_wanted(desc_.d_query)) {
-      loaded.sums.d_query.add_product(d_scores, keys_, extent.columns, first,
-                                      {extent.rows, tiling_.width});
+      loaded.sums.d_query.add_outer_product(d_scores, keys_, extent.columns, first,
+                                            {extent.rows, tiling_.width});
     }
   }
 
@@ -310,7 +310,7 @@ class BackwardRun {
   const AttentionBackwardDesc& desc_;
   const MicroKernel& kernel_;
   const AttentionKernels& loops_;
-  TileKernel dot_kernel_ = dot_micro_kernel(DType::Float32).tile_kernel(1, 1);
+  TileKernel dot_kernel_ = gemv_micro_kernel(DType::Float32).tile_kernel(1, 1);
   float keep_scale_;
   Scores scores_;
   std::byte* key_room_;

@@ -89,8 +89,8 @@ Matrix Accumulator::panel(int64_t column) const {
                        DType::Float32, kernel_->columns());
 }
 
-void Accumulator::add_product(const Matrix& a, const Panels& b, int64_t depth, int64_t first_row,
-                              Extent extent) const {
+void Accumulator::add_outer_product(const Matrix& a, const Panels& b, int64_t depth,
+                                    int64_t first_row, Extent extent) const {
   Panels rows = panels_;
   rows.data += first_row * rows.row_step;
   multiply_panels(*kernel_, a, b, depth, rows, extent, true);

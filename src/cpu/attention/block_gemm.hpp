@@ -86,8 +86,8 @@ class Accumulator {
   Accumulator(const MicroKernel& kernel, Extent extent, Arena& arena);
 
   /// Adds `a @ b` to `extent`, from `first_row` and the first column.
-  void add_product(const Matrix& a, const Panels& b, int64_t depth, int64_t first_row,
-                   Extent extent) const;
+  void add_outer_product(const Matrix& a, const Panels& b, int64_t depth, int64_t first_row,
+                         Extent extent) const;
   /// Adds the first `rows` of one of the same extent.
   void add(const Accumulator& other, int64_t rows) const;
   void clear() const;

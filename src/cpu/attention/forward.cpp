@@ -141,8 +141,8 @@ class ForwardRun {
                           factors_);
     if (tiling_.desc.keep) loops_.drop(weights, scores_.kept(band), band.extent());
     tile.output.scale_rows(band.first_row, band.tile.rows(), factors_);
-    tile.output.add_product(weights, values_, band.keys.size(), band.first_row,
-                            {band.tile.rows(), tiling_.value_width});
+    tile.output.add_outer_product(weights, values_, band.keys.size(), band.first_row,
+                                  {band.tile.rows(), tiling_.value_width});
   }
 
   const Tiling& tiling_;

@@ -28,7 +28,7 @@ void pack_tile(const MicroKernel& kernel, const View& view, const QueryTile& til
 Scores::Scores(const Tiling& tiling, Arena& arena)
     : tiling_(tiling),
       desc_(tiling.desc),
-      query_kernel_(tiling.is_gemv ? dot_micro_kernel(DType::Float32) : tiling.kernel),
+      query_kernel_(tiling.is_gemv ? gemv_micro_kernel(DType::Float32) : tiling.kernel),
       loops_(attention_kernels(DType::Float32)) {
   const int64_t row_bytes = std::max(tiling.width, tiling.value_width) * itemsize(desc_.key.dtype);
   key_room_ = tiling.is_gemv ? arena.take(kAttentionBlock * row_bytes)
@@ -119,7 +119,7 @@ const Matrix& Scores::kept(const Band& band) {
 /// Each few keys meet every query while they are in the first-level cache. Meanwhile their values
 /// are fetched, so that memory is never idle.
 void Scores::multiply_by_dots(const Matrix& queries, Extent extent) const {
-  const MicroKernel& dots = dot_micro_kernel(key_rows_.dtype);
+  const MicroKernel& dots = gemv_micro_kernel(key_rows_.dtype);
   const Matrix values =
       matrix_at(desc_.value, plane_ / tiling_.groups, plane_ % tiling_.groups, keys_.begin);
   const int64_t keys_left = tiling_.keys(plane_).end - keys_.begin;
@@ -133,12 +133,12 @@ void Scores::multiply_by_dots(const Matrix& queries, Extent extent) const {
       prefetch_block(key_rows_.at(key + kKeysAhead, 0), {count, tiling_.width});
     }
     if (values.has_dense_rows()) prefetch_block(values.at(key, 0), {count, tiling_.value_width});
-    const TileKernel multiply_dots = dots.tile_kernel(count, 1);
+    const TileKernel multiply_gemv = dots.tile_kernel(count, 1);
     tile.a = key_rows_.at(key, 0).data;
     for (int64_t row = 0; row < extent.rows; ++row) {
       tile.b = queries.at(row, 0).data;
       tile.result = products_.at(row, key).data;
-      multiply_dots(tile);
+      multiply_gemv(tile);
     }
   }
 }

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <optional>
 
-#include "cpu/gemm/cell_product.hpp"
 #include "cpu/gemm/lanes.hpp"
+#include "cpu/gemm/macro_kernel.hpp"
 #include "cpu/grid.hpp"
 #include "cpu/hardware.hpp"
 #include "cpu/thread_pool.hpp"
@@ -38,7 +38,7 @@ Planes planes_of(const GemmDesc& desc) {
   return {.row_axis = desc.a.shape.size() - 2, .column_axis = desc.a.shape.size() - 1};
 }
 
-/// One product, cut into cells and parts of k for the threads.
+/// One GEMM, cut into cells and splits of k for the threads.
 class Launch {
  public:
   /// `packed_b` is one plane, or null.
@@ -56,21 +56,21 @@ class Launch {
     const Extent whole = {problem_.m, problem_.n};
     std::optional<Sums> sums;
     if (problem_.has_sums) {
-      const Extent cell = {method_.parts > 1 ? whole.rows : blocking.cell.rows, whole.columns};
+      const Extent cell = {method_.splits > 1 ? whole.rows : blocking.cell.rows, whole.columns};
       bound_.sums = &sums.emplace(desc_.program, desc_.outputs, whole, cell);
     }
-    if (method_.parts > 1) {
-      parts_ =
-          Scratch(problem_.batch * method_.parts, whole.rows * padded_columns() * itemsize(type_));
+    if (method_.splits > 1) {
+      splits_ =
+          Scratch(problem_.batch * method_.splits, whole.rows * padded_columns() * itemsize(type_));
     }
 
-    const Grid grid(problem_.batch * method_.parts, whole, blocking.cell);
+    const Grid grid(problem_.batch * method_.splits, whole, blocking.cell);
     const int workers = static_cast<int>(std::min<int64_t>(threads, grid.size()));
-    const Scratch scratch(workers, CellProduct::scratch_bytes(method_, blocking));
+    const Scratch scratch(workers, MacroKernel::scratch_bytes(method_, blocking));
     parallel_for(grid.size(), workers, [&](int64_t index, int worker) {
       multiply_cell(blocking, grid[index], scratch[worker]);
     });
-    if (method_.parts > 1) add_parts();
+    if (method_.splits > 1) reduce_splits();
     if (sums) sums->finish();
   }
 
@@ -82,29 +82,29 @@ class Launch {
 
   int64_t padded_columns() const { return round_up(problem_.n, kChunk); }
 
-  Matrix part_sums(int64_t plane, int64_t part) const {
-    return Matrix::dense(parts_[plane * method_.parts + part], type_, padded_columns());
+  Matrix split_sums(int64_t plane, int64_t split) const {
+    return Matrix::dense(splits_[plane * method_.splits + split], type_, padded_columns());
   }
 
   void multiply_cell(const Blocking& blocking, const Grid::Task& task, std::byte* scratch) const {
-    const int64_t plane = task.plane / method_.parts, part = task.plane % method_.parts;
+    const int64_t plane = task.plane / method_.splits, split = task.plane % method_.splits;
     Operands operands = {.packed_b = packed_b_};
     if (problem_.k > 0) {
       operands.a = oriented(method_.swapped ? desc_.b : desc_.a, plane);
       operands.b = oriented(method_.swapped ? desc_.a : desc_.b, plane);
     }
     operands.result =
-        method_.parts > 1 ? part_sums(plane, part) : oriented(desc_.outputs[0], plane);
+        method_.splits > 1 ? split_sums(plane, split) : oriented(desc_.outputs[0], plane);
     std::optional<Interpreter> epilogue;
-    if (method_.parts == 1 &&
+    if (method_.splits == 1 &&
         !(bound_.program.stores_bare_accumulator() && operands.result.has_dense_rows())) {
       operands.epilogue = &epilogue.emplace(bound_, plane);
     }
-    CellProduct(method_, blocking, operands, scratch).run(task.region, part);
+    MacroKernel(method_, blocking, operands, scratch).run(task.region, split);
   }
 
-  /// Adds the parts in order, and runs the epilogue. A task with sums takes whole columns.
-  void add_parts() const {
+  /// Adds the splits in order, and runs the epilogue. A task with sums takes whole columns.
+  void reduce_splits() const {
     const Extent whole = {problem_.m, problem_.n};
     const Extent cell = problem_.has_sums ? Extent{whole.rows, kChunk}
                                           : Extent{round_up(ceil_div(2048, whole.columns), kChunk),
@@ -112,12 +112,12 @@ class Launch {
     const Grid grid(problem_.batch, whole, cell);
     const ElementwiseKernel add = binary_kernel(BinaryOp::Add, type_);
     const auto cycles =
-        static_cast<double>(problem_.batch * method_.parts * whole.rows * whole.columns);
+        static_cast<double>(problem_.batch * method_.splits * whole.rows * whole.columns);
     parallel_for(grid.size(), workers_for(cycles, grid.size()), [&](int64_t index, int /*worker*/) {
       const auto [plane, region] = grid[index];
-      const Matrix total = part_sums(plane, 0).at(region);
-      for (int64_t part = 1; part < method_.parts; ++part) {
-        const Matrix term = part_sums(plane, part).at(region);
+      const Matrix total = split_sums(plane, 0).at(region);
+      for (int64_t split = 1; split < method_.splits; ++split) {
+        const Matrix term = split_sums(plane, split).at(region);
         add(total, {&total, &term}, {region.extent.rows, round_up(region.extent.columns, kChunk)});
       }
       Interpreter epilogue(bound_, plane);
@@ -132,7 +132,7 @@ class Launch {
   const std::byte* packed_b_;
   BoundProgram bound_;
   DType type_;
-  Scratch parts_;
+  Scratch splits_;
 };
 
 void launch(const GemmDesc& desc, const Method& method, const std::byte* packed_b) {
@@ -140,7 +140,7 @@ void launch(const GemmDesc& desc, const Method& method, const std::byte* packed_
   Launch(desc, method, packed_b).run();
 }
 
-/// Whether all planes share one B, and the method would pack it. A swapped product reads B once,
+/// Whether all planes share one B, and the method would pack it. A swapped GEMM reads B once,
 /// where it lies, and gains nothing.
 bool packs_one_b(const GemmDesc& desc, const Method& method) {
   for (int64_t axis = 0; axis < desc.b.shape.size() - 2; ++axis) {
@@ -179,7 +179,7 @@ class Prepared final : public PreparedGemm {
 }  // namespace
 
 Machine machine_for(DType dtype) {
-  return {&vector_micro_kernel(dtype), &row_micro_kernel(dtype), &dot_micro_kernel(dtype),
+  return {&vector_micro_kernel(dtype), &row_micro_kernel(dtype), &gemv_micro_kernel(dtype),
           amx_micro_kernel(dtype), hardware().caches};
 }
 

@@ -12,7 +12,7 @@ Machine machine_for(DType dtype);
 
 void gemm(const GemmDesc& desc);
 std::unique_ptr<PreparedGemm> prepare_gemm(const GemmDesc& desc, bool constant_b);
-/// Of the instruction that a large product of `dtype` uses, on all threads.
+/// Of the instruction that a large GEMM of `dtype` uses, on all threads.
 double measure_peak_flops(DType dtype);
 
 }  // namespace tenfuse::cpu

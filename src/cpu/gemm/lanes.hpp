@@ -5,7 +5,7 @@
 
 namespace tenfuse::cpu {
 
-/// Route::Lanes: vectors run along the last batch axis, so no lane is idle however small a product.
+/// Route::Lanes: vectors run along the last batch axis, so no lane is idle however small a GEMM.
 void multiply_in_lanes(const GemmDesc& desc, const Method& method);
 
 }  // namespace tenfuse::cpu

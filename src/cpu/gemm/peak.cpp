@@ -1,4 +1,4 @@
-// The rate of a micro-kernel that touches no memory, which no product can exceed.
+// The rate of a micro-kernel that touches no memory, which no GEMM can exceed.
 
 #include <algorithm>
 #include <chrono>
@@ -11,8 +11,7 @@
 namespace tenfuse::cpu {
 
 double measure_peak_flops(DType dtype) {
-  if (dtype == DType::Bool)
-    fail<DTypeMismatch>("measure_peak_flops", "there are no products of bool");
+  if (dtype == DType::Bool) fail<DTypeMismatch>("measure_peak_flops", "there are no GEMMs of bool");
   const Machine machine = machine_for(dtype);
   const MicroKernel& kernel = machine.tiles != nullptr ? *machine.tiles : *machine.vector;
   const int threads = get_num_threads();

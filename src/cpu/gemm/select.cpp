@@ -16,8 +16,8 @@ constexpr int64_t kMostCellColumns = 1024;
 // Where each route applies.
 constexpr int64_t kLeastLanesBatch = 16;
 constexpr double kMostLanesCycles = 400;
-constexpr int64_t kMostDotColumns = 4;
-constexpr int64_t kLeastDotDepth = 32;
+constexpr int64_t kMostGemvColumns = 4;
+constexpr int64_t kLeastGemvDepth = 32;
 constexpr int64_t kMostSingleRows = 3;
 constexpr int64_t kMostStreamedRows = 18;
 constexpr int64_t kLeastStreamedColumns = 256;
@@ -33,11 +33,11 @@ constexpr int64_t kLeastPanelsOfB = 3;
 constexpr int64_t kLeastBlockColumns = 96;
 constexpr int64_t kMostNarrowDepth = 4096;
 
-// An output within these two is small, and its k is cut into parts.
+// An output within these two is small, and its k is split.
 constexpr int64_t kMostSmallSide = 1024;
 constexpr int64_t kMostSmallElements = 65536;
-constexpr int64_t kLeastPartDepth = 1024;
-constexpr int64_t kMostParts = 16;
+constexpr int64_t kLeastSplitDepth = 1024;
+constexpr int64_t kMostSplits = 16;
 
 /// With fewer tasks than this for each thread, one left over shows, so all get as many.
 constexpr int kLeastUnevenTasks = 8;
@@ -53,7 +53,7 @@ constexpr int64_t kLeastStripElements = 512;
 constexpr int64_t kMostStripElements = 2048;
 /// With more, an epilogue that reads a matrix is 1 to 2% slower on AVX2.
 constexpr int64_t kMostStripTiles = 8;
-/// A swapped product's rows are the epilogue's columns, so it needs enough of them to fill vectors.
+/// A swapped GEMM's rows are the epilogue's columns, so it needs enough of them to fill vectors.
 constexpr int64_t kSwappedStripRows = 48;
 
 // Cycles for each word that is brought from the outer caches.
@@ -101,7 +101,7 @@ double cell_cycles(const Problem& problem, const MicroKernel& kernel, Extent cel
          rows * columns * problem.epilogue_cycles + kCellSetupCycles;
 }
 
-double product_cycles(const Problem& problem, const MicroKernel& kernel) {
+double gemm_cycles(const Problem& problem, const MicroKernel& kernel) {
   return cell_cycles(problem, kernel, {problem.m, problem.n});
 }
 
@@ -127,7 +127,7 @@ Method cheapest_packed(const Problem& problem, const Machine& machine) {
       if (kernel == nullptr || (swapped && problem.has_sums)) continue;
       Method method = oriented(Route::Packed, problem, swapped, kernel);
       if (swapped) method.problem.epilogue_cycles += kSwappedResultCycles;
-      const double cycles = product_cycles(method.problem, *kernel);
+      const double cycles = gemm_cycles(method.problem, *kernel);
       if (cycles < least) best = method;
       least = std::min(least, cycles);
     }
@@ -142,8 +142,8 @@ Method choose_route(const Problem& problem, const Machine& machine) {
   }
   const bool is_wide = problem.m < problem.n && !problem.has_sums;
   const Problem tall = is_wide ? problem.swapped() : problem;
-  if (tall.n <= kMostDotColumns && tall.a_along_k && tall.k >= kLeastDotDepth) {
-    return oriented(Route::Dots, problem, is_wide, machine.dot);
+  if (tall.n <= kMostGemvColumns && tall.a_along_k && tall.k >= kLeastGemvDepth) {
+    return oriented(Route::Gemv, problem, is_wide, machine.gemv);
   }
   const bool is_tall = problem.m > problem.n && !problem.has_sums;
   const Problem wide = is_tall ? problem.swapped() : problem;
@@ -161,7 +161,7 @@ Method choose_route(const Problem& problem, const Machine& machine) {
 int64_t depth_limit(const Method& method, const platform::CacheSizes& caches) {
   const MicroKernel& kernel = *method.kernel;
   const int64_t word = kernel.word_bytes();
-  if (method.route == Route::Dots) return caches.level1 / 2 / word;
+  if (method.route == Route::Gemv) return caches.level1 / 2 / word;
   if (method.route == Route::Streamed)
     return kernel.rows == 1 ? kStreamsUnderOneRow : kStreamsUnderATile;
   // A's panel stays in the first-level cache while B's go by. If B is narrow there are few of
@@ -175,10 +175,10 @@ int64_t depth_limit(const Method& method, const platform::CacheSizes& caches) {
 }
 
 /// A small output cannot occupy many threads, so a long k is shared out too.
-int64_t choose_parts(const Problem& problem) {
+int64_t choose_splits(const Problem& problem) {
   const bool is_small = std::max(problem.m, problem.n) <= kMostSmallSide &&
                         problem.batch * problem.m * problem.n <= kMostSmallElements;
-  return is_small ? std::clamp<int64_t>(problem.k / kLeastPartDepth, 1, kMostParts) : 1;
+  return is_small ? std::clamp<int64_t>(problem.k / kLeastSplitDepth, 1, kMostSplits) : 1;
 }
 
 /// Cuts the output in `rows` pieces one way, and the other way in as few as keep threads level.
@@ -189,7 +189,7 @@ Extent cell_for(const Method& method, int64_t rows, int threads) {
   int64_t widest = method.a_in_place ? method.block_columns : kMostCellColumns;
   if (method.route == Route::Streamed) widest = 4 * kMostCellColumns;
   const int64_t height = round_up(ceil_div(problem.m, rows), kernel.rows);
-  const int64_t others = problem.batch * method.parts * ceil_div(problem.m, height);
+  const int64_t others = problem.batch * method.splits * ceil_div(problem.m, height);
   const int64_t tasks = others * ceil_div(problem.n, widest);
   const int64_t columns =
       round_up(tasks, tasks < kLeastUnevenTasks * threads ? threads : 1) / others;
@@ -203,7 +203,7 @@ Extent fastest_cell(const Method& method, int threads) {
   double least = std::numeric_limits<double>::infinity();
   for (int64_t rows = fewest; rows < fewest + std::min(threads, kMostCutsTried); ++rows) {
     const Extent cell = cell_for(method, rows, threads);
-    const int64_t tasks = problem.batch * method.parts * ceil_div(problem.m, cell.rows) *
+    const int64_t tasks = problem.batch * method.splits * ceil_div(problem.m, cell.rows) *
                           ceil_div(problem.n, cell.columns);
     const Extent used = {std::min(cell.rows, problem.m), std::min(cell.columns, problem.n)};
     const double cycles =
@@ -233,11 +233,11 @@ Method choose_method(const Problem& problem, const Machine& machine) {
   const MicroKernel& kernel = *method.kernel;
   method.a_in_place = can_read_a_in_place(method.problem, kernel);
 
-  const int64_t part = ceil_div(problem.k, choose_parts(problem));
-  method.depth = even_pieces(part, depth_limit(method, machine.caches) * kernel.group,
+  const int64_t split = ceil_div(problem.k, choose_splits(problem));
+  method.depth = even_pieces(split, depth_limit(method, machine.caches) * kernel.group,
                              (method.route == Route::Streamed ? 4 : kWordsPerFetch) * kernel.group);
-  method.part_depth = round_up(std::max<int64_t>(part, 1), method.depth);
-  method.parts = std::max<int64_t>(ceil_div(problem.k, method.part_depth), 1);
+  method.split_depth = round_up(std::max<int64_t>(split, 1), method.depth);
+  method.splits = std::max<int64_t>(ceil_div(problem.k, method.split_depth), 1);
 
   const int64_t fitting = machine.caches.level2 / 2 / (method.depth * itemsize(kernel.b_dtype));
   const int64_t widest = method.route == Route::Streamed ? 2 * kMostCellColumns : kMostCellColumns;
@@ -261,7 +261,7 @@ Blocking choose_blocking(const Method& method, int threads) {
 
 double cycles_of(const Method& method) {
   const double each = method.route == Route::Lanes ? lanes_cycles(method.problem)
-                                                   : product_cycles(method.problem, *method.kernel);
+                                                   : gemm_cycles(method.problem, *method.kernel);
   return each * static_cast<double>(method.problem.batch);
 }
 
@@ -274,19 +274,19 @@ std::string describe(const Method& method) {
       text = concat(right, " is packed in blocks of ", method.depth, " x ", method.block_columns,
                     " for the second-level cache");
       break;
-    case Route::Dots:
+    case Route::Gemv:
       text = concat(right, " is a few vectors");
       break;
     case Route::Streamed:
       text = concat(left, " is thin, so ", right, " is streamed once from memory");
       break;
     case Route::Lanes:
-      return "the products are tiny, so each lane of a vector computes one";
+      return "the matrices are tiny, so each lane of a vector computes one GEMM";
   }
   text += concat("; ", left, method.a_in_place ? " is read in place" : " is packed",
                  "\nthe kernel uses ", method.kernel->instruction);
-  if (method.parts > 1)
-    text += concat("\nthe output is small, so k is cut into ", method.parts, " parts");
+  if (method.splits > 1)
+    text += concat("\nthe output is small, so k is split ", method.splits, " ways");
   return text;
 }
 

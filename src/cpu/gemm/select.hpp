@@ -1,6 +1,6 @@
 #pragma once
 
-// How a product is computed: pure functions of the problem and the hardware.
+// How a GEMM is computed: pure functions of the problem and the hardware.
 
 #include <string>
 
@@ -28,7 +28,7 @@ struct Problem {
   /// The epilogue's, for each element.
   double epilogue_cycles = 0;
 
-  /// The transposed product, `bᵀ @ aᵀ`.
+  /// The transposed GEMM, `bᵀ @ aᵀ`.
   Problem swapped() const {
     return {dtype,     batch,     last_batch, n,         m,        k,
             b_along_k, a_along_k, b_aliases,  a_aliases, has_sums, epilogue_cycles};
@@ -39,7 +39,7 @@ struct Problem {
 struct Machine {
   const MicroKernel* vector = nullptr;
   const MicroKernel* row = nullptr;
-  const MicroKernel* dot = nullptr;
+  const MicroKernel* gemv = nullptr;
   /// Null without AMX.
   const MicroKernel* tiles = nullptr;
   platform::CacheSizes caches{};
@@ -49,25 +49,25 @@ enum class Route : uint8_t {
   /// A block of B is packed into the second-level cache, and A's rows pass over it.
   Packed,
   /// B has very few columns: dot products along the rows of A.
-  Dots,
+  Gemv,
   /// A has few rows, and B is large and dense along n: a few of its rows at a time pass under A.
   Streamed,
-  /// Many tiny products, one in each lane of a vector.
+  /// Many tiny GEMMs, one in each lane of a vector.
   Lanes,
 };
 
 /// All that decides the order of additions. It does not depend on the thread count.
 struct Method {
   Route route = Route::Packed;
-  /// Whether the transposed product is computed. What follows, and `Blocking`, then describe that.
+  /// Whether the transposed GEMM is computed. What follows, and `Blocking`, then describe that.
   bool swapped = false;
   Problem problem{};
   const MicroKernel* kernel = nullptr;
   /// Elements of k that are summed in registers.
   int64_t depth = 0;
-  /// Elements of k for a task: a multiple of `depth`. Several parts are added up afterwards.
-  int64_t part_depth = 0;
-  int64_t parts = 1;
+  /// Elements of k for a task: a multiple of `depth`. Several splits are reduced afterwards.
+  int64_t split_depth = 0;
+  int64_t splits = 1;
   /// Columns of B that are packed together.
   int64_t block_columns = 0;
   /// Whether the kernel reads A where it lies.

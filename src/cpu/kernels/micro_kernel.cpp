@@ -131,7 +131,7 @@ class Accumulators {
   }
 
   /// Adds the product of a column of A and a row of B.
-  HWY_INLINE void add_product(const std::byte* a, int64_t a_step, const std::byte* b) {
+  HWY_INLINE void add_outer_product(const std::byte* a, int64_t a_step, const std::byte* b) {
     V right[kVectors];
     TENFUSE_UNROLL
     for (int i = 0; i < kVectors; ++i) {
@@ -199,11 +199,11 @@ HWY_FLATTEN void multiply_tile(const Tile& tile) {
     ahead += tile.ahead_advance;
 #pragma GCC unroll 4
     for (int64_t i = 0; i < kWordsPerFetch; ++i, a += kWord, b += b_step)
-      sums.add_product(a, a_step, b);
+      sums.add_outer_product(a, a_step, b);
   }
 #pragma GCC unroll 1
   for (int64_t rest = tile.depth % kWordsPerFetch; rest > 0; --rest, a += kWord, b += b_step) {
-    sums.add_product(a, a_step, b);
+    sums.add_outer_product(a, a_step, b);
   }
   if (tile.partial != nullptr) sums.add(tile.partial, kPartialStep);
   sums.store(tile.result, tile.result_step);
@@ -297,7 +297,7 @@ constexpr int kDotRows = 4;
 
 /// A tile of one column, whose B is dense along k. A is widened in registers.
 template <class Stored, int kRows>
-HWY_FLATTEN void multiply_dots(const Tile& tile) {
+HWY_FLATTEN void multiply_gemv(const Tile& tile) {
   using T = Computed<Stored>;
   using P = Pack<T, 2>;
   const auto* b = reinterpret_cast<const T*>(tile.b);
@@ -332,8 +332,8 @@ HWY_FLATTEN void multiply_dots(const Tile& tile) {
 template <class Stored, DType kDType>
 const MicroKernel& dot_family() {
   static constexpr TileKernel kTiles[kDotRows] = {
-      multiply_dots<Stored, 1>, multiply_dots<Stored, 2>, multiply_dots<Stored, 3>,
-      multiply_dots<Stored, 4>};
+      multiply_gemv<Stored, 1>, multiply_gemv<Stored, 2>, multiply_gemv<Stored, 3>,
+      multiply_gemv<Stored, 4>};
   static constexpr MicroKernel kKernel = {.instruction = "dot products",
                                           .a_dtype = kDType,
                                           .b_dtype = compute_type(kDType),
@@ -369,7 +369,7 @@ const MicroKernel& row_micro_kernel(DType dtype) {
   return TENFUSE_DISPATCH(find_row_kernel)(dtype);
 }
 
-const MicroKernel& dot_micro_kernel(DType dtype) {
+const MicroKernel& gemv_micro_kernel(DType dtype) {
   return TENFUSE_DISPATCH(find_dot_kernel)(dtype);
 }
 

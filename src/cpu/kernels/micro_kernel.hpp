@@ -70,8 +70,8 @@ struct MicroKernel {
 const MicroKernel& vector_micro_kernel(DType dtype);
 /// Kernels of one long row, which widen B in registers, for a vector times a matrix.
 const MicroKernel& row_micro_kernel(DType dtype);
-/// Kernels of one column that run along k, for a product with a vector.
-const MicroKernel& dot_micro_kernel(DType dtype);
+/// Kernels of one column that run along k, for a GEMV.
+const MicroKernel& gemv_micro_kernel(DType dtype);
 /// Null unless AMX is in use and has the dtype.
 const MicroKernel* amx_micro_kernel(DType dtype);
 

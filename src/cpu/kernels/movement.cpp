@@ -1,4 +1,5 @@
-// Copies between layouts. Elements need no alignment: a pair of halves may be moved as one word.
+// Copies between layouts. Elements need no alignment: a pair of 16-bit ones may be moved as one
+// word.
 
 #include <algorithm>
 #include <cstring>

@@ -52,8 +52,8 @@ void encode(TensorMap& map, TensorMap::Type type, int64_t element_bytes,
 }
 
 // The boxes of a `SwizzledPanel` (gemm/sm90_pipeline.cuh).
-void encode_factor(TensorMap& map, const GemmProblem& problem, const Tiling& tiling,
-                   const GemmArguments& arguments, bool is_a) {
+void encode_operand(TensorMap& map, const GemmProblem& problem, const Tiling& tiling,
+                    const GemmArguments& arguments, bool is_a) {
   const GemmArguments::Operand operand = arguments.operand(is_a ? 0 : 1);
   const int tile_rows = is_a ? tiling.loaded_rows : tiling.columns;
   const int sharers = is_a ? tiling.cluster_across : tiling.cluster_down;
@@ -112,8 +112,8 @@ GemmArguments::Operand GemmArguments::operand(int index) const {
 
 void encode_tensor_maps(const GemmProblem& problem, const Tiling& tiling,
                         const GemmArguments& arguments, TensorMaps& maps) {
-  encode_factor(maps[0], problem, tiling, arguments, true);
-  encode_factor(maps[1], problem, tiling, arguments, false);
+  encode_operand(maps[0], problem, tiling, arguments, true);
+  encode_operand(maps[1], problem, tiling, arguments, false);
   auto map = maps.begin() + 2;
   int index = 2;
   for (const Slot& slot : problem.epilogue.slots()) {

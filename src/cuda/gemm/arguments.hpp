@@ -12,7 +12,7 @@ namespace tenfuse::cuda {
 /// A kernel's `struct Gemm` (gemm/problem.cuh), whose length depends on its batch axes and slots.
 class GemmArguments {
  public:
-  /// The most batch axes that a product has, and one for a split of K.
+  /// The most batch axes that a GEMM has, and one for split-K.
   static constexpr int kMaxBatchAxes = kMaxRank - 1;
 
   struct Header {

@@ -6,15 +6,15 @@
 #include "core/arithmetic.hpp"
 #include "cuda/gemm/tiles.hpp"
 
-// The constants for Hopper, a split and misaligned factors were fitted to candidates' times on an
-// H100 (docs/cuda-gemm.md); the rest come from large products there. Times are in clocks of one
+// The constants for Hopper, split-K and misaligned operands were fitted to candidates' times on an
+// H100 (docs/cuda-gemm.md); the rest come from large GEMMs there. Times are in clocks of one
 // multiprocessor unless they say otherwise.
 
 namespace tenfuse::cuda {
 namespace {
 
 constexpr double kLaunchSeconds = 1.5e-6;
-// The share of its nominal bandwidth that device memory gives a product.
+// The share of its nominal bandwidth that device memory gives a GEMM.
 constexpr double kMemoryEfficiency = 0.85;
 
 // A smooth maximum: two units that are both nearly busy get in each other's way.
@@ -51,15 +51,15 @@ double arithmetic_rate(GemmKernel kernel, DType dtype, const Hardware& hardware)
     if (is_integer(dtype)) return dtype == DType::Int64 ? 16 : 64;
     return capability == 80 ? 64 : 110;
   }
-  const double halves = !is_data_centre ? 512 : capability == 80 ? 1024 : 1280;
-  return halves * 2 / real(itemsize(dtype));
+  const double half_precision = !is_data_centre ? 512 : capability == 80 ? 1024 : 1280;
+  return half_precision * 2 / real(itemsize(dtype));
 }
 
 // Pieces too small for an asynchronous copy pass through registers.
-bool is_synchronous(const FactorLayout& layout) { return layout.copy_bytes < 4; }
+bool is_synchronous(const OperandLayout& layout) { return layout.copy_bytes < 4; }
 
 // The time to copy a line, as a multiple of that in pieces of 16 bytes.
-double copy_cost(const FactorLayout& layout) {
+double copy_cost(const OperandLayout& layout) {
   return std::sqrt(16. / layout.copy_bytes) * (is_synchronous(layout) ? 2 : 1);
 }
 
@@ -101,7 +101,7 @@ double block_clocks(const GemmProblem& problem, const Tiling& tiling, double ste
 
 // The accelerator's time goes by lines of 128 bytes, however much of each it reads. This is the
 // cost of a block's share of a slab, in aligned lines.
-double lines_requested(const FactorLayout& layout, int pitch_alignment, int64_t tile_rows,
+double lines_requested(const OperandLayout& layout, int pitch_alignment, int64_t tile_rows,
                        int sharers) {
   constexpr double kOffSector = 2.7;
   constexpr double kOffLine = 1.8;
@@ -116,7 +116,7 @@ double lines_requested(const FactorLayout& layout, int pitch_alignment, int64_t 
 }
 
 // `idle` is the share of the multiprocessors that have no block. They leave the others their power,
-// of which the card is short, and their part of the L2's bandwidth.
+// of which the GPU is short, and their part of the L2's bandwidth.
 double hopper_step(const GemmProblem& problem, const Tiling& tiling, double idle) {
   // At the power limit the clock falls, and filling a line costs time though it overlaps.
   constexpr double kThrottling = 1.16;
@@ -190,7 +190,7 @@ double hopper_clocks(const GemmProblem& problem, const GemmConfig& config, doubl
 
 // ---- Device memory ----
 
-double factor_bytes(const GemmProblem& problem) {
+double operand_bytes(const GemmProblem& problem) {
   return real(problem.batch) * real(problem.m + problem.n) *
          real(problem.k * itemsize(problem.dtype));
 }
@@ -199,16 +199,16 @@ double epilogue_bytes(const GemmProblem& problem) {
   return matrix_bytes(problem.epilogue) * real(problem.batch * problem.m * problem.n);
 }
 
-double join_seconds(const GemmProblem& problem, int64_t splits, const Hardware& hardware) {
-  constexpr double kJoinSeconds = 1.4e-6;
-  constexpr double kPerPart = 350;
-  const double bytes = epilogue_bytes(parts_of(problem, splits)) + epilogue_bytes(problem);
-  return kJoinSeconds + real(splits) * kPerPart / hardware.clock_hertz +
+double reduce_seconds(const GemmProblem& problem, int64_t splits, const Hardware& hardware) {
+  constexpr double kReduceSeconds = 1.4e-6;
+  constexpr double kPerSplit = 350;
+  const double bytes = epilogue_bytes(split_k(problem, splits)) + epilogue_bytes(problem);
+  return kReduceSeconds + real(splits) * kPerSplit / hardware.clock_hertz +
          bytes / hardware.memory_bytes_per_second;
 }
 
 // Each copy is a launch and an allocation on the host too.
-double copy_seconds(const GemmProblem& problem, Factors copied, const Hardware& hardware) {
+double copy_seconds(const GemmProblem& problem, CopiedOperands copied, const Hardware& hardware) {
   constexpr double kPerCopy = 2e-6;
   return (copied.a ? kPerCopy : 0) + (copied.b ? kPerCopy : 0) +
          2 * copied_bytes(problem, copied) / (kMemoryEfficiency * hardware.memory_bytes_per_second);
@@ -219,17 +219,17 @@ double copy_seconds(const GemmProblem& problem, Factors copied, const Hardware& 
 GemmCost estimate_cost(const GemmProblem& problem, const GemmConfig& config,
                        const Hardware& hardware) {
   const Tiling& tiling = config.tiling;
-  const GemmProblem product = config.problem_for_tiling(problem);
+  const GemmProblem tiled = config.problem_for_tiling(problem);
   const double steps = real(ceil_div(config.k_span(problem.k), tiling.depth));
   const double clocks = tiling.kernel == GemmKernel::WarpgroupMma
-                            ? hopper_clocks(product, config, steps, hardware)
-                            : block_clocks(product, tiling, steps, hardware);
+                            ? hopper_clocks(tiled, config, steps, hardware)
+                            : block_clocks(tiled, tiling, steps, hardware);
   const double busy = clocks / hardware.clock_hertz;
-  const double memory = (factor_bytes(problem) + epilogue_bytes(product)) /
+  const double memory = (operand_bytes(problem) + epilogue_bytes(tiled)) /
                         (kMemoryEfficiency * hardware.memory_bytes_per_second);
-  const double join = config.splits > 1 ? join_seconds(problem, config.splits, hardware) : 0;
+  const double reduce = config.splits > 1 ? reduce_seconds(problem, config.splits, hardware) : 0;
   const double copies = copy_seconds(problem, config.copied, hardware);
-  return {.seconds = kLaunchSeconds + copies + overlapped(busy, memory) + join,
+  return {.seconds = kLaunchSeconds + copies + overlapped(busy, memory) + reduce,
           .is_memory_bound = memory > busy};
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// A copy of A or B whose lines are aligned, for a product that gains more than the copy costs.
+// A copy of A or B whose lines are aligned, for a GEMM that gains more than the copy costs.
 
 #include <memory>
 #include <string>
@@ -17,9 +17,9 @@ class FactorCopier {
  public:
   FactorCopier(Context& context, DType dtype);
 
-  /// Copies `factor` to scratch memory, and points it there. Its lines run along `axis`, -1 or -2,
+  /// Copies `operand` to scratch memory, and points it there. Its lines run along `axis`, -1 or -2,
   /// and lie `copied_pitch` apart. A broadcast batch axis stays one.
-  [[nodiscard]] std::shared_ptr<Storage> copy(View& factor, int64_t axis) const;
+  [[nodiscard]] std::shared_ptr<Storage> copy(View& operand, int64_t axis) const;
 
  private:
   Context* context_;

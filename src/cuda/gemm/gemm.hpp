@@ -17,7 +17,7 @@ void launch_gemm(Context& context, const GemmDesc& desc);
 /// recorded graph keeps alive only the memory of the descriptor's views.
 std::unique_ptr<PreparedGemm> prepare_gemm(Context& context, const GemmDesc& desc);
 
-/// `Backend::measure_peak_flops`, with the instruction that a large product of `dtype` would use.
+/// `Backend::measure_peak_flops`, with the instruction that a large GEMM of `dtype` would use.
 double measure_peak_flops(Context& context, DType dtype);
 
 }  // namespace tenfuse::cuda

@@ -30,11 +30,9 @@ int64_t shared_bytes_to_spread(const Dim3& grid, const Hardware& hardware) {
 
 GemmLauncher::GemmLauncher(Context& context, const Program& program, const GemmProblem& problem,
                            const GemmConfig& config)
-    : context_(&context),
-      config_(config),
-      product_(load(product_source(program, problem, config))) {
+    : context_(&context), config_(config), gemm_(load(gemm_source(program, problem, config))) {
   keep_for_good(program);
-  if (config.splits > 1) join_ = load(join_source(program, problem));
+  if (config.splits > 1) reduce_ = load(reduce_splits_source(program, problem));
   if (config.copied.any()) copier_.emplace(context, problem.dtype);
 }
 
@@ -54,7 +52,7 @@ GemmLauncher::Step GemmLauncher::load(const GemmSource& source) const {
   }
   unsigned& blocks = step.launch.grid.x = static_cast<unsigned>(config_.blocks);
   if (step.launch.cluster > 1) {
-    // A cluster needs neighbouring multiprocessors, and a card may have some that have none.
+    // A cluster needs neighbouring multiprocessors, and a GPU may have some that have none.
     const unsigned resident = std::max(context_->resident_clusters(step.function, step.launch), 1);
     blocks = std::min(blocks, resident * step.launch.cluster);
   }
@@ -63,7 +61,7 @@ GemmLauncher::Step GemmLauncher::load(const GemmSource& source) const {
 
 void GemmLauncher::launch(const GemmDesc& desc) const {
   if (!copier_) return multiply(desc);
-  const GemmProblem& problem = product_.source.problem;
+  const GemmProblem& problem = gemm_.source.problem;
   GemmDesc aligned = desc;
   const auto a = config_.copied.a ? copier_->copy(aligned.a, problem.a.k_major ? -1 : -2) : nullptr;
   const auto b = config_.copied.b ? copier_->copy(aligned.b, problem.b.k_major ? -2 : -1) : nullptr;
@@ -71,13 +69,13 @@ void GemmLauncher::launch(const GemmDesc& desc) const {
 }
 
 void GemmLauncher::multiply(const GemmDesc& desc) const {
-  if (join_) return run_split(*join_, desc);
-  const GemmProblem& problem = product_.source.problem;
+  if (reduce_) return run_split(*reduce_, desc);
+  const GemmProblem& problem = gemm_.source.problem;
   GemmArguments arguments({problem.m, problem.n, problem.k, problem.k, 0, problem.batch},
-                          desc.batch_shape(), product_.source.batch_axes());
+                          desc.batch_shape(), gemm_.source.batch_axes());
   arguments.add(desc.a);
   arguments.add(desc.b, true);
-  run_with_epilogue(product_, arguments, desc);
+  run_with_epilogue(gemm_, arguments, desc);
 }
 
 void GemmLauncher::run(const Step& step, const GemmArguments& arguments,
@@ -112,29 +110,29 @@ void GemmLauncher::run_with_epilogue(const Step& step, GemmArguments& arguments,
   }
 }
 
-void GemmLauncher::run_split(const Step& join, const GemmDesc& desc) const {
-  const GemmProblem& problem = join.source.problem;
+void GemmLauncher::run_split(const Step& reduce, const GemmDesc& desc) const {
+  const GemmProblem& problem = reduce.source.problem;
   Shape shape = desc.batch_shape();
   shape.insert(0, config_.splits);
   Strides strides = contiguous_strides(shape);
   for (int64_t& stride : strides) stride *= problem.m * problem.n;
-  const std::shared_ptr<Storage> parts =
+  const std::shared_ptr<Storage> workspace =
       allocate_storage(context_->device(), config_.splits * strides[0] * itemsize(problem.dtype));
 
   const int64_t span = config_.k_span(problem.k);
   GemmArguments first({problem.m, problem.n, problem.k, span, span, shape.numel()}, shape,
-                      product_.source.batch_axes());
+                      gemm_.source.batch_axes());
   first.add(desc.a);
   first.add(desc.b, true);
   first.add(nullptr, 0, 0);  // The accumulator.
-  first.add(parts->handle(), problem.n, 1, strides);
-  run(product_, first, {});
+  first.add(workspace->handle(), problem.n, 1, strides);
+  run(gemm_, first, {});
 
   GemmArguments second({problem.m, problem.n, config_.splits, 0, strides[0], problem.batch},
-                       desc.batch_shape(), join.source.batch_axes());
-  second.add(parts->handle(), problem.n, 1, {strides.begin() + 1, strides.end()});
+                       desc.batch_shape(), reduce.source.batch_axes());
+  second.add(workspace->handle(), problem.n, 1, {strides.begin() + 1, strides.end()});
   second.add(nullptr, 0, 0);
-  run_with_epilogue(join, second, desc);
+  run_with_epilogue(reduce, second, desc);
 }
 
 void GemmLauncher::add_columns(const Storage& partial_sums, int64_t rows,

@@ -51,7 +51,7 @@ bool is_k_major(const View& view, int64_t k_axis, int64_t other_axis) {
   return std::abs(view.strides[k_axis]) <= std::abs(view.strides[other_axis]);
 }
 
-FactorLayout layout_of(const View& view, int64_t k_axis, int64_t other_axis) {
+OperandLayout layout_of(const View& view, int64_t k_axis, int64_t other_axis) {
   const bool k_major = is_k_major(view, k_axis, other_axis);
   const int64_t axis = k_major ? k_axis : other_axis;
   const bool empty = view.shape[k_axis] == 0;
@@ -128,7 +128,7 @@ EpilogueShape epilogue_of(const GemmDesc& desc) {
 }
 
 // For a factor of `rows` by K.
-int64_t pitch_of_copy(const GemmProblem& problem, const FactorLayout& layout, int64_t rows) {
+int64_t pitch_of_copy(const GemmProblem& problem, const OperandLayout& layout, int64_t rows) {
   return copied_pitch((layout.k_major ? problem.k : rows) * itemsize(problem.dtype));
 }
 
@@ -163,47 +163,48 @@ int64_t copied_pitch(int64_t line_bytes) {
   return round_up(line_bytes, std::clamp<int64_t>(half, 16, kCacheLineBytes));
 }
 
-GemmProblem with_copied(const GemmProblem& problem, Factors factors) {
+GemmProblem with_copied(const GemmProblem& problem, CopiedOperands copied) {
   GemmProblem copied = problem;
-  if (factors.a) {
+  if (copied.a) {
     copied.a = {.k_major = problem.a.k_major};
     copied.a_pitch_alignment = pitch_alignment(pitch_of_copy(problem, problem.a, problem.m));
   }
-  if (factors.b) {
+  if (copied.b) {
     copied.b = {.k_major = problem.b.k_major};
     copied.b_pitch_alignment = pitch_alignment(pitch_of_copy(problem, problem.b, problem.n));
   }
   return copied;
 }
 
-double copied_bytes(const GemmProblem& problem, Factors factors) {
-  const auto bytes = [&](const FactorLayout& layout, int64_t rows) {
+double copied_bytes(const GemmProblem& problem, CopiedOperands copied) {
+  const auto bytes = [&](const OperandLayout& layout, int64_t rows) {
     return static_cast<double>(problem.batch) *
            static_cast<double>(layout.k_major ? rows : problem.k) *
            static_cast<double>(pitch_of_copy(problem, layout, rows));
   };
-  return (factors.a ? bytes(problem.a, problem.m) : 0) +
-         (factors.b ? bytes(problem.b, problem.n) : 0);
+  return (copied.a ? bytes(problem.a, problem.m) : 0) +
+         (copied.b ? bytes(problem.b, problem.n) : 0);
 }
 
-GemmProblem parts_of(const GemmProblem& problem, int64_t splits) {
-  GemmProblem parts = problem;
-  parts.batch *= splits;
-  ++parts.batch_axes;
+GemmProblem split_k(const GemmProblem& problem, int64_t splits) {
+  GemmProblem split = problem;
+  split.batch *= splits;
+  ++split.batch_axes;
   const Slot output{problem.n % 4 == 0 ? Access::Dense : Access::Strided,
                     compute_type(problem.dtype)};
-  parts.epilogue = {.input_count = 1,
+  split.epilogue = {.input_count = 1,
                     .output_count = 1,
                     .storage = {Slot{Access::Accumulator, output.dtype}, output}};
-  return parts;
+  return split;
 }
 
-GemmProblem join_of(const GemmProblem& problem) {
-  GemmProblem join = problem;
-  join.dtype = compute_type(problem.dtype);
-  join.a = {.copy_bytes = static_cast<uint8_t>(problem.n % 4 == 0 ? 16 : itemsize(join.dtype))};
-  join.b = {};
-  return join;
+GemmProblem reduction_of_splits(const GemmProblem& problem) {
+  GemmProblem reduction = problem;
+  reduction.dtype = compute_type(problem.dtype);
+  reduction.a = {.copy_bytes =
+                     static_cast<uint8_t>(problem.n % 4 == 0 ? 16 : itemsize(reduction.dtype))};
+  reduction.b = {};
+  return reduction;
 }
 
 }  // namespace tenfuse::cuda

@@ -47,17 +47,17 @@ struct EpilogueShape {
 };
 
 /// How A or B lies in memory. A line runs along the axis whose elements are the closer together.
-struct FactorLayout {
+struct OperandLayout {
   bool k_major = true;
   /// Whether the elements of a line are neighbours.
   bool contiguous = true;
   /// The widest piece, up to 16 bytes, that every line is made of at its natural alignment. A
-  /// copied factor's lines are filled up to it with zeros.
+  /// copied operand's lines are filled up to it with zeros.
   uint8_t copy_bytes = 16;
   /// Whether Hopper's tensor memory accelerator can address it.
   bool mappable = true;
 
-  bool operator==(const FactorLayout&) const = default;
+  bool operator==(const OperandLayout&) const = default;
 };
 
 inline constexpr int kCacheLineBytes = 128;
@@ -74,8 +74,8 @@ struct GemmProblem {
   int64_t batch = 1;
   int batch_axes = 0;
   DType dtype = DType::Float32;
-  FactorLayout a{};
-  FactorLayout b{};
+  OperandLayout a{};
+  OperandLayout b{};
   /// Of the steps between lines. They change a kernel's speed, and not its code.
   uint8_t a_pitch_alignment = kCacheLineBytes;
   uint8_t b_pitch_alignment = kCacheLineBytes;
@@ -88,27 +88,27 @@ struct GemmProblem {
 GemmProblem describe(const GemmDesc& desc);
 
 /// Some of A and B.
-struct Factors {
+struct CopiedOperands {
   bool a = false;
   bool b = false;
 
   bool any() const { return a || b; }
-  bool operator==(const Factors&) const = default;
+  bool operator==(const CopiedOperands&) const = default;
 };
 
-/// The step between the lines of a copied factor (factor_copy.hpp), in bytes.
+/// The step between the lines of a copied operand (factor_copy.hpp), in bytes.
 int64_t copied_pitch(int64_t line_bytes);
 
-/// The problem once `factors` have been copied.
-GemmProblem with_copied(const GemmProblem& problem, Factors factors);
+/// The problem once those operands have been copied.
+GemmProblem with_copied(const GemmProblem& problem, CopiedOperands copied);
 
 /// The size of those copies, if no batch axis is broadcast.
-double copied_bytes(const GemmProblem& problem, Factors factors);
+double copied_bytes(const GemmProblem& problem, CopiedOperands copied);
 
-/// The first half of a split of K: each part is a batch entry, whose accumulators are stored.
-GemmProblem parts_of(const GemmProblem& problem, int64_t splits);
+/// The first step of split-K: each split is a batch entry, whose accumulators are stored.
+GemmProblem split_k(const GemmProblem& problem, int64_t splits);
 
-/// The second half, for the kernel that adds the parts as its A and runs the epilogue.
-GemmProblem join_of(const GemmProblem& problem);
+/// The second, for the kernel that adds the splits as its A and runs the epilogue.
+GemmProblem reduction_of_splits(const GemmProblem& problem);
 
 }  // namespace tenfuse::cuda

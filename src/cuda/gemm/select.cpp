@@ -13,11 +13,11 @@
 namespace tenfuse::cuda {
 namespace {
 
-// A part of K shorter than this spends its time on filling and draining the pipeline.
+// A split of K shorter than this spends its time on filling and draining the pipeline.
 constexpr int64_t kMinStepsPerSplit = 3;
 // Sizes and tile counts in the Hopper kernel are 32-bit, with room for a tile past the edge.
 constexpr int64_t kMaxHopperSize = std::numeric_limits<int32_t>::max() / 2;
-// A factor may be a broadcast of next to nothing, or take most of the card.
+// An operand may be a broadcast of next to nothing, or take most of the GPU.
 constexpr double kMaxCopiedBytes = 1 << 30;
 
 bool has_arch(const Hardware& hardware, ArchSku arch) {
@@ -87,18 +87,18 @@ GemmKernel kernel_for(const GemmProblem& problem, const Hardware& hardware,
   const std::string why = why_not_hopper(problem, hardware, rules);
   if (why.empty()) return GemmKernel::WarpgroupMma;
   if (pinned == ArchSku::Sm90a) {
-    fail<InvalidArgument>("gemm", "the pinned sm90a kernel cannot serve this product: ", why,
+    fail<InvalidArgument>("gemm", "the pinned sm90a kernel cannot serve this GEMM: ", why,
                           "; pin another or none");
   }
   return why_not_tensor_cores(problem.dtype, hardware, rules).empty() ? GemmKernel::WarpMma
                                                                       : GemmKernel::RegisterTiled;
 }
 
-// Splits that bring the tiles up to one or two for each block that the card holds, or half of one.
+// Splits that bring the tiles up to one or two for each block that the GPU holds, or half of one.
 void add_splits(GemmKernel kernel, const GemmProblem& problem, const Hardware& hardware,
                 std::vector<GemmConfig>& candidates) {
   if (kernel == GemmKernel::WarpgroupMma && problem.batch_axes == 2) return;
-  for (const Tiling& tiling : tilings_for(kernel, parts_of(problem, 2), hardware)) {
+  for (const Tiling& tiling : tilings_for(kernel, split_k(problem, 2), hardware)) {
     const int64_t tiles = tile_count(problem, tiling);
     const int64_t places =
         usable_multiprocessors(tiling, hardware) * resident_blocks(problem, tiling, hardware);
@@ -106,7 +106,7 @@ void add_splits(GemmKernel kernel, const GemmProblem& problem, const Hardware& h
     int64_t previous = 1;
     for (const int64_t blocks : {places / 4, places / 2, places, 2 * places}) {
       const int64_t wanted = std::min(blocks / tiles, steps / kMinStepsPerSplit);
-      // Rounding the parts up to whole steps may leave fewer of them.
+      // Rounding the splits up to whole steps may leave fewer of them.
       const int64_t splits = wanted < 2 ? 1 : ceil_div(steps, ceil_div(steps, wanted));
       if (splits > previous) candidates.push_back({tiling, previous = splits});
     }
@@ -124,7 +124,7 @@ int64_t persistent_blocks(const GemmProblem& problem, const GemmConfig& config,
   return ceil_div(patches, turns) * cluster;
 }
 
-std::vector<GemmConfig> candidates_with(Factors copied, const GemmProblem& original,
+std::vector<GemmConfig> candidates_with(CopiedOperands copied, const GemmProblem& original,
                                         const Hardware& hardware, const GemmRules& rules) {
   const GemmProblem problem = with_copied(original, copied);
   const GemmKernel kernel = kernel_for(problem, hardware, rules);
@@ -140,8 +140,9 @@ std::vector<GemmConfig> candidates_with(Factors copied, const GemmProblem& origi
   return candidates;
 }
 
-// The factors that keep tensor cores from their fastest loads.
-Factors misaligned(const GemmProblem& problem, const Hardware& hardware, const GemmRules& rules) {
+// The operands that keep tensor cores from their fastest loads.
+CopiedOperands misaligned(const GemmProblem& problem, const Hardware& hardware,
+                          const GemmRules& rules) {
   if (problem.k == 0) return {};
   const GemmKernel kernel = kernel_for(with_copied(problem, {true, true}), hardware, rules);
   if (kernel == GemmKernel::RegisterTiled) return {};
@@ -193,7 +194,7 @@ GemmKernel fastest_kernel(DType dtype, const Hardware& hardware, const GemmRules
 std::vector<GemmConfig> gemm_candidates(const GemmProblem& problem, const Hardware& hardware,
                                         const GemmRules& rules) {
   std::vector<GemmConfig> candidates = candidates_with({}, problem, hardware, rules);
-  const Factors copied = misaligned(problem, hardware, rules);
+  const CopiedOperands copied = misaligned(problem, hardware, rules);
   if (copied.any() && copied_bytes(problem, copied) <= kMaxCopiedBytes) {
     const std::vector<GemmConfig> more = candidates_with(copied, problem, hardware, rules);
     candidates.insert(candidates.end(), more.begin(), more.end());

@@ -20,7 +20,7 @@ struct GemmRules {
 /// "sm80", "sm89" or "sm90a".
 std::string_view target_name(ArchSku arch);
 
-/// The kernel for a large, well laid out product of `dtype`.
+/// The kernel for a large, well laid out GEMM of `dtype`.
 GemmKernel fastest_kernel(DType dtype, const Hardware& hardware, const GemmRules& rules);
 
 /// Every configuration that is considered; never none. Throws InvalidArgument, with the reason, if

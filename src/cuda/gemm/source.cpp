@@ -17,10 +17,10 @@ std::string_view entry_of(GemmKernel kernel) {
       return "gemm_sm80";
     case GemmKernel::WarpgroupMma:
       return "gemm_sm90";
-    case GemmKernel::Join:
+    case GemmKernel::ReduceSplits:
       break;
   }
-  return "gemm_join";
+  return "gemm_reduce_splits";
 }
 
 std::string_view access_name(Access access) {
@@ -49,8 +49,8 @@ std::string flag(std::string_view name, bool value) {
   return concat("  static constexpr bool ", name, " = ", value ? "true" : "false", ";\n");
 }
 
-std::string layout_text(std::string_view name, const FactorLayout& layout) {
-  return concat("  using ", name, " = FactorLayout<", std::boolalpha, layout.k_major, ", ",
+std::string layout_text(std::string_view name, const OperandLayout& layout) {
+  return concat("  using ", name, " = OperandLayout<", std::boolalpha, layout.k_major, ", ",
                 layout.contiguous, ", ", int{layout.copy_bytes}, ">;\n");
 }
 
@@ -109,14 +109,14 @@ std::string GemmSource::text() const {
                 "#include \"gemm/", entry_of(tiling.kernel).substr(sizeof("gemm")), ".cuh\"\n");
 }
 
-GemmSource product_source(const Program& program, const GemmProblem& problem,
-                          const GemmConfig& config) {
+GemmSource gemm_source(const Program& program, const GemmProblem& problem,
+                       const GemmConfig& config) {
   return {config.splits == 1 ? std::optional(program) : std::nullopt,
           config.problem_for_tiling(problem), config.tiling};
 }
 
-GemmSource join_source(const Program& program, const GemmProblem& problem) {
-  return {program, join_of(problem), kJoinTiling};
+GemmSource reduce_splits_source(const Program& program, const GemmProblem& problem) {
+  return {program, reduction_of_splits(problem), kReduceSplitsTiling};
 }
 
 std::string peak_source(GemmKernel kernel, DType dtype) {

@@ -8,7 +8,7 @@
 
 namespace tenfuse::cuda {
 
-/// One kernel of a product, before it is compiled.
+/// One kernel of a GEMM, before it is compiled.
 struct GemmSource {
   /// None stores the accumulators as they are.
   std::optional<Program> program{};
@@ -21,11 +21,11 @@ struct GemmSource {
   std::string text() const;
 };
 
-/// The kernel that multiplies: all of `problem`, or the parts of a split K.
-GemmSource product_source(const Program& program, const GemmProblem& problem,
-                          const GemmConfig& config);
+/// The kernel that multiplies: all of `problem`, or its splits of K.
+GemmSource gemm_source(const Program& program, const GemmProblem& problem,
+                       const GemmConfig& config);
 /// The kernel that ends a split.
-GemmSource join_source(const Program& program, const GemmProblem& problem);
+GemmSource reduce_splits_source(const Program& program, const GemmProblem& problem);
 /// The text of `gemm_peak`, which repeats `kernel`'s instruction on `dtype`.
 std::string peak_source(GemmKernel kernel, DType dtype);
 

@@ -7,7 +7,7 @@
 
 namespace tenfuse::cuda {
 
-/// The shapes of `kernel` that can run `problem` within the card's registers and shared memory.
+/// The shapes of `kernel` that can run `problem` within the GPU's registers and shared memory.
 std::vector<Tiling> tilings_for(GemmKernel kernel, const GemmProblem& problem,
                                 const Hardware& hardware);
 

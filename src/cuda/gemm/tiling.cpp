@@ -11,7 +11,7 @@ namespace {
 constexpr int kConsumerWarps = 8;
 
 // A `Panel` of gemm/pipeline.cuh.
-int64_t panel_bytes(DType dtype, const Tiling& tiling, int64_t rows, const FactorLayout& layout) {
+int64_t panel_bytes(DType dtype, const Tiling& tiling, int64_t rows, const OperandLayout& layout) {
   const int64_t bytes = itemsize(dtype);
   const int64_t padding = line_padding(dtype, tiling, layout);
   const bool k_major = layout.k_major && tiling.kernel == GemmKernel::WarpMma;
@@ -41,10 +41,10 @@ const char* instruction_name(GemmKernel kernel) {
       return "mma.sync";
     case GemmKernel::WarpgroupMma:
       return "wgmma";
-    case GemmKernel::Join:
+    case GemmKernel::ReduceSplits:
       break;
   }
-  return "join";
+  return "reduce_splits";
 }
 
 }  // namespace
@@ -61,7 +61,7 @@ int Tiling::epilogue_rows() const {
 // over the banks. `ldmatrix` would need 16 bytes of it, and copies to such addresses fetch their
 // sectors twice. FP8 pays that, since its second set of sums leaves no registers for permuted
 // addresses.
-int64_t line_padding(DType dtype, const Tiling& tiling, const FactorLayout& layout) {
+int64_t line_padding(DType dtype, const Tiling& tiling, const OperandLayout& layout) {
   if (tiling.kernel == GemmKernel::RegisterTiled) return 16;
   if (tiling.kernel != GemmKernel::WarpMma) return 0;
   const int64_t bytes = itemsize(dtype);
@@ -77,7 +77,7 @@ bool halves_last_tile(const GemmProblem& problem, const Tiling& tiling) {
          epilogue.count(Access::Dense) == 1;
 }
 
-int64_t panel_rows(int64_t rows, const FactorLayout& layout) {
+int64_t panel_rows(int64_t rows, const OperandLayout& layout) {
   return layout.k_major || rows < kStripRows ? rows : round_up(rows, kStripRows);
 }
 
@@ -91,7 +91,7 @@ int64_t stage_bytes(const GemmProblem& problem, const Tiling& tiling) {
 }
 
 int64_t shared_bytes(const GemmProblem& problem, const Tiling& tiling) {
-  if (tiling.kernel == GemmKernel::Join) return 32 * tiling.threads();
+  if (tiling.kernel == GemmKernel::ReduceSplits) return 32 * tiling.threads();
   const int64_t stages = tiling.stages * stage_bytes(problem, tiling);
   if (tiling.kernel != GemmKernel::WarpgroupMma) {
     return std::max(stages,
@@ -120,7 +120,7 @@ std::ostream& operator<<(std::ostream& stream, const GemmConfig& config) {
   if (tiling.cluster_size() > 1) {
     stream << ", cluster " << tiling.cluster_down << 'x' << tiling.cluster_across;
   }
-  if (config.splits > 1) stream << ", K in " << config.splits << " parts";
+  if (config.splits > 1) stream << ", split-K " << config.splits;
   if (config.copied.a) stream << ", from an aligned copy of a";
   if (config.copied.b) stream << (config.copied.a ? " and" : ", from an aligned copy") << " of b";
   return stream;

@@ -11,7 +11,7 @@ enum class GemmKernel : int16_t {
   RegisterTiled,  ///< gemm/register_tiled.cuh
   WarpMma,        ///< gemm/sm80.cuh
   WarpgroupMma,   ///< gemm/sm90.cuh
-  Join,           ///< gemm/join.cuh
+  ReduceSplits,   ///< gemm/reduce_splits.cuh
 };
 
 /// The shape of a kernel. Each field is a constant of its source.
@@ -57,38 +57,40 @@ inline constexpr int kChunkRows = 16;
 inline constexpr int kStripRows = 64;
 
 /// The kernel that ends a split of K.
-inline constexpr Tiling kJoinTiling{
-    .kernel = GemmKernel::Join, .rows = 8, .columns = 64, .warps_down = 4};
+inline constexpr Tiling kReduceSplitsTiling{
+    .kernel = GemmKernel::ReduceSplits, .rows = 8, .columns = 64, .warps_down = 4};
 
-/// The bytes that follow each line of a factor's `Panel` (gemm/pipeline.cuh).
-int64_t line_padding(DType dtype, const Tiling& tiling, const FactorLayout& layout);
+/// The bytes that follow each line of an operand's `Panel` (gemm/pipeline.cuh).
+int64_t line_padding(DType dtype, const Tiling& tiling, const OperandLayout& layout);
 
 /// Whether the consumers of the WarpgroupMma kernel share a block's last epilogue.
 bool halves_last_tile(const GemmProblem& problem, const Tiling& tiling);
 
-/// The lines of 128 bytes that the WarpgroupMma kernel keeps for `rows` of a factor: whole strips.
-int64_t panel_rows(int64_t rows, const FactorLayout& layout);
+/// The lines of 128 bytes that the WarpgroupMma kernel keeps for `rows` of an operand: whole
+/// strips.
+int64_t panel_rows(int64_t rows, const OperandLayout& layout);
 
 /// The dynamic shared memory of one stage, and of the whole kernel, which asserts that it is
 /// enough.
 int64_t stage_bytes(const GemmProblem& problem, const Tiling& tiling);
 int64_t shared_bytes(const GemmProblem& problem, const Tiling& tiling);
 
-/// One way to compute a product.
+/// One way to compute a GEMM.
 struct GemmConfig {
   Tiling tiling{};
-  /// With more than one part of K, `tiling` is for `parts_of` the problem, and a join follows.
+  /// With more than one split of K, `tiling` is for `split_k` of the problem, and a reduction
+  /// follows.
   int64_t splits = 1;
   /// The most blocks of the WarpgroupMma kernel, each of which works through many tiles.
   int64_t blocks = 0;
   /// Those that are first copied to aligned scratch memory.
-  Factors copied{};
+  CopiedOperands copied{};
 
   GemmProblem problem_for_tiling(const GemmProblem& problem) const {
     const GemmProblem whole = with_copied(problem, copied);
-    return splits == 1 ? whole : parts_of(whole, splits);
+    return splits == 1 ? whole : split_k(whole, splits);
   }
-  /// The length of each part of K but the last.
+  /// The length of each split of K but the last.
   int64_t k_span(int64_t k) const;
 
   bool operator==(const GemmConfig&) const = default;

@@ -1,4 +1,4 @@
-// One thread per element of the product, for matrices too small to fill a tile. The axes are those
+// One thread per element of the output, for matrices too small to fill a tile. The axes are those
 // of gemm_tiled.wgsl.
 
 @compute @workgroup_size($threads)

@@ -163,7 +163,7 @@ struct IndexAddArguments {
   int groups;
 };
 
-struct FactorCopyArguments {
+struct OperandCopyArguments {
   const char* source;
   char* target;
   // The elements of a line, and the step between them in the source.

@@ -1,6 +1,6 @@
 #pragma once
 
-// Copies a factor to lines that start on 16 bytes, and fills the last 16 of each with zeros. A
+// Copies an operand to lines that start on 16 bytes, and fills the last 16 of each with zeros. A
 // thread writes one such piece. The source defines `kBytes`, the size of an element.
 
 #include "common/grid.cuh"
@@ -8,7 +8,7 @@
 #include "common/teams.cuh"
 
 extern "C" __global__ __launch_bounds__(kThreads) void gemm_copy(
-    const __grid_constant__ FactorCopyArguments copy) {
+    const __grid_constant__ OperandCopyArguments copy) {
   using Element = Word<kBytes>;
   constexpr int kPiece = 16 / kBytes;
   const int64 piece = int64(blockIdx.x) * kThreads + threadIdx.x;

@@ -8,13 +8,13 @@
 enum class Access { Row, Column, Dense, Strided, Summed, Accumulator };
 
 template <bool kIsKMajor, bool kIsContiguous, int kPieceBytes>
-struct FactorLayout {
+struct OperandLayout {
   static constexpr bool kKMajor = kIsKMajor;
   static constexpr bool kContiguous = kIsContiguous;
   static constexpr int kCopyBytes = kPieceBytes;
 };
 
-// The program for the parts of a split K.
+// The program of split-K's first kernel.
 template <class Element>
 struct StoreAccumulator
     : Signature<List<Compute<Element>>, 0, List<Written<Compute<Element>, Sum::None>>> {

@@ -1,6 +1,6 @@
 #pragma once
 
-// The tensor-core kernel of Ampere and Ada, which every later card also runs. One `mma.sync` covers
+// The tensor-core kernel of Ampere and Ada, which every later GPU also runs. One `mma.sync` covers
 // 16 rows, 8 columns and 32 bytes of K, whatever the dtype.
 
 #include "gemm/pipeline.cuh"

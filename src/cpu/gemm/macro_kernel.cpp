@@ -1,4 +1,4 @@
-#include "cpu/gemm/cell_product.hpp"
+#include "cpu/gemm/macro_kernel.hpp"
 
 #include <algorithm>
 
@@ -19,7 +19,7 @@ struct ScratchSizes {
     b = round_up(columns / kernel.columns() * panel_bytes(kernel, method.depth), kCacheLine);
     a = a_rows * packed_row_bytes(kernel, method.depth);
     strip = round_up(blocking.strip.rows * blocking.strip.columns * sum_bytes, kCacheLine);
-    partial_sums = method.part_depth > method.depth
+    partial_sums = method.split_depth > method.depth
                        ? blocking.block_rows * blocking.cell.columns * sum_bytes
                        : 0;
   }
@@ -51,12 +51,12 @@ void pack_whole_b(const Method& method, const Matrix& b, std::byte* target) {
   });
 }
 
-int64_t CellProduct::scratch_bytes(const Method& method, const Blocking& blocking) {
+int64_t MacroKernel::scratch_bytes(const Method& method, const Blocking& blocking) {
   const ScratchSizes sizes(method, blocking);
   return sizes.b + sizes.a + sizes.strip + sizes.partial_sums;
 }
 
-CellProduct::CellProduct(const Method& method, const Blocking& blocking, const Operands& operands,
+MacroKernel::MacroKernel(const Method& method, const Blocking& blocking, const Operands& operands,
                          std::byte* scratch)
     : method_(method),
       blocking_(blocking),
@@ -74,13 +74,13 @@ CellProduct::CellProduct(const Method& method, const Blocking& blocking, const O
   if (kernel_.enter != nullptr) kernel_.enter();
 }
 
-CellProduct::~CellProduct() {
+MacroKernel::~MacroKernel() {
   if (kernel_.leave != nullptr) kernel_.leave();
 }
 
-void CellProduct::run(const Region& cell, int64_t part) {
-  const int64_t begin = part * method_.part_depth;
-  const int64_t end = std::min(begin + method_.part_depth, method_.problem.k);
+void MacroKernel::run(const Region& cell, int64_t split) {
+  const int64_t begin = split * method_.split_depth;
+  const int64_t end = std::min(begin + method_.split_depth, method_.problem.k);
   for_each_piece(cell, {blocking_.block_rows, cell.extent.columns}, [&](const Region& rows) {
     first_k_ = begin;
     do {
@@ -96,7 +96,7 @@ void CellProduct::run(const Region& cell, int64_t part) {
   });
 }
 
-void CellProduct::multiply_block(const Region& block, const Region& cell) {
+void MacroKernel::multiply_block(const Region& block, const Region& cell) {
   const Panels panels = panels_of_b(block);
   tile_.b_step = panels.row_step;
   panel_step_ = panels.panel_step;
@@ -114,7 +114,7 @@ void CellProduct::multiply_block(const Region& block, const Region& cell) {
   });
 }
 
-CellProduct::Panels CellProduct::panels_of_b(const Region& block) {
+MacroKernel::Panels MacroKernel::panels_of_b(const Region& block) {
   const int64_t bytes = panel_bytes(kernel_, depth_);
   const int64_t row_bytes = kernel_.columns() * kernel_.group * itemsize(kernel_.b_dtype);
   if (operands_.packed_b != nullptr) {
@@ -133,7 +133,7 @@ CellProduct::Panels CellProduct::panels_of_b(const Region& block) {
 }
 
 /// Packs a panel of A if that is due, and aims the kernel at it, and its prefetch at the next.
-void CellProduct::aim_at_a(const Region& panel, const Region& cell) {
+void MacroKernel::aim_at_a(const Region& panel, const Region& cell) {
   const Matrix source = operands_.a.at(panel.row, first_k_);
   const bool keeps = ScratchSizes::keeps_packed_a(method_, blocking_);
   const bool is_new = panel.column == cell.column && depth_ > 0;
@@ -158,13 +158,13 @@ void CellProduct::aim_at_a(const Region& panel, const Region& cell) {
 }
 
 /// Each row is fetched once: doing so again evicts rows of A that share a cache set with it.
-void CellProduct::advance_prefetch() {
+void MacroKernel::advance_prefetch() {
   rows_to_fetch_ -= kernel_.fetched_rows;
   if (rows_to_fetch_ <= 0) tile_.ahead_step = tile_.ahead_advance = 0;
   tile_.ahead += kernel_.fetched_rows * tile_.ahead_step;
 }
 
-void CellProduct::multiply_tiles(const Region& tiles, const Region& strip) {
+void MacroKernel::multiply_tiles(const Region& tiles, const Region& strip) {
   const int64_t width = kernel_.columns();
   const auto [rows, all_columns] = tiles.extent;
   const TileKernel widest = kernel_.tile_kernel(rows, width);
@@ -184,13 +184,13 @@ void CellProduct::multiply_tiles(const Region& tiles, const Region& strip) {
   }
 }
 
-void CellProduct::finish_strip(const Region& strip) const {
+void MacroKernel::finish_strip(const Region& strip) const {
   if (operands_.epilogue == nullptr) return;
   if (method_.swapped) return operands_.epilogue->run(strip.transposed(), strip_.transposed());
   operands_.epilogue->run(strip, strip_);
 }
 
-void CellProduct::finish_tile(TileKernel multiply, const Region& tile, const Region& strip) {
+void MacroKernel::finish_tile(TileKernel multiply, const Region& tile, const Region& strip) {
   const bool is_bare = operands_.epilogue == nullptr;
   const bool is_whole = is_multiple(tile.extent.rows, kernel_.granule) &&
                         is_multiple(tile.extent.columns, kernel_.lanes);

@@ -5,7 +5,7 @@
 
 namespace tenfuse::cpu {
 
-/// One plane of a product, in the orientation of its Method.
+/// One plane of a GEMM, in the orientation of its Method.
 struct Operands {
   Matrix a{};
   Matrix b{};
@@ -20,22 +20,22 @@ struct Operands {
 int64_t whole_b_bytes(const Method& method);
 void pack_whole_b(const Method& method, const Matrix& b, std::byte* target);
 
-/// Computes one cell of the output, over one part of k, on one thread.
+/// The loops around a micro-kernel: one cell of the output, over one split of k, on one thread.
 ///
 /// For each block of k, B is packed a block of columns at a time, and the rows of A pass over it a
 /// strip at a time. Sums wait in scratch memory between blocks of k, because an output may also be
 /// an input of the epilogue. After the last block, each strip goes to the epilogue at once.
-class CellProduct {
+class MacroKernel {
  public:
   static int64_t scratch_bytes(const Method& method, const Blocking& blocking);
 
-  CellProduct(const Method& method, const Blocking& blocking, const Operands& operands,
+  MacroKernel(const Method& method, const Blocking& blocking, const Operands& operands,
               std::byte* scratch);
-  CellProduct(const CellProduct&) = delete;
-  CellProduct& operator=(const CellProduct&) = delete;
-  ~CellProduct();
+  MacroKernel(const MacroKernel&) = delete;
+  MacroKernel& operator=(const MacroKernel&) = delete;
+  ~MacroKernel();
 
-  void run(const Region& cell, int64_t part);
+  void run(const Region& cell, int64_t split);
 
  private:
   /// Panels of B, from the first column of a block.

@@ -1,4 +1,4 @@
-"""Products with no activation: in each layout, and in the narrow dtypes."""
+"""GEMMs with no activation: in each layout, and in the narrow dtypes."""
 
 from __future__ import annotations
 
