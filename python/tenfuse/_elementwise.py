@@ -107,6 +107,12 @@ def where(condition: T, a: T | float, b: T | float) -> T:
 
 def clip(x: T, min: T | float | None = None, max: T | float | None = None) -> T:
     """`x` limited to [min, max]; NaN stays NaN. At a bound, the gradient goes to `x`."""
+    if not isinstance(x, Expr) and str(getattr(x, "dtype", "")) in ("int8", "uint8"):
+        # A bound beyond the dtype's range may clip nothing, which `where` alone cannot know.
+        if min is None and isinstance(max, int):
+            return minimum(x, max)
+        if max is None and isinstance(min, int):
+            return maximum(x, min)
     if min is None:
         return x if max is None else where(greater(x, max), max, x)
     if max is None:

@@ -121,6 +121,8 @@ def _source_of(x: Any, dtype: DTypeLike | None, may_copy: bool) -> tuple[Tensor,
         _check_fits(array, _dtype.dtype_name("asarray", dtype))
     if dtype is not None and array.dtype.name not in _dtype.NAMES and array.dtype.kind in "iuf":
         is_floating = array.dtype.kind == "f" or _core.is_floating(dtype)
+        if not is_floating:
+            _check_fits(array, "int64")
         array = array.astype(np.float64 if is_floating else np.int64)
     tensor = _view_of_numpy("asarray", array)
     is_python_float = tensor.dtype == "float64" and not is_numpy and not hasattr(x, "__array__")

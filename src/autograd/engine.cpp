@@ -59,16 +59,16 @@ struct Running {
 
 }  // namespace
 
-Tensor take_gradient_so_far(size_t index) {
+Tensor take_gradient_so_far(size_t index, Tensor (*copy)(const Tensor&)) {
   const Running* running = Running::innermost;
   if (running == nullptr || is_grad_enabled()) return {};
   const Edge& edge = running->node.inputs()[index];
   if (!running->inboxes.is_open(edge.node.get())) return {};
-  Tensor& sum = running->inboxes.of(*edge.node)[edge.output];
-  const bool is_alone = sum.defined() && sum.state().weak_from_this().use_count() == 1 &&
-                        sum.storage().use_count() == 1;
-  if (!is_alone || sum.storage()->read_only() || !sum.is_contiguous()) return {};
-  return std::exchange(sum, {});
+  Tensor sum = std::exchange(running->inboxes.of(*edge.node)[edge.output], {});
+  if (!sum.defined()) return sum;
+  const bool is_alone =
+      sum.state().weak_from_this().use_count() == 1 && sum.storage().use_count() == 1;
+  return is_alone && !sum.storage()->read_only() && sum.is_contiguous() ? sum : copy(sum);
 }
 
 std::vector<Edge> leaves_below(const Edge& root) {

@@ -26,8 +26,10 @@ std::optional<size_t> first_unreached(const Edge& root, const std::vector<Edge>&
 std::vector<Tensor> run_backward(Sweep sweep, const std::vector<Edge>& targets);
 
 /// For a gradient function whose result is mostly zeros. If input `index` of the running node has a
-/// gradient already, which nothing else can reach, this takes it away: the function must add its
-/// own to that, in place, and return it. Otherwise it gives an undefined tensor.
-Tensor take_gradient_so_far(size_t index);
+/// gradient already, this takes it away: the function must add its own to that, in place, and
+/// return it. It is contiguous and nothing else can reach it, if need be through `copy`.
+///
+/// It is undefined if there is none yet, or if backward is itself being recorded.
+Tensor take_gradient_so_far(size_t index, Tensor (*copy)(const Tensor&));
 
 }  // namespace tenfuse::autograd

@@ -1,6 +1,7 @@
 #include "autograd/tape.hpp"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/fail.hpp"
 
@@ -8,8 +9,6 @@ namespace tenfuse {
 namespace {
 
 thread_local bool grad_enabled = true;
-/// The nodes that the outermost ~Node of this thread has yet to let go of.
-thread_local std::vector<std::shared_ptr<autograd::Node>>* orphans = nullptr;
 std::atomic<uint64_t> next_sequence = 0;
 
 }  // namespace
@@ -26,23 +25,21 @@ Node::Node(const char* op, std::vector<Edge> inputs, int output_count, GradientF
       function_(std::move(function)),
       sequence_(next_sequence++) {}
 
+std::shared_ptr<Node> Node::make(const char* op, std::vector<Edge> inputs, int output_count,
+                                 GradientFunction function) {
+  return {new Node(op, std::move(inputs), output_count, std::move(function)), destroy};
+}
+
 // A chain of nodes is freed by a loop, since recursion would overflow the stack on a deep graph.
-// That holds also where the chain runs through a user's function, which may own any tensor.
-Node::~Node() {
-  std::vector<std::shared_ptr<Node>> own;
-  const bool outermost = orphans == nullptr;
-  if (outermost) orphans = &own;
-  for (Edge& edge : inputs_) {
-    if (edge.node != nullptr) orphans->push_back(std::move(edge.node));
-  }
-  if (!outermost) return;
-  saved_.clear();
-  function_ = nullptr;
-  while (!own.empty()) {
-    const std::shared_ptr<Node> node = std::move(own.back());
-    own.pop_back();
-  }
-  orphans = nullptr;
+// That holds also where the chain runs through a user's function, which may own any tensor. The
+// nodes that wait link to one another, as there may be no memory left for a list.
+void Node::destroy(Node* node) noexcept {
+  thread_local Node* orphans = nullptr;
+  thread_local bool is_looping = false;
+  node->next_orphan_ = std::exchange(orphans, node);
+  if (std::exchange(is_looping, true)) return;
+  while (orphans != nullptr) delete std::exchange(orphans, orphans->next_orphan_);
+  is_looping = false;
 }
 
 void Node::save(const Tensor& tensor) { saved_.emplace_back(tensor, this); }
@@ -80,7 +77,7 @@ void record_node(const char* op, TensorList outputs, TensorList inputs, TensorLi
   for (const Tensor& input : inputs)
     edges.push_back(is_tracked(input) ? input.state().edge : Edge{});
   const auto count = static_cast<int>(outputs.size());
-  const auto node = std::make_shared<Node>(op, std::move(edges), count, std::move(function));
+  const auto node = Node::make(op, std::move(edges), count, std::move(function));
   for (int i = 0; i < count; ++i) {
     if (outputs[i].defined()) outputs[i].state().edge = {node, i};
   }

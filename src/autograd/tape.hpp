@@ -35,10 +35,12 @@ class Node {
  public:
   /// A leaf.
   Node() : Node("leaf", {}, 1, nullptr) {}
-  Node(const char* op, std::vector<Edge> inputs, int output_count, GradientFunction function);
+  /// A recorded op.
+  static std::shared_ptr<Node> make(const char* op, std::vector<Edge> inputs, int output_count,
+                                    GradientFunction function);
   Node(const Node&) = delete;
   Node& operator=(const Node&) = delete;
-  ~Node();
+  ~Node() = default;
 
   bool is_leaf() const { return function_ == nullptr; }
   const std::vector<Edge>& inputs() const { return inputs_; }
@@ -61,6 +63,9 @@ class Node {
   std::atomic<bool> collects = true;
 
  private:
+  Node(const char* op, std::vector<Edge> inputs, int output_count, GradientFunction function);
+  static void destroy(Node* node) noexcept;
+
   const char* op_;
   std::vector<Edge> inputs_;
   int output_count_;
@@ -68,6 +73,7 @@ class Node {
   std::vector<SavedTensor> saved_;
   bool freed_ = false;
   uint64_t sequence_;
+  Node* next_orphan_ = nullptr;
 };
 
 /// A list of tensors that an op spells out in braces, or has at hand.

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <bit>
+#include <iterator>
+#include <new>
 
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
@@ -23,65 +25,82 @@ int64_t CachingAllocator::size_class(int64_t bytes) {
 
 Buffer CachingAllocator::allocate(int64_t bytes, void* stream) {
   const int64_t size = std::max(bytes, std::min(size_class(bytes), source_.largest_block));
-  void* block = take_cached(size, stream);
-  if (block == nullptr) {
-    block = source_.allocate(size);
-    if (block == nullptr) {
-      empty_cache();
-      block = source_.allocate(size);
-    }
-    const std::lock_guard lock(mutex_);
-    if (block == nullptr) {
-      fail<OutOfMemory>("allocate", source_.device, " has no ", bytes,
-                        " bytes free; tenfuse holds ", used_bytes_,
-                        " there. Use smaller tensors, or free some");
-    }
-    used_bytes_ += size;
-    peak_used_bytes_ = std::max(peak_used_bytes_, used_bytes_);
+  std::optional<Lease> lease = take_cached(size, stream);
+  if (!lease) lease = take_fresh(size, stream);
+  if (!lease) {
+    empty_cache();
+    lease = take_fresh(size, stream);
   }
-  return {block, [this, size, stream](void* freed) { give_back(freed, size, stream); }};
+  if (!lease) {
+    const std::lock_guard lock(mutex_);
+    fail<OutOfMemory>("allocate", source_.device, " has no ", bytes, " bytes free; tenfuse holds ",
+                      used_bytes_, " there. Use smaller tensors, or free some");
+  }
+  return {lease->block->address, [this, lent = *lease](void* /*address*/) { give_back(lent); }};
 }
 
-void* CachingAllocator::take_cached(int64_t bytes, void* stream) {
+std::optional<CachingAllocator::Lease> CachingAllocator::take_cached(int64_t bytes, void* stream) {
   const std::lock_guard lock(mutex_);
-  const auto bin = bins_.find({bytes, stream});
-  if (bin == bins_.end() || bin->second.empty()) return nullptr;
-  // The block freed last is the likeliest to be in a cache.
-  void* block = bin->second.back().block;
-  bin->second.pop_back();
+  const auto found = bins_.find({bytes, stream});
+  if (found == bins_.end() || found->second.idle.empty()) return std::nullopt;
   cached_bytes_ -= bytes;
-  used_bytes_ += bytes;
-  peak_used_bytes_ = std::max(peak_used_bytes_, used_bytes_);
-  return block;
+  // The block freed last is the likeliest to be in a cache.
+  return lend(found->second, found->second.idle);
 }
 
-void CachingAllocator::give_back(void* block, int64_t bytes, void* stream) {
+std::optional<CachingAllocator::Lease> CachingAllocator::take_fresh(int64_t bytes, void* stream) {
+  void* address = nullptr;
+  try {
+    address = source_.allocate(bytes);
+    if (address == nullptr) return std::nullopt;
+    Blocks fresh = {{address, bytes}};
+    const std::lock_guard lock(mutex_);
+    return lend(bins_[{bytes, stream}], fresh);
+  } catch (const std::bad_alloc&) {
+    if (address != nullptr) source_.release(address, bytes);
+    return std::nullopt;
+  }
+}
+
+CachingAllocator::Lease CachingAllocator::lend(Bin& bin, Blocks& blocks) {
+  const auto block = std::prev(blocks.end());
+  bin.used.splice(bin.used.end(), blocks, block);
+  used_bytes_ += block->bytes;
+  peak_used_bytes_ = std::max(peak_used_bytes_, used_bytes_);
+  return {&bin, block};
+}
+
+void CachingAllocator::give_back(Lease lease) noexcept {
+  const auto [bin, block] = lease;
   std::unique_lock lock(mutex_);
-  bins_[{bytes, stream}].push_back({block, bytes, ++clock_});
-  cached_bytes_ += bytes;
-  used_bytes_ -= bytes;
+  bin->idle.splice(bin->idle.end(), bin->used, block);
+  block->freed_at = ++clock_;
+  cached_bytes_ += block->bytes;
+  used_bytes_ -= block->bytes;
   const int64_t limit = peak_used_bytes_ + kSlack;
   const bool too_large = cached_bytes_ > limit;
   lock.unlock();
   if (too_large) shrink_to(limit - kSlack / 2);
 }
 
-void CachingAllocator::shrink_to(int64_t limit) {
-  std::vector<Cached> blocks;
+void CachingAllocator::shrink_to(int64_t limit) noexcept {
+  Blocks released;
   {
     const std::lock_guard lock(mutex_);
-    for (const auto& [key, bin] : bins_) blocks.insert(blocks.end(), bin.begin(), bin.end());
-    std::ranges::sort(blocks, {}, &Cached::freed_at);
-    size_t count = 0;
-    while (cached_bytes_ > limit) cached_bytes_ -= blocks[count++].bytes;
-    blocks.resize(count);
-    const uint64_t newest = blocks.empty() ? 0 : blocks.back().freed_at;
-    for (auto& [key, bin] : bins_) {
-      std::erase_if(bin, [&](const Cached& cached) { return cached.freed_at <= newest; });
+    const auto idle_since = [](const auto& entry) {
+      const Blocks& idle = entry.second.idle;
+      return idle.empty() ? UINT64_MAX : idle.front().freed_at;
+    };
+    while (cached_bytes_ > limit) {
+      Blocks& idle = std::ranges::min_element(bins_, {}, idle_since)->second.idle;
+      cached_bytes_ -= idle.front().bytes;
+      released.splice(released.end(), idle, idle.begin());
     }
-    std::erase_if(bins_, [](const auto& entry) { return entry.second.empty(); });
+    std::erase_if(bins_, [](const auto& entry) {
+      return entry.second.used.empty() && entry.second.idle.empty();
+    });
   }
-  for (const Cached& cached : blocks) source_.release(cached.block, cached.bytes);
+  for (const Block& block : released) source_.release(block.address, block.bytes);
 }
 
 void CachingAllocator::empty_cache() { shrink_to(0); }

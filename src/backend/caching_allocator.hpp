@@ -2,10 +2,11 @@
 
 #include <cstdint>
 #include <functional>
+#include <list>
 #include <map>
+#include <optional>
 #include <string>
 #include <utility>
-#include <vector>
 
 #include "core/fork_safe_mutex.hpp"
 #include "tenfuse/storage.hpp"
@@ -18,6 +19,8 @@ namespace tenfuse {
 ///
 /// The cache is emptied when the system refuses a block, and never grows past the most that was in
 /// use at once, plus some slack. An allocator must outlive its buffers.
+///
+/// Freeing a buffer allocates nothing, since it must work when memory has run out.
 class CachingAllocator {
  public:
   struct Source {
@@ -43,20 +46,37 @@ class CachingAllocator {
   static int64_t size_class(int64_t bytes);
 
  private:
-  struct Cached {
-    void* block;
+  struct Block {
+    void* address;
     int64_t bytes;
-    uint64_t freed_at;
+    uint64_t freed_at = 0;
+  };
+  using Blocks = std::list<Block>;
+
+  /// A block keeps one list node for life, which is spliced from one list to the other.
+  struct Bin {
+    Blocks used;
+    /// In the order in which they were freed.
+    Blocks idle;
   };
 
-  void* take_cached(int64_t bytes, void* stream);
-  void give_back(void* block, int64_t bytes, void* stream);
+  struct Lease {
+    Bin* bin;
+    Blocks::iterator block;
+  };
+
+  std::optional<Lease> take_cached(int64_t bytes, void* stream);
+  std::optional<Lease> take_fresh(int64_t bytes, void* stream);
+  /// Moves the last of `blocks` into use. The mutex must be held.
+  Lease lend(Bin& bin, Blocks& blocks);
+  void give_back(Lease lease) noexcept;
   /// Releases the blocks that have been idle longest, until at most `limit` bytes are cached.
-  void shrink_to(int64_t limit);
+  void shrink_to(int64_t limit) noexcept;
 
   Source source_;
   ForkSafeMutex mutex_;
-  std::map<std::pair<int64_t, void*>, std::vector<Cached>> bins_;
+  /// By size and stream.
+  std::map<std::pair<int64_t, void*>, Bin> bins_;
   int64_t cached_bytes_ = 0;
   int64_t used_bytes_ = 0;
   int64_t peak_used_bytes_ = 0;

@@ -108,7 +108,7 @@ class CudaBackend final : public Backend {
 
 int count_devices() {
   int count = 0;
-  check(driver().cuDeviceGetCount(&count), "counting the cards");
+  check(driver().cuDeviceGetCount(&count), "counting the GPUs");
   if (count == 0) fail<BackendUnavailable>("cuda", "the NVIDIA driver sees no GPU");
   return count;
 }

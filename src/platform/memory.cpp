@@ -25,6 +25,9 @@ constexpr int64_t kHugePage = int64_t{2} << 20;
 // Reading the limits takes a few system calls, which is little beside paging in this much.
 constexpr int64_t kBytesBetweenChecks = int64_t{16} << 20;
 
+constexpr int64_t kBlocksBetweenProbes = 1024;
+
+std::atomic<int64_t> held_blocks = 0;
 std::atomic<int64_t> held_bytes = 0;
 std::atomic<int64_t> unchecked_bytes = 0;
 
@@ -65,6 +68,18 @@ bool has_room_for(int64_t bytes) {
   return true;
 }
 
+/// Small tensors must not take the last of a limited address space. nanobind's table of Python
+/// objects grows by some 100 bytes a tensor at once, and it aborts if that fails.
+bool has_room_for_bookkeeping() {
+  const int64_t blocks = held_blocks + 1;
+  if (blocks % kBlocksBetweenProbes != 0) return true;
+  // Volatile, or the compiler would assume that it succeeds. Its pages are never touched.
+  void* volatile probe = std::malloc(128 * blocks + 4096 * kBlocksBetweenProbes);
+  const bool has_room = probe != nullptr;
+  std::free(probe);
+  return has_room;
+}
+
 void* map_huge_pages(int64_t bytes) {
   if (bytes > INT64_MAX - 2 * kHugePage) return nullptr;
   // A huge page must be aligned to its size, so map one more and trim both ends.
@@ -102,14 +117,17 @@ int64_t cgroup_memory_room(const std::string& membership, const std::string& roo
 }
 
 void* allocate_pages(int64_t bytes) {
-  if (!has_room_for(bytes)) return nullptr;
+  if (!has_room_for(bytes) || !has_room_for_bookkeeping()) return nullptr;
   void* block = bytes < kHugePage ? std::aligned_alloc(kCacheLine, round_up(bytes, kCacheLine))
                                   : map_huge_pages(bytes);
-  if (block != nullptr) held_bytes += bytes;
+  if (block == nullptr) return nullptr;
+  ++held_blocks;
+  held_bytes += bytes;
   return block;
 }
 
 void release_pages(void* block, int64_t bytes) {
+  --held_blocks;
   held_bytes -= bytes;
   if (bytes < kHugePage) {
     std::free(block);

@@ -233,9 +233,10 @@ Fold norm_fold(const char* file, const View& input, const View& weight, const Vi
   if (statistics.storage != nullptr) {
     View column = over_rows(statistics, shape);
     const int64_t step = std::exchange(column.strides[kExtent], 0);
-    fold.inputs.push_back({"mean", column, statistics_role});
-    column.byte_offset += step * itemsize(column.dtype);
-    fold.inputs.push_back({"scale", column, statistics_role});
+    for (const char* name : {"origin", "scale", "rest"}) {
+      fold.inputs.push_back({name, column, statistics_role});
+      column.byte_offset += step * itemsize(column.dtype);
+    }
   }
   return fold;
 }

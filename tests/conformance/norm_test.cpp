@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "conformance/device_test.hpp"
+#include "tenfuse/dtype_info.hpp"
 
 namespace tenfuse::test {
 namespace {
@@ -87,6 +88,26 @@ TEST_P(Norm, KeepsASmallVarianceBesideALargeMean) {
       values[i] = mean + signs[i];
     }
     EXPECT_TRUE(has_values(layer_norm(tensor(values), {size}), signs, 0.02)) << size;
+  }
+}
+
+TEST_P(Norm, TellsNeighbouringNumbersApart) {
+  // The mean falls between the two, so the dtype cannot hold it.
+  const double low = 1 / finfo(dtype()).eps;
+  for (const int64_t size : {2, 256, 5000, 70001}) {
+    std::vector<double> steps(size);
+    for (int64_t i = 0; i < size; ++i) steps[i] = i % 3 == 1;
+    const Tensor offsets = tensor({1, size}, steps), g = normal({1, size});
+    const Tensor x = (offsets + low).set_requires_grad();
+    const Tensor weight = ones({size}, on()).set_requires_grad();
+    const std::vector<Array> expected = expected_norm(host(offsets), 1, 0, host(g), true);
+    const Tensor y = layer_norm(x, {size}, weight, {}, kEps);
+    EXPECT_TRUE(matches(y, expected[0])) << size;
+    // Of two elements, the input's gradient is nearly all cancellation.
+    if (size == 2) continue;
+    const std::vector<Tensor> gradients = grad(y, {x, weight}, g);
+    EXPECT_TRUE(matches(gradients[0], expected[1])) << size;
+    EXPECT_TRUE(matches(gradients[1], expected[2])) << size;
   }
 }
 

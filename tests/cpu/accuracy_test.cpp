@@ -100,6 +100,30 @@ void expect_claim(const Claim& claim) {
   EXPECT_LE(worst, claim.ulps * (sizeof(T) == 8 ? 2 : 1)) << "at " << where;
 }
 
+/// At and around each multiple of pi / 2, where one of the two peaks and the other cancels.
+template <class T>
+void expect_right_at_quarter_turns() {
+  std::vector<T> x;
+  for (int turns = -640; turns <= 640; ++turns) {
+    for (const Real offset : {0.0, 1e-9, 8.4e-5, -1.19e-4})
+      x.push_back(static_cast<T>(turns * std::numbers::pi_v<Real> / 2 + offset));
+  }
+  for (const UnaryOp op : {UnaryOp::Sin, UnaryOp::Cos}) {
+    const std::vector<T> y = unary(op, asarray(x)).template to_vector<T>();
+    for (size_t i = 0; i < x.size(); ++i) {
+      const Real exact = op == UnaryOp::Sin ? std::sin(Real{x[i]}) : std::cos(Real{x[i]});
+      ASSERT_LE(ulps_off(y[i], exact), 4) << x[i];
+      ASSERT_LE(std::abs(y[i]), 1) << x[i];
+      ASSERT_TRUE(std::abs(exact) < 1 || y[i] == exact) << x[i];
+    }
+  }
+}
+
+TEST(KernelPeaks, SineAndCosineReachOneAndNeverPassIt) {
+  expect_right_at_quarter_turns<float>();
+  expect_right_at_quarter_turns<double>();
+}
+
 class KernelAccuracy : public testing::TestWithParam<Claim> {};
 
 TEST_P(KernelAccuracy, Float32) { expect_claim<float>(GetParam()); }

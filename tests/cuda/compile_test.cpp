@@ -1,4 +1,4 @@
-// Every kernel family but the GEMMs compiles for every generation of cards, with no GPU.
+// Every kernel family but the GEMMs compiles for every generation of GPUs, with no GPU.
 
 #include <gmock/gmock.h>
 
@@ -11,6 +11,7 @@
 #include "cuda/rows/rows.hpp"
 #include "cuda/rows/scan.hpp"
 #include "cuda/rows/sort.hpp"
+#include "cuda/runtime/nvrtc.hpp"
 #include "cuda/support.hpp"
 #include "support/reference.hpp"
 
@@ -29,7 +30,7 @@ void expect_clean(const std::string& source, const std::string& architecture = "
   EXPECT_THAT(cubin.image, testing::StartsWith("\177ELF"));
   EXPECT_GT(cubin.registers, 0) << cubin.log;
   EXPECT_EQ(cubin.spill_bytes, 0) << source << cubin.log;
-  EXPECT_THAT(cubin.log, testing::Not(testing::HasSubstr("warning"))) << source;
+  EXPECT_THAT(cubin.log, testing::Not(testing::ContainsRegex("warning|C75[0-9][0-9]"))) << source;
 }
 
 using Compile = NeedsNvrtc;
@@ -165,6 +166,21 @@ TEST_F(Compile, QuotesTheCompilersComplaint) {
   EXPECT_FAILS(BackendUnavailable, cuda::compile("int x = undeclared;", "sm_80"), "NVRTC",
                "undeclared");
   EXPECT_FAILS(BackendUnavailable, cuda::compile("", "sm_1"), "sm_1");
+}
+
+TEST_F(Compile, RefusesAGpuThatNvrtcDoesNotKnow) {
+  for (const int known : {80, 86, 89, 90}) cuda::check_compiles_for({.compute_capability = known});
+  const cuda::Hardware future{.name = "Z100", .compute_capability = 990};
+  EXPECT_FAILS(BackendUnavailable, cuda::check_compiles_for(future), "Z100", "sm_990",
+               cuda::compiler_name(), "pip install");
+}
+
+// A newer NVRTC that is found first would let the other tests pass for the wrong reason.
+TEST_F(Compile, RunsUnderTheOldestNvrtcWhenAskedTo) {
+  if (!platform::environment_variable("TENFUSE_TEST_OLDEST_NVRTC")) {
+    GTEST_SKIP() << "for a run with TENFUSE_TEST_OLDEST_NVRTC=1, as docs/cuda.md shows";
+  }
+  EXPECT_EQ(std::pair(cuda::nvrtc().major, cuda::nvrtc().minor), cuda::kOldestNvrtc);
 }
 
 TEST_F(Compile, GivesTheSameCubinOnSeveralThreadsAtOnce) {

@@ -18,7 +18,7 @@ using cuda::driver;
 
 constexpr const char* kAction = "a test's own call";
 
-/// The card as a host framework has it: the same primary context, through handles of its own.
+/// The GPU as a host framework has it: the same primary context, through handles of its own.
 cuda::Context& framework() {
   static auto* const context = new cuda::Context(0);
   return *context;
@@ -262,6 +262,66 @@ TEST_F(GpuRuntime, AForkedChildGetsATypedError) {
   ASSERT_EQ(waitpid(child, &status, 0), child);
   EXPECT_EQ(status, 0);
   EXPECT_TRUE(has_values(x + 1, {2, 3}));
+}
+
+class GpuPair : public NeedsGpu {
+ protected:
+  static inline const Device kSecond{DeviceType::Cuda, 1};
+
+  void SetUp() override {
+    NeedsGpu::SetUp();
+    if (IsSkipped()) return;
+    int count = 0;
+    check(driver().cuDeviceGetCount(&count), kAction);
+    if (count < 2) GTEST_SKIP() << "needs two GPUs, such as the emulator has";
+  }
+
+  static cuda::ContextHandle threads_context() {
+    cuda::ContextHandle context = nullptr;
+    check(driver().cuCtxGetCurrent(&context), kAction);
+    return context;
+  }
+
+  static void use(Device device) {
+    EXPECT_TRUE(has_values(asarray({1.f, 2.f}, {.device = device}) + 1, {2, 3}));
+    empty_cache(device);
+  }
+};
+
+TEST_F(GpuPair, AThreadWithNoContextIsLeftWithNone) {
+  std::async(std::launch::async, [] {
+    for (const Device device : {kSecond, kGpu}) {
+      use(device);
+      EXPECT_EQ(threads_context(), nullptr) << device;
+    }
+  }).get();
+}
+
+TEST_F(GpuPair, AFrameworksContextStaysCurrent) {
+  const cuda::Context::Current current(framework());
+  const cuda::ContextHandle before = threads_context();
+  use(kSecond);
+  EXPECT_EQ(threads_context(), before);
+}
+
+TEST_F(GpuPair, AStreamServesOnlyItsOwnGpu) {
+  const Tensor x = asarray({1.f, 2.f}, {.device = kSecond});
+  const auto replay = backend_for(kSecond).record([] {});
+  const cuda::Context::Current current(framework());
+  const cuda::ContextHandle before = threads_context();
+  {
+    const OwnStream stream;
+    const ScopedContext scoped(stream.context());
+    const std::function<void()> refused[] = {[&] { x + 1; }, [&] { assign(x, 0); },
+                                             [&] { host(x); }, [&] { synchronize(kSecond); },
+                                             replay};
+    for (const auto& work : refused) {
+      EXPECT_FAILS(InvalidArgument, work(), "cuda:1", "stream belongs to cuda:0");
+      EXPECT_EQ(threads_context(), before);
+    }
+    use(kGpu);
+  }
+  EXPECT_TRUE(has_values(x, {1, 2}));
 }
 
 }  // namespace

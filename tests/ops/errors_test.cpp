@@ -27,6 +27,15 @@ TEST_F(Errors, Elementwise) {
   EXPECT_FAILS(InvalidArgument, binary(BinaryOp::Add, Operand(1), Operand(2)), "add: ");
 }
 
+TEST_F(Errors, ANumberThatWouldWrapAround) {
+  constexpr uint64_t kLarge = (uint64_t{1} << 63) + 5;
+  EXPECT_FAILS(InvalidArgument, where(whole > 0, whole, 300), "where: ", "300", "int8");
+  EXPECT_FAILS(InvalidArgument, clip(whole, 200, 300), "clip: ", "200", "int8");
+  EXPECT_FAILS(InvalidArgument, where(index > 0, index, kLarge), "where: ", "9223372036854775813");
+  EXPECT_FAILS(InvalidArgument, a * kLarge, "multiply: ", "int64");
+  EXPECT_FAILS(InvalidArgument, full({2}, kLarge, {DType::Float32}), "full: ", "int64");
+}
+
 TEST_F(Errors, EachProductNamesItselfAndTheShapesItWasGiven) {
   EXPECT_FAILS(ShapeMismatch, matmul(a, a), "matmul: ", "[2, 3]", "3 rows");
   EXPECT_FAILS(ShapeMismatch, matmul_bt(a, b), "matmul_bt: ", "[2, 3]", "[3, 4]");

@@ -60,3 +60,24 @@ except tn.OutOfMemory:
     print(tn.sum(tn.ones(3)).item())
 """
     assert output_of(code) == ["3.0"]
+
+
+@linux_only
+@pytest.mark.unsanitized("a sanitizer needs address space and memory of its own")
+@pytest.mark.parametrize("make", ["tn.empty(16)", "w * 2", "kept[count - 1] * 2"])
+def test_small_tensors_that_have_used_up_the_memory_can_be_freed(make):
+    code = f"""
+import resource, tenfuse as tn
+tn.set_num_threads(1)
+w = tn.ones(16, requires_grad=True)
+kept = [w * 2] + [None] * 500_000
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + (30 << 20), -1))
+try:
+    for count in range(1, len(kept)):
+        kept[count] = {make}
+except MemoryError:
+    del kept
+    print(count > 1000, tn.sum(tn.ones(1000)).item())
+"""
+    assert output_of(code) == ["True", "1000.0"]

@@ -60,7 +60,7 @@ AssertionResult norms_match(Inputs& inputs, const Shape& shape, Layout layout) {
     const Tensor bias = centered ? inputs.normal({shape[1]}) : Tensor();
     const Tensor y = output_beside(x, shape, x.dtype());
     const Tensor d_x = output_beside(x, shape, x.dtype());
-    const Tensor statistics = output_beside(x, {shape[0], 2}, compute_type(x.dtype()));
+    const Tensor statistics = output_beside(x, {shape[0], 3}, compute_type(x.dtype()));
     backend.norm({view_of(x), view_of(weight), view_of(bias), view_of(y), view_of(statistics), kEps,
                   centered});
     backend.norm_backward(

@@ -1,5 +1,5 @@
-// Logarithms, and the inverse and hyperbolic functions. Highway's are right inside their domains;
-// this adds what lies at and beyond the ends.
+// Logarithms, and the circular, inverse and hyperbolic functions. Where they are Highway's, which
+// are right inside their domains, this adds what lies at and beyond the ends.
 
 #if defined(TENFUSE_CPU_KERNELS_ELEMENTARY_INL) == defined(HWY_TARGET_TOGGLE)
 #ifdef TENFUSE_CPU_KERNELS_ELEMENTARY_INL
@@ -150,6 +150,62 @@ template <class P>
 HWY_INLINE P atanh(const P& x) {
   const P a = abs(x);
   return copysign(log1p((a + a) / (splat<P>(1) - a)) * 0.5, x);
+}
+
+/// `sine_after` takes angles below this: fewer than 2^10 quarter turns.
+inline constexpr double kLargestAngle = 1000;
+
+template <class T>
+struct Circle;
+
+// pi / 2 is in parts, of which all but the last give exact products with a count of quarter turns.
+// The rest are Taylor series in r^2 for |r| <= pi / 4: of sin(r) / r, and of cos(r).
+template <>
+struct Circle<float> {
+  static constexpr float kQuarterTurn[] = {0x1.9218p0f, 0x1.ed5p-14f, 0x1.10bp-30f,
+                                           0x1.184698p-44f};
+  static constexpr float kSine[] = {1, -1.f / 6, 1.f / 120, -1.f / 5040, 1.f / 362880};
+  static constexpr float kCosine[] = {1, -1.f / 2, 1.f / 24, -1.f / 720, 1.f / 40320};
+};
+
+template <>
+struct Circle<double> {
+  static constexpr double kQuarterTurn[] = {0x1.921fb54442cp0, 0x1.18469898cc4p-44,
+                                            0x1.1701b839a252p-88};
+  // clang-format off
+  static constexpr double kSine[] = {
+      1, -1. / 6, 1. / 120, -1. / 5040, 1. / 362880, -1. / 39916800, 1. / 6227020800,
+      -1. / 1307674368000, 1. / 355687428096000};
+  static constexpr double kCosine[] = {
+      1, -1. / 2, 1. / 24, -1. / 720, 1. / 40320, -1. / 3628800, 1. / 479001600,
+      -1. / 87178291200, 1. / 20922789888000};
+  // clang-format on
+};
+
+/// sin(x + kTurns * pi / 2). Near a peak it is 1 less a small term, so it reaches 1 and never
+/// passes it, which one polynomial over half a turn cannot promise.
+template <int kTurns, class P>
+HWY_INLINE P sine_after(const P& x) {
+  using T = typename P::Lane;
+  // Adding it rounds to an integer, and leaves the quadrant in the two lowest bits.
+  constexpr double kRounder = (kIsSingle<P> ? 0x1.8p23 : 0x1.8p52) + kTurns;
+  const P rounded = fma(x, 2 * std::numbers::inv_pi, kRounder);
+  const P turns = rounded - kRounder;
+  P r = x;
+  for (const T part : Circle<T>::kQuarterTurn) r = fma(turns, -part, r);
+  const P sine = r * polynomial(r * r, Circle<T>::kSine);
+  P result = polynomial(r * r, Circle<T>::kCosine);
+
+  const Tag<T> tag;
+  const hn::RebindToUnsigned<Tag<T>> bits;
+  for (int i = 0; i < P::kParts; ++i) {
+    const auto quadrant = hn::BitCast(bits, rounded.part[i]);
+    const auto is_odd = hn::RebindMask(tag, hn::TestBit(quadrant, hn::Set(bits, 1)));
+    const auto sign = hn::ShiftLeft<8 * sizeof(T) - 1>(hn::ShiftRight<1>(quadrant));
+    result.part[i] =
+        hn::Xor(hn::IfThenElse(is_odd, result.part[i], sine.part[i]), hn::BitCast(tag, sign));
+  }
+  return result;
 }
 
 /// |a / b|, but 0 for two zeros and 1 for two infinities.

@@ -81,12 +81,13 @@ HWY_FLATTEN void forward(const NormRows& rows) {
       output.write(i, value);
     }
     if (rows.statistics.data == nullptr) continue;
-    rows.statistics.row<T>(row)[0] = static_cast<T>(origin + rest);
+    rows.statistics.row<T>(row)[0] = origin;
     rows.statistics.row<T>(row)[1] = scale;
+    rows.statistics.row<T>(row)[2] = static_cast<T>(rest);
   }
 }
 
-/// The `g` and `u` of a NormBackwardDesc, which are 0 past the row's end.
+/// The `g` of a NormBackwardDesc, and its `u` about the origin. Both are 0 past the row's end.
 template <class Stored>
 struct Slopes {
   using P = typename Row<Stored>::P;
@@ -94,7 +95,7 @@ struct Slopes {
   HWY_INLINE P g(int64_t i) const {
     return weight.data != nullptr ? grad.read(i, 0) * weight.read(i, 0) : grad.read(i, 0);
   }
-  HWY_INLINE P u(int64_t i) const { return offsets_at(input, i, mean) * scale; }
+  HWY_INLINE P u(int64_t i) const { return offsets_at(input, i, origin) * scale; }
 
   HWY_INLINE void add(int64_t i, P& sum, P& products) const {
     const P slope = g(i);
@@ -103,7 +104,7 @@ struct Slopes {
   }
 
   Row<Stored> grad, input, weight;
-  Computed<Stored> mean, scale;
+  Computed<Stored> origin, scale;
 };
 
 template <class Stored>
@@ -118,7 +119,11 @@ HWY_FLATTEN void backward(const NormRows& rows) {
                                    rows.statistics.row<T>(row)[1]};
     const Row<Stored> result(rows.result, rows.extent, row);
     const auto [mean_g, mean_gu] = means_of<P>(result.size, slopes);
-    const auto shift = static_cast<T>(rows.centered ? mean_g : 0), tilt = static_cast<T>(-mean_gu);
+    // The rest of the mean is the same in every `u`, so it comes off the row's sums.
+    const double rest = rows.centered ? rows.statistics.row<T>(row)[2] * slopes.scale : 0;
+    const double slope = rows.centered ? mean_gu - rest * mean_g : mean_gu;
+    const auto shift = static_cast<T>(rows.centered ? mean_g - rest * slope : 0);
+    const auto tilt = static_cast<T>(-slope);
     for (int64_t i = 0; i < result.size; i += P::kSize) {
       result.prefetch(slopes.grad.next + i);
       result.prefetch(slopes.input.next + i);

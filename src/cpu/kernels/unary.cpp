@@ -49,21 +49,17 @@ ElementwiseKernel kernel_of(Formula /*formula*/) {
 /// One vector at a time: a fifth of the code, for the ops that models seldom use.
 #define TENFUSE_SPELL_SMALL(formula) kernel_of<Pack<T, 1>>([](auto x) HWY_ATTR { return formula; })
 
-// Highway's sine of -0 is +0.
-TENFUSE_PACK_FUNCTION(bounded_sin, hn::IfThenElse(hn::Eq(a, hn::Zero(tag)), a, hn::Sin(tag, a)))
-TENFUSE_PACK_FUNCTION(bounded_cos, hn::Cos(tag, a))
-
-/// Highway reduces angles up to a limit. The C library takes the rest, lane by lane.
+/// The C library takes the large angles, lane by lane.
 template <bool kCosine, class T>
 void sine(const Matrix& result, const Arguments& arguments, Extent extent) {
-  constexpr T kLimit = 1000;
+  constexpr T kLimit = kLargestAngle;
   using P = Pack<T, 1>;
   for (int64_t row = 0; row < extent.rows; ++row) {
     for (int64_t column = 0; column < extent.columns; column += P::kSize) {
       const P x = load<P>(arguments[0]->row<T>(row) + column);
       T* target = result.row<T>(row) + column;
       const P bounded = where_less(abs(x), kLimit, x, 0);
-      store(kCosine ? bounded_cos(bounded) : bounded_sin(bounded), target);
+      store(sine_after < kCosine ? 1 : 0 > (bounded), target);
       if (hn::AllTrue(Tag<T>(), hn::Eq(bounded.part[0], x.part[0]))) continue;
       T angles[P::kSize];
       store(x, angles);

@@ -24,7 +24,7 @@ arguments::Indices indices_of(const View& view, int64_t extent, const char* op,
 }  // namespace
 
 IndexFaults::IndexFaults(const Context& context) {
-  const Context::Scope scope(context);
+  const Context::Current current(context);
   const RelaxedCapture relaxed;
   void* memory = nullptr;
   check(driver().cuMemHostAlloc(&memory, sizeof(*fault_), kHostAllocPortable | kHostAllocDeviceMap),

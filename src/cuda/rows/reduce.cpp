@@ -90,7 +90,7 @@ Function load_kernel(Context& context, const ReduceKernel& kernel) {
 int64_t element_bytes(const Reduction& reduction) {
   if (!reduction.reads_structs) return itemsize(reduction.input);
   if (reduction.reducer == Reducer::Argmax) return 2 * itemsize(DType::Int64);
-  return (reduction.reducer == Reducer::Moments ? 3 : 2) * itemsize(reduction.input);
+  return (reduction.reducer == Reducer::Moments ? 4 : 2) * itemsize(reduction.input);
 }
 
 std::string ReduceKernel::source() const {

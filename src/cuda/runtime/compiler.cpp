@@ -24,6 +24,10 @@ std::vector<const char*> common_options() {
   return options;
 }
 
+void require(int result) {
+  if (result != 0) fail<BackendUnavailable>("cuda", nvrtc().nvrtcGetErrorString(result));
+}
+
 class Compilation {
  public:
   explicit Compilation(const std::string& source) {
@@ -57,10 +61,6 @@ class Compilation {
   std::string image() const { return fetch(api_.nvrtcGetCUBINSize, api_.nvrtcGetCUBIN); }
 
  private:
-  void require(int result) const {
-    if (result != 0) fail<BackendUnavailable>("cuda", api_.nvrtcGetErrorString(result));
-  }
-
   std::string fetch(int (*measure)(Nvrtc::Program, size_t*),
                     int (*copy)(Nvrtc::Program, char*)) const {
     size_t size = 0;
@@ -108,6 +108,17 @@ Cubin compile(const std::string& source, const std::string& architecture) {
           .spill_bytes = largest_figure(log, " bytes spill stores") +
                          largest_figure(log, " bytes spill loads"),
           .stack_bytes = largest_figure(log, " bytes stack frame")};
+}
+
+void check_compiles_for(const Hardware& gpu) {
+  int count = 0;
+  require(nvrtc().nvrtcGetNumSupportedArchs(&count));
+  std::vector<int> known(count);
+  require(nvrtc().nvrtcGetSupportedArchs(known.data()));
+  if (std::ranges::count(known, gpu.compute_capability) == 0) {
+    fail<BackendUnavailable>("cuda", gpu.name, " is ", gpu.architecture(), ", which ",
+                             compiler_name(), " does not know; ", how_to_install_nvrtc());
+  }
 }
 
 std::string compiler_name() { return concat("NVRTC ", nvrtc().major, ".", nvrtc().minor); }

@@ -2,6 +2,8 @@
 
 #include <string>
 
+#include "cuda/runtime/hardware.hpp"
+
 namespace tenfuse::cuda {
 
 /// Machine code for one architecture, with what ptxas says of it.
@@ -22,6 +24,9 @@ struct Cubin {
 /// Needs no GPU, and runs on several threads at once. Throws BackendUnavailable if there is no
 /// NVRTC, or with its log if it rejects the source.
 Cubin compile(const std::string& source, const std::string& architecture);
+
+/// Throws BackendUnavailable, with what to install, unless there is an NVRTC that knows the GPU.
+void check_compiles_for(const Hardware& gpu);
 
 /// "NVRTC 13.0". Throws BackendUnavailable with what to install.
 std::string compiler_name();

@@ -16,17 +16,17 @@ constexpr int kOldestComputeCapability = 80;
 // Earlier drivers cannot put overlapping kernels into a graph.
 constexpr int kOldestOverlappingDriver = 12030;
 
-Hardware describe_card(int card) {
-  constexpr const char* kAction = "asking for the card's properties";
+Hardware describe_gpu(int gpu) {
+  constexpr const char* kAction = "asking for the GPU's properties";
   const auto attribute = [&](DeviceAttribute which) {
     int value = 0;
-    check(driver().cuDeviceGetAttribute(&value, which, card), kAction);
+    check(driver().cuDeviceGetAttribute(&value, which, gpu), kAction);
     return value;
   };
   std::array<char, 256> name{};
   size_t memory_bytes = 0;
-  check(driver().cuDeviceGetName(name.data(), name.size() - 1, card), kAction);
-  check(driver().cuDeviceTotalMem(&memory_bytes, card), kAction);
+  check(driver().cuDeviceGetName(name.data(), name.size() - 1, gpu), kAction);
+  check(driver().cuDeviceTotalMem(&memory_bytes, gpu), kAction);
   using enum DeviceAttribute;
   return {
       .name = name.data(),
@@ -70,30 +70,55 @@ class DriverLaunch {
 
 }  // namespace
 
-Context::Scope::Scope(const Context& context) {
-  ContextHandle current = nullptr;
-  check(driver_.cuCtxGetCurrent(&current), "asking for the current context");
-  if (current == context.handle_) return;
-  check(driver_.cuCtxSetCurrent(context.handle_), "switching to the device");
-  displaced_ = current;
+// The CUDA runtime takes its current device from the thread's context, so one that is left behind
+// moves a framework's next allocation to this GPU. With a single GPU that changes nothing, and a
+// thread that had no context keeps this one, which saves two calls a launch.
+Context::Current::Current(ContextHandle handle, bool has_peers) {
+  check(driver_.cuCtxGetCurrent(&displaced_), "asking for the current context");
+  if (displaced_ == handle) return;
+  check(driver_.cuCtxSetCurrent(handle), "switching to the device");
+  restores_ = has_peers || displaced_ != nullptr;
 }
 
-Context::Scope::~Scope() {
-  if (displaced_ != nullptr) driver_.cuCtxSetCurrent(displaced_);
+Context::Current::~Current() {
+  if (restores_) driver_.cuCtxSetCurrent(displaced_);
 }
 
 Context::Context(int index) : device_(DeviceType::Cuda, index) {
-  int card = 0;
-  check(driver().cuDeviceGet(&card, index), "finding the card");
-  hardware_ = describe_card(card);
+  int count = 0;
+  check(driver().cuDeviceGetCount(&count), "counting the GPUs");
+  has_peers_ = count > 1;
+  check(driver().cuDeviceGet(&gpu_, index), "finding the GPU");
+  hardware_ = describe_gpu(gpu_);
   if (hardware_.compute_capability < kOldestComputeCapability) {
     fail<BackendUnavailable>(to_string(device_), hardware_.name, " is ", hardware_.architecture(),
                              ", and the kernels need sm_80 (Ampere) or later; use device webgpu");
   }
   // Without a compiler the device is unavailable, which must show now and not at its first kernel.
-  compiler_fingerprint();
+  check_compiles_for(hardware_);
   can_overlap_ = hardware_.compute_capability >= 90 && driver_version() >= kOldestOverlappingDriver;
-  check(driver().cuDevicePrimaryCtxRetain(&handle_, card), "starting the device");
+  check(driver().cuDevicePrimaryCtxRetain(&handle_, gpu_), "starting the device");
+}
+
+// The answer is not cached, since a destroyed stream's handle may come back on another GPU.
+// cuStreamGetDevice would be shorter, but it needs CUDA 12.8 and can invalidate a capture.
+void Context::check_stream() const {
+  constexpr const char* kAction = "asking for the stream's device";
+  const Stream stream = current_stream();
+  if (stream == nullptr) return;
+  ContextHandle owner = nullptr;
+  const Status status = driver().cuStreamGetCtx(stream, &owner);
+  // A CUDA 12 driver does not answer for the stream of a green context.
+  if (status == Status::NotSupported) return;
+  check(status, kAction);
+  if (owner == handle_) return;
+  const Current of_stream(owner, has_peers_);
+  int gpu = 0;
+  check(driver().cuCtxGetDevice(&gpu), kAction);
+  if (gpu != gpu_) {
+    fail<InvalidArgument>(to_string(device_), "the current stream belongs to cuda:", gpu,
+                          "; use a stream of ", device_, ", or the default one");
+  }
 }
 
 size_t Context::KeyHash::operator()(const KernelKey& key) const {

@@ -28,32 +28,47 @@ struct KernelKey {
 struct Launch {
   Dim3 grid{};
   Dim3 block{};
-  /// Dynamic shared memory, up to what the card allows.
+  /// Dynamic shared memory, up to what the GPU allows.
   int64_t shared_bytes = 0;
   /// Blocks in a cluster, along x, for a kernel that does not declare `__cluster_dims__`.
   unsigned cluster = 1;
-  /// Lets the kernel start before the one ahead of it has ended, on a card that can. It must then
+  /// Lets the kernel start before the one ahead of it has ended, on a GPU that can. It must then
   /// call `wait_for_earlier_kernels` (common/grid.cuh) before it touches global memory.
   bool overlap = false;
 };
 
-/// One card: its primary context and its loaded kernels. It is never destroyed.
+/// One GPU: its primary context and its loaded kernels. It is never destroyed.
 ///
 /// The backend's methods make it current. `kernel`, `launch` and raw driver calls rely on that, so
 /// any other way in, such as `PreparedGemm::run`, starts with a `Context::Scope`.
 class Context {
  public:
-  /// Makes the context this thread's current one, and then brings back any other that was.
-  class Scope {
+  /// Makes the context this thread's current one, and then brings back what was.
+  class Current {
    public:
-    explicit Scope(const Context& context);
-    Scope(const Scope&) = delete;
-    Scope& operator=(const Scope&) = delete;
-    ~Scope();
+    explicit Current(const Context& context) : Current(context.handle_, context.has_peers_) {}
+    Current(const Current&) = delete;
+    Current& operator=(const Current&) = delete;
+    ~Current();
 
    private:
+    friend class Context;
+    Current(ContextHandle handle, bool has_peers);
+
     const Driver& driver_ = driver();
     ContextHandle displaced_ = nullptr;
+    bool restores_ = false;
+  };
+
+  /// The same, for work on the current stream. Throws InvalidArgument if that is another GPU's.
+  class Scope {
+   public:
+    explicit Scope(const Context& context) : current_(context) {
+      if (context.has_peers_) context.check_stream();
+    }
+
+   private:
+    Current current_;
   };
 
   explicit Context(int index);
@@ -76,7 +91,7 @@ class Context {
     launch_with(function, launch, addresses.data());
   }
 
-  /// How many clusters of `launch` the card holds at once. `launch.cluster` must be set.
+  /// How many clusters of `launch` the GPU holds at once. `launch.cluster` must be set.
   int resident_clusters(Function function, const Launch& launch) const;
 
  private:
@@ -88,19 +103,23 @@ class Context {
     size_t operator()(const KernelKey& key) const;
   };
 
+  void check_stream() const;
   Function find_or_load(const KernelKey& key, const std::function<std::string()>& make_source);
   Function load(std::string_view entry, const std::string& source) const;
   void launch_with(Function function, const Launch& launch, const void* const* arguments) const;
 
   Device device_;
   Hardware hardware_;
+  int gpu_ = 0;
   ContextHandle handle_ = nullptr;
+  /// Whether the process sees other GPUs.
+  bool has_peers_ = false;
   bool can_overlap_ = false;
   std::mutex mutex_;
   std::unordered_map<KernelKey, Slot, KeyHash> kernels_;
 };
 
-/// A grid of `blocks` along x. Throws InvalidArgument if no card has that many.
+/// A grid of `blocks` along x. Throws InvalidArgument if no GPU has that many.
 Dim3 linear_grid(int64_t blocks);
 
 /// `current_context().stream`.

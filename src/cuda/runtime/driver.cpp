@@ -49,6 +49,7 @@ Driver bind_entry_points(const platform::SharedLibrary& library) {
   BIND(cuDevicePrimaryCtxRetain);
   BIND(cuCtxGetCurrent);
   BIND(cuCtxSetCurrent);
+  BIND(cuCtxGetDevice);
   BIND_V2(cuMemAlloc);
   BIND_V2(cuMemFree);
   BIND(cuPointerGetAttributes);
@@ -66,6 +67,7 @@ Driver bind_entry_points(const platform::SharedLibrary& library) {
   BIND(cuTensorMapEncodeTiled);
   BIND(cuStreamCreate);
   BIND_V2(cuStreamDestroy);
+  BIND(cuStreamGetCtx);
   BIND(cuStreamSynchronize);
   BIND(cuStreamWaitEvent);
   BIND(cuEventCreate);

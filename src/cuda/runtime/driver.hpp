@@ -19,7 +19,7 @@ using UserObject = struct UserObjectTag*;
 /// As in `ExecutionContext`: null is the legacy default stream.
 using Stream = void*;
 
-enum class Status : int { Success = 0, OutOfMemory = 2 };
+enum class Status : int { Success = 0, OutOfMemory = 2, NotSupported = 801 };
 
 enum class DeviceAttribute : int {
   ClockKilohertz = 13,
@@ -111,6 +111,7 @@ struct Driver {
   Status (*cuDevicePrimaryCtxRetain)(ContextHandle* context, int device);
   Status (*cuCtxGetCurrent)(ContextHandle* context);
   Status (*cuCtxSetCurrent)(ContextHandle context);
+  Status (*cuCtxGetDevice)(int* device);
 
   Status (*cuMemAlloc)(void** address, size_t bytes);
   Status (*cuMemFree)(void* address);
@@ -140,6 +141,7 @@ struct Driver {
 
   Status (*cuStreamCreate)(Stream* stream, unsigned flags);
   Status (*cuStreamDestroy)(Stream stream);
+  Status (*cuStreamGetCtx)(Stream stream, ContextHandle* context);
   Status (*cuStreamSynchronize)(Stream stream);
   Status (*cuStreamWaitEvent)(Stream stream, Event event, unsigned flags);
   Status (*cuEventCreate)(Event* event, unsigned flags);

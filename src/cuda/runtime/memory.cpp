@@ -9,7 +9,7 @@ namespace {
 
 void* allocate_block(const Context& context, int64_t bytes) {
   if (bytes > context.hardware().memory_bytes) return nullptr;
-  const Context::Scope scope(context);
+  const Context::Current current(context);
   const RelaxedCapture relaxed;
   void* block = nullptr;
   const Status status = driver().cuMemAlloc(&block, bytes);
@@ -21,7 +21,7 @@ void* allocate_block(const Context& context, int64_t bytes) {
 // The driver waits for the kernels that may still be using the block.
 void release_block(const Context& context, void* block) noexcept {
   try {
-    const Context::Scope scope(context);
+    const Context::Current current(context);
     const RelaxedCapture relaxed;
     driver().cuMemFree(block);
   } catch (const std::exception&) {

@@ -7,7 +7,7 @@
 
 namespace tenfuse::cuda {
 
-/// One card's memory. It is never destroyed.
+/// One GPU's memory. It is never destroyed.
 class DeviceMemory {
  public:
   explicit DeviceMemory(const Context& context);

@@ -1,5 +1,6 @@
 #include "cuda/runtime/nvrtc.hpp"
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -14,7 +15,6 @@ namespace {
 using platform::library_file_name;
 using platform::SharedLibrary;
 
-constexpr int kOldestMajor = 12;
 constexpr int kNewestMajor = 13;
 
 // A driver loads the cubins of any compiler of its own major version, but of no later one.
@@ -43,13 +43,13 @@ std::vector<std::string> search_prefixes() {
   return prefixes;
 }
 
-std::optional<SharedLibrary> find_library(const std::string& name, const std::string& version) {
+// NVRTC asks the loader for its built-ins by bare name, which finds them only if they are in the
+// system's places or already loaded.
+void load_builtins(const Nvrtc& api) {
+  const std::string name = library_file_name("nvrtc-builtins", concat(api.major, ".", api.minor));
   for (const std::string& prefix : search_prefixes()) {
-    if (auto library = SharedLibrary::open(prefix + library_file_name(name, version))) {
-      return library;
-    }
+    if (SharedLibrary::open(prefix + name)) return;
   }
-  return std::nullopt;
 }
 
 Nvrtc bind_entry_points(const SharedLibrary& library) {
@@ -60,6 +60,8 @@ Nvrtc bind_entry_points(const SharedLibrary& library) {
   };
 #define BIND(name) bind(api.name, #name)
   BIND(nvrtcVersion);
+  BIND(nvrtcGetNumSupportedArchs);
+  BIND(nvrtcGetSupportedArchs);
   BIND(nvrtcGetErrorString);
   BIND(nvrtcCreateProgram);
   BIND(nvrtcDestroyProgram);
@@ -75,23 +77,34 @@ Nvrtc bind_entry_points(const SharedLibrary& library) {
 
 Nvrtc open_nvrtc() {
   const int newest = newest_usable_major();
-  for (int major = newest; major >= kOldestMajor; --major) {
-    const auto library = find_library("nvrtc", std::to_string(major));
-    if (!library) continue;
-    const Nvrtc api = bind_entry_points(*library);
-    // NVRTC asks the loader for its built-ins by bare name, which finds them only if they are in
-    // the system's places or already loaded.
-    find_library("nvrtc-builtins", concat(api.major, ".", api.minor));
-    return api;
+  std::string passed_over;
+  for (int major = newest; major >= kOldestNvrtc.first; --major) {
+    for (const std::string& prefix : search_prefixes()) {
+      const auto library =
+          SharedLibrary::open(prefix + library_file_name("nvrtc", std::to_string(major)));
+      if (!library) continue;
+      const Nvrtc api = bind_entry_points(*library);
+      if (std::pair(api.major, api.minor) >= kOldestNvrtc) {
+        load_builtins(api);
+        return api;
+      }
+      passed_over = concat(", but for ", api.major, ".", api.minor, ", and the kernels need ",
+                           kOldestNvrtc.first, ".", kOldestNvrtc.second, " or later");
+    }
   }
   fail<BackendUnavailable>("cuda", "found no NVRTC that this driver can use (",
-                           library_file_name("nvrtc", std::to_string(newest)),
-                           "); run `pip install ",
-                           newest == 12 ? "nvidia-cuda-nvrtc-cu12" : "nvidia-cuda-nvrtc",
-                           "`, or install the CUDA ", newest, " toolkit and set CUDA_HOME");
+                           library_file_name("nvrtc", std::to_string(newest)), ")", passed_over,
+                           "; ", how_to_install_nvrtc());
 }
 
 }  // namespace
+
+std::string how_to_install_nvrtc() {
+  const int major = newest_usable_major();
+  return concat("run `pip install --upgrade ",
+                major == 12 ? "nvidia-cuda-nvrtc-cu12" : "nvidia-cuda-nvrtc",
+                "`, or install the latest CUDA ", major, " toolkit and set CUDA_HOME");
+}
 
 const Nvrtc& nvrtc() {
   static const Nvrtc api = open_nvrtc();

@@ -3,8 +3,13 @@
 // The part of NVRTC's API that the backend uses, declared here so that building needs no toolkit.
 
 #include <cstddef>
+#include <string>
+#include <utility>
 
 namespace tenfuse::cuda {
+
+/// Major and minor version. 12.0 lacks `st.async`. pyproject.toml names the same one.
+inline constexpr std::pair kOldestNvrtc(12, 1);
 
 /// NVRTC's entry points under their own names. They return 0 for success.
 struct Nvrtc {
@@ -14,6 +19,8 @@ struct Nvrtc {
   int minor;
 
   int (*nvrtcVersion)(int* major, int* minor);
+  int (*nvrtcGetNumSupportedArchs)(int* count);
+  int (*nvrtcGetSupportedArchs)(int* compute_capabilities);
   const char* (*nvrtcGetErrorString)(int result);
   int (*nvrtcCreateProgram)(Program* program, const char* source, const char* name,
                             int header_count, const char* const* headers,
@@ -28,5 +35,8 @@ struct Nvrtc {
 
 /// Opens NVRTC on first use. Throws BackendUnavailable with what to install.
 const Nvrtc& nvrtc();
+
+/// How to get the newest NVRTC that the driver can use, for an error's message.
+std::string how_to_install_nvrtc();
 
 }  // namespace tenfuse::cuda

@@ -1,6 +1,6 @@
 #include "tenfuse/ops/indexing.hpp"
 
-#include "autograd/tape.hpp"
+#include "autograd/engine.hpp"
 #include "backend/dispatch.hpp"
 #include "ops/array/indexing.hpp"
 #include "ops/core/launch.hpp"
@@ -23,16 +23,19 @@ void check_has_entries(const char* op, const Shape& shape, int64_t axis, const T
 
 }  // namespace
 
+void add_along(const char* op, const Tensor& target, int64_t axis, const Tensor& index,
+               const Tensor& source) {
+  if (source.size() == 0) return;
+  dispatch(IndexAddDesc{op, AxisView(target, axis), AxisView(index, axis), AxisView(source, axis)});
+}
+
 Tensor scatter_along(const char* op, const Tensor& base, const Shape& shape, int64_t axis,
                      const Tensor& index, const Tensor& source) {
   check_has_entries(op, shape, axis, index);
   const DType wide = compute_type(source.dtype());
   const Tensor target = empty(shape, {.dtype = wide, .device = source.device()});
   assign(target, base.defined() ? Operand(base.detach()) : Operand(0));
-  if (source.size() > 0) {
-    dispatch(IndexAddDesc{op, AxisView(target, axis), AxisView(index, axis),
-                          AxisView(source.detach().astype(wide), axis)});
-  }
+  add_along(op, target, axis, index, source.detach().astype(wide));
   return autograd::record(
       op, target.astype(source.dtype()), {base, source}, {index},
       [op, axis](const Backward& backward) {
@@ -74,7 +77,12 @@ Tensor gather_along(const char* op, const Tensor& x, int64_t axis, const Tensor&
     dispatch(IndexSelectDesc{op, AxisView(x, axis), AxisView(index, axis), AxisView(y, axis)});
   return autograd::record(
       op, y, {x}, {index}, [op, axis, shape = x.shape()](const Backward& backward) {
-        return Gradients{scatter_along(op, {}, shape, axis, backward.saved[0], backward.grad())};
+        const Tensor &grad = backward.grad(), &used = backward.saved[0];
+        const bool is_wide = grad.dtype() == compute_type(grad.dtype());
+        const Tensor total = is_wide ? autograd::take_gradient_so_far(0, clone) : Tensor();
+        if (!total.defined()) return Gradients{scatter_along(op, {}, shape, axis, used, grad)};
+        add_along(op, total, axis, used, grad);
+        return Gradients{total};
       });
 }
 

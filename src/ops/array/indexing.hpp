@@ -17,6 +17,9 @@ Tensor gather_along(const char* op, const Tensor& x, int64_t axis, const Tensor&
 /// The transpose of `gather_along`, added to `base`, or to zeros of `shape` if that is undefined.
 Tensor scatter_along(const char* op, const Tensor& base, const Shape& shape, int64_t axis,
                      const Tensor& index, const Tensor& source);
+/// The same in place, and not recorded. `target` is contiguous, and of a compute type.
+void add_along(const char* op, const Tensor& target, int64_t axis, const Tensor& index,
+               const Tensor& source);
 
 /// A list of indices along `axis`, repeated to the shape of `x` on the other axes.
 Tensor spread_indices(const char* op, const Tensor& x, int64_t axis, const Tensor& index);

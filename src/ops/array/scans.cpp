@@ -6,6 +6,7 @@
 #include "ops/array/axes.hpp"
 #include "ops/array/joining.hpp"
 #include "ops/core/apply_map.hpp"
+#include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/elementwise.hpp"
 #include "tenfuse/ops/manipulation.hpp"
@@ -95,9 +96,10 @@ Tensor diff(const Tensor& x, int64_t axis, int64_t n, const Tensor& prepend, con
   check_defined("diff", {x});
   axis = resolve_axis("diff", axis, x.ndim());
   if (n < 0) fail<InvalidArgument>("diff", "n is ", n, "; it must be 0 or more");
+  if (n == 0) return clone(x);
   std::vector<Tensor> pieces = {prepend, x, append};
   std::erase_if(pieces, [](const Tensor& piece) { return !piece.defined(); });
-  Tensor y = pieces.size() > 1 || n == 0 ? join("diff", pieces, axis) : x;
+  Tensor y = pieces.size() > 1 ? join("diff", pieces, axis) : x;
   const int64_t size = y.shape()[axis];
   if (n >= size || y.size() == 0) return slice(y, axis, std::min(n, size), {});
   const BinaryOp op = y.dtype() == DType::Bool ? BinaryOp::NotEqual : BinaryOp::Subtract;

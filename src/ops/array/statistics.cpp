@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/array/axes.hpp"
+#include "ops/array/moments.hpp"
 #include "ops/core/apply_map.hpp"
 #include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/elementwise.hpp"
@@ -11,25 +12,35 @@
 namespace tenfuse {
 namespace {
 
-/// In the compute type. The mean is taken first, since the squares' own mean would cancel.
+/// How much of the reduction a map can do as it goes.
+ReduceAxis sum_in_kernel(const Tensor& x, const Reduced& reduced) {
+  if (x.ndim() == 0 || x.size() == 0 || x.shape()[-1] == 1) return ReduceAxis::None;
+  if (reduced.axes[x.ndim() - 1]) return ReduceAxis::Columns;
+  return reduced.count() == x.size() / x.shape()[-1] ? ReduceAxis::Rows : ReduceAxis::None;
+}
+
+/// In the compute type.
 Tensor variance(const char* op, const Tensor& input, const Axes& axis, bool keepdims,
                 double correction) {
   check_floating(op, input);
   const Reduced reduced(op, input, axis);
   const Tensor x = input.astype(compute_type(input.dtype()));
-  const auto squares = [](ReduceAxis sum) {
-    const auto [x, mean] = operands<2>();
-    return Result{.value = (x - mean) * (x - mean), .axis = sum};
-  };
-  // The kernel itself can add up along the last axis.
-  const bool has_last = x.ndim() > 0 && reduced.axes[x.ndim() - 1] && x.shape()[-1] > 1;
-  const Formula& formula =
-      cached_formula(squares, has_last ? ReduceAxis::Columns : ReduceAxis::None);
-  const Tensor terms = apply_map(op, formula, {x, mean(x, axis, true)})[0];
+  const Formula& second_pass =
+      cached_formula([](auto... key) { return distances_and_squares(key...); }, x.dtype(),
+                     sum_in_kernel(x, reduced));
+  const std::vector<Tensor> terms = apply_map(op, second_pass, {x, mean(x.detach(), axis, true)});
   const Shape shape = reduced.shape(keepdims);
-  const Tensor total = terms.size() == shape.numel() && x.size() > 0 ? reshape(terms, shape)
-                                                                     : sum(terms, axis, keepdims);
-  return total / std::max(static_cast<double>(reduced.count()) - correction, 0.0);
+  const auto total = [&](const Tensor& partial) {
+    return partial.size() == shape.numel() && x.size() > 0 ? reshape(partial, shape)
+                                                           : sum(partial, axis, keepdims);
+  };
+  const Formula& finish = cached_formula([] {
+    const auto [distances, squares, count, freedom] = operands<4>();
+    return squares_about_mean(distances, squares, count) / freedom;
+  });
+  const auto count = static_cast<double>(reduced.count());
+  return apply_map(op, finish,
+                   {total(terms[0]), total(terms[1]), count, std::max(count - correction, 0.0)})[0];
 }
 
 Tensor is_nonzero(const Tensor& x) { return x.astype(DType::Bool); }

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <numeric>
 
-#include "backend/dispatch.hpp"
 #include "core/layout.hpp"
 #include "ops/array/axes.hpp"
 #include "ops/array/gather.hpp"
 #include "ops/array/indexing.hpp"
+#include "ops/array/part.hpp"
 #include "ops/array/searching.hpp"
 #include "ops/core/apply_map.hpp"
 #include "ops/core/copy.hpp"
@@ -23,6 +23,11 @@ namespace {
 constexpr const char* kOp = "index";
 
 bool is_mask(const Tensor& array) { return array.dtype() == DType::Bool; }
+
+bool has_array(const std::vector<Subscript>& key) {
+  return std::ranges::any_of(
+      key, [](const Subscript& entry) { return std::holds_alternative<Tensor>(entry); });
+}
 
 /// The axes of `x` that an ellipsis stands for.
 int64_t axes_left_over(const Tensor& x, const std::vector<Subscript>& key) {
@@ -75,7 +80,12 @@ struct Selection {
       if (const auto* index = std::get_if<int64_t>(&entry)) {
         view = select(view, axis, *index);
       } else if (const auto* range = std::get_if<Slice>(&entry)) {
-        view = slice(view, axis++, range->start, range->stop, range->step);
+        // Beside an array, a whole axis needs no view, which would be a further node of the tape.
+        const bool is_whole = range->start.value_or(0) == 0 && range->step == 1 &&
+                              range->stop.value_or(INT64_MAX) >= view.shape()[axis];
+        if (!is_whole || !has_array(key))
+          view = slice(view, axis, range->start, range->stop, range->step);
+        ++axis;
       } else if (const auto* array = std::get_if<Tensor>(&entry)) {
         for (int64_t count = add_array(*array, axis); count > 0; --count) indexed.push_back(axis++);
       } else if (std::holds_alternative<NewAxis>(entry)) {
@@ -186,10 +196,42 @@ void write_entries(const Tensor& target, const Tensor& list, const Tensor& value
       apply_map(kOp, difference,
                 {words_of(entries_of(values, sorted.order)), entries_of(words, sorted.values),
                  expand_dims(sorted.is_last, 1)})[0];
-  dispatch(IndexAddDesc{kOp, AxisView(words, 1),
-                        AxisView(spread_indices(kOp, words, 1, sorted.values), 1),
-                        AxisView(change, 1)});
+  add_along(kOp, words, 1, spread_indices(kOp, words, 1, sorted.values), change);
   target.storage()->mark_written();
+}
+
+/// The transpose of `entries_of`, added in place to a contiguous `total`.
+void add_entries(const Tensor& total, const Tensor& list, const Tensor& values) {
+  const DType wide = compute_type(total.dtype());
+  const Tensor indices = spread_indices(kOp, total, 1, list);
+  if (total.dtype() == wide) return add_along(kOp, total, 1, indices, values);
+  if (values.size() == 0) return;
+  if (2 * list.size() > total.shape()[1] || !has_whole_words(total, total.shape()[2]))
+    return assign(total, scatter_along(kOp, total, total.shape(), 1, indices, values));
+  // Half precision adds up in float32, where all the uses of an entry share the last one's slot.
+  const Tensor slots = gather_along(kOp, last_writers(kOp, {total.shape()[1]}, 0, list), 0, list);
+  const Tensor sums = scatter_along(kOp, {}, with_size(values.shape(), 1, list.size() + 1), 1,
+                                    spread_indices(kOp, values, 1, slots), values.astype(wide));
+  write_entries(
+      total, list,
+      (entries_of(total, list).astype(wide) + entries_of(sums, slots)).astype(total.dtype()));
+}
+
+/// `entries_of` for `x` reshaped to `merged`, as one node of the tape, so that the gradients of a
+/// loop's picks meet in one tensor.
+Tensor pick_entries(const Tensor& x, const Shape& merged, const Tensor& list) {
+  return autograd::record(kOp, entries_of(reshape(x.detach(), merged), list), {x}, {list},
+                          [merged, shape = x.shape()](const autograd::Backward& backward) {
+                            const Tensor &grad = backward.grad(), &used = backward.saved[0];
+                            if (const Tensor total = autograd::take_gradient_so_far(0, clone);
+                                total.defined()) {
+                              add_entries(reshape(total, merged), used, grad);
+                              return autograd::Gradients{total};
+                            }
+                            const Tensor indices = broadcast_to(expand_dims(used, 1), grad.shape());
+                            return autograd::Gradients{
+                                reshape(scatter_along(kOp, {}, merged, 1, indices, grad), shape)};
+                          });
 }
 
 /// As in NumPy, leading axes of size 1 need no counterpart.
@@ -226,10 +268,13 @@ void assign_picked(const Selection& selection, const Tensor& source) {
 }  // namespace
 
 Tensor subscript(const Tensor& x, const std::vector<Subscript>& key) {
+  if (!has_array(key)) {
+    if (!autograd::is_tracked(x)) return Selection(x, key).view;
+    return view_part(kOp, x, [key](const Tensor& whole) { return Selection(whole, key).view; });
+  }
   const Selection selection(x, key);
-  if (selection.arrays.empty()) return selection.view;
   const Tensor indices = selection.merged_indices();
-  return reshape(entries_of(reshape(selection.view, selection.merged_shape()), flatten(indices)),
+  return reshape(pick_entries(selection.view, selection.merged_shape(), flatten(indices)),
                  selection.shape_with(indices.shape()));
 }
 

@@ -6,10 +6,10 @@
 #include "autograd/tape.hpp"
 #include "core/layout.hpp"
 #include "ops/array/axes.hpp"
+#include "ops/array/part.hpp"
 #include "ops/core/check.hpp"
 #include "ops/core/sum_to.hpp"
 #include "tenfuse/ops/copy.hpp"
-#include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/manipulation.hpp"
 
 namespace tenfuse {
@@ -54,36 +54,33 @@ struct Range {
   int64_t step;
 };
 
-Tensor among_zeros(const Tensor& x, const Shape& shape, Range range);
-
 Tensor take_range(const Tensor& x, Range range) {
+  return view_part("slice", x, [range](const Tensor& whole) {
+    Shape shape = whole.shape();
+    Strides strides = whole.strides();
+    shape[range.axis] = range.count;
+    const int64_t skipped = range.count > 0 ? range.first * strides[range.axis] : 0;
+    if (range.count > 1) strides[range.axis] *= range.step;
+    return view_of(whole, shape, strides, skipped);
+  });
+}
+
+Tensor diagonal_of(const Tensor& x, int64_t offset, int64_t axis1, int64_t axis2) {
   Shape shape = x.shape();
   Strides strides = x.strides();
-  shape[range.axis] = range.count;
-  const int64_t skipped = range.count > 0 ? range.first * strides[range.axis] : 0;
-  if (range.count > 1) strides[range.axis] *= range.step;
-  return record("slice", view_of(x, shape, strides, skipped), {x}, {},
-                [whole = x.shape(), range](const Backward& backward) {
-                  return Gradients{among_zeros(backward.grad(), whole, range)};
-                });
-}
-
-/// The transpose of `take_range`.
-Tensor among_zeros(const Tensor& x, const Shape& shape, Range range) {
-  const Tensor whole = zeros(shape, {.dtype = x.dtype(), .device = x.device()});
-  assign(take_range(whole, range), x.detach());
-  return record("slice", whole, {x}, {}, [range](const Backward& backward) {
-    return Gradients{take_range(backward.grad(), range)};
-  });
-}
-
-/// The transpose of `diagonal`.
-Tensor on_diagonal(const Tensor& x, const Shape& shape, int64_t offset, const Shape& axes) {
-  const Tensor whole = zeros(shape, {.dtype = x.dtype(), .device = x.device()});
-  assign(diagonal(whole, offset, axes[0], axes[1]), x.detach());
-  return record("diagonal", whole, {x}, {}, [offset, axes](const Backward& backward) {
-    return Gradients{diagonal(backward.grad(), offset, axes[0], axes[1])};
-  });
+  const int64_t first_row = -std::clamp<int64_t>(offset, -shape[axis1], 0);
+  const int64_t first_column = std::clamp<int64_t>(offset, 0, shape[axis2]);
+  const int64_t length = std::min(shape[axis1] - first_row, shape[axis2] - first_column);
+  const int64_t skipped =
+      length > 0 ? first_row * strides[axis1] + first_column * strides[axis2] : 0;
+  const int64_t stride = length > 1 ? strides[axis1] + strides[axis2] : 1;
+  for (const int64_t axis : {std::max(axis1, axis2), std::min(axis1, axis2)}) {
+    shape.erase(axis);
+    strides.erase(axis);
+  }
+  shape.push_back(length);
+  strides.push_back(stride);
+  return view_of(x, shape, strides, skipped);
 }
 
 }  // namespace
@@ -238,24 +235,9 @@ Tensor moveaxis(const Tensor& x, const Axes& source, const Axes& destination) {
 Tensor diagonal(const Tensor& x, int64_t offset, int64_t axis1, int64_t axis2) {
   check_defined("diagonal", {x});
   const Shape axes = resolve_axes("diagonal", {axis1, axis2}, x.ndim());
-  Shape shape = x.shape();
-  Strides strides = x.strides();
-  const int64_t first_row = -std::clamp<int64_t>(offset, -shape[axis1], 0);
-  const int64_t first_column = std::clamp<int64_t>(offset, 0, shape[axis2]);
-  const int64_t length = std::min(shape[axis1] - first_row, shape[axis2] - first_column);
-  const int64_t skipped =
-      length > 0 ? first_row * strides[axis1] + first_column * strides[axis2] : 0;
-  const int64_t stride = length > 1 ? strides[axis1] + strides[axis2] : 1;
-  for (const int64_t axis : {std::max(axes[0], axes[1]), std::min(axes[0], axes[1])}) {
-    shape.erase(axis);
-    strides.erase(axis);
-  }
-  shape.push_back(length);
-  strides.push_back(stride);
-  return record("diagonal", view_of(x, shape, strides, skipped), {x}, {},
-                [whole = x.shape(), offset, axes](const Backward& backward) {
-                  return Gradients{on_diagonal(backward.grad(), whole, offset, axes)};
-                });
+  return view_part("diagonal", x, [offset, axes](const Tensor& whole) {
+    return diagonal_of(whole, offset, axes[0], axes[1]);
+  });
 }
 
 std::vector<Tensor> broadcast_arrays(const std::vector<Tensor>& arrays) {

@@ -151,9 +151,8 @@ std::vector<Tensor> conv_fprop(const Tensor& x, const Tensor& filters, const Geo
   }
   if (is_depthwise(filters.shape())) {
     depthwise_into(outputs, x, filters, geometry, spread);
-  } else if (suits_winograd(x, filters.shape(), geometry)) {
-    winograd_into(outputs, x, as_right_operand(filters), geometry, spread);
-  } else {
+  } else if (!suits_winograd(x, filters.shape(), geometry) ||
+             !winograd_into(outputs, x, as_right_operand(filters), geometry, spread)) {
     multiply_into(outputs, x, filters, geometry, spread);
   }
   return outputs;

@@ -59,7 +59,8 @@ Tensor depthwise_filters(const Tensor& x, const Tensor& grad, const Geometry& ge
 
 bool suits_winograd(const Tensor& x, const Shape& filters, const Geometry& geometry);
 /// `factor` is the filters as [taps * C, outputs]. The terms of `finish` are shaped as the outputs.
-void winograd_into(const std::vector<Tensor>& outputs, const Tensor& x, const Tensor& factor,
+/// False if it met a value that is not finite: the plain sum must then fill the outputs.
+bool winograd_into(const std::vector<Tensor>& outputs, const Tensor& x, const Tensor& factor,
                    const Geometry& geometry, const Finish& finish);
 
 }  // namespace tenfuse::windows

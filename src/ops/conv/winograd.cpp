@@ -9,11 +9,13 @@
 // exact as the plain sum. Larger squares save more, but are not.
 
 #include <algorithm>
+#include <cmath>
 
 #include "core/arithmetic.hpp"
 #include "ops/conv/routes.hpp"
 #include "ops/core/launch.hpp"
 #include "tenfuse/ops/elementwise.hpp"
+#include "tenfuse/ops/reduce.hpp"
 #include "tenfuse/ops/views.hpp"
 
 namespace tenfuse::windows {
@@ -146,7 +148,7 @@ bool suits_winograd(const Tensor& x, const Shape& filters, const Geometry& geome
          squares >= std::max<int64_t>(more / 2, 96);
 }
 
-void winograd_into(const std::vector<Tensor>& outputs, const Tensor& x, const Tensor& factor,
+bool winograd_into(const std::vector<Tensor>& outputs, const Tensor& x, const Tensor& factor,
                    const Geometry& geometry, const Finish& finish) {
   const Tensor u = transformed_filters(factor);
   const int64_t channels = u.shape()[2], width = u.shape()[3];
@@ -158,8 +160,12 @@ void winograd_into(const std::vector<Tensor>& outputs, const Tensor& x, const Te
     const Tensor v = scratch({4, 4, images, rows, columns, channels}, x);
     write_transform(v, permute_dims(windows_of(x, squares, tile), {3, 4, 0, 1, 2, 5}));
     const Tensor sums = multiply(reshape(v, {4, 4, -1, channels}), u);
+    // The transforms subtract, which makes NaN of an infinity, and can overflow where the plain sum
+    // does not. Either leaves its mark in these sums, before an activation can hide it.
+    if (!std::isfinite(sum(sums).item())) return false;
     write_squares(outputs, reshape(sums, {2, 4, images, rows, columns, width}), tile, finish);
   }
+  return true;
 }
 
 }  // namespace tenfuse::windows

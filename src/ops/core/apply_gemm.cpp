@@ -4,6 +4,7 @@
 
 #include "core/layout.hpp"
 #include "ops/core/copy.hpp"
+#include "ops/core/number_range.hpp"
 #include "tenfuse/matmul_plan.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/views.hpp"
@@ -109,6 +110,7 @@ ProgramCall gemm_call(const char* op, const Tensor& a, const Tensor& b, const Fo
       check_broadcasts(op, "an operand", *x, shape);
     }
   }
+  check_numbers(op, formula, list, matmul_dtype(a.dtype()));
   const Program& program = program_for(formula, list, matmul_dtype(a.dtype()));
   return {op, program, shape, a.device(), std::move(list), a, b};
 }

@@ -5,6 +5,7 @@
 #include "core/layout.hpp"
 #include "expr/program_data.hpp"
 #include "ops/core/fused_pair.hpp"
+#include "ops/core/number_range.hpp"
 #include "tenfuse/ops/copy.hpp"
 
 namespace tenfuse {
@@ -47,6 +48,7 @@ std::vector<Tensor> apply_map(const char* op, const Formula& formula, Operands o
   check_defined(op, operands);
   const Device device = common_device(op, operands);
   const Shape shape = broadcast_shape(op, operands);
+  check_numbers(op, formula, operands);
   const Program& program = program_for(formula, operands);
   if (tracked_operands(op, operands) == 0) return run_map(op, program, shape, device, operands);
   return apply_call({op, program, shape, device, {operands.begin(), operands.end()}});
@@ -54,6 +56,7 @@ std::vector<Tensor> apply_map(const char* op, const Formula& formula, Operands o
 
 void write_map(const char* op, const Formula& formula, Operands operands,
                autograd::TensorList targets) {
+  check_numbers(op, formula, operands);
   std::vector<Operand> safe(operands.begin(), operands.end());
   for (const Tensor& target : targets) {
     check_writable_tensor(op, target);

@@ -16,15 +16,6 @@
 namespace tenfuse {
 namespace {
 
-OperandType type_of(const Operand& operand) {
-  using Kind = OperandType::Kind;
-  if (!operand.is_tensor()) return {Kind::Number, operand.number().dtype()};
-  if (!operand.tensor().defined()) return {};
-  const detail::TensorState& x = operand.tensor().state();
-  if (x.size > 0 && x.storage->bytes() == 0) return {Kind::Position, x.dtype};
-  return {x.shape.empty() ? Kind::ZeroDim : Kind::Tensor, x.dtype};
-}
-
 View broadcast_view(const Tensor& tensor, const Shape& shape) {
   const detail::TensorState& x = tensor.state();
   return {x.storage.get(), x.byte_offset, x.dtype, shape,
@@ -156,6 +147,15 @@ Tensor positions(const Shape& shape, Device device) {
   result.state().strides = contiguous_strides(shape);
   result.state().size = shape.numel();
   return result;
+}
+
+OperandType type_of(const Operand& operand) {
+  using Kind = OperandType::Kind;
+  if (!operand.is_tensor()) return {Kind::Number, operand.number().dtype()};
+  if (!operand.tensor().defined()) return {};
+  const detail::TensorState& x = operand.tensor().state();
+  if (x.size > 0 && x.storage->bytes() == 0) return {Kind::Position, x.dtype};
+  return {x.shape.empty() ? Kind::ZeroDim : Kind::Tensor, x.dtype};
 }
 
 const Program& program_for(const Formula& formula, Operands operands,

@@ -14,6 +14,8 @@ namespace tenfuse {
 /// An int64 operand with no memory, whose value is each element's index in row-major order.
 Tensor positions(const Shape& shape, Device device);
 
+OperandType type_of(const Operand& operand);
+
 /// `formula` for these operands. With an `accumulator`, that is operand 0, whatever stands there.
 const Program& program_for(const Formula& formula, Operands operands,
                            std::optional<DType> accumulator = {});

@@ -1,24 +1,26 @@
 #pragma once
 
-#include <cmath>
+// A number that is to become an element: a float may round, but an integer must not wrap.
 
-#include "core/fail.hpp"
+#include <optional>
+#include <span>
+
 #include "tenfuse/scalar.hpp"
+#include "tenfuse/tensor.hpp"
 
 namespace tenfuse {
 
-/// Whether an element of `dtype` keeps the whole part of `number`.
-inline bool holds(DType dtype, const Scalar& number) {
-  int64_t element = 0;
-  number.store(&element, dtype);
-  return Scalar::load(&element, dtype).to_double() == std::trunc(number.to_double());
-}
+class Formula;
 
-/// For a number that is to fill a tensor: a float may round, but an integer must not wrap.
-inline void check_in_range(const char* op, const Scalar& number, DType dtype) {
-  if (is_integer(dtype) && !holds(dtype, number)) {
-    fail<InvalidArgument>(op, number, " does not fit in ", dtype, "; use a dtype that holds it");
-  }
-}
+/// Whether an element of `dtype` keeps the whole part of `number`.
+bool holds(DType dtype, const Scalar& number);
+
+/// For a number that is to fill a tensor. Throws InvalidArgument.
+void check_in_range(const char* op, const Scalar& number, DType dtype);
+
+/// The same for each number among `operands` that `formula` can select, as `where`, `clip`,
+/// `maximum` and `minimum` do. The arguments are those of `program_for`.
+void check_numbers(const char* op, const Formula& formula, std::span<const Operand> operands,
+                   std::optional<DType> accumulator = {});
 
 }  // namespace tenfuse

@@ -15,6 +15,7 @@ ProgramCall program_call(const FusedCall& call) {
                           call.operands.size() + 2);
   }
   if (call.a.defined()) return gemm_call(op, call.a, call.b, formula, operands);
+  check_numbers(op, formula, operands);
   return {op, program_for(formula, operands), broadcast_shape(op, operands),
           common_device(op, operands), operands};
 }

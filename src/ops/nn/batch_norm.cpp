@@ -1,6 +1,7 @@
 #include "tenfuse/ops/batch_norm.hpp"
 
 #include "expr/op_table.hpp"
+#include "ops/array/moments.hpp"
 #include "ops/core/apply_map.hpp"
 #include "ops/core/replay.hpp"
 #include "ops/core/sum_to.hpp"
@@ -56,43 +57,63 @@ class Channels {
   bool are_last_;
 };
 
-/// In the `compute_type` of the values.
+/// In the `compute_type` of the values. The mean is `origin + rest`.
 struct Moments {
-  Tensor mean;
+  Tensor origin;
+  Tensor rest;
   Tensor variance;
 };
 
-/// Two passes, as the mean of the squares less the squared mean would cancel. Differentiable.
+/// Differentiable, through the rest and the variance.
 Moments moments_of(const Tensor& x, const Channels& channels) {
-  const auto make = [](DType wide, ReduceAxis sum, bool centered) {
-    const auto [x, mean] = operands<2>();
-    return Result{centered ? (x - mean) * (x - mean) : x.astype(wide), wide, sum};
-  };
-  const auto average = [&](Operands operands) {
-    const Formula& formula =
-        cached_formula(make, compute_type(x.dtype()), channels.sum(), operands.size() > 1);
-    return channels.total(apply_map(kOp, formula, operands)[0]) / channels.values();
-  };
-  const Tensor mean = average({x});
-  return {mean, average({x, mean})};
+  const DType wide = compute_type(x.dtype());
+  const auto count = static_cast<double>(channels.values());
+  const Formula& first_pass = cached_formula(
+      [](DType wide, ReduceAxis sum) {
+        return Result{Expr::operand(0).astype(wide), wide, sum};
+      },
+      wide, channels.sum());
+  const Tensor origin = channels.total(apply_map(kOp, first_pass, {x.detach()})[0]) / count;
+  const Formula& second_pass = cached_formula(
+      [](auto... key) { return distances_and_squares(key...); }, wide, channels.sum());
+  const std::vector<Tensor> sums = apply_map(kOp, second_pass, {x, origin});
+  const Formula& finish = cached_formula([] {
+    const auto [distances, squares, count] = operands<3>();
+    return Results{{distances / count}, {squares_about_mean(distances, squares, count) / count}};
+  });
+  const std::vector<Tensor> moments =
+      apply_map(kOp, finish, {channels.total(sums[0]), channels.total(sums[1]), count});
+  return {origin, moments[0], moments[1]};
 }
 
 Operand or_number(const Tensor& x, int number) { return x.defined() ? Operand(x) : number; }
 
-/// `weight / sqrt(variance + eps)`, where an undefined weight is 1.
-Tensor scale_of(const Tensor& variance, double eps, const Tensor& weight = {}) {
-  const Formula& formula = cached_formula([] {
-    const auto [variance, eps, weight] = operands<3>();
-    return weight / sqrt(variance + eps);
-  });
-  return apply_map(kOp, formula, {variance, eps, or_number(weight, 1)})[0];
+/// A channel's results are `(x - origin) * scale + shift`.
+struct Affine {
+  Tensor scale;
+  Operand shift;
+};
+
+/// The weight, the bias and the mean's rest may be undefined.
+Affine affine_of(const Moments& moments, double eps, const Tensor& weight, const Tensor& bias) {
+  const auto make = [](bool has_rest) {
+    const auto [variance, eps, weight, bias, rest] = operands<5>();
+    const Expr scale = weight / sqrt(variance + eps);
+    return has_rest ? Results{{scale}, {bias - rest * scale}} : Results{{scale}};
+  };
+  const bool has_rest = moments.rest.defined();
+  const std::vector<Tensor> results =
+      apply_map(kOp, cached_formula(make, has_rest),
+                {moments.variance, eps, or_number(weight, 1), has_rest ? or_number(bias, 0) : 0,
+                 or_number(moments.rest, 0)});
+  return {results[0], has_rest ? Operand(results[1]) : or_number(bias, 0)};
 }
 
-/// All that the formulas depend on. Their operands are x, mean, scale, bias and skip.
+/// All that the formulas depend on. Their operands are x, origin, scale, shift and skip.
 struct Terms {
   DType dtype;
   Activation activation;
-  bool bias;
+  bool shift;
   bool skip;
 
   bool operator==(const Terms&) const = default;
@@ -100,7 +121,7 @@ struct Terms {
   static Expr centered() { return Expr::operand(0) - Expr::operand(1); }
   Expr before_activation() const {
     Expr z = centered() * Expr::operand(2);
-    if (bias) z = z + Expr::operand(3);
+    if (shift) z = z + Expr::operand(3);
     return skip ? z + Expr::operand(4) : z;
   }
 };
@@ -112,8 +133,8 @@ Tensor normalize(const Terms& terms, Operands operands) {
   return apply_map(kOp, cached_formula(make, terms), operands)[0];
 }
 
-/// For operand 5, the result's gradient: the sums of `dz` and of `dz * (x - mean)`, and `dz` itself
-/// if there is an activation to pass through.
+/// For operand 5, the result's gradient: the sums of `dz` and of `dz * (x - origin)`, and `dz`
+/// itself if there is an activation to pass through.
 const Formula& sums_formula(const Terms& terms, ReduceAxis sum) {
   const auto make = [](const Terms& terms, ReduceAxis sum) {
     const DType wide = compute_type(terms.dtype);
@@ -134,28 +155,36 @@ Gradients training_gradients(const Backward& backward, const Channels& channels,
   const std::span<const Tensor> saved = backward.saved;
   const Tensor &x = saved[0], &weight = saved[1], &bias = saved[2];
   // The saved moments are constants, which a second derivative cannot use.
-  const auto [mean, variance] =
-      autograd::is_tracked(x) ? moments_of(x, channels) : Moments{saved[4], saved[5]};
-  const Tensor scale = scale_of(variance, eps, weight);
+  const Moments moments =
+      autograd::is_tracked(x) ? moments_of(x, channels) : Moments{saved[4], saved[5], saved[6]};
+  const auto [scale, shift] = affine_of(moments, eps, weight, bias);
   const std::vector<Tensor> sums =
       apply_map(kOp, sums_formula(terms, channels.sum()),
-                {x, mean, scale, or_number(bias, 0), or_number(saved[3], 0), backward.grad()});
+                {x, moments.origin, scale, shift, or_number(saved[3], 0), backward.grad()});
   const Tensor d_bias = channels.total(sums[0]);
-  const Tensor covariance = channels.total(sums[1]);
   const Tensor& dz = sums.size() > 2 ? sums[2] : backward.grad();
+
+  const Formula& of_channels = cached_formula([] {
+    const auto [d_bias, products, rest, variance, eps, count] = operands<6>();
+    const Expr covariance = products - rest * d_bias;
+    const Expr slope = covariance / (variance + eps) / count;
+    return Results{{d_bias / count - rest * slope}, {slope}, {covariance / sqrt(variance + eps)}};
+  });
+  const std::vector<Tensor> coefficients =
+      apply_map(kOp, of_channels,
+                {d_bias, channels.total(sums[1]), moments.rest, moments.variance, eps,
+                 static_cast<double>(channels.values())});
 
   Gradients gradients(4);
   if (backward.wants[0]) {
     const auto make = [](DType dtype) {
-      const auto [x, mean, scale, dz, offset, slope] = operands<6>();
-      return Result{(dz - offset - (x - mean) * slope) * scale, dtype};
+      const auto [x, origin, scale, dz, offset, slope] = operands<6>();
+      return Result{(dz - offset - (x - origin) * slope) * scale, dtype};
     };
-    const int64_t values = channels.values();
-    gradients[0] =
-        apply_map(kOp, cached_formula(make, terms.dtype),
-                  {x, mean, scale, dz, d_bias / values, covariance / (variance + eps) / values})[0];
+    gradients[0] = apply_map(kOp, cached_formula(make, terms.dtype),
+                             {x, moments.origin, scale, dz, coefficients[0], coefficients[1]})[0];
   }
-  if (backward.wants[1]) gradients[1] = scale_of(variance, eps, covariance).astype(weight.dtype());
+  if (backward.wants[1]) gradients[1] = coefficients[2].astype(weight.dtype());
   if (backward.wants[2]) gradients[2] = d_bias.astype(bias.dtype());
   if (backward.wants[3]) gradients[3] = dz;
   return gradients;
@@ -209,22 +238,25 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
                   const Tensor& weight, const Tensor& bias, const BatchNormOptions& options) {
   check_arguments(x, running_mean, running_var, weight, bias, options);
   const Channels channels(x);
-  const Terms terms = {x.dtype(), options.activation, bias.defined(), options.skip.defined()};
+  const bool measures = options.training && x.size() > 0;
+  const Terms terms = {x.dtype(), options.activation, measures || bias.defined(),
+                       options.skip.defined()};
   const Tensor values = channels.enter(x), skip = channels.enter(options.skip);
   const Tensor gain = channels.spread(weight), shift = channels.spread(bias);
   const auto normalized = [&](const Moments& moments) {
-    return normalize(terms, {values, moments.mean, scale_of(moments.variance, options.eps, gain),
-                             or_number(shift, 0), or_number(skip, 0)});
+    const Affine affine = affine_of(moments, options.eps, gain, shift);
+    return normalize(terms,
+                     {values, moments.origin, affine.scale, affine.shift, or_number(skip, 0)});
   };
   const DType wide = compute_type(x.dtype());
-  if (!options.training || x.size() == 0) {
+  if (!measures) {
     // Backward gets copies, so that a training step in between may update the originals.
     const bool copies = autograd::any_tracked({x, weight, bias, options.skip});
     const auto constant = [&](const Tensor& running) {
       if (!running.defined()) return channels.spread(ones({x.shape()[1]}, {wide, x.device()}));
       return channels.spread(copies ? clone(running) : running).astype(wide);
     };
-    return channels.leave(normalized({constant(running_mean), constant(running_var)}));
+    return channels.leave(normalized({constant(running_mean), {}, constant(running_var)}));
   }
 
   Moments moments;
@@ -235,17 +267,17 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
     y = normalized(moments);
     if (running_mean.defined() && !is_repeating()) {
       const auto count = static_cast<double>(channels.values());
-      move_towards(running_mean, moments.mean, 1, options.momentum);
+      move_towards(running_mean, moments.origin, 1, options.momentum);
       move_towards(running_var, moments.variance, count / (count - 1), options.momentum);
     }
   }
   const Tensor kept_skip = options.activation != Activation::None ? skip : Tensor();
-  return channels.leave(
-      autograd::record(kOp, y, {values, gain, shift, skip},
-                       {values, gain, shift, kept_skip, moments.mean, moments.variance},
-                       [channels, terms, eps = options.eps](const Backward& backward) {
-                         return training_gradients(backward, channels, terms, eps);
-                       }));
+  return channels.leave(autograd::record(
+      kOp, y, {values, gain, shift, skip},
+      {values, gain, shift, kept_skip, moments.origin, moments.rest, moments.variance},
+      [channels, terms, eps = options.eps](const Backward& backward) {
+        return training_gradients(backward, channels, terms, eps);
+      }));
 }
 
 ConvWeights fuse_conv_bn_weights(const Tensor& weight, const Tensor& bias,

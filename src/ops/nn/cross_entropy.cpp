@@ -48,13 +48,19 @@ Tensor with_classes_last(const Tensor& logits) {
   return permute_dims(logits, order);
 }
 
-/// `target` with class 0 in place of the ignored ones.
-Tensor valid_classes(const Tensor& target, int64_t ignore_index) {
-  const Formula& valid = cached_formula([] {
+struct Targets {
+  /// With class 0 in place of the ignored ones.
+  Tensor classes;
+  Tensor is_ignored;
+};
+
+Targets targets_of(const Tensor& target, int64_t ignore_index) {
+  const Formula& formula = cached_formula([] {
     const auto [value, ignored] = operands<2>();
-    return where(value == ignored, 0, value);
+    return Results{{where(value == ignored, 0, value)}, {value == ignored}};
   });
-  return apply_map(kOp, valid, {target, ignore_index})[0];
+  const std::vector<Tensor> results = apply_map(kOp, formula, {target, ignore_index});
+  return {results[0], results[1]};
 }
 
 /// A column each, with the classes' axis last.
@@ -69,8 +75,11 @@ struct RowSums {
 };
 
 Result logit_gradient(DType dtype, bool smooths) {
-  const auto [logit, largest, column, target, weight, d_total, d_picked, d_spread] = operands<8>();
-  const Expr slope = exp(logit - largest) * d_total + where(column == target, d_picked, 0);
+  const auto [logit, largest, column, target, weight, d_total, d_picked, d_spread, is_ignored] =
+      operands<9>();
+  // An ignored row's sums have gradients of 0, which its logits must not turn into NaN.
+  const Expr slope =
+      exp(where(is_ignored, 0, logit - largest)) * d_total + where(column == target, d_picked, 0);
   return {smooths ? slope + weight * d_spread : slope, dtype};
 }
 
@@ -84,11 +93,12 @@ autograd::Gradients row_sums_gradient(const autograd::Backward& backward) {
   return apply_map(kOp, formula,
                    {rows, saved[1], positions({rows.shape()[-1]}, rows.device()), saved[2],
                     or_number(saved[3], 1), or_number(grads[0], 0), or_number(grads[1], 0),
-                    or_number(grads[2], 0)});
+                    or_number(grads[2], 0), saved[4]});
 }
 
 /// The three are one node of the tape, so that their gradients meet in one kernel.
-RowSums row_sums(const Tensor& logits, const Tensor& classes, const Tensor& weight, bool smooths) {
+RowSums row_sums(const Tensor& logits, const Targets& targets, const Tensor& weight, bool smooths) {
+  const Tensor& classes = targets.classes;
   const Tensor rows = with_classes_last(logits), column = expand_dims(classes, -1);
   const DType wide = compute_type(rows.dtype());
   const int64_t axis = logits.ndim() == 1 ? 0 : 1;
@@ -107,7 +117,8 @@ RowSums row_sums(const Tensor& logits, const Tensor& classes, const Tensor& weig
   if (smooths) sums.spread = add_up(false);
   if (autograd::is_tracked(rows)) {
     autograd::record_node(kOp, {sums.total, sums.picked, sums.spread}, {rows},
-                          {rows, sums.largest, column, weight}, row_sums_gradient);
+                          {rows, sums.largest, column, weight, expand_dims(targets.is_ignored, -1)},
+                          row_sums_gradient);
   }
   return sums;
 }
@@ -116,8 +127,9 @@ RowSums row_sums(const Tensor& logits, const Tensor& classes, const Tensor& weig
 Results terms(DType dtype, Reduction reduction, bool smooths) {
   const auto [largest, total, picked, spread, target, ignored, weight, all_weights, own_share,
               even_share] = operands<10>();
-  Expr term = weight * (log(total) - (picked - largest));
-  if (smooths) term = own_share * term + even_share * (all_weights * log(total) - spread);
+  const Expr log_total = log(where(target == ignored, 1, total));
+  Expr term = weight * (log_total - (picked - largest));
+  if (smooths) term = own_share * term + even_share * (all_weights * log_total - spread);
   term = where(target == ignored, 0, term);
   switch (reduction) {
     case Reduction::Mean:
@@ -140,8 +152,8 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& target,
   const double smoothing = options.label_smoothing;
   const bool smooths = smoothing > 0, weighs = options.weight.defined();
   const Tensor weight = weighs ? options.weight.astype(compute_type(dtype)) : Tensor();
-  const Tensor classes = valid_classes(target, options.ignore_index);
-  const RowSums sums = row_sums(logits, classes, weight, smooths);
+  const Targets targets = targets_of(target, options.ignore_index);
+  const RowSums sums = row_sums(logits, targets, weight, smooths);
 
   const auto flat = [&](const Tensor& x) { return reshape(x, {target.size()}); };
   const std::vector<Tensor> results = apply_map(
@@ -149,7 +161,7 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& target,
       cached_formula([](auto... key) { return terms(key...); }, dtype, options.reduction, smooths),
       {flat(sums.largest), flat(sums.total), flat(sums.picked),
        smooths ? Operand(flat(sums.spread)) : 0.0, flat(target), options.ignore_index,
-       weighs ? Operand(gather_along(kOp, weight, 0, flat(classes))) : 1.0,
+       weighs ? Operand(gather_along(kOp, weight, 0, flat(targets.classes))) : 1.0,
        weighs && smooths ? Operand(sum(weight)) : class_count, 1 - smoothing,
        smoothing / class_count});
   if (options.reduction == Reduction::None) return reshape(results[0], target.shape());

@@ -1,10 +1,10 @@
 #include "tenfuse/ops/embedding.hpp"
 
 #include "autograd/engine.hpp"
-#include "backend/dispatch.hpp"
 #include "ops/array/gather.hpp"
 #include "ops/array/indexing.hpp"
 #include "ops/core/apply_map.hpp"
+#include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/elementwise.hpp"
 #include "tenfuse/ops/views.hpp"
 
@@ -23,10 +23,9 @@ Tensor table_gradient(const Tensor& grad, const Tensor& list, int64_t count) {
   const int64_t width = grad.shape()[1];
   const bool is_wide = grad.dtype() == compute_type(grad.dtype());
   // A table that is also the output layer's weight has a whole gradient by now.
-  if (Tensor table = is_wide && grad.size() > 0 ? autograd::take_gradient_so_far(0) : Tensor();
+  if (Tensor table = is_wide ? autograd::take_gradient_so_far(0, clone) : Tensor();
       table.defined()) {
-    dispatch(IndexAddDesc{kOp, AxisView(table, 0), AxisView(along_rows(list, width), 0),
-                          AxisView(grad, 0)});
+    add_along(kOp, table, 0, along_rows(list, width), grad);
     return table;
   }
   if (is_wide || grad.size() == 0 || 2 * list.size() > count) {

@@ -35,7 +35,8 @@ Gradients recorded_gradients(const Backward& backward, Norm norm) {
   const auto centre = [&](const Tensor& values) {
     return norm.centered ? values - row_mean(values) : values;
   };
-  const Tensor offset = centre(x);
+  // The second pass takes off what the rounding of a large mean leaves.
+  const Tensor offset = centre(centre(x));
   const Tensor scale = 1 / sqrt(row_mean(offset * offset) + norm.eps);
   const Tensor u = offset * scale, g = weight.defined() ? grad * weight : grad;
   return {(scale * (centre(g) - u * row_mean(g * u))).astype(dtype),
@@ -43,10 +44,11 @@ Gradients recorded_gradients(const Backward& backward, Norm norm) {
           backward.wants[2] ? sum(grad, 0).astype(dtype) : Tensor()};
 }
 
-Results parameter_gradients(DType dtype, bool of_weight, bool of_bias) {
-  const auto [grad, x, mean, scale] = operands<4>();
+Results parameter_gradients(DType dtype, bool centered, bool of_weight, bool of_bias) {
+  const auto [grad, x, origin, scale, rest] = operands<5>();
+  const Expr offset = centered ? x - origin - rest : x;
   Results results;
-  if (of_weight) results.push_back({grad * ((x - mean) * scale), dtype, ReduceAxis::Rows});
+  if (of_weight) results.push_back({grad * (offset * scale), dtype, ReduceAxis::Rows});
   if (of_bias) results.push_back({grad, dtype, ReduceAxis::Rows});
   return results;
 }
@@ -62,9 +64,10 @@ Gradients fused_gradients(const Backward& backward, Norm norm) {
   }
   if (!of_weight && !of_bias) return gradients;
   const Formula& formula = cached_formula([](auto... key) { return parameter_gradients(key...); },
-                                          x.dtype(), of_weight, of_bias);
-  const std::vector<Tensor> sums = apply_map(
-      norm.op, formula, {grad, x, slice(statistics, 1, 0, 1), slice(statistics, 1, 1, 2)});
+                                          x.dtype(), norm.centered, of_weight, of_bias);
+  const auto column = [&](int64_t index) { return slice(statistics, 1, index, index + 1); };
+  const std::vector<Tensor> sums =
+      apply_map(norm.op, formula, {grad, x, column(0), column(1), column(2)});
   if (of_weight) gradients[1] = sums.front();
   if (of_bias) gradients[2] = sums.back();
   return gradients;
@@ -75,7 +78,7 @@ Tensor normalize_rows(Norm norm, const Tensor& x, const Tensor& weight, const Te
   const Tensor y = empty_like(x);
   Tensor statistics;
   if (autograd::any_tracked({x, weight, bias})) {
-    statistics = empty({x.shape()[0], 2}, {.dtype = compute_type(x.dtype()), .device = x.device()});
+    statistics = empty({x.shape()[0], 3}, {.dtype = compute_type(x.dtype()), .device = x.device()});
   }
   if (y.size() > 0) {
     dispatch(NormDesc{view_of(x), view_of(weight), view_of(bias), view_of(y), view_of(statistics),

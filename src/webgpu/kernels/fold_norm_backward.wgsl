@@ -21,7 +21,7 @@ fn weighted_grad(run: Run) -> vec4<f32> {
 
 fn normalized(run: Run) -> vec4<f32> {
 #if centered
-  return (read_input(run) - get_mean(run.at)) * get_scale(run.at);
+  return ((read_input(run) - get_origin(run.at)) - get_rest(run.at)) * get_scale(run.at);
 #else
   return read_input(run) * get_scale(run.at);
 #end

@@ -21,7 +21,7 @@ set_target_properties(cuda_emulator PROPERTIES
 configure_file(run.sh ${folder}/run COPYONLY)
 file(CREATE_LINK libcuda.so.1 ${folder}/libnvrtc.so.12 SYMBOLIC)
 
-# These need streams that run beside the host, a limit on memory, or a card's speed.
+# These need streams that run beside the host, a limit on memory, or a GPU's speed.
 string(JOIN ":" left_out *.WorkGoesOnTheCallersStream* *.AConsumerStream* *.FillingTheCard*
        *.HundredRuns* *.ThreadsWithStreams* *.EveryDTypeHasAPeak)
 add_custom_target(test_emulator USES_TERMINAL

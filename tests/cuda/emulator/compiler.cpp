@@ -91,7 +91,7 @@ bool succeeds(std::vector<const char*> command) {
          waitpid(child, &status, 0) == child && status == 0;
 }
 
-// A misaligned access, which a card refuses, stops the process with a message.
+// A misaligned access, which a GPU refuses, stops the process with a message.
 bool compile(const std::string& source, const std::string& library) {
   const std::string draft = library + "." + std::to_string(gettid());
   const std::string path = draft + ".cpp";
@@ -150,7 +150,22 @@ const Kernel* load_kernel(const std::string& image, const std::string& entry) {
 extern "C" {
 
 // No real NVRTC has this version, so none shares an entry of the kernel cache with this one.
-int nvrtcVersion(int* major, int* minor) { return *major = *minor = 0; }
+int nvrtcVersion(int* major, int* minor) {
+  *major = 12;
+  *minor = 99;
+  return 0;
+}
+
+int nvrtcGetNumSupportedArchs(int* count) {
+  *count = 1;
+  return 0;
+}
+
+int nvrtcGetSupportedArchs(int* compute_capabilities) {
+  compute_capabilities[0] = 80;
+  return 0;
+}
+
 const char* nvrtcGetErrorString(int) { return "an error in the emulator"; }
 
 int nvrtcCreateProgram(Program** program, const char* source, const char*, int header_count,

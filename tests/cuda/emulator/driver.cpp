@@ -1,4 +1,4 @@
-// The stand-in for NVIDIA's driver: one card like an A100, whose memory is the host's. Work is done
+// The stand-in for NVIDIA's driver: two GPUs like an A100, whose memory is the host's. Work is done
 // when it is issued, or, on a stream that is being captured, kept as a graph.
 
 #include "cuda/runtime/driver.hpp"
@@ -19,7 +19,9 @@
 
 namespace tenfuse::cuda {
 
-struct ContextTag {};
+struct ContextTag {
+  int device;
+};
 struct ModuleTag {
   std::string image;
 };
@@ -40,20 +42,32 @@ namespace {
 constexpr Status kSuccess = Status::Success;
 constexpr auto kInvalidValue = static_cast<Status>(1);
 constexpr auto kInvalidImage = static_cast<Status>(200);
+constexpr auto kInvalidContext = static_cast<Status>(201);
+constexpr auto kInvalidHandle = static_cast<Status>(400);
 constexpr auto kLaunchFailed = static_cast<Status>(719);
-constexpr auto kNotSupported = static_cast<Status>(801);
+constexpr Status kNotSupported = Status::NotSupported;
 constexpr auto kNotWhileCapturing = static_cast<Status>(900);
 
+constexpr int kDevices = 2;
 constexpr size_t kMemoryBytes = size_t{4} << 30;
 constexpr size_t kAlignment = 256;
 constexpr size_t kMostPoisonedBytes = size_t{16} << 20;
 
 thread_local ContextHandle current_context = nullptr;
 
-// A stream is the place of the graph that it is capturing.
+struct StreamState {
+  ContextHandle context;
+  /// The graph that it is capturing.
+  GraphHandle capture = nullptr;
+};
+
+ContextHandle context_of(Stream stream) {
+  return stream == nullptr ? current_context : static_cast<StreamState*>(stream)->context;
+}
+
 GraphHandle& capture_of(Stream stream) {
   static GraphHandle never = nullptr;
-  return stream == nullptr ? never : *static_cast<GraphHandle*>(stream);
+  return stream == nullptr ? never : static_cast<StreamState*>(stream)->capture;
 }
 
 Status issue(Stream stream, std::function<Status()> step) {
@@ -126,8 +140,10 @@ Status cuDriverGetVersion(int* version) { return give(version, 12000); }
 Status cuGetErrorName() { return kInvalidValue; }
 Status cuGetErrorString() { return kInvalidValue; }
 
-Status cuDeviceGetCount(int* count) { return give(count, 1); }
-Status cuDeviceGet(int* device, int index) { return index == 0 ? give(device, 0) : kInvalidValue; }
+Status cuDeviceGetCount(int* count) { return give(count, kDevices); }
+Status cuDeviceGet(int* device, int index) {
+  return index >= 0 && index < kDevices ? give(device, index) : kInvalidValue;
+}
 Status cuDeviceGetName(char* name, int capacity, int) {
   std::snprintf(name, capacity, "Emulator on the host's processor, for tests");
   return kSuccess;
@@ -136,12 +152,15 @@ Status cuDeviceGetAttribute(int* value, DeviceAttribute attribute, int) {
   return give(value, value_of(attribute));
 }
 Status cuDeviceTotalMem_v2(size_t* bytes, int) { return give(bytes, kMemoryBytes); }
-Status cuDevicePrimaryCtxRetain(ContextHandle* context, int) {
-  static ContextTag primary;
-  return give(context, &primary);
+Status cuDevicePrimaryCtxRetain(ContextHandle* context, int device) {
+  static ContextTag primary[kDevices] = {{0}, {1}};
+  return give(context, &primary[device]);
 }
 Status cuCtxGetCurrent(ContextHandle* context) { return give(context, current_context); }
 Status cuCtxSetCurrent(ContextHandle context) { return give(&current_context, context); }
+Status cuCtxGetDevice(int* device) {
+  return current_context != nullptr ? give(device, current_context->device) : kInvalidContext;
+}
 
 // New memory reads as NaN.
 Status cuMemAlloc_v2(void** address, size_t bytes) {
@@ -190,6 +209,7 @@ Status cuTensorMapEncodeTiled() { return kNotSupported; }
 Status cuLaunchKernelEx(const LaunchConfig* config, const emulator::Kernel* kernel,
                         const void* const* arguments, void**) {
   if (!is_valid(*config)) return kInvalidValue;
+  if (context_of(config->stream) != current_context) return kInvalidHandle;
   // The type is for its alignment, which is the strictest of any argument's.
   std::vector<std::vector<TensorMap>> copies(kernel->parameter_count);
   for (int i = 0; i < kernel->parameter_count; ++i) {
@@ -206,8 +226,13 @@ Status cuLaunchKernelEx(const LaunchConfig* config, const emulator::Kernel* kern
   });
 }
 
-Status cuStreamCreate(Stream* stream, unsigned) { return give(stream, new GraphHandle{}); }
-Status cuStreamDestroy_v2(Stream stream) { return destroy(static_cast<GraphHandle*>(stream)); }
+Status cuStreamCreate(Stream* stream, unsigned) {
+  return give(stream, new StreamState{current_context});
+}
+Status cuStreamDestroy_v2(Stream stream) { return destroy(static_cast<StreamState*>(stream)); }
+Status cuStreamGetCtx(Stream stream, ContextHandle* context) {
+  return give(context, context_of(stream));
+}
 Status cuStreamSynchronize(Stream stream) {
   return capture_of(stream) == nullptr ? kSuccess : kNotWhileCapturing;
 }

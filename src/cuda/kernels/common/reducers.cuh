@@ -127,7 +127,9 @@ struct ExponentialsOf {
 template <class T>
 struct Moments {
   T count;
-  T mean;
+  // The mean is `origin + rest`. One number would round away the spread of large, close values.
+  T origin;
+  T rest;
   // The sum of the squared distances from the mean.
   T squares;
 };
@@ -142,17 +144,20 @@ template <class T>
 struct MomentsOf {
   using Value = Moments<T>;
 
-  static __forceinline__ Value identity() { return {0, 0, 0}; }
+  static __forceinline__ Value identity() { return {0, 0, 0, 0}; }
   static __forceinline__ Value lift(Value value, int64) { return value; }
 
   static __forceinline__ Value combine(Value a, Value b) {
-    const bool a_leads = a.count > b.count || (a.count == b.count && a.mean > b.mean);
+    const T gap = (b.origin - a.origin) + (b.rest - a.rest);
+    const bool a_leads = a.count > b.count || (a.count == b.count && a.origin > b.origin) ||
+                         (a.count == b.count && a.origin == b.origin && a.rest > b.rest);
     const Value major = a_leads ? a : b;
     const Value minor = a_leads ? b : a;
     const T count = a.count + b.count;
-    const T distance = minor.mean - major.mean;
+    const T distance = a_leads ? gap : -gap;
     const T step = distance * (minor.count * reciprocal(fmax(count, T(1))));
-    return {count, major.mean + step, fma(step * major.count, distance, a.squares + b.squares)};
+    return {count, major.origin, major.rest + step,
+            fma(step * major.count, distance, a.squares + b.squares)};
   }
 
   template <class Out>

@@ -8,16 +8,19 @@ constexpr bool kWeighted = true;
 #include "rows/rows.cuh"
 
 // Also saves the line's statistics.
-__forceinline__ auto normalizing(const RowArguments& arguments, const Member& me, Real mean,
-                                 Real squares) {
+__forceinline__ auto normalizing(const RowArguments& arguments, const Member& me, Real origin,
+                                 Real rest, Real squares) {
   const Real scale = 1 / sqrt(squares / Real(arguments.teams.extent) + Real(arguments.eps));
   const Lines& statistics = arguments.statistics;
   if (statistics.data != nullptr && me.has_line && me.part == 0 && me.rank == 0) {
-    store(me.line_of(statistics), mean);
+    store(me.line_of(statistics), origin);
     store(me.line_of(statistics) + statistics.stride, scale);
+    store(me.line_of(statistics) + 2 * statistics.stride, rest);
   }
-  return
-      [=](Real x, Real, Real weight, Real bias) { return fma((x - mean) * scale, weight, bias); };
+  const Real shift = -rest * scale;
+  return [=](Real x, Real, Real weight, Real bias) {
+    return fma(kCentered ? fma(x - origin, scale, shift) : x * scale, weight, bias);
+  };
 }
 
 struct LayerNorm {
@@ -29,19 +32,24 @@ struct LayerNorm {
 
   static __forceinline__ Moments<Real> measure(const Share& share, const Member& me) {
     // Distances from one of the elements make the mean of a constant line exact.
-    const Real origin = share.body.packs[0][0][0];
+    const Real first = share.body.packs[0][0][0];
     const Real count = share.body.size(me);
     Real sum = 0;
-    share.body.for_each_present(me, {}, [&](Real x, Real, Real) { sum += x - origin; });
-    const Real mean = fma(sum, MomentsOf<Real>::reciprocal(fmax(count, Real(1))), origin);
+    share.body.for_each_present(me, {}, [&](Real x, Real, Real) { sum += x - first; });
+    const Real step = sum * MomentsOf<Real>::reciprocal(fmax(count, Real(1)));
+    const Real origin = first + step;
+    const Real rest = (first - origin) + step;
     Real squares = 0;
     share.body.for_each_present(
-        me, {}, [&](Real x, Real, Real) { squares = fma(x - mean, x - mean, squares); });
-    return {count, mean, squares};
+        me, {}, [&](Real x, Real, Real) { squares = fma(x - origin, x - origin, squares); });
+    return {count, origin, rest, fma(-count * rest, rest, squares)};
   }
 
   __forceinline__ auto applying(Moments<Real> moments, const Member& me) const {
-    return normalizing(arguments, me, moments.mean, moments.squares);
+    // One thread's origin may lie far out, so it moves to the number nearest to the mean.
+    const Real origin = moments.origin + moments.rest;
+    const Real rest = (moments.origin - origin) + moments.rest;
+    return normalizing(arguments, me, origin, rest, moments.squares);
   }
 };
 
@@ -59,11 +67,12 @@ struct RmsNorm {
   }
 
   __forceinline__ auto applying(Real squares, const Member& me) const {
-    return normalizing(arguments, me, 0, squares);
+    return normalizing(arguments, me, 0, 0, squares);
   }
 };
 
-// The summary is the sum of `grad * weight`, and that of its product with the normalized input.
+// The summary is the sum of `grad * weight`, and that of its product with the input, normalized
+// about the origin. The rest of the mean is the same in every term, so it comes off the sums.
 struct Backward {
   using Reducer = Several<SumOf<Real>, 2>;
 
@@ -72,23 +81,24 @@ struct Backward {
   static __forceinline__ Real padding() { return 0; }
 
   __forceinline__ Reducer::Value measure(const Share& share, const Member& me) const {
-    const Real mean = kCentered ? statistic(me, 0) : 0;
+    const Real origin = kCentered ? statistic(me, 0) : 0;
     const Real scale = statistic(me, 1);
     Reducer::Value sums = Reducer::identity();
     share.body.for_each_present(me, arguments.weight, [&](Real grad, Real x, Real weight) {
       if constexpr (kCentered) sums[0] = fma(grad, weight, sums[0]);
-      sums[1] = fma(grad * weight, (x - mean) * scale, sums[1]);
+      sums[1] = fma(grad * weight, (x - origin) * scale, sums[1]);
     });
     return sums;
   }
 
   __forceinline__ auto applying(Reducer::Value sums, const Member& me) const {
-    const Real mean = kCentered ? statistic(me, 0) : 0;
+    const Real origin = kCentered ? statistic(me, 0) : 0;
     const Real scale = statistic(me, 1);
-    const Real offset = kCentered ? sums[0] / Real(arguments.teams.extent) : 0;
-    const Real slope = sums[1] / Real(arguments.teams.extent);
+    const Real rest = kCentered ? statistic(me, 2) * scale : 0;
+    const Real slope = (sums[1] - rest * sums[0]) / Real(arguments.teams.extent);
+    const Real offset = kCentered ? sums[0] / Real(arguments.teams.extent) - rest * slope : 0;
     return [=](Real grad, Real x, Real weight, Real) {
-      return scale * (grad * weight - offset - (x - mean) * scale * slope);
+      return scale * (grad * weight - offset - (x - origin) * scale * slope);
     };
   }
 

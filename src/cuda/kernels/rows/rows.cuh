@@ -168,6 +168,23 @@ struct Share {
   __forceinline__ Real largest() const { return fmax(body.largest(), edge.largest()); }
 };
 
+// As `combine_team`. A norm's teams never interleave, so a slot of shared memory for each warp is
+// enough, and one for each thread would limit occupancy.
+template <class Reducer, class Value>
+__forceinline__ Value combine_line(const Teams& teams, const Member& me, Value value) {
+  if constexpr (kWeighted) {
+    __shared__ Value of_warps[kMaxThreads / 32];
+    value = combine_lanes<Reducer>(value, 1, me.team_size);
+    if (me.team_size <= 32) return value;
+    if (threadIdx.x % 32 == 0) of_warps[threadIdx.x / 32] = value;
+    __syncthreads();
+    const Value* first = of_warps + (threadIdx.x - me.rank) / 32;
+    return combine_shared<Reducer>(teams, me.team_size / 32, [&](int i) { return first[i]; });
+  } else {
+    return combine_team<Reducer, kMaxThreads>(teams, value);
+  }
+}
+
 // A pass has a `Reducer` of summaries, and the `padding` that stands for no element. `measure`
 // gives a share's summary, and `applying` the function from a line's elements to its results.
 template <class Pass>
@@ -187,7 +204,7 @@ __forceinline__ void rewrite_lines(const RowArguments& arguments, const Pass& pa
 
   Summary summary = Reducer::identity();
   if (exchange != Exchange::Apply) {
-    summary = combine_team<Reducer, kMaxThreads>(teams, pass.measure(share, me));
+    summary = combine_line<Reducer>(teams, me, pass.measure(share, me));
   } else if (me.has_line) {
     summary = load_pack<Summary>(me.line_of(arguments.summaries)).word;
   }
