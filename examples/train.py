@@ -9,8 +9,8 @@ labels = (tn.sum(points * points, axis=1) > 1.4).astype(tn.int64)
 
 class Model(tn.nn.Module):
     def __init__(self) -> None:
-        self.weight = tn.randn((2, 64), device=device, requires_grad=True)
-        self.bias = tn.randn(64, device=device, requires_grad=True)
+        self.weight = tn.nn.Parameter(tn.randn((2, 64), device=device))
+        self.bias = tn.nn.Parameter(tn.randn(64, device=device))
         self.output = tn.nn.Linear(64, 2, device=device)
 
     def forward(self, x: tn.Tensor) -> tn.Tensor:

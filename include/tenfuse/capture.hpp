@@ -12,7 +12,7 @@ class TENFUSE_API Graph {
  public:
   /// Runs the step again, with the bits that calling it would give. It reads and writes the same
   /// memory each time, so give it new inputs with `assign`. Optimizers and generators move on, and
-  /// a changed learning rate takes effect; other host numbers stay as they were captured.
+  /// a changed learning rate takes effect (see `Optimizer`); other host numbers stay as captured.
   void replay() const;
 
  private:

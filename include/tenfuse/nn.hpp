@@ -9,5 +9,6 @@
 #include "tenfuse/nn/lora.hpp"
 #include "tenfuse/nn/losses.hpp"
 #include "tenfuse/nn/module.hpp"
+#include "tenfuse/nn/parameter.hpp"
 #include "tenfuse/nn/pooling.hpp"
 #include "tenfuse/nn/transformer.hpp"

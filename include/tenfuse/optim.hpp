@@ -3,6 +3,7 @@
 #include <array>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,12 +16,16 @@ namespace tenfuse::optim {
 ///
 /// A constructor makes group 0, and `add_param_group` a further one with settings of its own. Both
 /// throw InvalidArgument for a setting out of range or a parameter that is no floating leaf.
+/// `options` and `set_options` read and replace a group's settings.
+///
+/// A captured step follows a new learning rate and weight decay. After a change of any other
+/// setting, or of the parameters, its replay throws InvalidArgument.
 class TENFUSE_API Optimizer {
  public:
   /// Parameters with no gradient are left alone.
   void step() const;
-  /// A step that changes no parameter and no moment unless `condition`, a 0-d bool, holds. The host
-  /// does not wait for it, so the step is counted either way.
+  /// A step that changes nothing, and does not count, unless `condition`, a 0-d bool, holds. The
+  /// host does not wait for it.
   void step_if(const Tensor& condition) const;
   /// Clears every gradient.
   void zero_grad() const;
@@ -28,17 +33,21 @@ class TENFUSE_API Optimizer {
   int64_t group_count() const;
   /// Throws IndexOutOfRange.
   double lr(int64_t group = 0) const;
+  /// The rate that the group had when its first schedule was made.
+  std::optional<double> initial_lr(int64_t group = 0) const;
   /// For every group, or for one. It takes effect at the next step, also in a captured one.
   void set_lr(double lr) const;
   void set_lr(double lr, int64_t group) const;
   /// Those of all groups, in order.
   const std::vector<Tensor>& parameters() const;
+  /// Takes a list for each group. A parameter that stays, in whichever group, keeps its state.
+  void set_parameters(const std::vector<std::vector<Tensor>>& groups) const;
 
-  /// What changes in training, ready for `save`: "param_groups.0.lr", "state.0.step",
-  /// "state.0.exp_avg" and so on. The moments are not copied.
+  /// The settings and the state, ready for `save`: "param_groups.0.lr", "state.0.step",
+  /// "state.0.exp_avg" and so on. It waits for the device. The moments are not copied.
   std::map<std::string, Tensor> state_dict() const;
-  /// Resumes exactly, given the same settings and order of parameters. A missing, unknown or
-  /// misshapen key is named, and nothing changes.
+  /// Resumes exactly, given the same groups and order of parameters. A setting that `state` lacks
+  /// stays as it is. Any other missing, unknown or misshapen key is named, and nothing changes.
   void load_state_dict(const std::map<std::string, Tensor>& state) const;
 
   /// For the library's own layers.
@@ -46,7 +55,7 @@ class TENFUSE_API Optimizer {
   State& state() const { return *state_; }
 
  protected:
-  Optimizer();
+  explicit Optimizer(const char* name);
 
  private:
   std::shared_ptr<State> state_;
@@ -66,6 +75,8 @@ class TENFUSE_API SGD : public Optimizer {
  public:
   explicit SGD(std::vector<Tensor> parameters, const SGDOptions& options = {});
   void add_param_group(std::vector<Tensor> parameters, const SGDOptions& options) const;
+  SGDOptions options(int64_t group = 0) const;
+  void set_options(const SGDOptions& options, int64_t group = 0) const;
 };
 
 struct AdamOptions {
@@ -83,6 +94,8 @@ class TENFUSE_API Adam : public Optimizer {
  public:
   explicit Adam(std::vector<Tensor> parameters, const AdamOptions& options = {});
   void add_param_group(std::vector<Tensor> parameters, const AdamOptions& options) const;
+  AdamOptions options(int64_t group = 0) const;
+  void set_options(const AdamOptions& options, int64_t group = 0) const;
 };
 
 struct AdamWOptions {
@@ -99,6 +112,8 @@ class TENFUSE_API AdamW : public Optimizer {
  public:
   explicit AdamW(std::vector<Tensor> parameters, const AdamWOptions& options = {});
   void add_param_group(std::vector<Tensor> parameters, const AdamWOptions& options) const;
+  AdamWOptions options(int64_t group = 0) const;
+  void set_options(const AdamWOptions& options, int64_t group = 0) const;
 };
 
 struct RMSpropOptions {
@@ -116,6 +131,8 @@ class TENFUSE_API RMSprop : public Optimizer {
  public:
   explicit RMSprop(std::vector<Tensor> parameters, const RMSpropOptions& options = {});
   void add_param_group(std::vector<Tensor> parameters, const RMSpropOptions& options) const;
+  RMSpropOptions options(int64_t group = 0) const;
+  void set_options(const RMSpropOptions& options, int64_t group = 0) const;
 };
 
 }  // namespace tenfuse::optim

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <thread>
 
+#include "tenfuse/binding.hpp"
 #include "tenfuse/error.hpp"
 
 namespace tenfuse::python {
@@ -45,7 +46,10 @@ Op named(const char* op, const char* kind, nb::handle object) {
 
 }  // namespace
 
+ReleasedGil::ReleasedGil() { binding::begin_using_tensors(); }
+
 ReleasedGil::~ReleasedGil() {
+  binding::end_using_tensors();
   try {
     PyEval_RestoreThread(state_);
   } catch (...) {
@@ -94,7 +98,8 @@ nb::object package_attribute(const char* module, const char* attribute) {
 Tensor Argument<Tensor>::from(const char* op, nb::handle object) {
   if (const Tensor* tensor = tensor_in(object)) return *tensor;
   if (object.is_none()) return {};
-  return nb::cast<Tensor>(package_attribute("_interchange", "tensor_argument")(op, object));
+  return binding::borrowed(
+      nb::cast<Tensor>(package_attribute("_interchange", "tensor_argument")(op, object)));
 }
 
 Operand Argument<Operand>::from(const char* op, nb::handle object) {

@@ -120,10 +120,11 @@ inline std::optional<Tensor> if_defined(Tensor tensor) {
   return tensor;
 }
 
-/// Lets other Python threads run until it goes out of scope.
+/// Lets other Python threads run until it goes out of scope. None of them can convert or move a
+/// module meanwhile.
 class ReleasedGil {
  public:
-  ReleasedGil() = default;
+  ReleasedGil();
   ReleasedGil(const ReleasedGil&) = delete;
   ReleasedGil& operator=(const ReleasedGil&) = delete;
   ~ReleasedGil();

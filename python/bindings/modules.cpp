@@ -2,8 +2,10 @@
 
 #include <nanobind/stl/pair.h>
 
+#include "tenfuse/binding.hpp"
 #include "tenfuse/nn/clip_grad.hpp"
 #include "tenfuse/nn/linear.hpp"
+#include "tenfuse/nn/parameter.hpp"
 #include "training.hpp"
 
 namespace tenfuse::python {
@@ -36,6 +38,19 @@ std::tuple<Tensor, std::optional<Tensor>> linear_parameters(int64_t in_features,
   return {layer.weight(), if_defined(layer.bias())};
 }
 
+/// Other threads read tensors under the GIL, or in ops that run without it. Both are held off.
+template <class Target>
+void move_or_convert(nn::NamedTensors named, Given<Target> given) {
+  const Tensors tensors(std::move(named));
+  const Target target = given.as("to");
+  without_gil([&] {
+    binding::while_tensors_are_unused([&] {
+      const nb::gil_scoped_acquire gil;
+      if (gil.is_valid()) tensors.to(target);
+    });
+  });
+}
+
 }  // namespace
 
 std::map<std::string, Tensor> state_in(const GivenState& given) {
@@ -52,12 +67,15 @@ void bind_modules(nb::module_& module) {
   define(module, "_clip_grad_norm", &nn::clip_grad_norm_);
   define(module, "_clip_grad_value", &nn::clip_grad_value_);
   module.def("_load_state_dict", &load_state_dict);
-  // These keep the GIL: they change tensors that another thread may be reading.
-  module.def("_move_tensors", [](nn::NamedTensors tensors, Given<Device> device) {
-    Tensors(std::move(tensors)).to(device.as("to"));
-  });
-  module.def("_convert_tensors", [](nn::NamedTensors tensors, Given<DType> dtype) {
-    Tensors(std::move(tensors)).to(dtype.as("to"));
+  module.def("_move_tensors", &move_or_convert<Device>);
+  module.def("_convert_tensors", &move_or_convert<DType>);
+  define(module, "_parameter", &nn::Parameter);
+  module.def("_is_parameter", &binding::is_parameter);
+  module.def("_mark_module_state", &binding::mark_module_state);
+  module.def("_read_only", &binding::read_only);
+  module.def("_sources_of", [](const Tensor& x) {
+    const auto [module_state, other, dropped] = binding::sources_of(x);
+    return std::tuple(module_state, other, dropped);
   });
   define(module, "_linear_parameters", &linear_parameters, "in_features"_a, "out_features"_a,
          "bias"_a, "dtype"_a, "device"_a.none(), "generator"_a.none());

@@ -1,9 +1,10 @@
 // Optimizers and their schedules.
 
 #include <nanobind/stl/array.h>
-#include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
 
+#include "callbacks.hpp"
+#include "tenfuse/error.hpp"
 #include "tenfuse/optim/lr_scheduler.hpp"
 #include "training.hpp"
 
@@ -29,9 +30,22 @@ void bind_optimizer(nb::module_& module, const char* name) {
            [op](Kind* self, Tensors parameters, Settings... settings) {
              new (self) Kind(parameters.as(op), Options{settings...});
            })
-      .def("add_param_group", [op](const Kind& self, Tensors parameters, Settings... settings) {
-        self.add_param_group(parameters.as(op), Options{settings...});
+      .def("add_param_group",
+           [op](const Kind& self, Tensors parameters, Settings... settings) {
+             self.add_param_group(parameters.as(op), Options{settings...});
+           })
+      .def("set_options", [](const Kind& self, int64_t group, Settings... settings) {
+        self.set_options(Options{settings...}, group);
       });
+}
+
+/// The Python schedule owns `function`.
+std::function<double(int64_t)> factor_from(nb::handle function) {
+  return [callback = WeakCallback(function)](int64_t step) {
+    const nb::gil_scoped_acquire gil;
+    if (!gil.is_valid()) throw InvalidArgument("LambdaLR: the interpreter is ending");
+    return static_cast<double>(nb::float_(callback.get("LambdaLR")(step)));
+  };
 }
 
 void bind_schedules(nb::module_& module) {
@@ -43,9 +57,14 @@ void bind_schedules(nb::module_& module) {
       .def("state_dict", &LRScheduler::state_dict)
       .def("load_state_dict", &load_state<LRScheduler>);
   module.def("_lambda_lr",
-             [](const Optimizer& optimizer, std::function<double(int64_t)> factor) -> LRScheduler {
-               return LambdaLR(optimizer, std::move(factor));
+             [](const Optimizer& optimizer, const nb::callable& factor) -> LRScheduler {
+               return LambdaLR(optimizer, factor_from(factor));
              });
+  module.def("_lambda_lrs", [](const Optimizer& optimizer, const nb::list& given) -> LRScheduler {
+    std::vector<std::function<double(int64_t)>> factors;
+    for (const nb::handle factor : given) factors.push_back(factor_from(factor));
+    return LambdaLR(optimizer, std::move(factors));
+  });
   module.def("_linear_lr",
              [](const Optimizer& optimizer, double start, double end,
                 int64_t total) -> LRScheduler { return LinearLR(optimizer, start, end, total); });
@@ -73,6 +92,11 @@ void bind_optimizers(nb::module_& module) {
            })
       .def("zero_grad", &Optimizer::zero_grad)
       .def("lr", &Optimizer::lr)
+      .def("initial_lr", &Optimizer::initial_lr)
+      .def("set_parameters",
+           [](const Optimizer& self, Given<std::vector<std::vector<Tensor>>> groups) {
+             self.set_parameters(groups.as("param_groups"));
+           })
       .def("set_lr", nb::overload_cast<double, int64_t>(&Optimizer::set_lr, nb::const_))
       .def("state_dict", &Optimizer::state_dict, nb::call_guard<ReleasedGil>())
       .def("load_state_dict", &load_state<Optimizer>);

@@ -1,12 +1,10 @@
 // Devices, threads, counters, streams and graphs.
 
-#include <nanobind/stl/function.h>
-
-#include "bindings.hpp"
+#include "tenfuse/runtime.hpp"
+#include "callbacks.hpp"
 #include "tenfuse/backend.hpp"
 #include "tenfuse/capture.hpp"
 #include "tenfuse/error.hpp"
-#include "tenfuse/runtime.hpp"
 
 namespace tenfuse::python {
 namespace {
@@ -77,15 +75,25 @@ void bind_settings(nb::module_& module) {
 }
 
 void bind_graphs(nb::module_& module) {
-  nb::class_<Graph>(module, "Graph",
+  nb::class_<Graph>(module, "Graph", nb::dynamic_attr(),
                     "A step that `capture` has recorded. It keeps the step's tensors alive.")
       .def("replay", &Graph::replay, nb::call_guard<ReleasedGil>(),
            "Runs the step again, on the same memory: give it new inputs with `assign`. Optimizers\n"
            "and generators move on, and a changed learning rate takes effect.");
   module.def(
       "capture",
-      [](const std::function<void()>& step, Given<Device> device) {
-        return without_gil([&, device = device.as("capture")] { return capture(step, device); });
+      [](const nb::callable& step, Given<Device> device) {
+        // The Python graph owns the step, where the collector sees it. Not every callable takes a
+        // weak reference.
+        const nb::object owned = nb::module_::import_("functools").attr("partial")(step);
+        const std::function<void()> run = [callback = WeakCallback(owned)] {
+          const nb::gil_scoped_acquire gil;
+          if (gil.is_valid()) callback.get("capture")();
+        };
+        nb::object graph = nb::cast(
+            without_gil([&, device = device.as("capture")] { return capture(run, device); }));
+        graph.attr("_step") = owned;
+        return graph;
       },
       "step"_a, "device"_a = "cuda",
       nb::sig("def capture(step: collections.abc.Callable[[], object], device: str = 'cuda') -> "

@@ -1,8 +1,9 @@
 // The Tensor class: its properties, its methods, and its conversions to Python's own types.
 
+#include <array>
 #include <limits>
 
-#include "bindings.hpp"
+#include "callbacks.hpp"
 #include "tenfuse/error.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/views.hpp"
@@ -21,13 +22,30 @@ Tensor reversed_axes(const Tensor& x) {
 }
 
 nb::bytes to_bytes(const Tensor& x) {
-  const bool fits = x.size() < std::numeric_limits<Py_ssize_t>::max() / itemsize(x.dtype());
+  // Another thread may convert `x` once the GIL is released.
+  const DType dtype = x.dtype();
+  const bool fits = x.size() < std::numeric_limits<Py_ssize_t>::max() / itemsize(dtype);
   if (!fits) throw OutOfMemory("tobytes: the tensor has more bytes than a process can address");
-  auto bytes =
-      nb::steal<nb::bytes>(PyBytes_FromStringAndSize(nullptr, x.size() * itemsize(x.dtype())));
+  auto bytes = nb::steal<nb::bytes>(PyBytes_FromStringAndSize(nullptr, x.size() * itemsize(dtype)));
   if (!bytes.is_valid()) throw nb::python_error();
-  without_gil([x, data = PyBytes_AS_STRING(bytes.ptr())] { x.copy_to_host(data, x.dtype()); });
+  without_gil([x, dtype, data = PyBytes_AS_STRING(bytes.ptr())] { x.copy_to_host(data, dtype); });
   return bytes;
+}
+
+bool names_a_dtype(nb::handle value) {
+  if (!PyUnicode_Check(value.ptr())) return !value.is_none();
+  return nb::cast<bool>(package_attribute("_device", "is_dtype")(value));
+}
+
+Tensor moved_and_converted(const Tensor& x, Given<DType> first, Given<DType> second) {
+  if (second.object.is_none() && names_a_dtype(first.object)) std::swap(first, second);
+  const auto device = convert<std::optional<Device>>("to", first.object);
+  const auto dtype = convert<std::optional<DType>>("to", second.object);
+  return without_gil([&, x] {
+    const Device place = device.value_or(x.device());
+    // A GPU may lack one of the two dtypes, and the CPU has them all.
+    return (place.is_cpu() ? x.to(place) : x).astype(dtype.value_or(x.dtype())).to(place);
+  });
 }
 
 void bind_properties(nb::class_<Tensor>& tensor) {
@@ -78,9 +96,10 @@ void bind_autograd(nb::class_<Tensor>& tensor) {
 }
 
 void bind_methods(nb::class_<Tensor>& tensor) {
-  define(
-      tensor, "to", +[](const Tensor& x, Device device) { return x.to(device); }, "device"_a,
-      "This tensor if it is on `device` already, else a copy there. Differentiable.");
+  tensor.def(
+      "to", &moved_and_converted, "device"_a = nb::none(), "dtype"_a = nb::none(),
+      "This tensor on `device` and as `dtype`, copied only if need be. A dtype may also come\n"
+      "first, alone. Differentiable.");
   define(
       tensor, "astype", +[](const Tensor& x, DType dtype) { return x.astype(dtype); }, "dtype"_a,
       "This tensor if it has `dtype` already, else a converted copy. Differentiable.");
@@ -165,8 +184,11 @@ void bind_interchange(nb::class_<Tensor>& tensor) {
 }  // namespace
 
 nb::class_<Tensor> bind_tensor(nb::module_& module) {
+  // No `tp_clear` is needed: a cycle through a tensor also runs through a function's closure.
+  static const std::array<PyType_Slot, 2> kSlots = {
+      {{Py_tp_traverse, reinterpret_cast<void*>(traverse_tensor)}, {0, nullptr}}};
   nb::class_<Tensor> tensor(
-      module, "Tensor", nb::is_final(), nb::is_weak_referenceable(),
+      module, "Tensor", nb::is_final(), nb::is_weak_referenceable(), nb::type_slots(kSlots.data()),
       "A strided view of memory on a device, and its place in the autograd graph.\n\n"
       "Make one with `asarray`, `from_dlpack`, `zeros`, `randn` and the like.");
   bind_properties(tensor);

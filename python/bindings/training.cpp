@@ -4,7 +4,12 @@
 
 #include <nanobind/stl/function.h>
 
+#include <atomic>
+
+#include "callbacks.hpp"
 #include "tenfuse/autograd.hpp"
+#include "tenfuse/binding.hpp"
+#include "tenfuse/error.hpp"
 #include "tenfuse/ops/checkpoint.hpp"
 #include "tenfuse/ops/function.hpp"
 #include "tenfuse/ops/rng_state.hpp"
@@ -29,10 +34,45 @@ MaybeTensors or_none(const Tensors& tensors) {
 
 /// Gives the outputs, what to save, and the indices of the outputs that have no gradient.
 using Forward = std::function<std::tuple<Tensors, MaybeTensors, std::vector<int64_t>>()>;
-using Backward = std::function<MaybeTensors(MaybeTensors saved, std::vector<bool>, Tensors grads)>;
 
-Tensors apply_function(const std::string& name, const Forward& forward, const Backward& backward,
-                       const MaybeTensors& inputs) {
+/// A Python function that a graph keeps. Its copies share one reference.
+class GraphCallback {
+ public:
+  explicit GraphCallback(nb::handle function) : function_(shared_reference(function)) { ++count; }
+  GraphCallback(const GraphCallback& other) : function_(other.function_) { ++count; }
+  GraphCallback& operator=(const GraphCallback&) = delete;
+  ~GraphCallback() { --count; }
+
+  /// As the function of a checkpoint. It keeps its own results, which may be any Python value.
+  Tensors operator()(const Tensors& inputs) const {
+    const nb::gil_scoped_acquire gil;
+    function(gil)(inputs);
+    return {};
+  }
+
+  /// As the backward of a Function.
+  Tensors operator()(const FunctionContext& context, const Tensors& grads) const {
+    const nb::gil_scoped_acquire gil;
+    return or_undefined(nb::cast<MaybeTensors>(
+        function(gil)(or_none(context.saved_tensors), context.needs_input_grad, grads)));
+  }
+
+  /// Null while a copy shares the reference.
+  PyObject* if_only_owner() const { return function_.use_count() == 1 ? function_.get() : nullptr; }
+
+  static inline std::atomic<int64_t> count = 0;
+
+ private:
+  nb::handle function(const nb::gil_scoped_acquire& gil) const {
+    if (!gil.is_valid()) throw InvalidArgument("backward: the interpreter is ending");
+    return function_.get();
+  }
+
+  std::shared_ptr<PyObject> function_;
+};
+
+Tensors apply_function(const std::string& name, const Forward& forward,
+                       const nb::callable& backward, const MaybeTensors& inputs) {
   const Function function(
       name,
       [&](FunctionContext& context, const Tensors& /*inputs*/) {
@@ -41,23 +81,36 @@ Tensors apply_function(const std::string& name, const Forward& forward, const Ba
         context.non_differentiable = std::move(constant);
         return outputs;
       },
-      [backward](const FunctionContext& context, const Tensors& grads) {
-        return or_undefined(
-            backward(or_none(context.saved_tensors), context.needs_input_grad, grads));
-      });
+      GraphCallback(backward));
   return function.apply(or_undefined(inputs));
 }
 
-/// `run` keeps its own results, which may be any Python value.
-void run_checkpointed(const std::function<void(Tensors)>& run, const Tensors& inputs) {
-  const TensorFunction function = [run](const Tensors& given) {
-    run(given);
-    return Tensors();
-  };
-  checkpoint(function, inputs);
+void run_checkpointed(const nb::callable& run, const Tensors& inputs) {
+  checkpoint(TensorFunction(GraphCallback(run)), inputs);
 }
 
 }  // namespace
+
+int traverse_tensor(PyObject* self, visitproc visit, void* argument) {
+  if (const int stop = visit(reinterpret_cast<PyObject*>(Py_TYPE(self)), argument)) return stop;
+  if (GraphCallback::count == 0 || !nb::inst_ready(self)) return 0;
+  const auto visit_each = [&](const auto& functions) {
+    for (const auto* function : functions) {
+      const auto* callback = function->template target<GraphCallback>();
+      PyObject* held = callback != nullptr ? callback->if_only_owner() : nullptr;
+      if (const int stop = held != nullptr ? visit(held, argument) : 0) return stop;
+    }
+    return 0;
+  };
+  binding::Callbacks owned;
+  try {
+    owned = binding::callbacks_owned_by(*nb::inst_ptr<Tensor>(self));
+  } catch (const std::bad_alloc&) {
+    return 0;  // A later collection will see them.
+  }
+  if (const int stop = visit_each(owned.checkpoints)) return stop;
+  return visit_each(owned.backwards);
+}
 
 void bind_training(nb::module_& module) {
   module.def("is_grad_enabled", &is_grad_enabled,
@@ -75,9 +128,12 @@ void bind_training(nb::module_& module) {
       },
       "y"_a, "inputs"_a, "grad_output"_a.none(), "create_graph"_a, "retain_graph"_a);
   module.def("_apply_function", &apply_function);
+  module.def("_borrowed", &binding::borrowed);
+  define(module, "_lent", &binding::lent);
   module.def("_checkpoint", &run_checkpointed);
   define(module, "get_rng_state", &get_rng_state, "generator"_a = nb::none(),
-         "Where a stream stands, ready for `save`: int64 [2], the seed and the counters taken.");
+         "Where a stream stands, ready for `save`: int64 [2], the seed and the counters taken.\n"
+         "A third number counts the children, if the process has forked since it was seeded.");
   define(module, "set_rng_state", &set_rng_state, "state"_a, "generator"_a = nb::none(),
          "Makes the stream go on from where `get_rng_state` found it.");
   bind_distributed(module);

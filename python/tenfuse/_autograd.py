@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import contextvars
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+import functools
+import inspect
+import sys
+import types
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from tenfuse import _core
 from tenfuse._core import Tensor
@@ -16,28 +19,91 @@ if TYPE_CHECKING:
 __all__ = ["checkpoint", "enable_grad", "grad", "no_grad"]
 
 _Result = TypeVar("_Result")
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 # Whether this is the second run of a checkpoint, whose side effects have been had already.
 repeating = contextvars.ContextVar("repeating", default=False)
 
 
-@contextlib.contextmanager
-def _grad_mode(enabled: bool) -> Iterator[None]:
-    previous = _core.is_grad_enabled()
-    _core.set_grad_enabled(enabled)
-    try:
-        yield
-    finally:
-        _core.set_grad_enabled(previous)
+class _GradMode:
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+        self._previous: list[bool] = []
+
+    def __enter__(self) -> None:
+        self._previous.append(_core.is_grad_enabled())
+        _core.set_grad_enabled(self._enabled)
+
+    def __exit__(self, *error: object) -> None:
+        _core.set_grad_enabled(self._previous.pop())
+
+    def __call__(self, function: _Function) -> _Function:
+        """The mode holds while `function` runs, and not while it is suspended."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with _GradMode(self._enabled):
+                return function(*args, **kwargs)
+
+        def generate(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
+            return (yield from _resumed_in(self._enabled, function(*args, **kwargs)))
+
+        async def wait(*args: Any, **kwargs: Any) -> Any:
+            return await _resumed_in(self._enabled, function(*args, **kwargs))
+
+        async def stream(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
+            source = function(*args, **kwargs)
+            resume, message = source.asend, None
+            while True:
+                try:
+                    item = await _resumed_in(self._enabled, resume(message))
+                except StopAsyncIteration:
+                    return
+                try:
+                    resume, message = source.asend, (yield item)
+                except BaseException as error:
+                    resume, message = source.athrow, error
+
+        wrapper: Callable[..., Any] = call
+        if inspect.isgeneratorfunction(function):
+            wrapper = generate
+        elif inspect.iscoroutinefunction(function):
+            wrapper = wait
+        elif inspect.isasyncgenfunction(function):
+            wrapper = stream
+        return cast("_Function", functools.wraps(function)(wrapper))
 
 
-def no_grad() -> contextlib._GeneratorContextManager[None]:
-    """A context manager, or a decorator, within which this thread records no gradients."""
-    return _grad_mode(False)
+@types.coroutine
+def _resumed_in(enabled: bool, source: Any) -> Generator[Any, Any, Any]:
+    """`yield from source`, with the mode set for each stretch that `source` runs."""
+    resume, message = source.send, None
+    while True:
+        outer = _core.is_grad_enabled()
+        _core.set_grad_enabled(enabled)
+        try:
+            item = resume(message)
+        except StopIteration as stop:
+            return stop.value
+        finally:
+            # It may be suspended inside a mode of its own.
+            enabled = _core.is_grad_enabled()
+            _core.set_grad_enabled(outer)
+        try:
+            resume, message = source.send, (yield item)
+        except BaseException as error:
+            resume, message = source.throw, error
 
 
-def enable_grad() -> contextlib._GeneratorContextManager[None]:
+def no_grad() -> _GradMode:
+    """A context manager, or a decorator, within which this thread records no gradients.
+
+    On a generator or a coroutine, the decorator applies only while that runs.
+    """
+    return _GradMode(False)
+
+
+def enable_grad() -> _GradMode:
     """A context manager, or a decorator, that undoes an outer `no_grad`."""
-    return _grad_mode(True)
+    return _GradMode(True)
 
 
 def grad(
@@ -68,6 +134,11 @@ def checkpoint(function: Callable[..., _Result], /, *args: Any, **kwargs: Any) -
     count, names = len(args), list(kwargs)
     places = [place for place, value in others.items() if isinstance(value, Tensor)]
     inputs = [others.pop(place) for place in places]
+    # The caller may refill a NumPy array before the second run.
+    numpy = sys.modules.get("numpy") if _core.is_grad_enabled() else None
+    copies = {
+        key: x.copy("K") for key, x in others.items() if numpy and isinstance(x, numpy.ndarray)
+    }
     results: list[_Result] = []
     first = True
 
@@ -83,5 +154,6 @@ def checkpoint(function: Callable[..., _Result], /, *args: Any, **kwargs: Any) -
 
     _core._checkpoint(run, inputs)
     first = False
+    others |= copies
     # The graph holds `run`, which must not hold the graph.
     return results.pop()

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tenfuse import _core
+from tenfuse._errors import InvalidArgument
 
 __all__ = ["Device", "stream"]
 
@@ -28,6 +29,17 @@ class Device(str):
     def index(self) -> int:  # type: ignore[override]
         """Which device of its type this is."""
         return int(self.partition(":")[2] or 0)
+
+
+def is_dtype(value: object) -> bool:
+    """Whether the first argument of a `to` is a dtype, and not a device."""
+    if not isinstance(value, str):
+        return value is not None
+    try:
+        _core.itemsize(value)
+    except InvalidArgument:
+        return False
+    return True
 
 
 @contextlib.contextmanager

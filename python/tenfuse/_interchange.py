@@ -203,7 +203,8 @@ def index_array(x: Any) -> Tensor:
         array = np.asarray(np.minimum(array.astype(np.uint64), 2**63 - 1))
     if array.dtype.kind in "iu" or (array.size == 0 and array is not x):
         array = array.astype(np.int64, copy=False)
-    return _view_of_numpy("index", array)
+    indices = _view_of_numpy("index", array)
+    return _core._borrowed(indices) if isinstance(x, np.ndarray) else indices
 
 
 def to_numpy(x: Tensor, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
@@ -219,6 +220,8 @@ def to_numpy(x: Tensor, dtype: Any = None, copy: bool | None = None) -> NDArray[
         raise InvalidArgument("numpy: this tensor needs a copy, which copy=False forbids")
     if not is_copy and (copy or x.requires_grad):
         host = host.clone()
+    elif not is_copy:
+        host = _core._lent(host)
     return np.asarray(
         np.from_dlpack(host, copy=False), dtype, copy=False if copy is False else None
     )

@@ -1,7 +1,11 @@
 // The members of Tensor that concern its place in the graph.
 
+#include "autograd/leaf.hpp"
+
+#include "autograd/engine.hpp"
 #include "autograd/tape.hpp"
 #include "core/fail.hpp"
+#include "tenfuse/binding.hpp"
 
 namespace tenfuse {
 namespace {
@@ -14,8 +18,10 @@ autograd::Node& leaf_node(const char* op, const Tensor& x) {
   }
   std::shared_ptr<autograd::Node>& node = x.state().edge.node;
   if (node == nullptr) {
-    node = std::make_shared<autograd::Node>();
-    node->collects = false;
+    auto made = std::make_shared<autograd::Node>();
+    made->collects = false;
+    made->tensor = x.state().weak_from_this();
+    node = std::move(made);
   }
   return *node;
 }
@@ -38,7 +44,9 @@ Tensor Tensor::set_requires_grad(bool value) const {
     fail<DTypeMismatch>("requires_grad", "the tensor is ", dtype(),
                         "; only a floating dtype has gradients");
   }
-  leaf_node("requires_grad", *this).collects = value;
+  autograd::Node& node = leaf_node("requires_grad", *this);
+  node.collects = value;
+  node.is_parameter = true;
   return *this;
 }
 
@@ -67,6 +75,41 @@ void Tensor::set_grad(const Tensor& value) const {
   Tensor replacement = value.defined() ? value.detach() : value;
   const std::lock_guard lock(node.mutex);
   std::swap(node.grad, replacement);
+}
+
+bool binding::is_parameter(const Tensor& x) {
+  const autograd::Node* node = x.state().edge.node.get();
+  return node != nullptr && node->is_parameter;
+}
+
+void binding::mark_module_state(const Tensor& x) {
+  if (x.is_leaf() && is_floating(x.dtype())) leaf_node("Module", x).is_module_state = true;
+}
+
+binding::Sources binding::sources_of(const Tensor& x) {
+  Sources sources;
+  if (!x.requires_grad()) return sources;
+  for (const autograd::Edge& leaf : autograd::leaves_below(x.state().edge)) {
+    (leaf.node->is_module_state ? sources.module_state : sources.other) = true;
+    sources.dropped |= !leaf.node->is_module_state && leaf.node->tensor.expired();
+  }
+  return sources;
+}
+
+bool autograd::must_stay_a_leaf(const Tensor& x) {
+  const Node* node = x.state().edge.node.get();
+  return node != nullptr && (node->is_parameter || node->is_module_state);
+}
+
+void autograd::replace_leaf(const Tensor& target, const Tensor& source) {
+  const std::shared_ptr<Node> old = target.state().edge.node;
+  if (old != nullptr) {
+    Node& node = leaf_node("to", source);
+    node.is_parameter = old->is_parameter.load();
+    node.is_module_state = old->is_module_state.load();
+    node.tensor = target.state().weak_from_this();
+  }
+  target.state() = source.state();
 }
 
 }  // namespace tenfuse

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "autograd/kept.hpp"
 #include "core/fail.hpp"
 
 namespace tenfuse::autograd {
@@ -16,8 +17,8 @@ SaveHook::~SaveHook() { hook = previous_; }
 
 SavedTensor::SavedTensor(const Tensor& tensor, const Node* owner) {
   if (!tensor.defined()) return;
-  if (hook != nullptr) deferred_ = hook->defer(tensor);
-  if (deferred_ == nullptr) detached_ = tensor.detach();
+  if (hook != nullptr) values_ = hook->defer(tensor);
+  if (values_ == nullptr) values_ = keep(tensor);
   version_ = tensor.storage()->version();
   edge_ = tensor.state().edge;
   is_output_ = owner != nullptr && edge_.node.get() == owner;
@@ -25,9 +26,10 @@ SavedTensor::SavedTensor(const Tensor& tensor, const Node* owner) {
 }
 
 Tensor SavedTensor::restore(const char* op, const std::shared_ptr<Node>& owner) const {
-  const Tensor kept = deferred_ != nullptr ? deferred_->get() : detached_;
+  const Tensor kept = values_ != nullptr ? values_->get() : Tensor();
   if (!kept.defined()) return {};
-  if (kept.storage()->version() != version_) {
+  // A snapshot is read-only, and does not have its original's version.
+  if (!kept.storage()->read_only() && kept.storage()->version() != version_) {
     fail<InvalidArgument>("backward", "a tensor of shape ", kept.shape(), " that ", op,
                           " saved has been changed in place; change a clone instead");
   }

@@ -6,7 +6,7 @@
 
 namespace tenfuse::autograd {
 
-/// A tensor that is not kept, since it can be made again.
+/// Where backward gets a saved tensor: it has been kept, or is made again.
 class Deferred {
  public:
   virtual ~Deferred() = default;
@@ -37,9 +37,12 @@ class SavedTensor {
   /// Throws InvalidArgument if the tensor that `op` saved has been changed in place.
   Tensor restore(const char* op, const std::shared_ptr<Node>& owner = nullptr) const;
 
+  const Edge& edge() const { return edge_; }
+  /// Null for an undefined tensor.
+  const std::shared_ptr<Deferred>& values() const { return values_; }
+
  private:
-  Tensor detached_;
-  std::shared_ptr<Deferred> deferred_;
+  std::shared_ptr<Deferred> values_;
   uint64_t version_ = 0;
   /// For the owner's own output, the edge's node is null: it would be a cycle.
   Edge edge_;

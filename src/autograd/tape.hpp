@@ -44,6 +44,8 @@ class Node {
 
   bool is_leaf() const { return function_ == nullptr; }
   const std::vector<Edge>& inputs() const { return inputs_; }
+  const GradientFunction& function() const { return function_; }
+  const std::vector<SavedTensor>& saved() const { return saved_; }
   int output_count() const { return output_count_; }
   /// Larger than that of every node that this one depends on.
   uint64_t sequence() const { return sequence_; }
@@ -61,6 +63,11 @@ class Node {
   Tensor grad;
   /// False for a leaf that does not require a gradient at present.
   std::atomic<bool> collects = true;
+  /// Whether a leaf has ever required a gradient, and whether a module holds it.
+  std::atomic<bool> is_parameter = false;
+  std::atomic<bool> is_module_state = false;
+  /// A leaf's tensor.
+  std::weak_ptr<const detail::TensorState> tensor;
 
  private:
   Node(const char* op, std::vector<Edge> inputs, int output_count, GradientFunction function);

@@ -1,3 +1,4 @@
+#include "backend/host_capture.hpp"
 #include "core/fail.hpp"
 #include "cuda/attention/launch.hpp"
 #include "cuda/gemm/gemm.hpp"
@@ -16,7 +17,7 @@
 namespace tenfuse::cuda {
 namespace {
 
-class CudaBackend final : public Backend {
+class CudaBackend final : public Backend, public HostCapture {
  public:
   explicit CudaBackend(int index) : context_(index), faults_(context_), memory_(context_) {}
 
@@ -80,6 +81,16 @@ class CudaBackend final : public Backend {
 
   std::function<void()> record(const std::function<void()>& work) override {
     return run(cuda::record, work);
+  }
+
+  bool is_capturing() override {
+    const Context::Scope scope(context_);
+    return graph_being_captured() != nullptr;
+  }
+
+  Buffer allocate_for_graph(const void* source, int64_t bytes) override {
+    const Context::Scope scope(context_);
+    return memory_.allocate_for_graph(context_, source, bytes);
   }
 
   std::string description() const override {

@@ -2,6 +2,7 @@
 
 #include <typeinfo>
 
+#include "core/tensor_lock.hpp"
 #include "ops/core/check.hpp"
 #include "ops/core/replay.hpp"
 #include "tenfuse/ops/batch_norm.hpp"
@@ -38,6 +39,7 @@ BatchNorm::BatchNorm(int axes, int64_t num_features, const BatchNormLayerOptions
 Tensor BatchNorm::forward(const Tensor& x) const { return forward(x, Activation::None); }
 
 Tensor BatchNorm::forward(const Tensor& x, Activation activation, const Tensor& skip) const {
+  const UsingTensors in_use;
   check_defined(layer_name(axes_), {x});
   if (x.ndim() != axes_ + 2 && (axes_ != 1 || x.ndim() != 2)) {
     fail<ShapeMismatch>(layer_name(axes_), "the input is ", x.shape(), "; it must be ",

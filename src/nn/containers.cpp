@@ -3,6 +3,7 @@
 #include <typeinfo>
 
 #include "core/fail.hpp"
+#include "core/tensor_lock.hpp"
 #include "tenfuse/nn/activations.hpp"
 
 namespace tenfuse::nn {
@@ -39,6 +40,7 @@ void ModuleList::refuse_type(int64_t index) {
 }
 
 Tensor Sequential::forward(const Tensor& x) const {
+  const UsingTensors in_use;
   const std::vector<std::shared_ptr<Module>>& all = layers();
   Tensor y = x;
   for (size_t i = 0; i < all.size(); ++i) {

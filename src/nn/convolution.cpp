@@ -2,6 +2,7 @@
 
 #include <typeinfo>
 
+#include "core/tensor_lock.hpp"
 #include "nn/parameters.hpp"
 #include "ops/core/check.hpp"
 #include "ops/nn/windows.hpp"
@@ -62,6 +63,7 @@ Tensor Conv<SpatialAxes>::forward(const Tensor& x) const {
 template <int SpatialAxes>
 Tensor Conv<SpatialAxes>::forward(const Tensor& x, Activation activation,
                                   const Tensor& skip) const {
+  const UsingTensors in_use;
   check_defined(kLayer<SpatialAxes>, {x});
   return (SpatialAxes == 1 ? conv1d : conv2d)(
       x, narrowed(weight_, x), narrowed(bias_, x),

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <typeinfo>
 
+#include "core/tensor_lock.hpp"
 #include "nn/parameters.hpp"
 #include "ops/core/check.hpp"
 #include "tenfuse/autograd.hpp"
@@ -33,6 +34,7 @@ LoRALinear::LoRALinear(const Linear& base, int64_t rank, std::optional<double> a
 }
 
 Tensor LoRALinear::apply(const Tensor& x, Activation activation) const {
+  const UsingTensors in_use;
   check_defined("LoRALinear", {x});
   const Tensor low = gemm(x, matrix_transpose(narrowed(lora_a_, x)), {.alpha = scaling_});
   const Tensor update = linear(low, narrowed(lora_b_, x));

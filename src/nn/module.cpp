@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <set>
 
+#include "autograd/leaf.hpp"
+#include "core/tensor_lock.hpp"
 #include "core/tensor_state.hpp"
 #include "nn/state_dict.hpp"
 #include "ops/core/check.hpp"
@@ -29,15 +31,17 @@ void replace_tensors(const Module& module, const Convert& convert) {
   std::vector<Tensor> tensors = module.parameters();
   for (const Tensor& buffer : module.buffers()) tensors.push_back(buffer);
   std::vector<std::pair<Tensor, Tensor>> changes;
-  for (const Tensor& tensor : tensors) {
-    const Tensor converted = convert(tensor.detach());
-    if (converted.storage() == tensor.storage()) continue;
-    converted.set_requires_grad(tensor.requires_grad() && tensor.is_leaf());
-    if (tensor.grad().defined()) converted.set_grad(convert(tensor.grad()));
-    changes.emplace_back(tensor, converted);
-  }
-  // A new leaf too, so that a graph from before cannot deliver a gradient of the old kind.
-  for (const auto& [tensor, converted] : changes) tensor.state() = converted.state();
+  binding::while_tensors_are_unused([&] {
+    for (const Tensor& tensor : tensors) {
+      const Tensor converted = convert(tensor.detach());
+      if (converted.storage() == tensor.storage()) continue;
+      converted.set_requires_grad(tensor.requires_grad() && tensor.is_leaf());
+      if (tensor.grad().defined()) converted.set_grad(convert(tensor.grad()));
+      changes.emplace_back(tensor, converted);
+    }
+    // A new leaf too, so that a graph from before cannot deliver a gradient of the old kind.
+    for (const auto& [tensor, converted] : changes) autograd::replace_leaf(tensor, converted);
+  });
 }
 
 }  // namespace
@@ -74,6 +78,11 @@ struct Module::State {
 
 Module::Module() : state_(std::make_shared<State>()) {}
 
+Tensor Module::operator()(const Tensor& x) const {
+  const UsingTensors in_use;
+  return forward(x);
+}
+
 Tensor Module::forward(const Tensor& /*x*/) const {
   fail<NotImplemented>("forward", "this module has no forward of one tensor");
 }
@@ -85,16 +94,19 @@ std::optional<Tensor> Module::forward_fused(const Tensor& /*x*/, Activation /*ac
 Tensor Module::register_parameter(std::string name, const Tensor& parameter) {
   if (!parameter.defined()) return parameter;
   if (!is_floating(parameter.dtype()) || !parameter.is_leaf()) {
-    fail<InvalidArgument>("register_parameter", '"', name, "\" is not a floating-point leaf");
+    fail<InvalidArgument>("register_parameter", '"', name,
+                          "\" is not a floating-point leaf; make one with nn::Parameter");
   }
   state_->claim("register_parameter", name);
   state_->parameters.emplace_back(std::move(name), parameter.set_requires_grad());
+  binding::mark_module_state(parameter);
   return parameter;
 }
 
 Tensor Module::register_buffer(std::string name, const Tensor& buffer, bool persistent) {
   if (!buffer.defined()) return buffer;
   state_->claim("register_buffer", name);
+  binding::mark_module_state(buffer);
   (persistent ? state_->persistent_buffers : state_->other_buffers)
       .emplace_back(std::move(name), buffer);
   return buffer;
@@ -137,6 +149,7 @@ void Module::train(bool mode) const {
 }
 
 void Module::zero_grad() const {
+  const UsingTensors in_use;
   for (const Tensor& parameter : parameters()) parameter.set_grad({});
 }
 
@@ -157,6 +170,7 @@ void Module::to(DType dtype) const {
 }
 
 StateDict Module::state_dict() const {
+  const UsingTensors in_use;
   StateDict state;
   for (const auto& [key, parameter] : named_parameters()) state.emplace(key, parameter.detach());
   for (const auto& [key, buffer] : state_->buffers(true)) state.emplace(key, buffer.detach());
@@ -164,6 +178,7 @@ StateDict Module::state_dict() const {
 }
 
 IncompatibleKeys Module::load_state_dict(const StateDict& state, bool strict) const {
+  const UsingTensors in_use;
   return copy_state("model", state_dict(), state, strict);
 }
 

@@ -1,5 +1,6 @@
 #include "tenfuse/nn/transformer.hpp"
 
+#include "core/tensor_lock.hpp"
 #include "nn/parameters.hpp"
 #include "ops/core/check.hpp"
 #include "ops/core/probability.hpp"
@@ -36,6 +37,7 @@ LayerNorm::LayerNorm(const Shape& normalized_shape, const LayerNormOptions& opti
 }
 
 Tensor LayerNorm::forward(const Tensor& x) const {
+  const UsingTensors in_use;
   check_defined("LayerNorm", {x});
   return layer_norm(x, shape_, narrowed(weight_, x), narrowed(bias_, x), eps_);
 }
@@ -48,6 +50,7 @@ RMSNorm::RMSNorm(const Shape& normalized_shape, const RMSNormOptions& options)
 }
 
 Tensor RMSNorm::forward(const Tensor& x) const {
+  const UsingTensors in_use;
   check_defined("RMSNorm", {x});
   return rms_norm(x, shape_, narrowed(weight_, x), eps_);
 }
@@ -74,6 +77,7 @@ Embedding Embedding::from_pretrained(const Tensor& embeddings, bool freeze,
 }
 
 Tensor Embedding::forward(const Tensor& indices) const {
+  const UsingTensors in_use;
   return embedding(indices, weight_, padding_idx_);
 }
 

@@ -205,8 +205,10 @@ TEST(InPlace, OnATrackedResultIsRecorded) {
   y.backward();
   EXPECT_TRUE(has_values(x.grad(), {12}));
   Tensor total = zeros({1}, {DType::Float64});
+  const Tensor same = total;
   total += x;
-  EXPECT_TRUE(total.requires_grad());
+  EXPECT_TRUE(same.requires_grad());
+  EXPECT_TRUE(has_values(same, {2}));
 }
 
 TEST(InPlace, ThroughAViewIsRefusedWhereItsBaseWouldMissTheWrite) {

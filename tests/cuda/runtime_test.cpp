@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <future>
+#include <set>
 
 #include "cuda/runtime/context.hpp"
 #include "cuda/support.hpp"
@@ -230,6 +231,58 @@ TEST_F(GpuRuntime, KernelsCompileAndAllocateInsideAFrameworksCapture) {
   EXPECT_TRUE(has_values(x, {24, 24}));
   EXPECT_EQ(sum(bystander).item(), 1 << 18);
   driver().cuGraphExecDestroy(executable);
+}
+
+/// What `work` launches on `stream`, captured as a host framework would.
+std::function<void()> captured_by_a_framework(const OwnStream& stream,
+                                              const std::function<void()>& work) {
+  cuda::GraphHandle graph = nullptr;
+  cuda::GraphExecutable made = nullptr;
+  check(driver().cuStreamBeginCapture(stream.get(), cuda::CaptureMode::Global), kAction);
+  work();
+  check(driver().cuStreamEndCapture(stream.get(), &graph), kAction);
+  check(driver().cuGraphInstantiateWithFlags(&made, graph, 0), kAction);
+  driver().cuGraphDestroy(graph);
+  const std::shared_ptr<cuda::GraphExecutableTag> executable(made, driver().cuGraphExecDestroy);
+  return [&stream, executable] {
+    check(driver().cuGraphLaunch(executable.get(), stream.get()), kAction);
+  };
+}
+
+TEST_F(GpuRuntime, AFrameworksGraphDrawsNewNumbersOnEachReplay) {
+  const OwnStream stream;
+  const ScopedContext scoped(stream.context());
+  const Tensor x = zeros({2, 8}, {.device = kGpu});
+  const auto replay = captured_by_a_framework(stream, [&] {
+    for (const int row : {0, 1}) assign(select(x, 0, row), randn({8}, {.device = kGpu}));
+  });
+  std::set<double> seen;
+  for (int i = 0; i < 3; ++i) {
+    replay();
+    for (const double value : x.to_vector()) seen.insert(value);
+  }
+  EXPECT_EQ(seen.size(), 3 * 16);
+}
+
+TEST_F(GpuRuntime, AFrameworksGraphTakesAnOptimizersNextStep) {
+  const OwnStream stream;
+  const ScopedContext scoped(stream.context());
+  const Tensor parameter = nn::Parameter(ones({2}, {.device = kGpu}));
+  parameter.set_grad(ones_like(parameter));
+  const optim::Adam optimizer({parameter}, {.lr = 0.125});
+  const optim::lr_scheduler::LambdaLR schedule(
+      optimizer, [](int64_t step) { return static_cast<double>(1 + step); });
+  const auto replay = captured_by_a_framework(stream, [&] {
+    optimizer.step();
+    EXPECT_FAILS(InvalidArgument, schedule.step(), "between the replays");
+  });
+  // With a steady gradient and the right bias corrections, Adam moves by its rate.
+  for (const double expected : {0.875, 0.625, 0.25}) {
+    replay();
+    schedule.step();
+    EXPECT_TRUE(has_values(parameter, {expected, expected}, 1e-5));
+  }
+  EXPECT_EQ(optimizer.state_dict().at("state.0.step").item(), 3);
 }
 
 TEST_F(GpuRuntime, OneKernelLoadsWhileAnotherIsBeingMade) {

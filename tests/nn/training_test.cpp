@@ -1,5 +1,8 @@
 // What C++ has of its own. The Python tests cover the code that the two share.
 
+#include <atomic>
+#include <thread>
+
 #include "support/assertions.hpp"
 #include "tenfuse/backend.hpp"
 #include "tenfuse/capture.hpp"
@@ -13,6 +16,7 @@
 #include "tenfuse/ops/function.hpp"
 #include "tenfuse/ops/reduce.hpp"
 #include "tenfuse/ops/views.hpp"
+#include "tenfuse/optim.hpp"
 
 namespace tenfuse::test {
 namespace {
@@ -56,6 +60,53 @@ TEST(Module, RefusesWhatItCannotDo) {
   EXPECT_FAILS(IndexOutOfRange, model.gates[1]);
   EXPECT_FAILS(InvalidArgument, model.gates.at<nn::Linear>(0), "type");
   EXPECT_FAILS(InvalidArgument, model.gates.append(model), "itself");
+}
+
+TEST(Module, KeepsItsStateOutOfRecordedUpdates) {
+  Gate gate;
+  gate.set_requires_grad(false);
+  const Tensor step = nn::Parameter(ones({2}, {.requires_grad = true}) * 2);
+  ASSERT_TRUE(step.is_leaf() && step.requires_grad());
+  Tensor bias = gate.inner.bias();
+  EXPECT_FAILS(InvalidArgument, bias += step, "frozen", "no_grad");
+  EXPECT_FAILS(InvalidArgument, gate.mask += step, "buffer", "no_grad");
+  const auto guard = no_grad();
+  gate.mask += step;
+  EXPECT_TRUE(has_values(gate.buffers()[1], {3, 3}));
+}
+
+TEST(Module, CanBeConvertedWhileAnotherThreadRunsIt) {
+  const nn::Sequential model(nn::Linear(32, 64), nn::GELU(), nn::Linear(64, 4));
+  const Tensor x = randn({8, 32});
+  const double expected = sum(model(x)).item();
+  std::atomic<bool> done = false;
+  std::atomic<int> runs = 0;
+  std::thread runner([&] {
+    for (; !done; ++runs) EXPECT_NEAR(sum(model(x)).item(), expected, 1e-4);
+  });
+  for (int i = 0; i < 100 || runs < 100; ++i) {
+    model.to(DType::Float64);
+    model.to(DType::Float32);
+  }
+  done = true;
+  runner.join();
+}
+
+TEST(Optimizer, TakesNewOptionsAndParameters) {
+  const Tensor first = nn::Parameter(asarray({1.0}));
+  const Tensor second = nn::Parameter(asarray({1.0}));
+  const optim::SGD optimizer({first}, {.lr = 0.5});
+  optim::SGDOptions options = optimizer.options();
+  options.weight_decay = 0.5;
+  optimizer.set_options(options);
+  optimizer.set_parameters({{first, second}});
+  sum(first + second).backward();
+  optimizer.step();
+  EXPECT_TRUE(has_values(second, {0.25}));
+
+  const optim::SGD other({first, second});
+  other.load_state_dict(optimizer.state_dict());
+  EXPECT_EQ(other.options().weight_decay, 0.5);
 }
 
 TEST(LoRALinear, AddsItsUpdateBeforeTheActivation) {

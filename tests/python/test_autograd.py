@@ -1,5 +1,6 @@
 """Second derivatives, `checkpoint`, a user's own Function, and deep graphs."""
 
+import asyncio
 import gc
 import threading
 
@@ -220,3 +221,51 @@ def test_a_deep_graph_needs_no_deep_stack(link, depth, backward):
     threading.stack_size(usual)
     thread.join()
     assert gradients == [float("inf") if backward else None] and tn.stats().live_bytes == before
+
+
+def test_no_grad_on_a_generator_holds_only_while_it_runs():
+    def modes(library):
+        seen = []
+
+        @library.no_grad()
+        def generate():
+            try:
+                seen.append(((yield library.is_grad_enabled()), library.is_grad_enabled()))
+                yield
+            except KeyError:
+                yield library.is_grad_enabled()
+            finally:
+                seen.append(library.is_grad_enabled())
+
+        generator = generate()
+        for resume in (
+            generator.__next__,
+            lambda: generator.send("sent"),
+            lambda: generator.throw(KeyError()),
+            generator.close,
+        ):
+            seen.append((resume(), library.is_grad_enabled()))
+        return seen
+
+    assert modes(tn) == modes(torch)
+
+
+def test_no_grad_on_a_coroutine_holds_only_while_it_runs():
+    @tn.no_grad()
+    async def stream():
+        for _ in range(2):
+            await asyncio.sleep(0)
+            yield tn.is_grad_enabled()
+
+    @tn.no_grad()
+    async def inside():
+        await asyncio.sleep(0)
+        return tn.is_grad_enabled()
+
+    async def outside():
+        return [(each, tn.is_grad_enabled()) async for each in stream()]
+
+    async def both():
+        return await asyncio.gather(inside(), outside())
+
+    assert asyncio.run(both()) == [False, [(False, True)] * 2]

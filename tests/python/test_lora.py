@@ -30,7 +30,7 @@ def test_values_gradients_and_the_merged_layer(device, activation, shape):
     assert_close(x.grad, twin_x.grad)
     assert_close(layer.lora_A.grad, twin["lora_A"].grad)
     assert_close(layer.lora_B.grad, twin["lora_B"].grad)
-    assert layer.weight.grad is None and layer.bias.grad is None
+    assert layer.base_weight.grad is None and layer.bias.grad is None
 
 
 def test_it_starts_as_its_base_and_adds_only_the_two_small_products():
@@ -48,3 +48,15 @@ def test_a_half_base_gets_float32_factors():
     layer(x).sum().backward()
     assert (layer(x).dtype, layer.merge().weight.dtype) == ("bfloat16", "bfloat16")
     assert layer.lora_A.grad.dtype == "float32"
+
+
+def test_a_function_that_is_given_its_weight_applies_and_trains_the_adapter(device):
+    layer, x = adapted(device), tn.randn((4, 6), device=device)
+    factors = layer.lora_A, layer.lora_B
+    direct, called = tn.linear(x, layer.weight, layer.bias), layer(x)
+    assert_close(direct, as_torch(called.detach()))
+    gradients = (tn.grad((y**2).sum(), factors) for y in (direct, called))
+    for found, expected in zip(*gradients, strict=True):
+        assert_close(found, as_torch(expected))
+    with tn.no_grad(), pytest.raises(tn.InvalidArgument, match="read-only"):
+        layer.weight[...] = 0

@@ -2,11 +2,13 @@
 
 import copy
 import pickle
+import sys
 
 import pytest
 import torch
 
 import tenfuse as tn
+from processes import run
 from reference import as_torch, assert_close, launches
 
 
@@ -154,3 +156,119 @@ def test_any_layer_may_fuse_the_activation_but_not_through_an_override():
     fused = tn.nn.Sequential(Doubler(), tn.nn.ReLU())
     assert fused(x).tolist() == [0, 4] and launches(lambda: fused(x)) == 1
     assert tn.nn.Sequential(Negator(), tn.nn.ReLU())(x).tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("patch", ["instance", "subclass", "class", "layer's class"])
+def test_sequential_runs_a_patched_layer(patch, monkeypatch):
+    class Called(tn.nn.ReLU):
+        def __call__(self, x):
+            return x * 0 + 7
+
+    model = tn.nn.Sequential(tn.nn.Linear(2, 2), Called() if patch == "subclass" else tn.nn.ReLU())
+    if patch == "instance":
+        model[1].forward = lambda x: x * 0 + 7
+    elif patch != "subclass":
+        kind = tn.nn.Activate if patch == "class" else tn.nn.Linear
+        monkeypatch.setattr(kind, "forward", lambda self, x: x * 0 + 7)
+    assert model(tn.ones(2)).tolist() == [7, 7]
+
+
+class Holder(tn.nn.Module):
+    def __init__(self, make):
+        self.scale = tn.nn.Parameter(tn.ones(2))
+        self.w = make(self)
+
+
+def test_a_parameter_is_trained_whatever_computed_it():
+    model = Holder(lambda _: tn.nn.Parameter(tn.ones(2, requires_grad=True) * 0.5))
+    model.w.sum().backward()
+    tn.optim.SGD(model.parameters(), lr=0.25).step()
+    assert model.w.tolist() == [0.25, 0.25] and isinstance(model.w, tn.nn.Parameter)
+    frozen = Holder(lambda _: [tn.nn.Parameter(tn.ones(2), requires_grad=False), tn.ones(2)])
+    for twin in (frozen, copy.deepcopy(frozen), frozen.to("float64")):
+        assert keys(twin.named_parameters()) == ["scale", "w.0"] and not twin.w[0].requires_grad
+    assert not isinstance(frozen.w[1], tn.nn.Parameter)
+    with pytest.raises(tn.DTypeMismatch, match="Parameter"):
+        tn.nn.Parameter(tn.arange(2), requires_grad=False)
+
+
+def test_what_would_go_untrained_is_refused():
+    def drawn(_=None):
+        return tn.randn(2, requires_grad=True) * 0.02
+
+    model = Holder(lambda _: [])
+    for attempt in [
+        lambda: Holder(drawn),
+        lambda: Holder(lambda _: {"a": [drawn()]}),
+        lambda: Holder(lambda self: drawn() * self.scale),
+        lambda: setattr(model, "late", drawn()),
+        lambda: setattr(model, "scale", model.scale * 2),
+        lambda: setattr(model, "scale", tn.zeros(2)),
+        lambda: (model.w.append(drawn()), model.parameters()),
+    ]:
+        with pytest.raises(tn.InvalidArgument, match=r"nn\.Parameter"):
+            attempt()
+    assert list(Holder(lambda self: self.scale[:1]).state_dict()) == ["scale"]
+
+
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_what_forward_keeps_is_not_state(requires_grad):
+    class Caching(tn.nn.Module):
+        def __init__(self):
+            self.mean, self.cache, self.history = tn.zeros(2), None, []
+
+        def forward(self, x):
+            self.cache, self.input, self.pair = x * 2, x, (x + 1, x + 2)
+            self.history.append(x * 3)
+            self.mean = self.mean + x
+            return x
+
+    model = Caching()
+    model(tn.ones(2, requires_grad=requires_grad))
+    model.forward(tn.ones(2, requires_grad=requires_grad))
+    model.cache, model.later = tn.zeros(2), tn.zeros(2)
+    assert list(model.state_dict()) == ["mean", "later"] and model.parameters() == []
+    assert model.state_dict()["mean"].tolist() == [2, 2]
+
+
+def test_an_update_in_place_reaches_a_frozen_module_or_raises():
+    model = tn.nn.Sequential(tn.nn.Linear(2, 2), tn.nn.BatchNorm1d(2))
+    average = copy.deepcopy(copy.deepcopy(model).requires_grad_(False))
+    t, start = tn.ones(2, requires_grad=True), average[0].bias.numpy().copy()
+    with pytest.raises(tn.InvalidArgument, match="no_grad"):
+        average[0].bias += t
+    with pytest.raises(tn.InvalidArgument, match="no_grad"):
+        average[1].running_mean += t
+    state = average.state_dict()
+    with tn.no_grad():
+        average[0].bias += t
+    for a, p in zip(average.parameters(), model.parameters(), strict=True):
+        with pytest.raises(tn.InvalidArgument, match="no_grad"):
+            a -= 0.5 * (a - p)
+        with tn.no_grad():
+            a -= 0.5 * (a - p)
+    assert keys(average.named_parameters()) == keys(model.named_parameters())
+    assert state["0.bias"].tolist() == pytest.approx(start + 0.5)
+
+
+def test_a_module_can_be_converted_while_other_threads_run_it():
+    code = """
+import threading, tenfuse as tn
+model = tn.nn.Sequential(tn.nn.Linear(64, 256), tn.nn.GELU(), tn.nn.Linear(256, 8))
+x, done, sums = tn.randn((16, 64)), threading.Event(), []
+expected = model(x).sum().item()
+def work():
+    while not done.is_set():
+        try:
+            sums.append(model(x).sum().item())
+        except tn.DTypeMismatch:  # The conversion fell between two ops.
+            pass
+threads = [threading.Thread(target=work) for _ in range(3)]
+for thread in threads: thread.start()
+for _ in range(100): model.to("float64").to("float32")
+while not sums: pass
+done.set()
+for thread in threads: thread.join()
+print(max(abs(each - expected) for each in sums))
+"""
+    assert float(run(sys.executable, "-c", code, timeout=120)) < 1e-3

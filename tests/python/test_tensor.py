@@ -203,3 +203,15 @@ def test_threads_get_the_single_threaded_bits(device):
 
     with ThreadPoolExecutor(4) as pool:
         assert set(pool.map(lambda _: gradient(), range(40))) == {gradient()}
+
+
+def test_to_takes_a_dtype_a_device_or_both(device):
+    x = tn.asarray([1.5, 2.0], requires_grad=True)
+    for half in (x.to(tn.float16), x.to(np.float16), x.to(dtype="float16")):
+        assert (half.dtype, half.device, half.tolist()) == ("float16", "cpu", [1.5, 2])
+    moved = x.to(tn.float64).to(device, "float32")
+    assert (moved.dtype, moved.device) == ("float32", tn.Device(device))
+    x.to(device, tn.float16).sum().backward()
+    assert x.grad.tolist() == [1, 1]
+    with pytest.raises(tn.InvalidArgument, match="tpu"):
+        x.to("tpu")

@@ -42,7 +42,8 @@ class TENFUSE_API Module {
 
   /// Throws NotImplemented unless it is overridden.
   virtual Tensor forward(const Tensor& x) const;
-  Tensor operator()(const Tensor& x) const { return forward(x); }
+  /// `forward(x)`, during which `to` on another thread waits.
+  Tensor operator()(const Tensor& x) const;
   /// `activation(forward(x))` with the activation in the layer's own kernel, or nothing if the
   /// layer cannot do that. Sequential asks this of a layer that an activation follows. An override
   /// should decline for a subclass, whose `forward` may be another.

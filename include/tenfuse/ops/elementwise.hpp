@@ -15,8 +15,8 @@ TENFUSE_API Tensor unary(UnaryOp op, const Tensor& x);
 TENFUSE_API Tensor binary(BinaryOp op, const Operand& a, const Operand& b);
 TENFUSE_API Tensor activate(Activation activation, const Tensor& x);
 /// `a = op(a, b)`, written into the memory of `a`; the compound operators call it. If a gradient
-/// has to be recorded, `a` is rebound to a new tensor instead, and other handles keep the old
-/// value; a leaf that requires a gradient throws InvalidArgument then.
+/// has to be recorded, an intermediate result is rebound to a new tensor instead, and a parameter,
+/// a buffer or a leaf whose memory other tensors share throws InvalidArgument.
 TENFUSE_API Tensor& binary_in_place(BinaryOp op, Tensor& a, const Operand& b);
 
 /// `a` where `condition`, a bool, holds, and `b` elsewhere.

@@ -19,12 +19,17 @@ class TENFUSE_API Generator {
   /// Takes `count` counters from the stream, and returns the first.
   uint64_t advance(uint64_t count) const;
 
- private:
+  /// For the library's own layers.
   struct State;
+  State& state() const { return *state_; }
+
+ private:
   std::shared_ptr<State> state_;
 };
 
-/// The stream that is used where none is given. Its seed starts as 0.
+/// The stream that is used where none is given. Its seed starts as 0. Each child of `fork` gets
+/// a stream of its own, which follows from the parent's state and the count of its earlier
+/// children.
 TENFUSE_API const Generator& default_generator();
 /// Seeds the default generator.
 TENFUSE_API void manual_seed(uint64_t seed);

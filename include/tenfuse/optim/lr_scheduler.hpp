@@ -3,6 +3,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,8 +11,9 @@
 
 namespace tenfuse::optim::lr_scheduler {
 
-/// Sets the learning rate of each of an optimizer's groups, from the rate that the group had when
-/// its first schedule was made, and the number of steps so far. Making one sets the rate of step 0.
+/// Sets the learning rate of each of an optimizer's groups. Making one sets the rate of step 0. The
+/// base rate is the one that a group had when its first schedule was made. LinearLR and
+/// CosineAnnealingLR scale the present rate, so they combine with each other and with `set_lr`.
 /// Copies share their state. Constructors throw InvalidArgument for a setting out of range.
 class TENFUSE_API LRScheduler {
  public:
@@ -22,17 +24,24 @@ class TENFUSE_API LRScheduler {
   /// Each group's rate.
   std::vector<double> get_last_lr() const;
 
-  /// "last_epoch" and "base_lrs", ready for `save`.
+  /// "last_epoch", "base_lrs" and "last_lrs", ready for `save`.
   std::map<std::string, Tensor> state_dict() const;
   /// Resumes exactly, and sets the rates. A bad key is named, and nothing changes.
   void load_state_dict(const std::map<std::string, Tensor>& state) const;
 
   /// For the library's own layers.
+  struct Point {
+    int64_t group;
+    int64_t step;
+    double base_lr;
+    /// The rate before this step, if there is one to go on from.
+    std::optional<double> last_lr{};
+  };
   struct State;
   State& state() const { return *state_; }
 
  protected:
-  using Curve = std::function<double(double base_lr, int64_t step)>;
+  using Curve = std::function<double(const Point&)>;
   LRScheduler(const Optimizer& optimizer, Curve curve);
 
  private:
@@ -43,6 +52,8 @@ class TENFUSE_API LRScheduler {
 class TENFUSE_API LambdaLR : public LRScheduler {
  public:
   LambdaLR(const Optimizer& optimizer, std::function<double(int64_t step)> lr_lambda);
+  /// With a function for each group.
+  LambdaLR(const Optimizer& optimizer, std::vector<std::function<double(int64_t step)>> lr_lambdas);
 };
 
 /// The base rate times a factor that goes from `start_factor` to `end_factor` in `total_iters`
@@ -59,7 +70,8 @@ class TENFUSE_API CosineAnnealingLR : public LRScheduler {
   CosineAnnealingLR(const Optimizer& optimizer, int64_t t_max, double eta_min = 0);
 };
 
-/// The first of `schedulers`, and from each of the rising `milestones` on the next from its start.
+/// The first of `schedulers`, and from each of the rising `milestones` on the next, which starts
+/// from the base rate.
 class TENFUSE_API SequentialLR : public LRScheduler {
  public:
   SequentialLR(const Optimizer& optimizer, const std::vector<LRScheduler>& schedulers,

@@ -9,5 +9,6 @@ from tenfuse.nn._linear import *
 from tenfuse.nn._lora import *
 from tenfuse.nn._losses import *
 from tenfuse.nn._module import *
+from tenfuse.nn._parameter import *
 from tenfuse.nn._pooling import *
 from tenfuse.nn._transformer import *

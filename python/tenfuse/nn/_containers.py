@@ -44,7 +44,7 @@ class ModuleList(Module):
         return layer
 
     def _members(self) -> dict[str, Any]:
-        others = {name: value for name, value in vars(self).items() if name != "_layers"}
+        others = {name: value for name, value in vars(self).copy().items() if name != "_layers"}
         return {**{str(index): layer for index, layer in enumerate(self._layers)}, **others}
 
     def __len__(self) -> int:
@@ -84,14 +84,20 @@ class Sequential(ModuleList):
         return f"Sequential({', '.join(map(repr, self._layers))})"
 
 
+_PLAIN_CALL, _PLAIN_ACTIVATION = Module.__call__, Activate.forward
+
+
+def _runs(layer: Module, forward: object) -> bool:
+    """Whether calling `layer` does nothing but run the function `forward`."""
+    kind = type(layer)
+    return kind.__call__ is _PLAIN_CALL and kind.forward is forward and "forward" not in vars(layer)
+
+
 def _fused(layer: Module, following: Module, x: Tensor) -> Tensor | None:
     """`following(layer(x))` in one kernel, if that can be done."""
-    if not isinstance(following, Activate) or type(following).forward is not Activate.forward:
+    if not isinstance(following, Activate) or not _runs(following, _PLAIN_ACTIVATION):
         return None
-    for source in (layer, *type(layer).__mro__):
-        names = vars(source)
-        if "forward_fused" in names:
-            return layer.forward_fused(x, following.activation)
-        if "forward" in names or "__call__" in names:
-            break
-    return None
+    if not _runs(layer, type(layer)._fusable_forward):
+        return None
+    layer._begin_calls()
+    return layer.forward_fused(x, following.activation)

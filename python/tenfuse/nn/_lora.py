@@ -14,7 +14,7 @@ __all__ = ["LoRALinear"]
 
 
 class LoRALinear(Module):
-    """A Linear whose weight acts as `weight + alpha / rank * lora_B @ lora_A`.
+    """A Linear whose weight is `base_weight + alpha / rank * lora_B @ lora_A`.
 
     It shares the parameters of `base`, and freezes them. `alpha` defaults to `rank`. `lora_B`
     starts as zeros, so the layer starts as `base`. The factors are at least float32. The update is
@@ -37,20 +37,43 @@ class LoRALinear(Module):
             raise InvalidArgument("LoRALinear: alpha must be finite")
         self.scaling = 1.0 if alpha is None else alpha / rank
         self.activation = base.activation
-        self.weight, self.bias = base.weight, base.bias
         self._parameter_keys |= {"weight", "bias"}
-        outputs, inputs = self.weight.shape
-        dtype, device = _core.compute_type(self.weight.dtype), self.weight.device
+        vars(self)["weight"], self.bias = base.weight, base.bias
+        outputs, inputs = self.base_weight.shape
+        dtype, device = _core.compute_type(self.base_weight.dtype), self.base_weight.device
         self.lora_A, _ = _core._linear_parameters(inputs, rank, False, dtype, device, generator)
         self.lora_B = _core.zeros((outputs, rank), dtype=dtype, device=device, requires_grad=True)
         base.requires_grad_(False)
+
+    @property
+    def base_weight(self) -> Tensor:
+        """The frozen parameter, whose key is "weight"."""
+        weight: Tensor = vars(self)["weight"]
+        return weight
+
+    @base_weight.setter
+    def base_weight(self, value: Tensor) -> None:
+        self._declare("weight", value)
+        vars(self)["weight"] = value
+
+    @property
+    def weight(self) -> Tensor:
+        """The weight with the update in it, for code that reads a layer's weight directly.
+
+        It is computed at each use, is read-only, and passes its gradient on to the factors.
+        """
+        base = self.base_weight
+        weight = _core.gemm(
+            self.lora_B, self.lora_A, alpha=self.scaling, residual=base, out_dtype=base.dtype
+        )
+        return _core._read_only(weight)
 
     def forward(self, x: Tensor, activation: str | None = None) -> Tensor:
         """The layer, with another `activation` than its own if one is given."""
         activation = activation or self.activation
         low = _core.gemm(x, narrowed(self.lora_A, x).mT, alpha=self.scaling)
         update = _core.linear(low, narrowed(self.lora_B, x))
-        weight, bias = narrowed(self.weight, x), narrowed(self.bias, x)
+        weight, bias = narrowed(self.base_weight, x), narrowed(self.bias, x)
         # A residual's gradient takes no kernel, but it is added after the activation.
         if activation == "none":
             return _core.linear(x, weight, bias, residual=update)
@@ -61,19 +84,18 @@ class LoRALinear(Module):
 
     def merge(self) -> Linear:
         """A new Linear that has the update in its weight. This layer stays as it is."""
-        outputs, inputs = self.weight.shape
+        outputs, inputs = self.base_weight.shape
         merged = Linear(
             inputs,
             outputs,
             self.bias is not None,
             activation=self.activation,
-            dtype=self.weight.dtype,
-            device=self.weight.device,
+            dtype=self.base_weight.dtype,
+            device=self.base_weight.device,
             generator=Generator(0),
         )
         with no_grad():
-            weight = _core.gemm(self.lora_B, self.lora_A, alpha=self.scaling, residual=self.weight)
-        merged.load_state_dict(self.state_dict() | {"weight": weight}, strict=False)
+            merged.load_state_dict(self.state_dict() | {"weight": self.weight}, strict=False)
         return merged
 
     def __repr__(self) -> str:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 
 from tenfuse import _core
 from tenfuse._core import Tensor
+from tenfuse._device import is_dtype
 from tenfuse._errors import InvalidArgument
+from tenfuse.nn._state import StateHolder, flattened
 
 if TYPE_CHECKING:
     from tenfuse._hints import DTypeLike, TensorLike
@@ -24,20 +26,22 @@ class IncompatibleKeys(NamedTuple):
     unexpected_keys: list[str]
 
 
-class Module:
+class Module(StateHolder):
     """A layer or a model. Subclass it, and define `forward`, with any arguments.
 
-    An attribute that is a tensor is part of its state: a parameter if it requires a gradient, or
-    did before it was frozen, and else a buffer. One that is a Module, or a list or dict of either,
-    is searched in turn. A result with a gradient's history is not state, unless its name has been
-    given to `register_buffer`.
+    An attribute that is a tensor is part of its state: a parameter if it is an `nn.Parameter` or
+    another leaf that requires a gradient, and else a buffer. One that is a Module, or a list or
+    dict of either, is searched in turn. What `forward` keeps under a new name is not state.
     """
 
     training = True
-    # Keys within this module. Each set is replaced when it changes, so copies stay apart.
-    _parameter_keys: frozenset[str] = frozenset()
-    _buffer_keys: frozenset[str] = frozenset()
-    _transient_keys: frozenset[str] = frozenset()
+    # The `forward` that `forward_fused` was written for.
+    _fusable_forward: ClassVar[object] = None
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "forward_fused" in vars(cls):
+            cls._fusable_forward = cls.forward
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} does not define forward")
@@ -45,31 +49,29 @@ class Module:
     def forward_fused(self, x: Tensor, activation: str) -> Tensor | None:
         """`activation(self(x))` with the activation in the layer's own kernel, or None.
 
-        Sequential asks this of a layer that an activation follows, unless a subclass has since
-        overridden `forward`.
+        Sequential asks this of a layer that an activation follows, unless `forward` or
+        `__call__` has since been overridden or replaced.
         """
         return None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._begin_calls()
         return self.forward(*args, **kwargs)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(value, Tensor):
-            others = self._parameter_keys - {name}
-            is_parameter = value.requires_grad and value.is_leaf
-            self._parameter_keys = others | {name} if is_parameter else others
-        super().__setattr__(name, value)
 
     def register_parameter(self, name: str, parameter: Tensor | None) -> None:
         """Makes a floating leaf require a gradient, and sets it as an attribute."""
         if parameter is not None and not parameter.is_leaf:
-            raise InvalidArgument(f'register_parameter: "{name}" is not a floating-point leaf')
+            raise InvalidArgument(
+                f'register_parameter: "{name}" is not a floating-point leaf; '
+                "make one with nn.Parameter"
+            )
         setattr(self, name, None if parameter is None else parameter.requires_grad_())
 
     def register_buffer(self, name: str, buffer: Tensor | None, persistent: bool = True) -> None:
         """Sets an attribute. One that is not `persistent` stays out of the state dict."""
-        setattr(self, name, buffer)
+        self._parameter_keys -= {name}
         self._buffer_keys |= {name}
+        setattr(self, name, buffer)
         others = self._transient_keys - {name}
         self._transient_keys = others if persistent else others | {name}
 
@@ -95,7 +97,7 @@ class Module:
 
     def named_children(self) -> list[tuple[str, Module]]:
         """The modules directly below it."""
-        return [(key, each) for key, each in _flat(self._members()) if isinstance(each, Module)]
+        return [each for each in flattened(self._members()) if isinstance(each[1], Module)]
 
     def children(self) -> list[Module]:
         """The modules directly below it, each once."""
@@ -138,9 +140,9 @@ class Module:
     def to(self: _Self, device: DTypeLike | None = None, dtype: DTypeLike | None = None) -> _Self:
         """Moves its tensors and their gradients in place, and converts the floating ones.
 
-        A dtype may also come first, alone.
+        A dtype may also come first, alone. It waits for the ops that other threads are running.
         """
-        if dtype is None and _is_dtype(device):
+        if dtype is None and is_dtype(device):
             device, dtype = None, device
         tensors = [(each.key, each.tensor) for each in self._entries()]
         place = None if device is None else _core._device_name(str(device))
@@ -167,18 +169,14 @@ class Module:
         own = list(self.state_dict().items())
         return IncompatibleKeys(*_core._load_state_dict(own, dict(state), bool(strict)))
 
-    def _members(self) -> dict[str, Any]:
-        return vars(self)
-
     def _entries(self, prefix: str = "") -> Iterator[_Entry]:
-        for key, member in list(_flat(self._members())):
+        # A copy, since another thread's `forward` may set an attribute.
+        for key, member in list(flattened(dict(self._members()))):
             if isinstance(member, Module):
                 yield from member._entries(f"{prefix}{key}.")
-            elif member.is_leaf or key in self._buffer_keys:
-                if member.is_leaf and member.requires_grad and key not in self._parameter_keys:
-                    self._parameter_keys |= {key}
-                is_parameter = key in self._parameter_keys
-                yield _Entry(prefix + key, member, is_parameter, key not in self._transient_keys)
+            elif kind := self._kind_of(key, member):
+                persistent = key not in self._transient_keys
+                yield _Entry(prefix + key, member, kind == "parameter", persistent)
 
 
 class _Entry(NamedTuple):
@@ -188,28 +186,8 @@ class _Entry(NamedTuple):
     persistent: bool
 
 
-def _flat(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Tensor | Module]]:
-    """The tensors and modules in nested lists and dicts."""
-    if isinstance(value, Tensor | Module):
-        yield ".".join(path), value
-    elif isinstance(value, dict | list | tuple):
-        members = value.items() if isinstance(value, dict) else enumerate(value)
-        for name, member in members:
-            yield from _flat(member, (*path, str(name)))
-
-
 _Item = TypeVar("_Item")
 
 
 def _each_once(named: list[tuple[str, _Item]]) -> list[_Item]:
     return list({id(item): item for _, item in named}.values())
-
-
-def _is_dtype(value: DTypeLike | None) -> bool:
-    if not isinstance(value, str):
-        return value is not None
-    try:
-        _core.itemsize(value)
-    except InvalidArgument:
-        return False
-    return True

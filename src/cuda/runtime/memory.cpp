@@ -58,6 +58,24 @@ Buffer DeviceMemory::allocate(int64_t bytes) {
   return buffer;
 }
 
+// The copy runs on a stream of its own, which is not being captured. A cached block would not do:
+// earlier kernels may still be using that.
+Buffer DeviceMemory::allocate_for_graph(const Context& context, const void* source, int64_t bytes) {
+  void* block = allocate_block(context, bytes);
+  if (block == nullptr) fail_with(Status::OutOfMemory, "allocating memory");
+  Buffer buffer(block, [&context](void* done) { release_block(context, done); });
+  hold_for(graph_being_captured(), buffer);
+
+  const RelaxedCapture relaxed;
+  Stream stream = nullptr;
+  check(driver().cuStreamCreate(&stream, kStreamNonBlocking), "making a stream");
+  Status status = driver().cuMemcpyHtoDAsync(block, source, bytes, stream);
+  if (status == Status::Success) status = driver().cuStreamSynchronize(stream);
+  driver().cuStreamDestroy(stream);
+  check(status, "copying to the device");
+  return buffer;
+}
+
 void DeviceMemory::empty_cache() {
   drop_expired_holds();
   allocator_.empty_cache();

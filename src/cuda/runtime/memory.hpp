@@ -15,6 +15,8 @@ class DeviceMemory {
   /// For the current stream. While a host framework captures that, the graph also holds the block,
   /// so that it is there for every replay.
   Buffer allocate(int64_t bytes);
+  /// As in `HostCapture`.
+  Buffer allocate_for_graph(const Context& context, const void* source, int64_t bytes);
   void empty_cache();
 
  private:

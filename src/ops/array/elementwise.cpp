@@ -1,6 +1,7 @@
 #include "tenfuse/ops/elementwise.hpp"
 
 #include "ops/core/apply_map.hpp"
+#include "ops/core/in_place.hpp"
 
 namespace tenfuse {
 namespace {
@@ -77,17 +78,9 @@ Tensor& binary_in_place(BinaryOp op, Tensor& a, const Operand& b) {
     write_map(label, cached_formula(make, &binary_formula(op, b), a.dtype()), {a, b}, {a});
     return a;
   }
-  if (a.requires_grad() && a.is_leaf()) {
-    fail<InvalidArgument>(
-        label, "a leaf that requires a gradient cannot be changed in place; use no_grad");
-  }
-  if (!a.state().base.expired()) {
-    fail<InvalidArgument>(
-        label,
-        "a write through a view is not recorded, and a tensor here requires a gradient; "
-        "use no_grad, or make a new tensor, as in `a = a + b`");
-  }
-  return a = binary(op, a, b).astype(a.dtype());
+  check_recordable_in_place(label, a);
+  record_in_place(a, binary(op, a, b).astype(a.dtype()));
+  return a;
 }
 
 Tensor where(const Tensor& condition, const Operand& a, const Operand& b) {

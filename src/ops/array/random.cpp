@@ -1,5 +1,7 @@
 #include "tenfuse/ops/random.hpp"
 
+#include <pthread.h>
+
 #include <cmath>
 #include <numbers>
 #include <numeric>
@@ -8,6 +10,7 @@
 #include "ops/core/apply_map.hpp"
 #include "ops/core/number_range.hpp"
 #include "ops/core/replay.hpp"
+#include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/elementwise.hpp"
 #include "tenfuse/ops/views.hpp"
@@ -46,24 +49,44 @@ Tensor draw(const char* op, Distribution distribution, uint64_t counters_each, c
   return x.set_requires_grad(options.requires_grad);
 }
 
+/// A host framework's graph cannot move the generator on. It gets a key from the generator once,
+/// and keeps a counter of its own on the device.
+Tensor take_counters_of_graph(const Generator& generator, uint64_t count, Device device) {
+  const uint64_t key = random_bits(generator.seed(), generator.advance(1));
+  const Tensor state = GraphVariable(device, DType::Int64, {key, 0}).tensor();
+  Tensor taken = clone(state);
+  Tensor counter = select(state, 0, 1);
+  counter += static_cast<int64_t>(count);
+  return taken;
+}
+
+thread_local uint64_t seed_of_child = 0;
+
+/// Workers that load data would otherwise all draw the same numbers, and again in every epoch.
+[[maybe_unused]] const int kForkHandler = pthread_atfork(
+    [] {
+      Generator::State& state = default_generator().state();
+      seed_of_child = random_bits(random_bits(state.seed, state.counter), state.forks++);
+    },
+    nullptr, [] { manual_seed(seed_of_child); });
+
 }  // namespace
 
 Tensor take_counters(const Generator& generator, uint64_t count, Device device) {
+  if (is_captured_by_host(device)) {
+    return repeatable([&] { return take_counters_of_graph(generator, count, device); });
+  }
   return step_values(device, DType::Int64, 2, [generator, count] {
     return std::vector<Scalar>{generator.seed(), generator.advance(count)};
   });
 }
-
-struct Generator::State {
-  std::atomic<uint64_t> seed;
-  std::atomic<uint64_t> counter;
-};
 
 Generator::Generator(uint64_t seed) : state_(std::make_shared<State>()) { manual_seed(seed); }
 
 void Generator::manual_seed(uint64_t seed) const {
   state_->seed = seed;
   state_->counter = 0;
+  state_->forks = 0;
 }
 
 uint64_t Generator::seed() const { return state_->seed; }

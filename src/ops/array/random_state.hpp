@@ -1,8 +1,17 @@
 #pragma once
 
+#include <atomic>
+
 #include "tenfuse/ops/random.hpp"
 
 namespace tenfuse {
+
+struct Generator::State {
+  std::atomic<uint64_t> seed;
+  std::atomic<uint64_t> counter;
+  /// The processes forked since it was seeded. Only the default generator counts them.
+  std::atomic<uint64_t> forks;
+};
 
 /// The generator's key, and the first of `count` counters taken from it: two int64 on `device`.
 /// Each replay of a captured step takes new ones.

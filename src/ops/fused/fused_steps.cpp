@@ -1,4 +1,5 @@
 #include "ops/core/apply_gemm.hpp"
+#include "ops/core/number_range.hpp"
 #include "ops/fused/epilogue_state.hpp"
 #include "tenfuse/ops/layer_steps.hpp"
 

@@ -6,6 +6,7 @@
 
 #include "backend/caching_allocator.hpp"
 #include "backend/dispatch.hpp"
+#include "backend/host_capture.hpp"
 #include "core/counters.hpp"
 #include "core/fail.hpp"
 #include "ops/core/replay.hpp"
@@ -90,6 +91,17 @@ void record_into(Recording& recording, const std::function<void()>& step) {
   recording.launches = counters.launches - before;
 }
 
+std::vector<std::byte> packed(const std::vector<Scalar>& numbers, DType dtype, int64_t count) {
+  std::vector<std::byte> bytes(count * itemsize(dtype));
+  for (int64_t i = 0; i < count; ++i) numbers.at(i).store(&bytes[i * itemsize(dtype)], dtype);
+  return bytes;
+}
+
+void fill(const Tensor& target, const std::vector<Scalar>& numbers) {
+  const std::vector<std::byte> bytes = packed(numbers, target.dtype(), target.size());
+  backend_for(target.device()).upload(bytes.data(), *target.storage(), 0, std::ssize(bytes));
+}
+
 Tensor new_step_values(Device device, DType dtype, int64_t count,
                        std::function<std::vector<Scalar>()> next) {
   const int64_t bytes = count * itemsize(dtype);
@@ -99,13 +111,7 @@ Tensor new_step_values(Device device, DType dtype, int64_t count,
           ? Tensor(std::make_shared<Storage>(device, backend_for(device).allocate(bytes), bytes),
                    dtype, {count}, {1})
           : empty({count}, {.dtype = dtype, .device = device});
-  on_each_run([values, bytes, next = std::move(next)] {
-    const std::vector<Scalar> numbers = next();
-    std::vector<std::byte> host(bytes);
-    for (int64_t i = 0; i < values.size(); ++i)
-      numbers.at(i).store(&host[i * itemsize(values.dtype())], values.dtype());
-    backend_for(values.device()).upload(host.data(), *values.storage(), 0, bytes);
-  });
+  on_each_run([values, next = std::move(next)] { fill(values, next()); });
   return values;
 }
 
@@ -124,6 +130,35 @@ void on_each_run(std::function<void()> work) {
 Tensor step_values(Device device, DType dtype, int64_t count,
                    std::function<std::vector<Scalar>()> next) {
   return repeatable([&] { return new_step_values(device, dtype, count, std::move(next)); });
+}
+
+bool is_captured_by_host(Device device) {
+  if (active != nullptr || current_context().stream == nullptr) return false;
+  auto* backend = dynamic_cast<HostCapture*>(&backend_for(device));
+  return backend != nullptr && backend->is_capturing();
+}
+
+GraphVariable::GraphVariable(Device device, DType dtype, const std::vector<Scalar>& numbers)
+    : device_(device), dtype_(dtype), count_(std::ssize(numbers)) {
+  const std::vector<std::byte> bytes = packed(numbers, dtype, count_);
+  memory_ = dynamic_cast<HostCapture&>(backend_for(device))
+                .allocate_for_graph(bytes.data(), std::ssize(bytes));
+}
+
+Tensor GraphVariable::tensor() const {
+  Buffer memory = memory_.lock();
+  if (memory == nullptr) return {};
+  return {std::make_shared<Storage>(device_, std::move(memory), count_ * itemsize(dtype_),
+                                    Storage::Kind::Borrowed),
+          dtype_,
+          {count_},
+          {1}};
+}
+
+bool GraphVariable::assign(const std::vector<Scalar>& numbers) const {
+  const Tensor target = tensor();
+  if (target.defined()) fill(target, numbers);
+  return target.defined();
 }
 
 void Graph::replay() const {

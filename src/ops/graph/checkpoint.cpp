@@ -8,6 +8,7 @@
 #include "autograd/saved.hpp"
 #include "core/fail.hpp"
 #include "ops/core/replay.hpp"
+#include "ops/graph/callbacks.hpp"
 #include "tenfuse/autograd.hpp"
 
 namespace tenfuse {
@@ -26,15 +27,13 @@ struct Slot final : autograd::Deferred {
 };
 
 /// One checkpointed call. It lives as long as any of its slots.
-struct Segment {
+struct Segment : Checkpointed {
   struct Entry {
     std::weak_ptr<Slot> slot;
     Shape shape;
     DType dtype;
   };
 
-  TensorFunction function;
-  std::vector<autograd::SavedTensor> inputs;
   std::vector<Entry> entries;
   /// The random state that the first run took.
   std::vector<Tensor> draws;
@@ -126,6 +125,12 @@ Tensor repeatable(const std::function<Tensor()>& draw) {
   return innermost != nullptr ? innermost->draw(draw) : draw();
 }
 
+std::shared_ptr<const Checkpointed> checkpoint_of(const autograd::Deferred& saved) {
+  const auto* slot = dynamic_cast<const Slot*>(&saved);
+  return slot != nullptr ? slot->segment : nullptr;
+}
+
+bool is_checkpointing() { return innermost != nullptr; }
 bool is_repeating() { return innermost != nullptr && innermost->repeats(); }
 
 std::vector<Tensor> checkpoint(const TensorFunction& function, const std::vector<Tensor>& inputs) {

@@ -8,6 +8,7 @@
 #include "core/layout.hpp"
 #include "ops/core/check.hpp"
 #include "ops/core/sum_to.hpp"
+#include "ops/graph/callbacks.hpp"
 #include "tenfuse/ops/creation.hpp"
 
 namespace tenfuse {
@@ -80,6 +81,11 @@ size_t place_among(const Tensors& tensors, const Tensor& x) {
 }
 
 }  // namespace
+
+const Function::Backward* backward_of(const autograd::Node& node) {
+  const auto* gradient = node.function().target<Gradient>();
+  return gradient != nullptr ? &gradient->function : nullptr;
+}
 
 Function::Function(const std::string& name, Forward forward, Backward backward)
     : name_(lasting(name)), forward_(std::move(forward)), backward_(std::move(backward)) {

@@ -1,0 +1,178 @@
+"""Tells which of a module's tensors are parameters, which are buffers, and which are neither."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from tenfuse import _core
+from tenfuse._core import Tensor
+from tenfuse._errors import InvalidArgument
+
+_METHODS = ("__init__", "__call__", "forward")
+_ADVICE = "wrap it in nn.Parameter to train it"
+
+
+class StateHolder:
+    """The attributes of a Module, sorted as they are assigned."""
+
+    # Keys within this module. Each set is replaced when it changes, so copies stay apart.
+    _parameter_keys: frozenset[str] = frozenset()
+    _buffer_keys: frozenset[str] = frozenset()
+    # Buffers that stay out of the state dict.
+    _transient_keys: frozenset[str] = frozenset()
+    # Attributes in which `forward` keeps what it has computed.
+    _scratch_names: frozenset[str] = frozenset()
+    _has_been_called = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, Tensor | dict | list | tuple):
+            self._declare(name, value)
+        elif name in self._parameter_keys:
+            self._parameter_keys -= {name}
+        super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        for keys in ("_parameter_keys", "_buffer_keys", "_transient_keys", "_scratch_names"):
+            setattr(self, keys, _without(getattr(self, keys), name))
+
+    def __setstate__(self, state: Any) -> None:
+        attributes, slots = state if isinstance(state, tuple) else (state, {})
+        vars(self).update(attributes or {})
+        for name, value in slots.items():
+            object.__setattr__(self, name, value)
+        for key, tensor in tensors_in(vars(self)):
+            if key in self._parameter_keys or key in self._buffer_keys:
+                _core._mark_module_state(tensor)
+
+    def _members(self) -> dict[str, Any]:
+        return vars(self)
+
+    def _declare(self, name: str, value: Any) -> None:
+        tensors = list(tensors_in(value, (name,)))
+        method = _running_method() if tensors else None
+        in_forward = method is not None and method.f_code.co_name != "__init__"
+        arguments = _arguments_of(method) if method is not None and in_forward else []
+        parameters = set()
+        for key, tensor in tensors:
+            if self._is_parameter(key, tensor) and id(tensor) not in arguments:
+                parameters.add(key)
+            elif key in self._parameter_keys:
+                self._check_replacement(key, tensor)
+                parameters.add(key)
+            elif not tensor.is_leaf and not in_forward and self._is_undeclared(key):
+                self._check_trained(key, tensor, is_new=method is not None)
+
+        others = {key for key, tensor in tensors if tensor.is_leaf} - parameters
+        if in_forward and any(key not in parameters | self._buffer_keys for key, _ in tensors):
+            self._scratch_names |= {name}
+        if name in self._scratch_names:
+            others &= self._buffer_keys
+        self._parameter_keys = _without(self._parameter_keys, name) | parameters
+        self._buffer_keys = self._buffer_keys - parameters | others
+        for key, tensor in tensors:
+            if key in parameters or key in others:
+                _core._mark_module_state(tensor)
+
+    def _is_parameter(self, key: str, tensor: Tensor) -> bool:
+        if key in self._buffer_keys:
+            return tensor.is_leaf and tensor.requires_grad
+        return _core._is_parameter(tensor)
+
+    def _is_undeclared(self, key: str) -> bool:
+        return key not in self._buffer_keys and key.partition(".")[0] not in self._scratch_names
+
+    def _check_replacement(self, key: str, tensor: Tensor) -> None:
+        """A frozen parameter may be replaced by plain values, since it is not trained anyway."""
+        old = dict(tensors_in(self._members())).get(key)
+        if not tensor.is_leaf or (old is not None and old.requires_grad):
+            raise InvalidArgument(
+                f'{type(self).__name__}: "{key}" is a parameter, and its new value is not; '
+                f"{_ADVICE}, or delete the attribute first"
+            )
+
+    def _check_trained(self, key: str, result: Tensor, is_new: bool) -> None:
+        """Refuses a result whose gradient would go to a leaf that no optimizer will be given.
+
+        `is_new` says that a module is being built, so that every leaf should be a module's.
+        """
+        if is_new:
+            for _, tensor in tensors_in(self._members()):
+                if _core._is_parameter(tensor):
+                    _core._mark_module_state(tensor)
+        from_module, from_other, from_dropped = _core._sources_of(result)
+        if from_other if is_new else from_dropped and not from_module:
+            raise InvalidArgument(
+                f'{type(self).__name__}: "{key}" is computed from a tensor that requires a '
+                f"gradient and is no module's parameter; {_ADVICE}, or detach it"
+            )
+
+    def _kind_of(self, key: str, tensor: Tensor) -> str | None:
+        """Gives "parameter", "buffer" or None. Lists and dicts change unseen, so it looks again."""
+        if not tensor.is_leaf:
+            if key in self._parameter_keys:
+                self._check_replacement(key, tensor)
+            if self._is_undeclared(key):
+                self._check_trained(key, tensor, is_new=False)
+            return "buffer" if key in self._buffer_keys else None
+        is_new = key not in self._parameter_keys and key not in self._scratch_names
+        if is_new and self._is_parameter(key, tensor):
+            self._parameter_keys |= {key}
+        is_parameter = key in self._parameter_keys
+        if not (is_parameter or key in self._buffer_keys or self._is_undeclared(key)):
+            return None
+        _core._mark_module_state(tensor)
+        return "parameter" if is_parameter else "buffer"
+
+    def _begin_calls(self) -> None:
+        """A list or dict that holds no state at the first call is `forward`'s to fill."""
+        if self._has_been_called:
+            return
+        self._has_been_called = True
+        self._scratch_names |= {
+            name
+            for name, value in dict(self._members()).items()
+            if isinstance(value, dict | list) and next(flattened(value), None) is None
+        }
+
+
+def flattened(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """The tensors and modules in nested lists and dicts."""
+    if isinstance(value, Tensor | StateHolder):
+        yield ".".join(path), value
+    elif isinstance(value, dict | list | tuple):
+        members = value.items() if isinstance(value, dict) else enumerate(value)
+        for name, member in members:
+            yield from flattened(member, (*path, str(name)))
+
+
+def tensors_in(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Tensor]]:
+    return ((key, each) for key, each in flattened(value, path) if isinstance(each, Tensor))
+
+
+def _without(keys: frozenset[str], name: str) -> frozenset[str]:
+    return frozenset(key for key in keys if key.partition(".")[0] != name)
+
+
+def _running_method() -> FrameType | None:
+    """The innermost call that builds or runs a module.
+
+    Reading the stack at an assignment costs a call nothing, and also sees a direct `forward`.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        code = frame.f_code
+        is_method = code.co_name in _METHODS and code.co_argcount > 0
+        if is_method and isinstance(frame.f_locals.get(code.co_varnames[0]), StateHolder):
+            return frame
+        frame = frame.f_back
+    return None
+
+
+def _arguments_of(frame: FrameType) -> list[int]:
+    code = frame.f_code
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return [id(frame.f_locals.get(name)) for name in names]
