@@ -20,7 +20,8 @@ eager = nn.Sequential(*layers).to(device, dtype)
 x = torch.randn(arguments.rows, 768, device=device, dtype=dtype)
 
 fused = copy.deepcopy(eager)
-print(f"fused {tenfuse.torch.fuse_modules(fused)} pairs")  # The changed line.
+tenfuse.torch.fuse_modules(fused)  # The changed line.
+print(tenfuse.torch.explain(fused))
 
 
 def train(model: nn.Module, steps: int) -> float:

@@ -105,7 +105,7 @@ def test_the_python_example_learns():
 def test_the_pytorch_example_fuses(capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["fuse_modules.py", "--rows", "8", "--steps", "1"])
     runpy.run_path(str(ROOT / "examples" / "fuse_modules.py"), run_name="__main__")
-    assert "fused 2 pairs" in capsys.readouterr().out
+    assert "fused 2, 3: linear with gelu" in capsys.readouterr().out
 
 
 def test_the_benchmark_checks_and_reports_every_suite(tmp_path):

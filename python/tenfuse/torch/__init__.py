@@ -8,11 +8,13 @@ from tenfuse import Epilogue
 from tenfuse.torch import _spellings
 from tenfuse.torch._bridge import run
 from tenfuse.torch._functional import fused_map, fused_matmul, gated_mlp, linear, mlp, softmax
-from tenfuse.torch._modules import Linear, fuse_modules
+from tenfuse.torch._fusing import explain, fuse_modules, unfuse_modules
+from tenfuse.torch._modules import Linear
 
 __all__ = [
     "Epilogue",
     "Linear",
+    "explain",
     "fuse_modules",
     "fused_map",
     "fused_matmul",
@@ -21,6 +23,7 @@ __all__ = [
     "mlp",
     "run",
     "softmax",
+    "unfuse_modules",
 ]
 
 _spellings.register()

@@ -13,7 +13,7 @@ distributed.init_process_group("gloo")
 torch.manual_seed(0)
 whole = nn.Sequential(nn.Linear(6, 9), nn.GELU(), nn.Linear(9, 9), nn.ReLU(), nn.Linear(9, 3))
 fused = copy.deepcopy(whole)
-assert tt.fuse_modules(fused) == 2
+assert tt.fuse_modules(fused) == 1
 shared = nn.parallel.DistributedDataParallel(fused, gradient_as_bucket_view=True)
 optimizers = [torch.optim.SGD(model.parameters(), lr=0.1) for model in (whole, shared)]
 for batch in torch.randn(5, 2, 8, 6):

@@ -1,0 +1,28 @@
+"""`torch.compile(model, backend="tenfuse")`. PyTorch finds it through the package's entry point."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+from torch.utils.checkpoint import checkpoint, noop_context_fn
+
+from tenfuse.torch._matcher import fuse_graph
+
+
+def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+    """Fuses what the matcher finds. All else runs as PyTorch's eager ops."""
+    fuse_graph(graph, inputs)
+    for module in graph.modules():
+        if isinstance(module, GraphModule):
+            for node in module.graph.nodes:
+                if node.target is torch.ops.higher_order.tag_activation_checkpoint:
+                    node.target, node.kwargs = _checkpointed, {}
+            module.recompile()
+    return graph.forward
+
+
+def _checkpointed(body: GraphModule, *args: Any) -> Any:
+    """Dynamo's own operator leaves the random state to Inductor: dropout would draw a new mask."""
+    context_fn = body.meta.get("_checkpoint_context_fn", noop_context_fn)
+    return checkpoint(body, *args, use_reentrant=False, context_fn=context_fn)

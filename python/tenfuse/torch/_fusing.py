@@ -1,0 +1,89 @@
+"""`fuse_modules`, its undoing, and its report."""
+
+from __future__ import annotations
+
+from torch import nn
+
+from tenfuse.torch._sequential import SequentialRoute, has_pairs
+from tenfuse.torch._takeover import hand_back, obstacle, own_class, route_of, take_over
+from tenfuse.torch._tracing import GraphCache, TracedRoute
+
+# PyTorch's tools look its other classes up by their exact type, as quantization does.
+_PYTORCHS_BLOCKS = (nn.Sequential, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
+# More layers with parameters than this make a model, whose trace would take long.
+_MOST_LAYERS = 24
+
+
+def fuse_modules(model: nn.Module) -> int:
+    """Lets the blocks of `model` run their GEMMs, and the elementwise work after them, fused.
+
+    It works in place, and returns the number of modules that it took over. What a block computes
+    is known only at its first call, so some of them may turn out to have nothing to fuse: `explain`
+    tells. Children, parameters and state-dict keys stay as they are, and a module runs its own code
+    whenever the fused route might differ from it, as under a hook or a tracer.
+    """
+    _check("fuse_modules", model)
+    count, graphs = 0, GraphCache()
+    for module in model.modules():
+        if route_of(module) is None and _is_block(module) and not obstacle(module):
+            take_over(module, SequentialRoute() if has_pairs(module) else TracedRoute(graphs))
+            count += 1
+    return count
+
+
+def unfuse_modules(model: nn.Module) -> int:
+    """Undoes `fuse_modules` in place, and returns the number of modules that it handed back."""
+    _check("unfuse_modules", model)
+    return sum(hand_back(module) for module in model.modules())
+
+
+def explain(model: nn.Module) -> str:
+    """What is fused in `model`, and what is left and why, one line for each."""
+    _check("explain", model)
+    lines = []
+    for name, module in model.named_modules():
+        if (route := route_of(module)) is not None and "forward" not in vars(module):
+            findings = route.describe(module)
+        elif _is_block(module):
+            findings = [f"left: {obstacle(module) or 'fuse_modules has not taken it over'}"]
+        else:
+            continue
+        lines += [f"{name or 'the model'} ({type(module).__name__}): {each}" for each in findings]
+    return "\n".join(lines) or "the model has no block with a GEMM to fuse"
+
+
+def _check(op: str, model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{op}: expected a torch.nn.Module, got {type(model).__name__}")
+
+
+def _is_block(module: nn.Module) -> bool:
+    """Whether the module is worth a look. This decides what is tried, never what is fused."""
+    base = own_class(module)
+    if base.__module__.startswith("torch.") and base not in _PYTORCHS_BLOCKS:
+        return False
+    if has_pairs(module):
+        return True
+    # A layer, with or without an adapter around it, is fused as a part of its parent.
+    if _is_projection(module) or base.forward is nn.Module.forward:
+        return False
+    matrices = sum(x is not None and x.ndim == 2 for x in module._parameters.values())
+    if matrices < 2 and not any(map(_is_projection, module.children())):
+        return False
+    inside = list(module.modules())
+    return sum(bool(each._parameters) for each in inside) <= _MOST_LAYERS and not any(
+        isinstance(each, nn.Embedding) or _is_stack(each) for each in inside
+    )
+
+
+def _is_projection(module: nn.Module) -> bool:
+    """Whether the module, or one that it stands for, has a matrix as its `weight`."""
+    # Reading a computed weight may have effects: spectral normalization takes a step.
+    is_computed = isinstance(getattr(type(module), "weight", None), property)
+    owners = module.modules() if is_computed else [module]
+    weights = [each._parameters.get("weight") for each in owners]
+    return any(x is not None and not nn.parameter.is_lazy(x) and x.ndim == 2 for x in weights)
+
+
+def _is_stack(module: nn.Module) -> bool:
+    return isinstance(module, nn.ModuleList) and any(each._modules for each in module.children())

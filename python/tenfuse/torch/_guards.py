@@ -1,0 +1,75 @@
+"""The checks, made at each call, that nothing could tell a fused route from the plain code.
+
+`torch.compile` follows them too, and turns them into guards of its own.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as every_module
+from torch.utils._device import DeviceContext
+
+AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+DTYPES = (torch.float64, *AUTOCAST_DTYPES)
+
+
+def is_watched() -> bool:
+    """Whether a tracer, a mode, a transform or a hook on all modules expects PyTorch's own ops."""
+    if (
+        torch.compiler.is_exporting()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_backward_hooks
+        or every_module._global_backward_pre_hooks
+    ):
+        return True
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    if torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing():
+        return True
+    # `torch.set_default_device` is a mode too, but concerns only the functions that make tensors.
+    return bool(torch._C._len_torch_function_stack()) and any(
+        type(mode) is not DeviceContext
+        for mode in torch.overrides._get_current_function_mode_stack()
+    )
+
+
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether a call of the module does more than run its class's `forward`."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or module._compiled_call_impl is not None
+        or "forward" in module.__dict__
+    )
+
+
+def is_ordinary(x: Any) -> bool:
+    """Whether `x` is a dense tensor of PyTorch's own class, on a device that tenfuse has."""
+    return (
+        (type(x) is torch.Tensor or type(x) is nn.Parameter)
+        and (x.is_cuda or x.is_cpu)
+        and x.layout == torch.strided
+        and not x.is_nested
+    )
+
+
+def can_multiply(x: torch.Tensor, weight: torch.Tensor) -> bool:
+    """Whether PyTorch and tenfuse both take the two as operands of one GEMM."""
+    if x.device != weight.device:
+        return False
+    if x.dtype == weight.dtype:
+        return x.dtype in DTYPES
+    return (
+        x.dtype in AUTOCAST_DTYPES
+        and weight.dtype in AUTOCAST_DTYPES
+        and torch.is_autocast_enabled(x.device.type)
+    )

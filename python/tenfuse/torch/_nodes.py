@@ -1,0 +1,95 @@
+"""What the nodes of one of Dynamo's graphs mean. Each has a fake tensor or a symbol as its value."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+_NAMESPACES = (operator, torch, torch.nn.functional)
+_AUGMENTED = ("iadd", "isub", "imul", "itruediv", "ipow")
+# These never return a tensor that shares memory with its argument, unless it is the argument.
+CASTS = ("to", "type_as", "float", "double", "half", "bfloat16")
+
+
+def _spelling(node: Node) -> str:
+    if node.op == "call_method":
+        return str(node.target)
+    name = getattr(node.target, "__name__", "") if node.op == "call_function" else ""
+    return name if any(getattr(each, name, None) is node.target for each in _NAMESPACES) else ""
+
+
+def op_of(node: Node) -> str:
+    """The name of the PyTorch op or Python operator, in its out-of-place form; else ""."""
+    name = _spelling(node)
+    return name[1:] if name in _AUGMENTED else name.removesuffix("_")
+
+
+def writes(node: Node) -> bool:
+    """Whether the node is an in-place op on its first argument."""
+    name = _spelling(node)
+    if name in (*_AUGMENTED, "setitem") or name.endswith("_") or node.kwargs.get("inplace"):
+        return True
+    # `inplace` may have been given by position.
+    returns_argument = bool(node.args) and value_of(node) is value_of(node.args[0])
+    return returns_argument and is_tensor(node) and name not in (*CASTS, "contiguous")
+
+
+def value_of(argument: Any) -> Any:
+    return argument.meta.get("example_value") if isinstance(argument, Node) else argument
+
+
+def is_tensor(argument: Any) -> bool:
+    """Whether it is a dense tensor, on a device that tenfuse has."""
+    value = value_of(argument)
+    return (
+        type(value) is FakeTensor
+        and value.device.type in ("cpu", "cuda")
+        and value.layout == torch.strided
+        and not value.is_nested
+    )
+
+
+def is_number(argument: Any) -> bool:
+    return type(argument) in (int, float)
+
+
+def same_sizes(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    """Whether they are equal in every call that the graph's guards let through."""
+    return len(a) == len(b) and all(statically_known_true(m == n) for m, n in zip(a, b, strict=True))
+
+
+def only_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def simplify(graph: Graph) -> None:
+    """Removes the nodes that use a tensor without computing anything from its elements."""
+    sizes: dict[Any, Node] = {}
+    for node in list(graph.nodes):
+        value = value_of(node)
+        if isinstance(value, torch.SymInt):
+            first = sizes.setdefault(value.node.expr, node)
+            if first is not node and node.op != "placeholder":
+                node.replace_all_uses_with(first)
+        elif _returns_its_argument(node):
+            node.replace_all_uses_with(node.args[0])
+            graph.erase_node(node)
+    for node in reversed(list(graph.nodes)):
+        is_query = op_of(node) in ("size", "getitem") or node.target is getattr
+        if is_query and not node.users and not isinstance(value_of(node), torch.Tensor):
+            graph.erase_node(node)
+
+
+def _returns_its_argument(node: Node) -> bool:
+    if not node.args or not is_tensor(node.args[0]):
+        return False
+    if node.target is torch.nn.functional.dropout:
+        given = dict(zip(("p", "training"), node.args[1:], strict=False)) | node.kwargs
+        return given.get("p") == 0 or given.get("training") is False
+    return op_of(node) in CASTS and value_of(node) is value_of(node.args[0])

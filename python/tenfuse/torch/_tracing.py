@@ -1,0 +1,171 @@
+"""The route of a block with a `forward` of its own, which is traced at its first call.
+
+Dynamo's front end does the tracing. It guards on whatever the Python code read, and replays that
+code's side effects. It does not notice a hook that comes later, so the route looks for those itself.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch._ops import HigherOrderOperator
+
+from tenfuse.torch._guards import is_intercepted, is_ordinary, is_watched
+from tenfuse.torch._takeover import Route, renewed
+
+_CONSTANTS = (type(None), bool, int, float, str)
+_DYNAMO_SETTINGS = {
+    # A graph is matched whole, with its numbers in sight.
+    "optimize_ddp": False,
+    "specialize_float": True,
+    # No guard is traded for speed.
+    "skip_fsdp_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "suppress_errors": False,
+    "recompile_limit": 16,
+}
+_serial_numbers = itertools.count()
+
+
+class _Declined(Exception):
+    """Makes Dynamo drop its graph, so that the block's own code runs."""
+
+
+def _entry(forward: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling():
+        return forward(module, *args, **kwargs)
+    return NotImplemented  # No graph's guards held, and nothing has run.
+
+
+class _Graphs:
+    """The graphs of blocks that are alike. Dynamo keeps them on the code object of `entry`."""
+
+    def __init__(self) -> None:
+        self.entry = renewed(_entry, dict(globals()), f"fused_block_{next(_serial_numbers)}")
+        self.cached = torch._dynamo.run(self.entry)
+        self.runs = 0
+        self.is_closed = False
+        self.findings: dict[str, None] = {}
+
+    def run(self, forward: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if self.runs:
+            result = self.cached(forward, module, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        if self.is_closed:
+            return forward(module, *args, **kwargs)
+        runs, reason = self.runs, "Dynamo is switched off"
+        try:
+            with torch._dynamo.config.patch(_DYNAMO_SETTINGS):
+                compiled = torch.compile(self.entry, backend=self._compile, fullgraph=True)
+                result = compiled(forward, module, args, kwargs)
+            if result is not NotImplemented:
+                self.is_closed = self.runs == runs  # The block has no tensor op at all.
+                return result
+        except Exception as error:
+            if self.runs > runs:  # The graph ran, so the error is the block's own.
+                raise
+            reason = _reason(error)
+        # If the arguments were at fault, this raises, and the next call is traced again.
+        result = forward(module, *args, **kwargs)
+        self.is_closed = True
+        self.findings[f"left: {reason}"] = None
+        return result
+
+    def _compile(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        # It imports SymPy, which takes too long for a program that traces nothing.
+        from tenfuse.torch._matcher import fuse_graph
+
+        # Run eagerly, these differ from the code that they stand for.
+        if any(isinstance(node.target, HigherOrderOperator) for node in graph.graph.nodes):
+            raise _Declined("it calls a checkpoint, an autograd.Function or the like")
+        if not (found := fuse_graph(graph, inputs)):
+            raise _Declined("no GEMM in it is followed by elementwise work that can be fused")
+        self.findings[f"fused: {'; '.join(found)}"] = None
+
+        def run_graph(*values: Any) -> Any:
+            self.runs += 1
+            return graph.forward(*values)
+
+        return run_graph
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(cause := getattr(error, "inner_exception", None), _Declined):
+        return str(cause)
+    first_line = str(error).strip().partition("\n")[0]
+    return f"it cannot be traced as one graph ({first_line})"
+
+
+class GraphCache(dict[Hashable, _Graphs]):
+    """The graphs of one model's blocks. A copy of the model starts with none."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GraphCache, ()
+
+
+class TracedRoute(Route):
+    def __init__(self, shared: GraphCache) -> None:
+        self.shared = shared
+        self.by_state = GraphCache()
+        self.last_refusal: str | None = None
+
+    def run(self, forward: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or is_watched():
+            return forward(module, *args, **kwargs)
+        is_autocast = torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
+        state = [forward, module.training, torch.is_grad_enabled(), is_autocast]
+        if not _add_children(module, state):
+            self.last_refusal = "a module in it has a hook, or a forward that was replaced"
+        elif not (_are_plain(args) and _are_plain(kwargs.values())):
+            self.last_refusal = "it was given more than ordinary tensors and constants"
+        else:
+            self.last_refusal = None
+            return self._graphs(module, tuple(state)).run(forward, module, args, kwargs)
+        return forward(module, *args, **kwargs)
+
+    def describe(self, module: nn.Module) -> list[str]:
+        lines = [*dict.fromkeys(x for graphs in self.by_state.values() for x in graphs.findings)]
+        if self.last_refusal:
+            lines.append(f"left at its last call: {self.last_refusal}")
+        return lines or ["not traced: it has not been called, or only inside a larger graph"]
+
+    def _graphs(self, module: nn.Module, state: Hashable) -> _Graphs:
+        if state not in self.by_state:
+            key = state, _likeness(module)
+            if key not in self.shared:
+                self.shared[key] = _Graphs()
+            self.by_state[state] = self.shared[key]
+        return self.by_state[state]
+
+
+def _add_children(module: nn.Module, state: list[Any]) -> bool:
+    """Appends what each descendant runs. False if a call of one is intercepted."""
+    for child in module._modules.values():
+        if child is not None:
+            state += type(child).forward, child.training
+            if is_intercepted(child) or (child._modules and not _add_children(child, state)):
+                return False
+    return True
+
+
+def _are_plain(values: Any) -> bool:
+    return all(
+        is_ordinary(x) or type(x) in _CONSTANTS or (type(x) is tuple and _are_plain(x))
+        for x in values
+    )
+
+
+def _likeness(block: nn.Module) -> Hashable:
+    """What blocks with the same graph tend to share. Only the guards decide that they do."""
+    settings = [
+        value if type(value) in (bool, float, str) else getattr(value, "__name__", None)
+        for module in block.modules()
+        for value in vars(module).values()
+        if type(value) in (bool, float, str) or callable(value)
+    ]
+    return *settings, *[x.shape for x in block.parameters() if is_ordinary(x)]

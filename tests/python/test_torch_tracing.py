@@ -1,0 +1,393 @@
+"""`fuse_modules` on blocks with a `forward` of their own, and the compiler backend."""
+
+import copy
+import gc
+import importlib.metadata
+import math
+import pickle
+import random
+import types
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.backends import registry
+from torch.utils.checkpoint import checkpoint
+
+import tenfuse.torch as tt
+from fused_models import assert_same, pair_of, uses_tenfuse
+from processes import ROOT
+from reference import assert_close
+
+
+class Block(nn.Module):
+    """Computes `function(self, x)`, with layers for any of the patterns."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+        self.first, self.last = nn.Linear(8, 12), nn.Linear(12, 8)
+        self.square = nn.Linear(8, 8)
+        self.gate, self.up = nn.Linear(8, 12, bias=False), nn.Linear(8, 12, bias=False)
+        self.both, self.down = nn.Linear(8, 24, bias=False), nn.Linear(12, 8, bias=False)
+        self.scale = nn.Parameter(torch.randn(8))
+        self.config = types.SimpleNamespace(factor=2.0)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def rows(*shape):
+    return torch.randn(*(shape or (2, 5)), 8)
+
+
+def finding(model):
+    return tt.explain(model).partition(": ")[2]
+
+
+def mlp(m, x):
+    return m.last(F.gelu(m.first(x)))
+
+
+def tanh_gelu(x, cubic=0.044715):
+    return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2 / math.pi) * (x + cubic * torch.pow(x, 3.0))))
+
+
+def conv1d(layer, x):
+    flat = torch.addmm(layer.bias, x.view(-1, x.size(-1)), layer.weight.T)
+    return flat.view(*x.size()[:-1], layer.out_features)
+
+
+def merged(m, x, gate):
+    halves = m.both(x).chunk(2, dim=-1)
+    return m.down(halves[1 - gate] * F.silu(halves[gate]))
+
+
+def hidden_too(m, x):
+    hidden = F.gelu(m.first(x))
+    return m.last(hidden), hidden
+
+
+def input_too(m, x):
+    before = m.first(x)
+    return m.last(F.gelu(before)), before
+
+
+def changes_input_between(m, x):
+    with torch.no_grad():
+        y = m.square(x)
+        x.mul_(2)
+        return y.tanh()
+
+
+def changes_alias(m, x):
+    y = m.square(x)
+    F.dropout(y, 0.0).relu_()
+    return y * 2
+
+
+def changes_operand_later(m, x):
+    skip = x * 2
+    y = m.square(x) * 3 + skip
+    return y, skip.add_(1)
+
+
+def adds_in_place(m, x):
+    y = m.last(F.relu(m.first(x), inplace=True))
+    y += x
+    return y
+
+
+def adds_into_operand(m, x):
+    skip = x * 2
+    alias = skip[0]
+    skip += m.square(x)
+    return skip, alias
+
+
+def changes_input_by_position(m, x):
+    with torch.no_grad():
+        y = m.square(x)
+        F.relu(x, True)
+        return y.tanh()
+
+
+def checkpoints_dropout(m, x):
+    return checkpoint(lambda x: F.dropout(mlp(m, x)), x, use_reentrant=False)
+
+
+def switches_gradients_off(m, x):
+    y = m.square(x)
+    with torch.no_grad():
+        y = y.tanh()
+    return y * x
+
+
+FUSED = {
+    "mlp": (mlp, "mlp with gelu"),
+    "residual": (lambda m, x: x + m.last(m.first(x).relu()), "mlp with relu and a residual"),
+    "in place": (adds_in_place, "mlp with relu and a residual"),
+    "written out": (lambda m, x: m.last(tanh_gelu(m.first(x))), "mlp with gelu_tanh"),
+    "another constant": (
+        lambda m, x: m.last(tanh_gelu(m.first(x), 0.0447)),
+        "fused_matmul with mul, pow, mul, add, mul, tanh, add, mul",
+    ),
+    "Conv1D": (lambda m, x: conv1d(m.last, conv1d(m.first, x).tanh()), "mlp with tanh"),
+    "gated": (lambda m, x: m.down(F.silu(m.gate(x)) * m.up(x)), "gated_mlp with silu"),
+    "up first": (
+        lambda m, x: m.down(m.up(x) * F.gelu(m.gate(x))) + x,
+        "gated_mlp with gelu and a residual",
+    ),
+    "gate with a bias": (
+        lambda m, x: m.down(F.silu(m.first(x)) * m.up(x)),
+        "fused_matmul with silu, mul",
+    ),
+    "gate of another input": (
+        lambda m, x: m.down(F.silu(m.gate(x)) * m.up(x.flip(0))),
+        "linear with silu; fused_matmul with mul",
+    ),
+    "merged": (lambda m, x: merged(m, x, 0), "gated_mlp with silu"),
+    "merged, gate last": (lambda m, x: merged(m, x, 1), "gated_mlp with silu"),
+    "hidden returned": (hidden_too, "linear with gelu"),
+    "layer scale": (lambda m, x: x + m.scale * m.square(x), "fused_matmul with mul, add"),
+    "matmul": (lambda m, x: 3 * (x @ m.square.weight / 3).tanh(), "fused_matmul with truediv, tanh, mul"),
+    "dropout": (lambda m, x: m.last(F.dropout(m.first(x).relu(), 0.5)), "linear with relu"),
+    "scaled addition": (lambda m, x: torch.add(m.square(x).tanh(), x, alpha=2), "linear with tanh"),
+    "operand changed later": (changes_operand_later, "fused_matmul with mul"),
+    "wider operand": (lambda m, x: m.square(x[:1]).tanh() + x, "linear with tanh"),
+}
+LEFT = {
+    "pre-activation returned": input_too,
+    "input changed between": changes_input_between,
+    "inplace by position": changes_input_by_position,
+    "checkpoint inside": lambda m, x: m.square(checkpoints_dropout(m, x)).relu(),
+    "added into an operand": adds_into_operand,
+    "gradients switched off": switches_gradients_off,
+    "detached": lambda m, x: m.square(x).detach().tanh() * x,
+    "rounded": lambda m, x: m.square(x).floor(),
+    "reduced": lambda m, x: m.square(x).softmax(-1),
+    "widened": lambda m, x: m.square(x) + x.double(),
+    "branch on a value": lambda m, x: m.square(x).relu() if x.sum() > 0 else m.square(x).tanh(),
+}
+
+
+@pytest.mark.parametrize("name", FUSED)
+def test_a_pattern_is_fused_however_it_is_spelled(name, torch_device):
+    function, description = FUSED[name]
+    plain, fused = pair_of(Block(function).to(torch_device))
+    assert assert_same(plain, fused, rows().to(torch_device))
+    assert finding(fused) == f"fused: {description}"
+
+
+@pytest.mark.parametrize("name", LEFT)
+def test_what_cannot_be_proved_equal_is_left(name):
+    plain, fused = pair_of(Block(LEFT[name]))
+    assert not assert_same(plain, fused, rows()) and finding(fused).startswith("left: ")
+
+
+def test_a_change_through_an_alias_is_kept():
+    assert_same(*pair_of(Block(changes_alias)), rows())
+
+
+ELEMENTWISE = [
+    *(torch.abs, torch.square, torch.exp, torch.expm1, torch.sin, torch.cos, torch.erf, torch.neg),
+    *(F.relu6, F.hardtanh, F.mish, F.elu, F.leaky_relu, F.softplus, torch.sigmoid),
+    lambda y: F.softplus(y, 2, 1) + F.elu(y, 0.5) + F.leaky_relu(y, 0.3) + F.hardtanh(y, -2, 6),
+    lambda y: torch.maximum(y, -y) + torch.minimum(y, y * y),
+    lambda y: torch.where(y > 0, y, 0.1 * y) + (y <= 1) * y,
+    lambda y: (z := y * y + 1).sqrt() + z.rsqrt() + z.reciprocal() + z.log() + z.log1p(),
+    lambda y: 1 - y.relu() ** 2 / 3,
+]
+
+
+def test_each_op_has_pytorchs_value_and_gradient_at_its_kinks_too():
+    model = Block(lambda m, x: [function(m.square(x)) for function in ELEMENTWISE]).double()
+    nn.init.eye_(model.square.weight), nn.init.zeros_(model.square.bias)
+    plain, fused = pair_of(model)
+    assert assert_same(plain, fused, torch.tensor([[-2, -1, -0.3, 0, 0.5, 1, 6, 7]]).double())
+    assert finding(fused).count(" with ") == len(ELEMENTWISE)
+
+
+@pytest.mark.parametrize("name", ["Conv1D", "merged"])
+def test_any_number_of_rows_stays_fused(name):
+    plain, fused = pair_of(Block(FUSED[name][0]))
+    for shape in [(2, 5), (3, 7), (4, 9), (1, 1), (6,)]:
+        assert assert_same(plain, fused, rows(*shape))
+    assert finding(fused) == f"fused: {FUSED[name][1]}"
+
+
+@pytest.mark.parametrize("name", ["residual", "written out", "gated", "layer scale"])
+def test_autocast_gives_the_dtypes_that_it_gave(name, torch_device):
+    plain, fused = (
+        torch.autocast(torch_device, torch.bfloat16)(model.forward)
+        for model in pair_of(Block(FUSED[name][0]).to(torch_device))
+    )
+    for function in (plain, fused):
+        model = function.__wrapped__.__self__
+        function.zero_grad, function.parameters = model.zero_grad, model.parameters
+    assert assert_same(plain, fused, rows().to(torch_device), precision="bfloat16")
+
+
+SETTINGS = {"offset": 0.0}
+
+
+def stateful(m, x):
+    m.calls += 1
+    m.log.append(x.shape[0])
+    y = m.square(x) * m.config.factor + SETTINGS["offset"]
+    return y.tanh() * random.random() if m.training else y.relu()
+
+
+def test_python_state_is_read_and_written_at_each_call(monkeypatch):
+    model, x = Block(stateful), rows()
+    model.calls, model.log = 0, []
+    models = pair_of(model)
+    changes = [
+        lambda m: None,
+        lambda m: setattr(m.config, "factor", 3.0),
+        lambda m: monkeypatch.setitem(SETTINGS, "offset", 1.0),
+        lambda m: m.eval(),
+        lambda m: setattr(m, "square", copy.deepcopy(m.square).requires_grad_(False)),
+    ]
+    for change in changes:
+        results = []
+        for each in models:
+            change(each)
+            random.seed(0)
+            results.append(each(x))
+        assert_close(*results)
+    assert models[1].calls == 5 and models[1].log == [2] * 5 and "fused: " in finding(models[1])
+
+
+class Tagged(nn.Parameter):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            result = function(*args, **(kwargs or {}))
+        return result + 1 if function is F.linear else result
+
+
+CHANGES = {
+    "hook": lambda m: m.first.register_forward_hook(lambda _, x, y: y - 1),
+    "backward hook": lambda m: m.last.register_full_backward_hook(lambda _, g, __: (2 * g[0],)),
+    "patched forward": lambda m: setattr(m.last, "forward", torch.sin),
+    "child replaced": lambda m: setattr(m, "first", nn.Sequential(m.first, nn.LayerNorm(12))),
+    "function replaced": lambda m: setattr(m, "function", FUSED["gated"][0]),
+    "no bias": lambda m: setattr(m.first, "bias", None),
+    "parametrization": lambda m: nn.utils.parametrizations.weight_norm(m.first),
+    "tensor subclass": lambda m: setattr(m.first, "weight", Tagged(m.first.weight.detach())),
+    "quantized": lambda m: torch.ao.quantization.quantize_dynamic(m, inplace=True),
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_after_the_trace_applies(change):
+    plain, fused = pair_of(Block(mlp))
+    assert assert_same(plain, fused, rows())
+    for model in (plain, fused):
+        CHANGES[change](model)
+    assert_same(plain, fused, rows())
+
+
+def test_blocks_that_are_alike_are_traced_once(monkeypatch):
+    from tenfuse.torch import _matcher
+
+    graphs, fuse_graph = [], _matcher.fuse_graph
+    monkeypatch.setattr(_matcher, "fuse_graph", lambda *a: graphs.append(a) or fuse_graph(*a))
+    plain = nn.Sequential(*[Block(mlp) for _ in range(4)], *[Block(LEFT["reduced"]) for _ in "ab"])
+    fused = copy.deepcopy(plain)
+    assert tt.fuse_modules(fused) == 6 and tt.explain(fused).count("not traced") == 6
+    assert assert_same(plain, fused, rows()) and assert_same(plain, fused, rows())
+    assert len(graphs) == 2 and tt.explain(fused).count("mlp with gelu") == 4
+
+
+def test_bad_input_gets_pytorchs_error_and_the_next_call_is_fused():
+    fused = pair_of(Block(mlp))[1]
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        fused(torch.ones(2, 3))
+    assert uses_tenfuse(fused, rows())
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_checkpointing_works_from_the_first_call(use_reentrant):
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            return checkpoint(self[0], x, use_reentrant=use_reentrant)
+
+    assert assert_same(*pair_of(Checkpointed(Block(mlp))), rows())
+
+
+def test_a_traced_model_can_be_copied_pickled_unfused_and_freed():
+    plain, fused = pair_of(Block(mlp))
+    assert uses_tenfuse(fused, rows())
+    for other in (copy.deepcopy(fused), pickle.loads(pickle.dumps(fused))):
+        assert assert_same(plain, other, rows())
+    assert tt.unfuse_modules(other) == 1 and type(other) is Block
+    weight = weakref.ref(fused.first.weight)
+    del fused
+    gc.collect()
+    assert weight() is None
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "tool",
+    [
+        lambda model, x: torch.vmap(model),
+        lambda model, x: torch.fx.symbolic_trace(model),
+        lambda model, x: torch.jit._trace.trace(model, x),
+        lambda model, x: torch.export.export(model, (x,)).module(),
+        lambda model, x: torch.compile(model, fullgraph=True, backend="eager"),
+    ],
+    ids=["vmap", "symbolic_trace", "jit.trace", "export", "compile"],
+)
+def test_other_tracers_see_the_plain_block(tool):
+    (plain, fused), x = pair_of(Block(mlp)), rows()
+    torch.compiler.reset()
+    assert uses_tenfuse(fused, x)
+    assert_close(tool(fused, x)(2 * x), plain(2 * x))
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_pytorchs_encoder_layers_are_fused(norm_first, torch_device):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, 0.0, "gelu", batch_first=True, norm_first=norm_first)
+    encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=not norm_first)
+    (plain, fused), x = pair_of(encoder.to(torch_device)), rows().to(torch_device)
+    padding = torch.tensor([[False] * 5, [False] * 3 + [True] * 2], device=torch_device)
+    assert assert_same(plain, fused, x, src_key_padding_mask=padding)
+    assert tt.explain(fused).count("fused: mlp with gelu and a residual") == 2
+    with torch.no_grad():
+        assert_close(*[model.eval()(x, src_key_padding_mask=padding) for model in (fused, plain)])
+
+
+@pytest.fixture
+def installed_entry_point(tmp_path, monkeypatch):
+    """The entry point of pyproject.toml, as an installation would record it."""
+    project = pytest.importorskip("tomllib").loads((ROOT / "pyproject.toml").read_text())["project"]
+    if not importlib.metadata.entry_points(group="torch_dynamo_backends", name="tenfuse"):
+        target = project["entry-points"]["torch_dynamo_backends"]["tenfuse"]
+        (folder := tmp_path / "tenfuse-0.dist-info").mkdir()
+        (folder / "entry_points.txt").write_text(f"[torch_dynamo_backends]\ntenfuse = {target}\n")
+        monkeypatch.syspath_prepend(tmp_path)
+        registry._discover_entrypoint_backends.__wrapped__()
+    torch.compiler.reset()
+
+
+@pytest.mark.usefixtures("installed_entry_point")
+@pytest.mark.parametrize(
+    ("function", "is_fused"),
+    [
+        (FUSED["Conv1D"][0], True),
+        (checkpoints_dropout, True),
+        (lambda m, x: torch.vmap(lambda row: mlp(m, row))(x), False),
+    ],
+    ids=["plain", "checkpoint", "vmap"],
+)
+def test_the_compiler_finds_the_backend_by_name(function, is_fused):
+    plain = Block(function)
+    compiled = torch.compile(copy.deepcopy(plain), backend="tenfuse", fullgraph=True)
+    for shape in [(2, 5), (3, 7)]:
+        assert assert_same(plain, compiled, rows(*shape)) == is_fused

@@ -1,0 +1,179 @@
+"""Both fronts of the matcher, on tiny models from `transformers`."""
+
+import copy
+
+import pytest
+import torch
+
+import tenfuse.torch as tt
+from conftest import FULL
+from fused_models import assert_same, pair_of
+from tenfuse.torch._backend import compile_graph
+
+transformers = pytest.importorskip("transformers")
+
+# What each one's feed-forward block becomes.
+ARCHITECTURES = {
+    "llama": "gated_mlp with silu",
+    "gemma2": "gated_mlp with gelu_tanh",
+    "phi3": "gated_mlp with silu",
+    "qwen2_moe": "gated_mlp with silu",
+    "gpt2": "mlp with gelu_tanh",
+    "gpt_neox": "mlp with gelu",
+    "nemotron": "fused_matmul with relu, square",
+    "opt": "mlp with relu",
+    "bert": "linear with gelu",
+    "distilbert": "mlp with gelu",
+    "t5": "mlp with relu",
+    "vit": "mlp with gelu",
+}
+SIZES = {
+    **dict.fromkeys(("hidden_size", "d_model", "n_embd", "dim", "embedding_size"), 32),
+    **dict.fromkeys(("word_embed_proj_dim", "emb_dim", "hidden_size_per_layer_input"), 32),
+    **dict.fromkeys(("intermediate_size", "ffn_dim", "d_ff", "hidden_dim", "n_inner"), 48),
+    **dict.fromkeys(("moe_intermediate_size", "shared_expert_intermediate_size"), 48),
+    **dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim", "ffn_hidden_size", "dff"), 48),
+    **dict.fromkeys(("num_hidden_layers", "num_layers", "n_layer", "n_layers"), 2),
+    **dict.fromkeys(("encoder_layers", "decoder_layers", "num_decoder_layers"), 2),
+    **dict.fromkeys(("num_attention_heads", "num_key_value_heads", "n_head", "n_heads"), 2),
+    **dict.fromkeys(("num_heads", "encoder_attention_heads", "decoder_attention_heads"), 2),
+    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 4),
+    **dict.fromkeys(("head_dim", "d_kv", "kv_lora_rank", "q_lora_rank", "image_size"), 16),
+    **dict.fromkeys(("n_group", "topk_group", "pad_token_id", "bos_token_id", "eos_token_id"), 1),
+    **{"num_experts_per_tok": 2, "vocab_size": 64, "patch_size": 8, "rotary_dim": 8},
+}
+MOST_PARAMETERS = 20e6
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch):
+    """Some architectures would fetch a kernel or a config."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
+def tiny(name):
+    """The architecture with random weights, and no dropout."""
+    kind = transformers.CONFIG_MAPPING[name]
+    defaults = kind().to_dict()
+    settings = {key: size for key, size in SIZES.items() if key in defaults}
+    settings |= {key: 0.0 for key, x in defaults.items() if "drop" in key and type(x) is float}
+    settings |= {"use_cache": False} if "use_cache" in defaults else {}
+    if isinstance(defaults.get("layer_types"), list):
+        settings["layer_types"] = defaults["layer_types"][:2]
+    config = kind(**settings)
+    if name in ("t5", "vit"):
+        factory = transformers.AutoModel
+    elif kind in transformers.MODEL_FOR_MASKED_LM_MAPPING:
+        factory = transformers.AutoModelForMaskedLM
+    else:
+        factory = transformers.AutoModelForCausalLM
+    with torch.device("meta"):
+        if factory.from_config(config).num_parameters() > MOST_PARAMETERS:
+            raise ValueError("these settings do not make it tiny")
+    model = factory.from_config(config).float().train()
+    # As they start, biases are zero and the feed-forward blocks hardly matter.
+    for parameter in model.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+def batch(name, length=6):
+    if name == "vit":
+        return {"pixel_values": torch.randn(2, 3, 16, 16)}
+    tokens = torch.randint(2, 64, (2, length))
+    mask = torch.ones_like(tokens)
+    mask[1, -2:] = 0
+    last = "decoder_input_ids" if name == "t5" else "labels"
+    return {"input_ids": tokens, "attention_mask": mask, last: tokens}
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_a_model_is_fused_and_stays_the_same_model(name):
+    plain, fused = pair_of(tiny(name))
+    assert assert_same(plain, fused, **batch(name))
+    assert tt.explain(fused).count(ARCHITECTURES[name]) >= 2, tt.explain(fused)
+
+
+@pytest.mark.parametrize("name", ["llama", "bert"])
+def test_the_backend_fuses_a_whole_model(name):
+    plain = tiny(name)
+    torch.compiler.reset()
+    compiled = torch.compile(copy.deepcopy(plain), backend=compile_graph)
+    assert assert_same(plain, compiled, **batch(name))
+
+
+def test_the_default_compiler_meets_no_graph_break():
+    plain, fused = pair_of(tiny("llama"))
+    torch.compiler.reset()
+    assert_same(plain, torch.compile(fused, backend="eager", fullgraph=True), **batch("llama"))
+
+
+@pytest.mark.parametrize("is_fused_first", [True, False], ids=["after", "before"])
+def test_lora_applies_and_can_be_switched_off_and_merged(is_fused_first):
+    peft = pytest.importorskip("peft")
+
+    def adapted(model):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+        return peft.get_peft_model(model, config)
+
+    plain, inputs = tiny("llama"), batch("llama")
+    fused = copy.deepcopy(plain)
+    if is_fused_first:
+        tt.fuse_modules(fused)
+        assert assert_same(plain, fused, **inputs)
+    plain, fused = adapted(plain), adapted(fused)
+    if not is_fused_first:
+        tt.fuse_modules(fused)
+    assert assert_same(plain, fused, **inputs)
+    with plain.disable_adapter(), fused.disable_adapter():
+        assert_same(plain, fused, **inputs)
+    assert assert_same(plain.merge_and_unload(), fused.merge_and_unload(), **inputs)
+
+
+def test_checkpointing_autocast_and_hidden_states_give_what_they_gave():
+    plain, fused = pair_of(tiny("gpt2"))
+    for model in (plain, fused):
+        model.gradient_checkpointing_enable()
+    assert assert_same(plain, fused, **batch("gpt2"), output_hidden_states=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert assert_same(plain, fused, **batch("gpt2", 9), precision="bfloat16")
+
+
+def test_generation_and_saving_give_what_they_gave(tmp_path):
+    plain, fused = pair_of(tiny("llama").eval())
+    prompt = batch("llama")["input_ids"]
+    options = {"max_new_tokens": 4, "do_sample": False, "use_cache": True}
+    assert torch.equal(fused.generate(prompt, **options), plain.generate(prompt, **options))
+    for name, model in {"plain": plain, "fused": fused}.items():
+        model.save_pretrained(tmp_path / name)
+    for file in (tmp_path / "plain").iterdir():
+        assert file.read_bytes() == (tmp_path / "fused" / file.name).read_bytes()
+
+
+def every_architecture():
+    if not FULL:
+        return ["each"]
+    from transformers.models.auto import modeling_auto as auto
+
+    return sorted({*auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES})
+
+
+@pytest.mark.full
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("front", ["fuse_modules", "backend"])
+@pytest.mark.parametrize("name", every_architecture())
+def test_no_architecture_is_wrong_or_raises(name, front, record_property):
+    inputs = batch(name)
+    try:
+        plain = tiny(name)
+        assert_same(plain, copy.deepcopy(plain), **inputs)
+    except Exception as error:
+        pytest.skip(f"it does not run from a tiny config, even unfused: {error!r:.100}")
+    torch.compiler.reset()
+    if front == "backend":
+        fused = torch.compile(copy.deepcopy(plain), backend=compile_graph)
+    else:
+        fused = pair_of(plain)[1]
+    record_property("is_fused", assert_same(plain, fused, **inputs))
+    record_property("explanation", tt.explain(fused))
