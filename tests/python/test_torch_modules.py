@@ -92,7 +92,16 @@ def test_anything_but_a_module_is_refused(function):
 )
 def test_shared_modules_are_fused_wherever_they_are_a_pair(activation):
     shared = nn.Linear(8, 8)
-    layers = shared, activation, nn.Dropout(0), shared, nn.Identity(), activation, shared, activation
+    layers = (
+        shared,
+        activation,
+        nn.Dropout(0),
+        shared,
+        nn.Identity(),
+        activation,
+        shared,
+        activation,
+    )
     plain, fused = pair_of(nn.Sequential(*layers))
     assert tt.explain(fused).count("fused") == 2
     assert assert_same(plain, fused, torch.randn(2, 5, 8))
@@ -126,7 +135,9 @@ class Shifted(nn.Sequential):
 
 def lora(model):
     peft = pytest.importorskip("peft")
-    return peft.get_peft_model(model, peft.LoraConfig(target_modules=["0"], init_lora_weights=False))
+    return peft.get_peft_model(
+        model, peft.LoraConfig(target_modules=["0"], init_lora_weights=False)
+    )
 
 
 def doubling(module, grads, *_):
@@ -185,7 +196,10 @@ def test_a_sequential_with_its_own_order_keeps_it(kind):
 
 def test_the_fused_route_returns_when_a_hook_is_removed():
     (_, fused), x, seen = pair_of(small()), torch.randn(5, 4), []
-    for register in (fused[1].register_forward_hook, nn.modules.module.register_module_forward_hook):
+    for register in (
+        fused[1].register_forward_hook,
+        nn.modules.module.register_module_forward_hook,
+    ):
         with register(lambda module, *_: seen.append(module)):
             assert not uses_tenfuse(fused, x)
         assert uses_tenfuse(fused, x)
@@ -234,8 +248,12 @@ def test_any_input_that_pytorch_takes_is_taken(make):
 
 @pytest.mark.parametrize("x", [torch.ones(5, 3), torch.ones(5, 4).double(), torch.ones(()), [1.0]])
 def test_bad_input_gets_pytorchs_error(x):
-    errors = [pytest.raises((RuntimeError, TypeError), model, x) for model in pair_of(small())]
-    assert repr(errors[0].value) == repr(errors[1].value)
+    plain, fused = pair_of(small())
+    with pytest.raises((RuntimeError, TypeError)) as expected:
+        plain(x)
+    with pytest.raises(expected.type) as found:
+        fused(x)
+    assert str(found.value) == str(expected.value)
 
 
 def flops(model, x):

@@ -152,7 +152,10 @@ FUSED = {
     "merged, gate last": (lambda m, x: merged(m, x, 1), "gated_mlp with silu"),
     "hidden returned": (hidden_too, "linear with gelu"),
     "layer scale": (lambda m, x: x + m.scale * m.square(x), "fused_matmul with mul, add"),
-    "matmul": (lambda m, x: 3 * (x @ m.square.weight / 3).tanh(), "fused_matmul with truediv, tanh, mul"),
+    "matmul": (
+        lambda m, x: 3 * (x @ m.square.weight / 3).tanh(),
+        "fused_matmul with truediv, tanh, mul",
+    ),
     "dropout": (lambda m, x: m.last(F.dropout(m.first(x).relu(), 0.5)), "linear with relu"),
     "scaled addition": (lambda m, x: torch.add(m.square(x).tanh(), x, alpha=2), "linear with tanh"),
     "operand changed later": (changes_operand_later, "fused_matmul with mul"),
@@ -353,7 +356,9 @@ def test_other_tracers_see_the_plain_block(tool):
 
 @pytest.mark.parametrize("norm_first", [False, True])
 def test_pytorchs_encoder_layers_are_fused(norm_first, torch_device):
-    layer = nn.TransformerEncoderLayer(8, 2, 16, 0.0, "gelu", batch_first=True, norm_first=norm_first)
+    layer = nn.TransformerEncoderLayer(
+        8, 2, 16, 0.0, "gelu", batch_first=True, norm_first=norm_first
+    )
     encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=not norm_first)
     (plain, fused), x = pair_of(encoder.to(torch_device)), rows().to(torch_device)
     padding = torch.tensor([[False] * 5, [False] * 3 + [True] * 2], device=torch_device)

@@ -156,7 +156,9 @@ def every_architecture():
         return ["each"]
     from transformers.models.auto import modeling_auto as auto
 
-    return sorted({*auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES})
+    return sorted(
+        {*auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES}
+    )
 
 
 @pytest.mark.full

@@ -138,9 +138,7 @@ _ACTIVATIONS: Table = {
     "tanh": _tanh,
     "silu": lambda x: x * _sigmoid(x),
     "gelu": lambda x: _HALF * x * (1 + _erf(x * sympy.Rational(math.sqrt(0.5)))),
-    "gelu_tanh": lambda x: (
-        _HALF * x * (1 + _tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
-    ),
+    "gelu_tanh": lambda x: _HALF * x * (1 + _tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
 }
 _ALGEBRA: Table = {
     **_ARITHMETIC,

@@ -54,7 +54,11 @@ def gemm_at(node: Node) -> Gemm | None:
 
 def _unflattened(gemm: Gemm) -> Gemm:
     before, after = gemm.x, only_user(gemm.result)
-    if after is None or only_user(before) is None or not (_keeps_rows(before) and _keeps_rows(after)):
+    if (
+        after is None
+        or only_user(before) is None
+        or not (_keeps_rows(before) and _keeps_rows(after))
+    ):
         return gemm
     source: Any = before.args[0]
     if not same_sizes(value_of(source).shape[:-1], value_of(after).shape[:-1]):

@@ -1,6 +1,6 @@
 """Finds what tenfuse fuses in one of Dynamo's graphs, by what the nodes compute, and rewrites it.
 
-A pattern is a function from a node to the matches that start there, the best first. `_is_safe` holds
+A pattern is a function from a node to the matches that start there, the best first. `_is_safe` has
 what they all need, so a pattern for another kernel only has to recognise its arithmetic.
 """
 
@@ -134,7 +134,7 @@ def _steps_after(sources: Sequence[Node]) -> list[Node]:
 
 
 def _prefixes(sources: Sequence[Node]) -> Iterator[tuple[list[Node], list[Node]]]:
-    """Each run of steps after the sources, the longest first, and the other tensors that it reads."""
+    """Each run of steps after the sources, the longest first, and the other tensors it reads."""
     steps = _steps_after(sources)
     while steps:
         read = dict.fromkeys(each for step in steps for each in step.all_input_nodes)

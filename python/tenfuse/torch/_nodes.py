@@ -1,4 +1,4 @@
-"""What the nodes of one of Dynamo's graphs mean. Each has a fake tensor or a symbol as its value."""
+"""What the nodes of a graph from Dynamo mean. Each has a fake tensor or a symbol as its value."""
 
 from __future__ import annotations
 
@@ -61,7 +61,9 @@ def is_number(argument: Any) -> bool:
 
 def same_sizes(a: Sequence[Any], b: Sequence[Any]) -> bool:
     """Whether they are equal in every call that the graph's guards let through."""
-    return len(a) == len(b) and all(statically_known_true(m == n) for m, n in zip(a, b, strict=True))
+    return len(a) == len(b) and all(
+        statically_known_true(m == n) for m, n in zip(a, b, strict=True)
+    )
 
 
 def only_user(node: Node) -> Node | None:

@@ -1,8 +1,8 @@
 """Gives a module a fused route beside its own `forward`, and changes nothing else about it.
 
 The module's class becomes a subclass of the same name, as under PyTorch's parametrizations. A
-`forward` set on the instance would be bound to it, so copies and `DataParallel`'s replicas would run
-the original's weights, and the cycle would keep a deleted model's memory.
+`forward` set on the instance would be bound to it, so copies and `DataParallel`'s replicas would
+run the original's weights, and the cycle would keep a deleted model's memory.
 """
 
 from __future__ import annotations
@@ -95,9 +95,11 @@ def _subclass(base: type[nn.Module]) -> type[nn.Module]:
 
     def reduce_ex(self: nn.Module, protocol: int) -> Any:
         maker, arguments, *state = object.__reduce_ex__(self, max(protocol, 2))
-        return (_unpickled, (base,), *state) if type(self) is subclass else (maker, arguments, *state)
+        return (
+            (_unpickled, (base,), *state) if type(self) is subclass else (maker, arguments, *state)
+        )
 
-    # TorchScript reads the wrapped function's source, but looks its names up in the wrapper's globals.
+    # TorchScript reads the wrapped function's source, but takes the wrapper's globals.
     wrapper = renewed(forward, base.forward.__globals__, "forward")
     members = {
         "forward": functools.wraps(base.forward)(wrapper),

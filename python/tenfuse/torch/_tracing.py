@@ -1,7 +1,7 @@
 """The route of a block with a `forward` of its own, which is traced at its first call.
 
 Dynamo's front end does the tracing. It guards on whatever the Python code read, and replays that
-code's side effects. It does not notice a hook that comes later, so the route looks for those itself.
+code's side effects. It does not notice a hook that comes later, so the route looks for those.
 """
 
 from __future__ import annotations
