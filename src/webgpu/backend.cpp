@@ -4,6 +4,7 @@
 #include <chrono>
 
 #include "core/fail.hpp"
+#include "webgpu/attention/attention.hpp"
 #include "webgpu/codegen.hpp"
 #include "webgpu/gemm.hpp"
 #include "webgpu/map.hpp"
@@ -104,6 +105,14 @@ void WebGpuBackend::norm_backward(const NormBackwardDesc& desc) {
 }
 void WebGpuBackend::scan(const ScanDesc& desc) { webgpu::scan(runner_, desc); }
 void WebGpuBackend::argsort(const ArgsortDesc& desc) { webgpu::argsort(runner_, desc); }
+
+bool WebGpuBackend::supports(const AttentionDesc& desc) const { return webgpu::supports(desc); }
+void WebGpuBackend::attention(const AttentionDesc& desc) {
+  webgpu::attention(runner_, indexer_, desc);
+}
+void WebGpuBackend::attention_backward(const AttentionBackwardDesc& desc) {
+  webgpu::attention_backward(runner_, indexer_, desc);
+}
 
 void WebGpuBackend::synchronize() {
   queue_.synchronize();

@@ -29,6 +29,10 @@ class WebGpuBackend : public Backend {
   void scan(const ScanDesc& desc) override;
   void argsort(const ArgsortDesc& desc) override;
 
+  bool supports(const AttentionDesc& desc) const override;
+  void attention(const AttentionDesc& desc) override;
+  void attention_backward(const AttentionBackwardDesc& desc) override;
+
   void synchronize() override;
   void empty_cache() override;
   std::unique_ptr<PreparedGemm> prepare_gemm(const GemmDesc& desc, bool constant_b) override;

@@ -71,7 +71,8 @@ std::string next_after(DType dtype, const std::string& a, const std::string& b) 
   return concat("keep_nan(", a, ", keep_nan(", b, ", decode_", dtype, "(", next, ")))");
 }
 
-std::string formula(const Instruction& step, std::span<const Instruction> steps) {
+std::string formula(const Instruction& step, std::span<const Instruction> steps,
+                    const std::string& prefix) {
   const char* type = type_suffix(step.type);
   const auto argument = [&](int index) { return value_name(step.arguments[index]); };
   const auto argument_type = [&] { return type_suffix(steps[step.arguments[0]].type); };
@@ -79,7 +80,7 @@ std::string formula(const Instruction& step, std::span<const Instruction> steps)
     case Instruction::Kind::Input:
       return input_name(step.slot);
     case Instruction::Kind::Scalar:
-      return concat("decode_", name(step.type), "(args.", scalar_name(step.slot),
+      return concat("decode_", name(step.type), "(args.", prefix, scalar_name(step.slot),
                     step.type == DType::Int64 ? ")" : ".x)");
     case Instruction::Kind::Constant:
       return constant(step.constant, step.type);
@@ -121,25 +122,25 @@ std::string input_name(size_t slot) { return "in" + std::to_string(slot); }
 std::string output_name(size_t slot) { return "out" + std::to_string(slot); }
 std::string scalar_name(size_t slot) { return "scalar" + std::to_string(slot); }
 
-std::string evaluate_source(const Program& program) {
-  std::string text = "struct Results {\n";
+std::string evaluate_source(const Program& program, const std::string& prefix) {
+  std::string text = concat("struct ", prefix, "Results {\n");
   std::string results;
   for (size_t slot = 0; slot < program.outputs().size(); ++slot) {
     const ProgramOutput& output = program.outputs()[slot];
     text += concat("  ", output_name(slot), ": Value_", type_suffix(output.dtype), ",\n");
     results += concat(slot == 0 ? "" : ", ", value_name(output.instruction));
   }
-  text += "}\n\nfn evaluate(";
+  text += concat("}\n\nfn ", prefix, "evaluate(");
   for (size_t slot = 0; slot < program.inputs().size(); ++slot) {
     text += concat(slot == 0 ? "" : ", ", input_name(slot), ": Value_",
                    type_suffix(program.inputs()[slot].dtype));
   }
-  text += ") -> Results {\n";
+  text += concat(") -> ", prefix, "Results {\n");
   const std::span<const Instruction> steps = program.instructions();
   for (int index = 0; index < std::ssize(steps); ++index) {
-    text += concat("  let ", value_name(index), " = ", formula(steps[index], steps), ";\n");
+    text += concat("  let ", value_name(index), " = ", formula(steps[index], steps, prefix), ";\n");
   }
-  return concat(text, "  return Results(", results, ");\n}\n");
+  return concat(text, "  return ", prefix, "Results(", results, ");\n}\n");
 }
 
 bool needs_more_ops(const Program& program) {

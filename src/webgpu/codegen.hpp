@@ -19,8 +19,9 @@ std::string input_name(size_t slot);
 std::string output_name(size_t slot);
 std::string scalar_name(size_t slot);
 
-/// `struct Results`, and `fn evaluate(inputs...) -> Results` for one element.
-std::string evaluate_source(const Program& program);
+/// `struct Results`, and `fn evaluate(inputs...) -> Results` for one element. Those two names, and
+/// its numbers' in `args`, start with `prefix`.
+std::string evaluate_source(const Program& program, const std::string& prefix = "");
 /// The same for a bare GEMM, whose one result is its accumulator.
 std::string identity_source(DType accumulator);
 /// Whether `evaluate` calls into elementary_ops.wgsl or discrete_ops.wgsl. Other shaders are spared

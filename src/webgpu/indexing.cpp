@@ -47,27 +47,33 @@ Launch Indexer::describe(const char* op, const View& table, const View& indices,
                          const View& selected, const Box& box) {
   const Box items = box.on_axes({0, 1, 2});
   const int64_t extent = table.shape[1];
-  const View record{&record_, 0, DType::Int32, {kRecordBytes / 4}, {1}};
   // With no rows every index is bad, so any buffer can stand in for the table, which has none.
   const View rows = extent > 0 ? slice(table, box.on_axes({0, 3, 2}))
                                : View{selected.storage, 0, table.dtype, {1}, {0}};
-  return {.files = {"indices.wgsl"},
-          .settings = {{.name = "index_type", .text = type_suffix(indices.dtype)},
-                       {.name = "value_type", .text = type_suffix(table.dtype)}},
-          .arguments = {{"op", op_number(op)},
-                        {"index_count", box.shape[1]},
-                        {"extent_low", extent},
-                        {"extent_high", extent >> 32},
-                        {"window_low", box.origin[3]},
-                        {"window_high", box.origin[3] >> 32},
-                        {"window_size", box.shape[3]},
-                        {"is_one_row", int64_t{is_one_row(table)}}},
-          .operands = {{"table", rows},
-                       {"selected", slice(selected, items)},
-                       {"indices", slice(indices, items)},
-                       {"fault", record, Role::Atomic}},
-          .grid = items.shape,
-          .work = items.shape.numel()};
+  Launch launch = {.files = {"indices.wgsl"},
+                   .settings = {{.name = "index_type", .text = type_suffix(indices.dtype)},
+                                {.name = "value_type", .text = type_suffix(table.dtype)}},
+                   .arguments = {{"index_count", box.shape[1]},
+                                 {"extent_low", extent},
+                                 {"extent_high", extent >> 32},
+                                 {"window_low", box.origin[3]},
+                                 {"window_high", box.origin[3] >> 32},
+                                 {"window_size", box.shape[3]},
+                                 {"is_one_row", int64_t{is_one_row(table)}}},
+                   .operands = {{"table", rows},
+                                {"selected", slice(selected, items)},
+                                {"indices", slice(indices, items)}},
+                   .grid = items.shape,
+                   .work = items.shape.numel()};
+  add_fault_record(launch, op);
+  return launch;
+}
+
+void Indexer::add_fault_record(Launch& launch, const char* op) {
+  launch.files.back() = "fault.wgsl";
+  launch.arguments.push_back({"op", op_number(op)});
+  launch.operands.push_back(
+      {"fault", {&record_, 0, DType::Int32, {kRecordBytes / 4}, {1}}, Role::Atomic});
 }
 
 void Indexer::select(const IndexSelectDesc& desc) {
@@ -87,7 +93,7 @@ void Indexer::select(const IndexSelectDesc& desc) {
     launch.one_thread_per_place();
     return launch;
   });
-  has_run_ = true;
+  expect_faults();
 }
 
 void Indexer::add(const IndexAddDesc& desc) {
@@ -105,7 +111,7 @@ void Indexer::add(const IndexAddDesc& desc) {
     const Box box{{0, first, 0}, {shape[0], std::min(batch, shape[1] - first), shape[2]}};
     add_batch({desc.op, desc.target, slice(desc.indices, box), slice(desc.source, box)}, sorts);
   }
-  has_run_ = true;
+  expect_faults();
 }
 
 void Indexer::add_batch(const IndexAddDesc& desc, bool sorts) {

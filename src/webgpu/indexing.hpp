@@ -11,7 +11,7 @@ namespace tenfuse::webgpu {
 /// The ops that take indices, and the record in which their kernels leave a bad one.
 class Indexer {
  public:
-  /// Whole words: see `report` in indices.wgsl.
+  /// Whole words: see `report` in fault.wgsl.
   static constexpr int64_t kRecordBytes = 24;
 
   /// `record` is new memory, which WebGPU zeroes.
@@ -22,6 +22,9 @@ class Indexer {
   /// Throws IndexOutOfRange, once, if a kernel has met a bad index. Waits only if one has run since
   /// the last call.
   void check();
+  /// Gives the kernel `report`, as its last file. Call `expect_faults` once it is queued.
+  void add_fault_record(Launch& launch, const char* op);
+  void expect_faults() { has_run_ = true; }
 
  private:
   /// `box` is a part of [outer, indices, inner, the table's rows].

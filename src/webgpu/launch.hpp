@@ -39,6 +39,14 @@ struct Argument {
   int64_t value;
 };
 
+/// A program that a kernel calls for itself, as `<prefix>evaluate`. The names of its tensors, and
+/// the template's list `<prefix>inputs`, have the prefix too.
+struct Function {
+  std::string prefix;
+  Program program;
+  std::span<const Scalar> scalars;
+};
+
 /// One run of a kernel. Its code depends on the files, the program, the settings and the operands'
 /// dtypes and packing. The files fix which settings and arguments there are, and their order.
 struct Launch {
@@ -51,12 +59,15 @@ struct Launch {
   std::span<const Scalar> scalars{};
   /// The kind of sum that `apply` adds to. It stores each term of the other kind.
   ReduceAxis running_sum = ReduceAxis::Rows;
+  std::vector<Function> functions{};
   std::vector<Setting> settings{};
   std::vector<Argument> arguments{};
   std::vector<Operand> operands{};
   /// What `unravel` walks. The operands have its rank, or less.
   Shape grid{};
   int64_t workgroups = 0;
+  /// Those of them that would make it run too long. It is cut until there are none.
+  int64_t surplus_workgroups = 0;
   /// See `Dispatch::work`.
   int64_t work = 0;
 

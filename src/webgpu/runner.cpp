@@ -76,7 +76,7 @@ void Runner::run_box(const Box& box, const Shape& granules,
 }
 
 int64_t Runner::excess(const Launch& launch, const Box& box) const {
-  int64_t total = 0;
+  int64_t total = launch.surplus_workgroups;
   for (const int64_t size : box.shape) total += std::max<int64_t>(0, size - kLongestAxis);
   for (const Operand& operand : launch.operands) {
     if (operand.role == Role::Position) continue;

@@ -82,20 +82,28 @@ void add_output(size_t slot, DType dtype, bool is_summed, Scope& scope) {
 }
 
 /// An input that is no operand of the launch is the accumulator that `apply` is given.
-void add_input(const Launch& launch, size_t slot, Scope& scope) {
-  const auto operand = std::ranges::find(launch.operands, input_name(slot), &Operand::name);
+void add_input(const Launch& launch, const std::string& prefix, size_t slot, Scope& scope) {
+  const auto operand =
+      std::ranges::find(launch.operands, prefix + input_name(slot), &Operand::name);
   const bool is_given = operand == launch.operands.end();
-  scope.lists["inputs"].push_back(
-      {.words = {{"name", input_name(slot)},
+  scope.lists[prefix + "inputs"].push_back(
+      {.words = {{"name", prefix + input_name(slot)},
                  {"given", flag(is_given)},
                  {"position", flag(!is_given && operand->role == Role::Position)}}});
 }
 
-void add_program(const Launch& launch, const Program& program, Scope& scope) {
-  for (size_t slot = 0; slot < program.inputs().size(); ++slot) add_input(launch, slot, scope);
-  for (size_t slot = 0; slot < program.scalars().size(); ++slot) {
-    scope.lists["scalars"].push_back(named(scalar_name(slot)));
+void add_arguments(const Launch& launch, const std::string& prefix, const Program& program,
+                   Scope& scope) {
+  for (size_t slot = 0; slot < program.inputs().size(); ++slot) {
+    add_input(launch, prefix, slot, scope);
   }
+  for (size_t slot = 0; slot < program.scalars().size(); ++slot) {
+    scope.lists["scalars"].push_back(named(prefix + scalar_name(slot)));
+  }
+}
+
+void add_program(const Launch& launch, const Program& program, Scope& scope) {
+  add_arguments(launch, "", program, scope);
   for (size_t slot = 0; slot < program.outputs().size(); ++slot) {
     add_output(slot, program.outputs()[slot].dtype,
                program.outputs()[slot].axis == launch.running_sum, scope);
@@ -106,7 +114,7 @@ void add_program(const Launch& launch, const Program& program, Scope& scope) {
 std::string add_evaluate(const Launch& launch, DType accumulator, Scope& scope) {
   scope.words["accumulator"] = type_suffix(accumulator);
   if (!launch.program) {
-    add_input(launch, 0, scope);
+    add_input(launch, "", 0, scope);
     add_output(0, accumulator, false, scope);
     return identity_source(accumulator);
   }
@@ -148,6 +156,7 @@ std::string shader_key(const Launch& launch, const std::vector<Access>& access) 
   const auto append_text = [&](const char* text) { (key += text != nullptr ? text : "") += ' '; };
   for (const char* file : launch.files) append_text(file);
   append_bytes(key, launch.program ? launch.program->id() : -1);
+  for (const Function& function : launch.functions) append_bytes(key, function.program.id());
   append_bytes(key, launch.running_sum);
   append_bytes(key, launch.accumulator.value_or(DType::Bool));
   append_bytes(key, static_cast<uint8_t>(axis_groups(launch)));
@@ -181,7 +190,13 @@ std::string shader_source(const Launch& launch, const std::vector<Access>& acces
     source = add_evaluate(launch, *launch.accumulator, scope);
     files.push_back("program.wgsl");
   }
-  if (launch.program && needs_more_ops(*launch.program)) {
+  bool has_more_ops = launch.program && needs_more_ops(*launch.program);
+  for (const Function& function : launch.functions) {
+    add_arguments(launch, function.prefix, function.program, scope);
+    source += evaluate_source(function.program, function.prefix);
+    has_more_ops = has_more_ops || needs_more_ops(function.program);
+  }
+  if (has_more_ops) {
     files.insert(files.end(), {"elementary_ops.wgsl", "discrete_ops.wgsl"});
   }
   files.insert(files.end(), launch.files.begin(), launch.files.end());
@@ -229,12 +244,14 @@ std::vector<uint32_t> argument_words(const Launch& launch) {
       push_placement(view.strides, bytes / itemsize(view.dtype), 0);
     }
   }
-  if (launch.program) {
-    for (size_t slot = 0; slot < launch.scalars.size(); ++slot) {
-      const DType type = compute_type(launch.program->scalars()[slot].dtype);
-      for (const uint32_t word : scalar_words(launch.scalars[slot], type)) push(word);
+  const auto push_scalars = [&](const Program& program, std::span<const Scalar> scalars) {
+    for (size_t slot = 0; slot < scalars.size(); ++slot) {
+      const DType type = compute_type(program.scalars()[slot].dtype);
+      for (const uint32_t word : scalar_words(scalars[slot], type)) push(word);
     }
-  }
+  };
+  if (launch.program) push_scalars(*launch.program, launch.scalars);
+  for (const Function& each : launch.functions) push_scalars(each.program, each.scalars);
   for (const Argument& argument : launch.arguments) push(argument.value);
   push(launch.workgroups);
   return words;

@@ -3,16 +3,6 @@
 
 const NOT_HERE = 0xffffffffu;
 
-// The first bad index leaves its op, its value and the extent, for the host's next read.
-fn report(index: Int64, extent: Int64) {
-  if atomicExchange(&fault_memory[0], 1u) != 0u { return; }
-  atomicStore(&fault_memory[1], args.op);
-  atomicStore(&fault_memory[2], index.x);
-  atomicStore(&fault_memory[3], index.y);
-  atomicStore(&fault_memory[4], extent.x);
-  atomicStore(&fault_memory[5], extent.y);
-}
-
 // The row within the window that the index at `at` names, or NOT_HERE.
 fn row_in_window(at: Place) -> u32 {
   let index = i64_from_$index_type(get_indices(at));
