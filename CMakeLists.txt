@@ -1,6 +1,6 @@
 cmake_minimum_required(VERSION 3.24)
 project(tenfuse VERSION 0.1.0 LANGUAGES CXX
-        DESCRIPTION "Tensors with fused matrix products, forward and backward")
+        DESCRIPTION "Tensors with fused GEMMs, forward and backward")
 
 option(TENFUSE_BUILD_CLI "Build the tenfuse command" ${PROJECT_IS_TOP_LEVEL})
 option(TENFUSE_BUILD_PYTHON "Build the Python package" OFF)

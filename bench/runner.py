@@ -16,8 +16,8 @@ import tenfuse as tn
 import timing
 from cases import Case, Contender, Settings, Table
 
-# The largest |ours - peer's| / |peer's|, in the Euclidean norm. Eager PyTorch rounds to half precision after
-# every op, and TF32 keeps 10 bits.
+# The largest |ours - peer's| / |peer's|, in the Euclidean norm. Eager PyTorch rounds to half
+# precision after every op, and TF32 keeps 10 bits.
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 TF32_TOLERANCE = 2e-3
 FLOAT8_TOLERANCE = 5e-2

@@ -124,7 +124,7 @@ void add_options(CLI::App& app, ExplainOptions& options) {
 
 /// The command line. Parsing it sets `command`.
 struct Parser {
-  CLI::App app{"Tensors with fused matrix products, forward and backward.", "tenfuse"};
+  CLI::App app{"Tensors with fused GEMMs, forward and backward.", "tenfuse"};
   Command command;
 
   Parser() {

@@ -13,7 +13,7 @@ int main() try {
   const nn::Linear hidden(2, 64, {.device = device});
   const nn::Linear output(64, 2, {.device = device});
   const auto model = [&](const Tensor& x) {
-    // The product, the bias and the squared ReLU are one kernel, whose backward is derived.
+    // The GEMM, the bias and the squared ReLU are one kernel, whose backward is derived.
     const auto squared_relu = [](Expr acc, Expr bias) { return pow(relu(acc + bias), 2); };
     return output(fused_matmul(x, matrix_transpose(hidden.weight()), squared_relu, hidden.bias()));
   };

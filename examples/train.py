@@ -14,7 +14,7 @@ class Model(tn.nn.Module):
         self.output = tn.nn.Linear(64, 2, device=device)
 
     def forward(self, x: tn.Tensor) -> tn.Tensor:
-        # The product, the bias and the squared ReLU are one kernel, whose backward is derived.
+        # The GEMM, the bias and the squared ReLU are one kernel, whose backward is derived.
         h = tn.fused_matmul(x, self.weight, lambda acc, bias: tn.relu(acc + bias) ** 2, self.bias)
         return self.output.forward(h)
 

@@ -28,11 +28,11 @@ cmake -S tests/cpu/arm -B $build -G Ninja --toolchain "$PWD/cmake/aarch64.cmake"
 if (($# == 1)); then
   cmake --build $build --parallel "$jobs" --target short_test
   run neoverse-n1 short_test '-*Long*:*Large*:*Total*' 5
-  for processor in neoverse-n1 cortex-a72; do run $processor short_test '*IntegerProduct*' 1; done
+  for processor in neoverse-n1 cortex-a72; do run $processor short_test '*IntegerMatmul*' 1; done
 else
   cmake --build $build --parallel "$jobs" --target conformance_test cpu_test
   # qemu-user cannot start a thread in the child of a threaded process.
   run neoverse-n1 conformance_test '-*Fork*' 1
   run neoverse-n1 cpu_test '*Kernel*' 1
-  run cortex-a72 conformance_test '*Product*int8*' 1
+  run cortex-a72 conformance_test '*Matmul*int8*' 1
 fi

@@ -133,7 +133,7 @@ class Block(nn.Module):
         if self.training and self.drop.p > 0:
             x = x + self.drop.forward(self.attn(self.ln_1(x), cache))
             return x + self.drop.forward(self.mlp(self.ln_2(x)))
-        # With no dropout between, the residuals are added in the products' epilogues.
+        # With no dropout between, the residuals are added in the GEMMs' epilogues.
         x = self.attn.forward(self.ln_1(x), cache, residual=x)
         return self.mlp.forward(self.ln_2(x), residual=x)
 

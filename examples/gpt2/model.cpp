@@ -48,7 +48,7 @@ class Block : public tn::nn::Module {
         down_(register_module("mlp.c_proj", Conv1D(config.n_inner, config.n_embd, options))),
         drop_(register_module("drop", tn::nn::Dropout(config.resid_pdrop))) {}
 
-  /// The residuals are added in the products' epilogues, unless dropout comes between.
+  /// The residuals are added in the GEMMs' epilogues, unless dropout comes between.
   Tensor apply(Tensor x, Cache* cache, int64_t layer) const {
     const bool drops = training() && drop_.p() > 0;
     const Tensor attended = attend(ln_1_(x), cache, layer);

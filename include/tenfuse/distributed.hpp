@@ -28,8 +28,8 @@ TENFUSE_API int64_t get_world_size();
 
 /// Waits until every rank has called it.
 TENFUSE_API void barrier();
-/// Replaces `tensor` on every rank by the ranks' tensors, combined element by element. Halves are
-/// combined in float32, and rounded once. NaN wins a maximum or a minimum.
+/// Replaces `tensor` on every rank by the ranks' tensors, combined element by element. Half
+/// precision is combined in float32, and rounded once. NaN wins a maximum or a minimum.
 TENFUSE_API void all_reduce(const Tensor& tensor, ReduceOp op = ReduceOp::Sum);
 /// Replaces `tensor` on every rank by that of rank `src`.
 TENFUSE_API void broadcast(const Tensor& tensor, int64_t src = 0);

@@ -16,7 +16,7 @@ inline constexpr int kMaxExprNodes = 256;
 
 /// An immutable expression over one element of each operand. The functions and operators of
 /// `ops/elementwise.hpp` build one when given an Expr in place of a tensor. It gets its types when
-/// it meets its operands, by the same promotion rules as tensors, but halves are not rounded
+/// it meets its operands, by the same promotion rules as tensors, but half precision is not rounded
 /// between steps.
 class TENFUSE_API Expr {
  public:

@@ -12,10 +12,10 @@ namespace tenfuse {
 /// Row-major (r) or column-major (c) for A, B and the output. `linear` is Rcr.
 enum class LayoutSku : uint8_t { Rrr, Rcr, Crr, Ccr };
 
-/// A family of CUDA kernels. Each also runs on the newer cards, but Sm90a only on Hopper.
+/// A family of CUDA kernels. Each also runs on the newer GPUs, but Sm90a only on Hopper.
 enum class ArchSku : uint8_t { Sm80, Sm89, Sm90a };
 
-/// What follows the product.
+/// What follows the GEMM.
 class TENFUSE_API EpilogueKind {
  public:
   enum Value : uint8_t {
@@ -45,7 +45,7 @@ class TENFUSE_API EpilogueKind {
 struct GemmPreference {
   /// Pins the CUDA kernel family. One that cannot serve the problem throws InvalidArgument.
   std::optional<ArchSku> arch{};
-  /// Lets a float32 product round its operands to TF32.
+  /// Lets a float32 GEMM round its operands to TF32.
   bool allow_tf32 = false;
 };
 

@@ -32,7 +32,7 @@ TENFUSE_API void reset_stats();
 TENFUSE_API void set_num_threads(int count);
 TENFUSE_API int get_num_threads();
 
-/// Lets float32 products round their operands to TF32 on a GPU that has it. Off by default.
+/// Lets float32 GEMMs round their operands to TF32 on a GPU that has it. Off by default.
 TENFUSE_API void set_allow_tf32(bool allow);
 TENFUSE_API bool get_allow_tf32();
 

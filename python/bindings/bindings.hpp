@@ -18,7 +18,7 @@ void bind_statistics(nb::module_& module, nb::class_<Tensor>& tensor);
 void bind_einsum(nb::module_& module);
 void bind_transformer(nb::module_& module);
 void bind_attention(nb::module_& module);
-void bind_products(nb::module_& module);
+void bind_matmul(nb::module_& module);
 void bind_convolution(nb::module_& module);
 void bind_epilogue(nb::module_& module);
 void bind_plans(nb::module_& module);

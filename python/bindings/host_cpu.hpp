@@ -16,7 +16,7 @@ void find_openmp(const std::string& path);
 decltype(ExecutionContext::run_on_threads) openmp_threads();
 
 /// Asks for huge pages under a large block. It is often freshly mapped, and a fault for each small
-/// page would take a tenth of a product's time.
+/// page would take a tenth of a GEMM's time.
 void advise_huge_pages(void* block, int64_t bytes);
 
 }  // namespace tenfuse::python

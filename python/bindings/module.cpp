@@ -18,7 +18,7 @@ NB_MODULE(_core, module) {
   bind_einsum(module);
   bind_transformer(module);
   bind_attention(module);
-  bind_products(module);
+  bind_matmul(module);
   bind_convolution(module);
   bind_epilogue(module);
   bind_plans(module);

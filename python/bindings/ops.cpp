@@ -1,4 +1,4 @@
-// The ops on tensors, but for the matrix products.
+// The ops on tensors, but for the GEMMs.
 
 #include "bindings.hpp"
 #include "composites.hpp"

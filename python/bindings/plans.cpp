@@ -72,12 +72,12 @@ void bind_enums(nb::module_& module) {
       .value("Crr", LayoutSku::Crr)
       .value("Ccr", LayoutSku::Ccr);
   nb::enum_<ArchSku>(module, "ArchSku",
-                     "A family of CUDA kernels. Each runs on newer cards too, but for Sm90a.")
+                     "A family of CUDA kernels. Each runs on newer GPUs too, but for Sm90a.")
       .value("Sm80", ArchSku::Sm80)
       .value("Sm89", ArchSku::Sm89)
       .value("Sm90a", ArchSku::Sm90a);
   using Kind = EpilogueKind;
-  nb::enum_<Kind::Value>(module, "EpilogueKind", "What follows the product.")
+  nb::enum_<Kind::Value>(module, "EpilogueKind", "What follows the GEMM.")
       .value("Identity", Kind::Identity)
       .value("Bias", Kind::Bias)
       .value("BiasRelu", Kind::BiasRelu)

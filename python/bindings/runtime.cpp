@@ -62,7 +62,7 @@ void bind_settings(nb::module_& module) {
   module.def("get_num_threads", &get_num_threads, nb::call_guard<ReleasedGil>(),
              "By default TENFUSE_NUM_THREADS, else the processors that this process may use.");
   module.def("set_allow_tf32", &set_allow_tf32, "allow"_a,
-             "Lets float32 products round their operands to TF32 on a GPU that has it.");
+             "Lets float32 GEMMs round their operands to TF32 on a GPU that has it.");
   module.def("get_allow_tf32", &get_allow_tf32, "Whether TF32 is allowed. By default it is not.");
   module.def("_stats", [] {
     const Stats now = stats();

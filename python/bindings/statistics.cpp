@@ -17,10 +17,11 @@ void bind_more_reductions(nb::module_& module) {
   const auto reduction = [&](const char* op, auto function, const auto&... rest) {
     define(module, op, function, "x"_a, "axis"_a = nb::none(), "keepdims"_a = false, rest...);
   };
-  reduction("sum", TypedReduction{&sum}, "dtype"_a = nb::none(),
-            "The sum over one axis, several, or with None all; an empty tuple reduces nothing.\n"
-            "Halves add up in float32, and integers and bools in int64, unless `x` is first\n"
-            "converted to a `dtype`. An empty sum is 0.");
+  reduction(
+      "sum", TypedReduction{&sum}, "dtype"_a = nb::none(),
+      "The sum over one axis, several, or with None all; an empty tuple reduces nothing.\n"
+      "Half precision adds up in float32, and integers and bools in int64, unless `x` is first\n"
+      "converted to a `dtype`. An empty sum is 0.");
   reduction("prod", &prod, "dtype"_a = nb::none(), "The product; as `sum`, but an empty one is 1.");
   reduction(
       "var", &var, "correction"_a = 0.0,

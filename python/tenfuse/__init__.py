@@ -1,4 +1,4 @@
-"""Tensors whose matrix product and any epilogue run as one kernel, forward and backward.
+"""Tensors whose GEMM and any epilogue run as one kernel, forward and backward.
 
     import tenfuse as tn
 

@@ -126,13 +126,13 @@ def _checked_results(results: Sequence[Any]) -> Sequence[Any]:
     return results
 
 
-def traced(op: str, fn: Callable[..., Any] | Epilogue, operands: int, product: bool) -> Epilogue:
+def traced(op: str, fn: Callable[..., Any] | Epilogue, operands: int, after_gemm: bool) -> Epilogue:
     """`fn` as an Epilogue of that many operands, after the accumulator if there is a matmul."""
     if not isinstance(fn, Epilogue):
-        return Epilogue(fn, operands + product)
-    if fn.arity != operands + product:
+        return Epilogue(fn, operands + after_gemm)
+    if fn.arity != operands + after_gemm:
         raise InvalidArgument(
-            f"{op}: the Epilogue takes {fn.arity - product} operands, and {operands} were given"
+            f"{op}: the Epilogue takes {fn.arity - after_gemm} operands, and {operands} were given"
         )
     return fn
 
@@ -146,9 +146,9 @@ def fused_matmul(
     is traced on each call, so the numbers that it captures stay fresh. If it returns a tuple, so
     does this.
     """
-    return traced("fused_matmul", fn, len(operands), product=True).matmul(a, b, *operands)
+    return traced("fused_matmul", fn, len(operands), after_gemm=True).matmul(a, b, *operands)
 
 
 def fused_map(fn: Callable[..., Any] | Epilogue, *operands: Operand) -> Any:
     """`fn(*operands)` in one kernel, with a derived backward. The operands broadcast together."""
-    return traced("fused_map", fn, len(operands), product=False).map(*operands)
+    return traced("fused_map", fn, len(operands), after_gemm=False).map(*operands)

@@ -1,4 +1,4 @@
-"""The sizes of a product, and a product whose kernel is selected once and run many times."""
+"""The sizes of a GEMM, and a GEMM whose kernel is selected once and run many times."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class MatmulPlan(NamedTuple):
 
 
 def plan_matmul(shape_a: Sequence[int], shape_b: Sequence[int]) -> MatmulPlan:
-    """The sizes of a product of these shapes. Raises ShapeMismatch or BroadcastIncompatible."""
+    """The sizes of a GEMM of these shapes. Raises ShapeMismatch or BroadcastIncompatible."""
     return MatmulPlan(*_core._plan_matmul(shape_a, shape_b))
 
 
@@ -51,7 +51,7 @@ class OperandSpec(NamedTuple):
 
 
 class GemmDescriptor(NamedTuple):
-    """A product of dense operands: A is [m, k] and B is [k, n], each after `batch` if given."""
+    """A GEMM of dense operands: A is [m, k] and B is [k, n], each after `batch` if given."""
 
     m: int
     n: int
@@ -77,7 +77,7 @@ class GemmPreference(NamedTuple):
 
 
 class GemmTile(NamedTuple):
-    """The block of the product that a kernel works on."""
+    """The block of the output that a kernel works on."""
 
     m: int
     n: int
@@ -98,7 +98,7 @@ class GemmSku(NamedTuple):
 
 
 class GemmPlan:
-    """A product whose kernel is selected once and run many times. It is not differentiable."""
+    """A GEMM whose kernel is selected once and run many times. It is not differentiable."""
 
     def __init__(self, descriptor: GemmDescriptor, preference: GemmPreference | None = None):
         if not isinstance(descriptor, GemmDescriptor):
@@ -122,7 +122,7 @@ class GemmPlan:
     def run(
         self, a: TensorLike, b: TensorLike | None = None, operands: Iterable[TensorLike] = ()
     ) -> Tensor:
-        """The product. `b` is None after `pack_weight`.
+        """Runs the GEMM. `b` is None after `pack_weight`.
 
         `operands` are the bias and then the residual, or those of a custom epilogue.
         """

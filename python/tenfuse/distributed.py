@@ -53,7 +53,7 @@ def barrier() -> None:
 def all_reduce(tensor: Tensor, op: str = "sum") -> None:
     """Replaces `tensor` on every rank by the ranks' tensors, combined element by element.
 
-    `op` is "sum", "prod", "max" or "min". Halves are combined in float32, and rounded once.
+    `op` is "sum", "prod", "max" or "min". Half precision is combined in float32, and rounded once.
     """
     _core._all_reduce(_target("all_reduce", tensor), op)
 

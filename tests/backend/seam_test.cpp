@@ -199,7 +199,7 @@ TEST_F(Descriptors, AMapsAxesAreMergedAsFarAsPossible) {
   EXPECT_EQ(seen->shape, (Shape{1}));
 }
 
-TEST_F(Descriptors, ABatchThatSharesItsWeightIsOneProduct) {
+TEST_F(Descriptors, ABatchThatSharesItsWeightIsOneGemm) {
   linear(normal({2, 3, 4, 5}), normal({6, 5}), normal({6}));
   EXPECT_EQ(seen->shape, (Shape{24, 5}));
   matmul(normal({2, 3, 4, 5}), normal({2, 3, 5, 6}));

@@ -40,7 +40,7 @@ bool may_be_absent(Device device) {
 }  // namespace
 
 DTypes floats() { return {DType::Float64, DType::Float32, DType::Float16, DType::BFloat16}; }
-DTypes single_and_halves() { return {DType::Float32, DType::Float16, DType::BFloat16}; }
+DTypes single_and_half_precision() { return {DType::Float32, DType::Float16, DType::BFloat16}; }
 DTypes fp8s() { return {DType::Float8E4M3FN, DType::Float8E5M2}; }
 DTypes integers() { return {DType::Int64, DType::Int32, DType::Int8, DType::UInt8}; }
 DTypes every_dtype() { return {kAllDTypes.begin(), kAllDTypes.end()}; }

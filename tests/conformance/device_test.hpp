@@ -23,8 +23,8 @@ namespace tenfuse::test {
 using DTypes = std::vector<DType>;
 
 DTypes floats();
-/// float32, and the two halves, which take other kernels.
-DTypes single_and_halves();
+/// float32, and the two half-precision dtypes, which take other kernels.
+DTypes single_and_half_precision();
 DTypes fp8s();
 DTypes integers();
 DTypes every_dtype();

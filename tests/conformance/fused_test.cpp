@@ -2,20 +2,20 @@
 
 #include <tuple>
 
-#include "conformance/products.hpp"
+#include "conformance/gemms.hpp"
 
 namespace tenfuse::test {
 namespace {
 
 /// `fused_matmul(in[0], in[1], fn, in[2], ...)`, where `fn` also takes Arrays.
 template <size_t... Operand, class Fn>
-Formula fused_product(Fn fn) {
+Formula fused_gemm(Fn fn) {
   return {[=](const Tensors& in) { return fused_matmul(in[0], in[1], fn, in[Operand]...); },
           [=](const Arrays& in) { return fn(matmul(in[0], in[1]), in[Operand]...); }};
 }
 
 Formula scaled_and_shifted() {
-  return fused_product<2, 3>(
+  return fused_gemm<2, 3>(
       [](auto acc, auto scale, auto shift) { return tanh(acc * scale) + shift; });
 }
 
@@ -70,7 +70,7 @@ CONFORMANCE_SUITE(FusedOperand, cases({DType::BFloat16}, kAllDTypes));
 TEST_P(FusedOperand, MayBeOfAnyDType) {
   const Draw draw = {.dtype = variant<DType>()};
   SKIP_WITHOUT(variant<DType>());
-  const Formula formula = fused_product<2, 3>([](auto acc, auto matrix, auto row) {
+  const Formula formula = fused_gemm<2, 3>([](auto acc, auto matrix, auto row) {
     return acc * astype(matrix, DType::Float32) + astype(row, DType::Float32);
   });
   EXPECT_TRUE(values_match(formula, {weight({136, 24}), normal({24, 208}), normal({136, 208}, draw),
@@ -81,20 +81,20 @@ CONFORMANCE_SUITE(Recipe, cases({DType::Float32, DType::BFloat16}));
 
 TEST_P(Recipe, SquaredReluAndSoftCappingHaveTheirGradients) {
   const Tensors in = {weight({8, 16}), normal({16, 8})};
-  EXPECT_TRUE(gradients_match(fused_product([](auto acc) { return pow(relu(acc), 2); }), in));
-  EXPECT_TRUE(gradients_match(fused_product([](auto acc) { return 3 * tanh(acc / 3); }), in));
+  EXPECT_TRUE(gradients_match(fused_gemm([](auto acc) { return pow(relu(acc), 2); }), in));
+  EXPECT_TRUE(gradients_match(fused_gemm([](auto acc) { return 3 * tanh(acc / 3); }), in));
 }
 
 TEST_P(Recipe, DropoutTakesAMask) {
   const Formula dropout =
-      fused_product<2>([](auto acc, auto keep) { return where(keep, acc / 0.9, 0); });
+      fused_gemm<2>([](auto acc, auto keep) { return where(keep, acc / 0.9, 0); });
   EXPECT_TRUE(gradients_match(
       dropout, {weight({8, 16}), normal({16, 16}), normal({8, 16}, {.dtype = DType::Bool})}));
 }
 
 TEST_P(Recipe, EightOperandsFitOneKernel) {
   const auto [m, n, k] = kAligned;
-  const Formula formula = fused_product<2, 3, 4, 5, 6, 7, 8, 9>(
+  const Formula formula = fused_gemm<2, 3, 4, 5, 6, 7, 8, 9>(
       [](auto acc, auto a, auto b, auto c, auto d, auto e, auto f, auto g, auto h) {
         return (acc * a + b) * c - d * e + f * g - h;
       });
@@ -107,7 +107,7 @@ TEST_P(Recipe, EightOperandsFitOneKernel) {
 TEST_P(Recipe, AnFp8ResultIsScaledAndSaturates) {
   SKIP_WITHOUT(DType::Float8E4M3FN);
   const Formula formula =
-      fused_product([](auto acc) { return astype(acc * 200, DType::Float8E4M3FN); });
+      fused_gemm([](auto acc) { return astype(acc * 200, DType::Float8E4M3FN); });
   const Tensor a = weight({136, 24});
   const Tensor b = normal({24, 208});
   const Tensor y = formula.on_tensors({a, b});
@@ -136,7 +136,7 @@ CONFORMANCE_SUITE(Dequantize, cases({DType::Int8, DType::Float8E4M3FN, DType::Fl
 
 TEST_P(Dequantize, ScalesByRowAndColumn) {
   const Draw single = {.dtype = DType::Float32};
-  const Formula formula = fused_product<2, 3, 4>([](auto acc, auto rows, auto columns, auto bias) {
+  const Formula formula = fused_gemm<2, 3, 4>([](auto acc, auto rows, auto columns, auto bias) {
     return astype(acc * rows * columns + bias, DType::BFloat16);
   });
   for (const auto& [m, n, k] : {kOdd, Sizes{136, 208, 272}}) {

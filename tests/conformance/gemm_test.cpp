@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "conformance/products.hpp"
+#include "conformance/gemms.hpp"
 
 namespace tenfuse::test {
 namespace {
@@ -47,7 +47,7 @@ struct Expected {
 
 CONFORMANCE_SUITE(LayerBackward, cases(floats(), std::array{Activation::Relu, Activation::Gelu}));
 
-TEST_P(LayerBackward, IsOnePassAndTwoProducts) {
+TEST_P(LayerBackward, IsOnePassAndTwoGemms) {
   const auto activation = variant<Activation>();
   for (const auto& [m, n, k] : {kOdd, kAligned, Sizes{2056, 40, 24}, Sizes{8, 24, 2056}}) {
     const Tensors in = leaves({normal({m, k}), weight({n, k}), normal({n})});
@@ -198,7 +198,7 @@ TEST_P(Gemm, OutMayBeCOrTheResidual) {
   }
 }
 
-TEST_P(Gemm, OutMayOverlapAFactor) {
+TEST_P(Gemm, OutMayOverlapAnOperand) {
   const Tensor a = weight({136, 136});
   const Tensor b = normal({136, 136});
   for (const Tensor& out : {a, b}) {

@@ -1,6 +1,6 @@
-// The bare product: shapes, layouts and dtypes.
+// The bare matmul: shapes, layouts and dtypes.
 
-#include "conformance/products.hpp"
+#include "conformance/gemms.hpp"
 
 namespace tenfuse::test {
 namespace {
@@ -10,7 +10,7 @@ DType result_of(DType dtype) {
   return is_floating(dtype) ? DType::BFloat16 : DType::Int32;
 }
 
-AssertionResult product_matches(const Tensor& a, const Tensor& b) {
+AssertionResult matmul_matches(const Tensor& a, const Tensor& b) {
   Tensor y;
   const int64_t count = launches([&] { y = matmul(a, b); });
   AssertionResult result = matches(y, matmul(host(a), host(b)));
@@ -21,11 +21,11 @@ AssertionResult product_matches(const Tensor& a, const Tensor& b) {
                 << " by strides " << b.strides();
 }
 
-void expect_products(Inputs& inputs, LayoutSku sku, Pitch pitch, const std::vector<Sizes>& list) {
+void expect_matmuls(Inputs& inputs, LayoutSku sku, Pitch pitch, const std::vector<Sizes>& list) {
   for (const auto& [m, n, k] : list) {
     EXPECT_TRUE(
-        product_matches(inputs.normal({m, k}, {.layout = layout_of_a(sku), .pitch = pitch}),
-                        inputs.normal({k, n}, {.layout = layout_of_b(sku), .pitch = pitch})));
+        matmul_matches(inputs.normal({m, k}, {.layout = layout_of_a(sku), .pitch = pitch}),
+                       inputs.normal({k, n}, {.layout = layout_of_b(sku), .pitch = pitch})));
   }
 }
 
@@ -44,100 +44,100 @@ std::vector<Sizes> ragged_sizes() {
                     33, 63, 64, 65, 127, 128, 129, 191, 192, 193, 255, 256, 257});
 }
 
-CONFORMANCE_SUITE(Product, cases(floats(), kLayoutSkus));
+CONFORMANCE_SUITE(SizedMatmul, cases(floats(), kLayoutSkus));
 
-TEST_P(Product, IsRightAtRaggedSizesWithOddPitches) {
-  expect_products(*this, variant<LayoutSku>(), Pitch::Odd, ragged_sizes());
+TEST_P(SizedMatmul, IsRightAtRaggedSizesWithOddPitches) {
+  expect_matmuls(*this, variant<LayoutSku>(), Pitch::Odd, ragged_sizes());
 }
 
-TEST_P(Product, IsRightAtRaggedSizesWithAlignedPitches) {
-  expect_products(*this, variant<LayoutSku>(), Pitch::Aligned, ragged_sizes());
+TEST_P(SizedMatmul, IsRightAtRaggedSizesWithAlignedPitches) {
+  expect_matmuls(*this, variant<LayoutSku>(), Pitch::Aligned, ragged_sizes());
 }
 
-TEST_P(Product, IsRightAtMultiplesOfEight) {
-  expect_products(*this, variant<LayoutSku>(), Pitch::Tight,
-                  rotations({8, 24, 56, 64, 72, 120, 128, 136, 184, 200, 256, 264}));
+TEST_P(SizedMatmul, IsRightAtMultiplesOfEight) {
+  expect_matmuls(*this, variant<LayoutSku>(), Pitch::Tight,
+                 rotations({8, 24, 56, 64, 72, 120, 128, 136, 184, 200, 256, 264}));
 }
 
-TEST_P(Product, IsRightOverSeveralTilesEachWay) {
-  expect_products(*this, variant<LayoutSku>(), Pitch::Tight, {{392, 520, 40}, {259, 387, 19}});
+TEST_P(SizedMatmul, IsRightOverSeveralTilesEachWay) {
+  expect_matmuls(*this, variant<LayoutSku>(), Pitch::Tight, {{392, 520, 40}, {259, 387, 19}});
 }
 
-TEST_P(Product, IsRightAcrossBlocksOfK) {
-  expect_products(*this, variant<LayoutSku>(), Pitch::Tight,
-                  {{37, 67, 511}, {40, 72, 512}, {37, 67, 1025}, {136, 72, 1032}, {40, 24, 2056}});
+TEST_P(SizedMatmul, IsRightAcrossBlocksOfK) {
+  expect_matmuls(*this, variant<LayoutSku>(), Pitch::Tight,
+                 {{37, 67, 511}, {40, 72, 512}, {37, 67, 1025}, {136, 72, 1032}, {40, 24, 2056}});
 }
 
-TEST_P(Product, IsRightForSmallM) {
-  expect_products(*this, variant<LayoutSku>(), Pitch::Tight,
-                  {{1, 264, 520}, {1, 131, 1031}, {2, 136, 264}, {5, 131, 259}, {16, 264, 1032}});
+TEST_P(SizedMatmul, IsRightForSmallM) {
+  expect_matmuls(*this, variant<LayoutSku>(), Pitch::Tight,
+                 {{1, 264, 520}, {1, 131, 1031}, {2, 136, 264}, {5, 131, 259}, {16, 264, 1032}});
 }
 
-TEST_P(Product, IsRightForALongKAndASmallOutput) {
-  expect_products(*this, variant<LayoutSku>(), Pitch::Tight,
-                  {{1, 1, 20001}, {7, 5, 10007}, {24, 40, 8200}});
+TEST_P(SizedMatmul, IsRightForALongKAndASmallOutput) {
+  expect_matmuls(*this, variant<LayoutSku>(), Pitch::Tight,
+                 {{1, 1, 20001}, {7, 5, 10007}, {24, 40, 8200}});
 }
 
-TEST_P(Product, IsRightInBatches) {
+TEST_P(SizedMatmul, IsRightInBatches) {
   const Draw left = {.layout = layout_of_a(variant<LayoutSku>())};
   const Draw right = {.layout = layout_of_b(variant<LayoutSku>())};
   for (const auto& [m, n, k] : {Sizes{7, 9, 5}, Sizes{72, 136, 24}}) {
-    EXPECT_TRUE(product_matches(normal({3, m, k}, left), normal({3, k, n}, right)));
-    EXPECT_TRUE(product_matches(normal({3, m, k}, left), normal({k, n}, right)));
-    EXPECT_TRUE(product_matches(normal({m, k}, left), normal({3, k, n}, right)));
-    EXPECT_TRUE(product_matches(normal({2, 1, m, k}, left), normal({3, k, n}, right)));
+    EXPECT_TRUE(matmul_matches(normal({3, m, k}, left), normal({3, k, n}, right)));
+    EXPECT_TRUE(matmul_matches(normal({3, m, k}, left), normal({k, n}, right)));
+    EXPECT_TRUE(matmul_matches(normal({m, k}, left), normal({3, k, n}, right)));
+    EXPECT_TRUE(matmul_matches(normal({2, 1, m, k}, left), normal({3, k, n}, right)));
   }
 }
 
-CONFORMANCE_SUITE(NarrowProduct,
+CONFORMANCE_SUITE(NarrowMatmul,
                   cases({DType::Int8, DType::UInt8, DType::Float8E4M3FN, DType::Float8E5M2},
                         kLayoutSkus));
 
-TEST_P(NarrowProduct, IsRightAtOddSizes) {
-  expect_products(*this, variant<LayoutSku>(), Pitch::Odd,
-                  {{1, 67, 131}, {7, 1, 3}, {65, 33, 2}, kOdd, {37, 129, 1031}});
+TEST_P(NarrowMatmul, IsRightAtOddSizes) {
+  expect_matmuls(*this, variant<LayoutSku>(), Pitch::Odd,
+                 {{1, 67, 131}, {7, 1, 3}, {65, 33, 2}, kOdd, {37, 129, 1031}});
 }
 
-TEST_P(NarrowProduct, IsRightAtMultiplesOfSixteen) {
-  expect_products(*this, variant<LayoutSku>(), Pitch::Tight,
-                  {{16, 144, 528}, {144, 272, 144}, {48, 32, 4112}});
+TEST_P(NarrowMatmul, IsRightAtMultiplesOfSixteen) {
+  expect_matmuls(*this, variant<LayoutSku>(), Pitch::Tight,
+                 {{16, 144, 528}, {144, 272, 144}, {48, 32, 4112}});
 }
 
-TEST_P(NarrowProduct, IsRightInBatches) {
-  EXPECT_TRUE(product_matches(normal({3, 48, 32}, {.layout = layout_of_a(variant<LayoutSku>())}),
-                              normal({3, 32, 80}, {.layout = layout_of_b(variant<LayoutSku>())})));
+TEST_P(NarrowMatmul, IsRightInBatches) {
+  EXPECT_TRUE(matmul_matches(normal({3, 48, 32}, {.layout = layout_of_a(variant<LayoutSku>())}),
+                             normal({3, 32, 80}, {.layout = layout_of_b(variant<LayoutSku>())})));
 }
 
-CONFORMANCE_SUITE(IntegerProduct, cases(integers()));
+CONFORMANCE_SUITE(IntegerMatmul, cases(integers()));
 
-TEST_P(IntegerProduct, IsExactAtTheEndsOfItsRange) {
+TEST_P(IntegerMatmul, IsExactAtTheEndsOfItsRange) {
   const double value = dtype() == DType::UInt8   ? 255
                        : dtype() == DType::Int8  ? -128
                        : dtype() == DType::Int32 ? 2001
                                                  : 3'000'001;
   const Tensor a = place(broadcast_to(Array(value), {19, 304}), dtype(), device());
-  EXPECT_TRUE(product_matches(a, matrix_transpose(a)));
-  expect_products(*this, LayoutSku::Rcr, Pitch::Tight, {kOdd});
+  EXPECT_TRUE(matmul_matches(a, matrix_transpose(a)));
+  expect_matmuls(*this, LayoutSku::Rcr, Pitch::Tight, {kOdd});
 }
 
-CONFORMANCE_SUITE(ProductLayout, cases({DType::Float32, DType::Float16}, kLayouts));
+CONFORMANCE_SUITE(MatmulLayout, cases({DType::Float32, DType::Float16}, kLayouts));
 
-TEST_P(ProductLayout, GivesTheValuesOfADenseCopy) {
+TEST_P(MatmulLayout, GivesTheValuesOfADenseCopy) {
   const Draw draw = {.layout = variant<Layout>()};
   for (const auto& [m, n, k] : {kOdd, kAligned, Sizes{1, 72, 40}}) {
-    EXPECT_TRUE(product_matches(normal({m, k}, draw), normal({k, n})));
-    EXPECT_TRUE(product_matches(normal({m, k}), normal({k, n}, draw)));
+    EXPECT_TRUE(matmul_matches(normal({m, k}, draw), normal({k, n})));
+    EXPECT_TRUE(matmul_matches(normal({m, k}), normal({k, n}, draw)));
   }
-  EXPECT_TRUE(product_matches(normal({3, 24, 16}, draw), normal({3, 16, 40}, draw)));
+  EXPECT_TRUE(matmul_matches(normal({3, 24, 16}, draw), normal({3, 16, 40}, draw)));
 }
 
 CONFORMANCE_SUITE(Matmul, cases(floats()));
 
 TEST_P(Matmul, TakesVectors) {
-  EXPECT_TRUE(product_matches(normal({37}), normal({37})));
-  EXPECT_TRUE(product_matches(normal({37}), normal({3, 37, 5})));
-  EXPECT_TRUE(product_matches(normal({3, 70, 37}), normal({37})));
-  EXPECT_TRUE(product_matches(normal({1031, 264}), normal({264, 1})));
+  EXPECT_TRUE(matmul_matches(normal({37}), normal({37})));
+  EXPECT_TRUE(matmul_matches(normal({37}), normal({3, 37, 5})));
+  EXPECT_TRUE(matmul_matches(normal({3, 70, 37}), normal({37})));
+  EXPECT_TRUE(matmul_matches(normal({1031, 264}), normal({264, 1})));
 }
 
 TEST_P(Matmul, TransposedFormsCopyNothing) {
@@ -175,7 +175,7 @@ TEST_P(Matmul, NanAndInfinityStayInTheirRowAndColumn) {
     Array b = host(normal({k, n}));
     a.values[3 * k] = kNaN;
     b.values[(k - 1) * n + 5] = kInf;
-    EXPECT_TRUE(product_matches(place(a, dtype(), device()), place(b, dtype(), device())));
+    EXPECT_TRUE(matmul_matches(place(a, dtype(), device()), place(b, dtype(), device())));
   }
 }
 
@@ -194,18 +194,18 @@ TEST_P(Matmul, GradientsMatchDifferences) {
   }
 }
 
-CONFORMANCE_SUITE(LargeProduct, cases({DType::Float32, DType::BFloat16}));
+CONFORMANCE_SUITE(LargeMatmul, cases({DType::Float32, DType::BFloat16}));
 
-TEST_P(LargeProduct, SeventyThousandBatchesAreRightToTheLast) {
-  EXPECT_TRUE(product_matches(normal({70'000, 2, 2}), normal({70'000, 2, 2})));
+TEST_P(LargeMatmul, SeventyThousandBatchesAreRightToTheLast) {
+  EXPECT_TRUE(matmul_matches(normal({70'000, 2, 2}), normal({70'000, 2, 2})));
 }
 
-TEST_P(LargeProduct, MoreTilesThanProcessorsAreAllComputed) {
-  expect_products(*this, LayoutSku::Rcr, Pitch::Tight, {{40'008, 24, 16}, {24, 40'008, 16}});
+TEST_P(LargeMatmul, MoreTilesThanProcessorsAreAllComputed) {
+  expect_matmuls(*this, LayoutSku::Rcr, Pitch::Tight, {{40'008, 24, 16}, {24, 40'008, 16}});
 }
 
-TEST_P(LargeProduct, WideOperandsCrossEveryCacheBlock) {
-  expect_products(*this, LayoutSku::Rcr, Pitch::Tight, {{136, 1096, 584}});
+TEST_P(LargeMatmul, WideOperandsCrossEveryCacheBlock) {
+  expect_matmuls(*this, LayoutSku::Rcr, Pitch::Tight, {{136, 1096, 584}});
 }
 
 CONFORMANCE_SUITE(Tf32, cases({DType::Float32}, kLayoutSkus));

@@ -1,10 +1,10 @@
-#include "conformance/products.hpp"
+#include "conformance/gemms.hpp"
 
 namespace tenfuse::test {
 namespace {
 
 Array stored(const Array& x) { return astype(x, x.dtype); }
-Array transposed_product(const Array& a, const Array& b) { return matmul(matrix_transpose(a), b); }
+Array transposed_matmul(const Array& a, const Array& b) { return matmul(matrix_transpose(a), b); }
 
 /// Of x, w1, b1, w2, b2 and a residual.
 Formula mlp_formula(Activation activation, bool recompute) {
@@ -74,9 +74,9 @@ void expect_mlp(Inputs& inputs, Sizes sizes) {
   const Array dz = stored(matmul(host(g), host(in[3])) * slope(Activation::Gelu, stored(z)));
   EXPECT_TRUE(matches(y, linear(hidden, host(in[3]), host(in[4])) + host(in[5])));
   EXPECT_TRUE(matches(gradients[0], matmul(dz, host(in[1]))));
-  EXPECT_TRUE(matches(gradients[1], transposed_product(dz, x)));
+  EXPECT_TRUE(matches(gradients[1], transposed_matmul(dz, x)));
   EXPECT_TRUE(matches(gradients[2], sum(dz, {0})));
-  EXPECT_TRUE(matches(gradients[3], transposed_product(host(g), hidden)));
+  EXPECT_TRUE(matches(gradients[3], transposed_matmul(host(g), hidden)));
   EXPECT_TRUE(matches(gradients[4], sum(host(g), {0})));
 }
 
@@ -87,12 +87,12 @@ TEST_P(TallMlp, IsRightInEveryTile) { expect_mlp(*this, {60'008, 16, 8}); }
 
 CONFORMANCE_SUITE(Mlp, cases(floats()));
 
-TEST_P(Mlp, IsTwoKernelsForwardAndFourProductsAndASumBackward) {
+TEST_P(Mlp, IsTwoKernelsForwardAndFourGemmsAndASumBackward) {
   for (const Sizes sizes : {kOdd, kAligned, Sizes{1032, 40, 24}, Sizes{8, 24, 2056}})
     expect_mlp(*this, sizes);
 }
 
-TEST_P(Mlp, GatedIsProductsAloneBothWays) {
+TEST_P(Mlp, GatedIsGemmsAloneBothWays) {
   const Formula formula = gated_formula(Activation::Silu, false);
   for (const Sizes sizes : {kOdd, kAligned}) {
     const Tensors in = leaves(gated_inputs(*this, sizes));
@@ -112,9 +112,9 @@ TEST_P(Mlp, GatedIsProductsAloneBothWays) {
     EXPECT_TRUE(matches(y, linear(hidden, host(in[3])) + host(in[4])));
     EXPECT_TRUE(matches(gradients[0],
                         stored(matmul(d_gate, host(in[1]))) + stored(matmul(d_up, host(in[2])))));
-    EXPECT_TRUE(matches(gradients[1], transposed_product(d_gate, x)));
-    EXPECT_TRUE(matches(gradients[2], transposed_product(d_up, x)));
-    EXPECT_TRUE(matches(gradients[3], transposed_product(host(g), hidden)));
+    EXPECT_TRUE(matches(gradients[1], transposed_matmul(d_gate, x)));
+    EXPECT_TRUE(matches(gradients[2], transposed_matmul(d_up, x)));
+    EXPECT_TRUE(matches(gradients[3], transposed_matmul(host(g), hidden)));
   }
 }
 

@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <thread>
 
-#include "conformance/products.hpp"
+#include "conformance/gemms.hpp"
 
 namespace tenfuse::test {
 namespace {
@@ -27,7 +27,7 @@ void expect_repeatable(const std::function<Tensors()>& work) {
 
 CONFORMANCE_SUITE(Determinism, cases({DType::Float32, DType::BFloat16}));
 
-TEST_P(Determinism, HoldsForProducts) {
+TEST_P(Determinism, HoldsForGemms) {
   for (const auto& [m, n, k] : {Sizes{200, 264, 264}, Sizes{1, 1032, 1032}, Sizes{24, 40, 16392}}) {
     const Tensor x = normal({m, k});
     const Tensor w = normal({n, k});

@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "cuda/gemm/factor_copy.hpp"
+#include "cuda/gemm/operand_copy.hpp"
 #include "cuda/gemm/select.hpp"
 #include "cuda/gemm/source.hpp"
 #include "cuda/gemm_cases.hpp"
@@ -106,7 +106,7 @@ INSTANTIATE_TEST_SUITE_P(, GemmCompileAll, testing::ValuesIn(targets()));
 
 TEST_F(GemmCompile, TheCopyOfAnOperandCompiles) {
   for (const int bytes : {1, 2, 4, 8}) {
-    expect_compiles_cleanly(cuda::factor_copy_source(bytes), bytes % 4 == 0 ? kA100 : kH100);
+    expect_compiles_cleanly(cuda::operand_copy_source(bytes), bytes % 4 == 0 ? kA100 : kH100);
   }
 }
 

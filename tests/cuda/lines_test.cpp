@@ -31,10 +31,10 @@ TEST(PlanReduction, CoversEachLineWithTeamsThatFitABlockAndSumsThatStayShort) {
     const cuda::LineShape shape{any_size(random, 8), any_size(random, 22), any_size(random, 10)};
     const auto teams = cuda::plan_reduction(shape, trial % 2 == 0, 1 << trial % 5);
     ASSERT_LE(1 << (teams.size_log2 + teams.spacing_log2), cuda::arguments::kThreads);
-    ASSERT_GE(teams.parts * teams.part_extent, shape.extent);
-    ASSERT_LT((teams.parts - 1) * teams.part_extent, shape.extent);
-    ASSERT_LE(teams.part_extent >> teams.size_log2, 512);
-    ASSERT_TRUE(teams.parts == 1 || teams.parts < shape.extent) << "the passes would never end";
+    ASSERT_GE(teams.splits * teams.split_extent, shape.extent);
+    ASSERT_LT((teams.splits - 1) * teams.split_extent, shape.extent);
+    ASSERT_LE(teams.split_extent >> teams.size_log2, 512);
+    ASSERT_TRUE(teams.splits == 1 || teams.splits < shape.extent) << "the passes would never end";
   }
 }
 

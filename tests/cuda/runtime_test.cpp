@@ -148,7 +148,7 @@ TEST_F(GpuRuntime, PageLockedMemoryMayBeReusedAsSoonAsItIsUploaded) {
   EXPECT_EQ(select(x, 0, -1).item<int>(), 1);
 }
 
-TEST_F(GpuRuntime, FillingTheCardThrowsAndLeavesItUsable) {
+TEST_F(GpuRuntime, FillingTheGpuThrowsAndLeavesItUsable) {
   const int64_t bytes = framework().hardware().memory_bytes / 8;
   std::vector<Buffer> blocks;
   const auto fill = [&] {

@@ -36,7 +36,7 @@ TEST_F(Errors, ANumberThatWouldWrapAround) {
   EXPECT_FAILS(InvalidArgument, full({2}, kLarge, {DType::Float32}), "full: ", "int64");
 }
 
-TEST_F(Errors, EachProductNamesItselfAndTheShapesItWasGiven) {
+TEST_F(Errors, EachGemmNamesItselfAndTheShapesItWasGiven) {
   EXPECT_FAILS(ShapeMismatch, matmul(a, a), "matmul: ", "[2, 3]", "3 rows");
   EXPECT_FAILS(ShapeMismatch, matmul_bt(a, b), "matmul_bt: ", "[2, 3]", "[3, 4]");
   EXPECT_FAILS(ShapeMismatch, matmul_at(a, b), "matmul_at: ", "[2, 3]", "[3, 4]");
@@ -46,7 +46,7 @@ TEST_F(Errors, EachProductNamesItselfAndTheShapesItWasGiven) {
   EXPECT_FAILS(BroadcastIncompatible, matmul(ones({2, 2, 3}), ones({5, 3, 4})), "matmul: ");
 }
 
-TEST_F(Errors, ProductsCheckTheirDTypes) {
+TEST_F(Errors, GemmsCheckTheirDTypes) {
   EXPECT_FAILS(DTypeMismatch, matmul(a, b.astype(DType::Float16)), "matmul: ", "float32",
                "float16");
   EXPECT_FAILS(DTypeMismatch, matmul(a > 0, b > 0), "matmul: ", "bool");
@@ -56,7 +56,7 @@ TEST_F(Errors, ProductsCheckTheirDTypes) {
   EXPECT_FAILS(DTypeMismatch, gemm(whole, whole, {.alpha = 0.5}), "gemm: ", "out_dtype");
 }
 
-TEST_F(Errors, ProductsCheckTheirEpilogue) {
+TEST_F(Errors, GemmsCheckTheirEpilogue) {
   EXPECT_FAILS(BroadcastIncompatible, matmul_bias(a, b, ones({2})), "matmul_bias: ", "[2]");
   EXPECT_FAILS(BroadcastIncompatible, matmul_bias_residual(a, b, bias, ones({5, 2, 4})),
                "[5, 2, 4]");

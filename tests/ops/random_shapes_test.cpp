@@ -34,7 +34,7 @@ class RandomShapes : public testing::Test, public Inputs {
   }
 
   /// `batch` with a matrix's axes after it, or sometimes a vector of `k`.
-  Tensor factor(const Shape& batch, int64_t rows, int64_t columns, int64_t k) {
+  Tensor gemm_operand(const Shape& batch, int64_t rows, int64_t columns, int64_t k) {
     if (below(5) == 0) return input({k});
     Shape whole = shape_within(batch);
     whole.push_back(rows);
@@ -49,7 +49,7 @@ class RandomShapes : public testing::Test, public Inputs {
   }
 };
 
-TEST_F(RandomShapes, ProductsWithEpiloguesHaveBothOrdersOfGradient) {
+TEST_F(RandomShapes, GemmsWithEpiloguesHaveBothOrdersOfGradient) {
   const auto fn = [](auto acc, auto scale, auto shift) {
     return tanh(acc * scale + shift) * shift;
   };
@@ -59,7 +59,7 @@ TEST_F(RandomShapes, ProductsWithEpiloguesHaveBothOrdersOfGradient) {
   for (int round = 0; round < 200; ++round) {
     const Shape batch = shape(below(3));
     const int64_t k = size();
-    Tensors in = {factor(batch, size(), k, k), factor(batch, k, size(), k)};
+    Tensors in = {gemm_operand(batch, size(), k, k), gemm_operand(batch, k, size(), k)};
     const Shape result = matmul(host(in[0]), host(in[1])).shape;
     in.insert(in.end(), {input(shape_within(result)), input(shape_within(result))});
     ASSERT_TRUE(gradients_match(formula, in)) << describe(in);

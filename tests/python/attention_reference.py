@@ -115,7 +115,7 @@ def compare(ours, theirs, values, device, rng, factor=1):
 
 
 def compare_fused(make, values, device, rng, *, blocks=False, lse=False, factor=1, **options):
-    """`make(library, *tables)` gives the two functions; `values` are the operands and the tables."""
+    """`make(library, *tables)` gives the two functions; `values` are the operands and tables."""
     on_device = {
         name: tn.from_dlpack(x, device=device) if name in PER_SEQUENCE else x
         for name, x in options.items()

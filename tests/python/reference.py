@@ -18,7 +18,7 @@ ACTIVATIONS = {
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
 }
-# Relative to the largest element. Halves round once forward, and a few times backward.
+# Relative to the largest element. Half precision rounds once forward, and a few times backward.
 TOLERANCES = {"float64": 1e-11, "float32": 1e-5, "float16": 4e-3, "bfloat16": 3e-2}
 
 

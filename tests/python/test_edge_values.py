@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from reference import as_torch, assert_close, randn
 
 import tenfuse as tn
+from reference import as_torch, assert_close, randn
 
 
 def leaf(values, device):

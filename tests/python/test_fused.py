@@ -192,7 +192,7 @@ def test_the_zeroth_power_has_a_second_derivative_at_zero():
         assert tn.grad(tn.sum(slope), [x])[0].tolist() == [2, 2]
 
 
-def test_soft_capping_in_halves_is_rounded_once(device):
+def test_soft_capping_in_half_precision_is_rounded_once(device):
     a, b = torch.randn(40, 24).half() * 4, torch.randn(24, 56).half()
     ours = [tn.asarray(x, device=device) for x in (a, b)]
     capped = tn.fused_matmul(*ours, lambda acc: 30 * tn.tanh(acc / 30))

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from reference import assert_close, check_twice, randn
 
 import tenfuse as tn
+from reference import assert_close, check_twice, randn
 
 ROWS = 16
 # Each takes a tensor of [ROWS, ROWS, 4], a number, and that number twice in a tensor.
@@ -22,7 +22,10 @@ PARTS = {
 
 def loop(part, x, count=ROWS):
     is_ours = isinstance(x, tn.Tensor)
-    indices = [tn.asarray([i, i], device=x.device) if is_ours else torch.tensor([i, i]) for i in range(count)]
+    indices = [
+        tn.asarray([i, i], device=x.device) if is_ours else torch.tensor([i, i])
+        for i in range(count)
+    ]
     return sum((part(x, i, index) ** 2).sum() * (i + 1) for i, index in enumerate(indices))
 
 
@@ -30,7 +33,10 @@ def loop(part, x, count=ROWS):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_gradient_is_pytorchs(name, dtype, device):
     values = randn([ROWS, ROWS, 4], dtype)
-    x, wide = tn.from_dlpack(values, device=device).requires_grad_(), values.double().requires_grad_()
+    x, wide = (
+        tn.from_dlpack(values, device=device).requires_grad_(),
+        values.double().requires_grad_(),
+    )
     for each in (x, wide):
         (loop(PARTS[name], each, 3) + each.sum()).backward()
     assert_close(x.grad, wide.grad)

@@ -33,7 +33,7 @@ def test_values_gradients_and_the_merged_layer(device, activation, shape):
     assert layer.base_weight.grad is None and layer.bias.grad is None
 
 
-def test_it_starts_as_its_base_and_adds_only_the_two_small_products():
+def test_it_starts_as_its_base_and_adds_only_the_two_small_gemms():
     base, x = tn.nn.Linear(6, 5, bias=False), tn.randn((4, 6))
     layer = tn.nn.LoRALinear(base, rank=2)
     assert layer(x).tolist() == base(x).tolist()

@@ -104,7 +104,7 @@ def test_mse_loss(reduction, device, rng):
         check(*pair("mse_loss", device, {}, reduction=reduction), values, device, rng)
 
 
-def test_a_mean_of_halves_is_summed_wider(device):
+def test_a_half_precision_mean_is_summed_wider(device):
     x = tn.full((4096,), 100, dtype="float16", device=device)
     assert tn.mse_loss(x, tn.zeros_like(x)).item() == 10000
 

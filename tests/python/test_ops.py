@@ -187,7 +187,7 @@ def test_view(op, device, cases):
         check(*VIEWS[op], [randn(random_shape(rng, ranks=(3, 3)), dtype)], device, rng)
 
 
-def product_operands(rng, dtype, batch=None):
+def gemm_operands(rng, dtype, batch=None):
     m, n, k = (rng.choice([1, 2, 7, 16, 33, 70]) for _ in range(3))
     batch = random_shape(rng, ranks=(0, 2)) if batch is None else batch
     a = randn([*broadcastable(batch, rng), m, k], dtype)
@@ -197,7 +197,7 @@ def product_operands(rng, dtype, batch=None):
 
 def test_matmul_and_its_transposed_forms(device, cases):
     for rng, dtype in cases():
-        a, b, _, _ = product_operands(rng, dtype)
+        a, b, _, _ = gemm_operands(rng, dtype)
         check(tn.matmul_bt, lambda a, b: a @ b.mT, [a, b.mT], device, rng)
         check(tn.matmul_at, lambda a, b: a.mT @ b, [a.mT, b], device, rng)
         a = a.reshape(-1, a.shape[-1])[0] if rng.random() < 0.3 else a
@@ -207,7 +207,7 @@ def test_matmul_and_its_transposed_forms(device, cases):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_a_large_layer_of_odd_sizes(dtype, cuda):
-    """Large enough that each of its three products copies its factors to aligned memory."""
+    """Large enough that each of its three GEMMs copies its operands to aligned memory."""
     values = [randn([1001, 999], dtype), randn([1003, 999], dtype, 0.03), randn([1003], dtype)]
     ours = functools.partial(tn.linear, activation="gelu")
     check(ours, lambda *inputs: F.gelu(F.linear(*inputs)), values, cuda, random.Random(0))
@@ -215,13 +215,13 @@ def test_a_large_layer_of_odd_sizes(dtype, cuda):
 
 def test_matmul_with_bias_and_residual(device, cases):
     for rng, dtype in cases():
-        values = product_operands(rng, dtype)
+        values = gemm_operands(rng, dtype)
         check(tn.matmul_bias, lambda a, b, bias: a @ b + bias, values[:3], device, rng)
         check(tn.matmul_bias_residual, lambda a, b, bias, r: a @ b + bias + r, values, device, rng)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
-def test_products_with_an_activation(activation, device, cases):
+def test_gemms_with_an_activation(activation, device, cases):
     act = ACTIVATIONS[activation]
     forms = [
         (
@@ -240,12 +240,12 @@ def test_products_with_an_activation(activation, device, cases):
         ),
     ]
     for rng, dtype in cases():
-        check(*rng.choice(forms), product_operands(rng, dtype, batch=[]), device, rng)
+        check(*rng.choice(forms), gemm_operands(rng, dtype, batch=[]), device, rng)
 
 
 def test_matmul_bias_activation_bwd(device, cases):
     for rng, dtype in cases():
-        *values, grad = product_operands(rng, dtype)
+        *values, grad = gemm_operands(rng, dtype)
         wide = [widened(x) for x in values]
         expected = torch.autograd.grad(F.silu(wide[0] @ wide[1] + wide[2]), wide, grad.double())
         inputs = [strided(x, device, rng) for x in (grad, *values)]
@@ -258,7 +258,7 @@ def test_matmul_bias_activation_bwd(device, cases):
 @pytest.mark.parametrize("recompute", [False, True])
 def test_mlp_and_gated_mlp(recompute, device, cases):
     for rng, dtype in cases(6):
-        x, w1, b1, _ = product_operands(rng, dtype, batch=[])
+        x, w1, b1, _ = gemm_operands(rng, dtype, batch=[])
         x, w1, scale = x / 2, w1.mT, len(b1) ** -0.5
         w2, b2 = randn(w1.mT.shape, dtype, scale), randn(x.shape[-1:], dtype)
         check(

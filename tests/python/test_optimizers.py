@@ -294,7 +294,7 @@ def test_clipping_by_norm_follows_pytorch(device, norm_type, max_norm):
         assert_close(ours[index].grad, theirs[index].grad)
 
 
-def test_the_norm_of_halves_is_taken_in_float32(device):
+def test_a_half_precision_norm_is_taken_in_float32(device):
     x = tn.full((300, 300), 1000.0, dtype="float16", device=device)
     assert tn.nn.get_total_norm(x).item() == pytest.approx(300_000)
     assert tn.nn.get_total_norm([]).item() == 0

@@ -100,7 +100,7 @@ def test_random_adaptive_pools(device):
         check(*pools, [randn(shape, rng.choice(floats_on(device)))], device, rng)
 
 
-def test_halves_add_up_in_float32(device):
+def test_half_precision_adds_up_in_float32(device):
     x = tn.full((1, 64, 96), 1000.0, dtype="float16", device=device)
     assert tn.adaptive_avg_pool2d(x, 1).item() == 1000
     assert (as_torch(tn.avg_pool2d(x, (2, 80), 1)) == 1000).all()

@@ -162,7 +162,7 @@ def test_the_gradient_of_a_deviation_of_zero_is_zero(device):
     assert tn.grad(tn.std(x), [x])[0].tolist() == [0] * 4
 
 
-def test_a_running_sum_of_halves_is_rounded_once(device):
+def test_a_half_precision_running_sum_is_rounded_once(device):
     assert tn.cumulative_sum(tn.ones(4096, dtype="float16", device=device))[-1].item() == 4096
 
 

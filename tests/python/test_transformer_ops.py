@@ -281,7 +281,7 @@ def test_attention_keeps_no_weights_and_its_heads_join_without_a_copy(device):
 
 
 def test_grouped_heads_share_their_keys_without_a_copy():
-    # Far larger than a product's scratch memory, which goes by the size of the caches.
+    # Far larger than a GEMM's scratch memory, which goes by the size of the caches.
     query, key = tn.ones((8, 1, 256)), tn.ones((1, 2, 16384, 256))
     tn.reset_stats()
     before = tn.stats().live_bytes

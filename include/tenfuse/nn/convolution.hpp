@@ -16,7 +16,7 @@ struct ConvOptions {
   PerAxis dilation = 1;
   int64_t groups = 1;
   bool bias = true;
-  /// Runs in the product's kernel.
+  /// Runs in the GEMM's kernel.
   Activation activation = Activation::None;
   DType dtype = DType::Float32;
   Device device{};

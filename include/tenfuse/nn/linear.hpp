@@ -7,7 +7,7 @@ namespace tenfuse::nn {
 
 struct LinearOptions {
   bool bias = true;
-  /// Runs in the product's kernel.
+  /// Runs in the GEMM's kernel.
   Activation activation = Activation::None;
   DType dtype = DType::Float32;
   Device device{};

@@ -8,7 +8,7 @@ namespace tenfuse::nn {
 
 /// A Linear with a trained update of low rank: its weight acts as
 /// `weight + alpha / rank * lora_B @ lora_A`. The update is added in the epilogue of the layer's
-/// own product, before its activation. The keys are "weight", "bias", "lora_A" and "lora_B".
+/// own GEMM, before its activation. The keys are "weight", "bias", "lora_A" and "lora_B".
 class TENFUSE_API LoRALinear : public Module {
  public:
   /// Shares the parameters of `base`, and freezes them. `alpha` defaults to `rank`. `lora_B` starts

@@ -81,7 +81,7 @@ auto shaped_like(std::vector<Tensor> tensors) {
 /// changes as an operand. No number ever causes a recompile, but for a small integer exponent.
 class TENFUSE_API Epilogue {
  public:
-  /// `fn` takes one Expr per operand, the accumulator first if it follows a product, and returns
+  /// `fn` takes one Expr per operand, the accumulator first if it follows a GEMM, and returns
   /// an Expr or a tuple of them.
   template <class Fn>
   requires(!std::is_same_v<Fn, Epilogue>) explicit Epilogue(Fn fn)
@@ -116,7 +116,7 @@ TENFUSE_API std::string to_string(const Epilogue& epilogue);
 TENFUSE_API std::ostream& operator<<(std::ostream& stream, const Epilogue& epilogue);
 
 /// `fn(a @ b, operands...)` in one kernel, with a derived backward. Operands are numbers, or
-/// tensors of any dtype that broadcast to the product. `fn` is traced on each call. Several results
+/// tensors of any dtype that broadcast to its result. `fn` is traced on each call. Several results
 /// come back as a std::array.
 template <class Fn, std::convertible_to<Operand>... Operands>
 auto fused_matmul(const Tensor& a, const Tensor& b, Fn fn, const Operands&... operands) {

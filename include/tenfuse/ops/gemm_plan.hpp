@@ -18,7 +18,7 @@ struct OperandSpec {
   DType dtype = DType::Float32;
 };
 
-/// A product of dense operands: A is [m, k] and B is [k, n], or with a `batch`, [batch, m, k] and
+/// A GEMM of dense operands: A is [m, k] and B is [k, n], or with a `batch`, [batch, m, k] and
 /// [batch, k, n].
 struct GemmDescriptor {
   int64_t m = 0;
@@ -48,7 +48,7 @@ struct GemmPointers {
   void* stream = nullptr;
 };
 
-/// A product whose kernel is selected once and run many times. Its results are not differentiable.
+/// A GEMM whose kernel is selected once and run many times. Its results are not differentiable.
 class TENFUSE_API GemmPlan {
  public:
   /// Throws InvalidArgument if a pinned architecture cannot serve the problem on this device.

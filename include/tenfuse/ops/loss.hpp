@@ -1,6 +1,6 @@
 #pragma once
 
-// A loss of halves is computed and summed in float32, and rounded once.
+// A half-precision loss is computed and summed in float32, and rounded once.
 
 #include <cstdint>
 

@@ -1,11 +1,11 @@
 #pragma once
 
-// Each product here is one kernel, epilogue included, for any strides; a backend may first pack a
-// factor. `a` is [..., M, K] and `b` is [..., K, N], with the array API's rules for vectors and
-// batches. They share a dtype, which the result has too; int8 and uint8 give int32, and FP8 gives
-// bfloat16. A bias, `c` or a residual broadcasts to the result, and may be of another dtype, but
-// not floating where that is an integer.
-// They throw ShapeMismatch, BroadcastIncompatible, DTypeMismatch and DeviceMismatch.
+// Each GEMM here is one kernel, epilogue included, for any strides; a backend may first pack a
+// copy of an operand. `a` is [..., M, K] and `b` is [..., K, N], with the array API's rules for
+// vectors and batches. They share a dtype, which the result has too; int8 and uint8 give int32, and
+// FP8 gives bfloat16. A bias, `c` or a residual broadcasts to the result, and may be of another
+// dtype, but not floating where that is an integer. They throw ShapeMismatch,
+// BroadcastIncompatible, DTypeMismatch and DeviceMismatch.
 
 #include <optional>
 
@@ -23,7 +23,7 @@ struct GemmOptions {
   Tensor bias{};
   Activation activation = Activation::None;
   Tensor residual{};
-  /// An integer product needs a floating one for any activation but ReLU.
+  /// An integer GEMM needs a floating one for any activation but ReLU.
   std::optional<DType> out_dtype{};
   /// Where to write the result, which is then not differentiable. It may overlap any operand.
   Tensor out{};
@@ -55,7 +55,7 @@ struct MatmulGradients {
 };
 
 /// The gradients of `matmul_bias_activation`. It recomputes the pre-activation, with
-/// `grad * activation'` as that product's epilogue.
+/// `grad * activation'` as that GEMM's epilogue.
 TENFUSE_API MatmulGradients matmul_bias_activation_bwd(const Tensor& grad, const Tensor& a,
                                                        const Tensor& b, const Tensor& bias,
                                                        Activation activation);

@@ -1,7 +1,7 @@
 #pragma once
 
 // Two-layer blocks. Weights are [out, in], as for `linear`. Backward passes over the hidden matrix
-// only inside its products. With `recompute`, nothing of the hidden size is kept for backward,
+// only inside its GEMMs. With `recompute`, nothing of the hidden size is kept for backward,
 // which computes it again.
 
 #include "tenfuse/scalar_op.hpp"

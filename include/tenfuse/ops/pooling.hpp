@@ -51,7 +51,7 @@ struct AvgPoolOptions {
   PerAxis dilation = 1;
 };
 
-/// The mean of each window of a floating `x`. Halves add up in float32.
+/// The mean of each window of a floating `x`. Half precision adds up in float32.
 TENFUSE_API Tensor avg_pool2d(const Tensor& x, const PerAxis& kernel_size,
                               const AvgPoolOptions& options = {});
 

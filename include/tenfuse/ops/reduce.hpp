@@ -31,7 +31,7 @@ class Axes {
   std::optional<Shape> list_;
 };
 
-/// Halves add up in float32, and integers and bools in int64. An empty sum is 0.
+/// Half precision adds up in float32, and integers and bools in int64. An empty sum is 0.
 TENFUSE_API Tensor sum(const Tensor& x, const Axes& axis = Axes::all(), bool keepdims = false);
 /// Needs a floating dtype. An empty mean is NaN.
 TENFUSE_API Tensor mean(const Tensor& x, const Axes& axis = Axes::all(), bool keepdims = false);

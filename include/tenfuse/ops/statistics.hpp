@@ -2,7 +2,7 @@
 
 // More reductions, whose axes are those of `sum`, and running sums and products. Where a `dtype` is
 // given, `x` is converted to it first, and the result has it. Otherwise integers and bools give
-// int64. Halves accumulate in float32.
+// int64. Half precision accumulates in float32.
 
 #include <cstdint>
 #include <optional>

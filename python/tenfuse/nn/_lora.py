@@ -18,7 +18,7 @@ class LoRALinear(Module):
 
     It shares the parameters of `base`, and freezes them. `alpha` defaults to `rank`. `lora_B`
     starts as zeros, so the layer starts as `base`. The factors are at least float32. The update is
-    added in the epilogue of the layer's own product, before its activation.
+    added in the epilogue of the layer's own GEMM, before its activation.
     """
 
     def __init__(

@@ -130,7 +130,7 @@ def _fused(op: str, fn: Any, a: Tensor | None, b: Tensor | None, operands: Value
     if torch.compiler.is_compiling():
         tensors = [x for x in (a, *values) if isinstance(x, Tensor)]
         values = [_kept_variable(value, tensors) for value in values]
-    epilogue = traced(op, fn, len(values), product=a is not None)
+    epilogue = traced(op, fn, len(values), after_gemm=a is not None)
     return epilogue._shaped(apply(_layers.Fused(epilogue), (a, b, *values)))
 
 

@@ -100,7 +100,7 @@ class Tiling {
   const int64_t groups, group_heads, queries, width, value_width;
   /// The most heads and rows in a tile, and how many tiles that takes each way.
   const int64_t tile_heads, tile_rows, head_tiles, query_tiles;
-  /// So few queries read a key that packing it would cost more than its products.
+  /// So few queries read a key that packing it would cost more than its GEMMs.
   const bool is_gemv;
   const MicroKernel& kernel;
 

@@ -1,5 +1,5 @@
 // Conversions between dtypes, equal to those of `Scalar::load` and `Scalar::store`. All but the
-// halves' are plain loops that the compiler vectorises.
+// half-precision ones are plain loops that the compiler vectorises.
 
 #include <cmath>
 

@@ -10,8 +10,8 @@
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
 #include "cuda/attention/source.hpp"
-#include "cuda/gemm/factor_copy.hpp"
 #include "cuda/gemm/gemm.hpp"
+#include "cuda/gemm/operand_copy.hpp"
 #include "cuda/kernels/attention/arguments.cuh"
 #include "cuda/runtime/codegen.hpp"
 #include "cuda/runtime/tensor_map.hpp"
@@ -65,7 +65,8 @@ class FunctionArguments {
       }
       word += std::max<size_t>(inputs, 1) * kViewWords;
       if (*function) {
-        std::copy_n(pack_scalars((*function)->program, (*function)->scalars).begin(), scalars, word);
+        std::copy_n(pack_scalars((*function)->program, (*function)->scalars).begin(), scalars,
+                    word);
       }
       word += std::max<size_t>(scalars, 1);
     }
@@ -122,7 +123,7 @@ class Call {
     const Strided rows = strided(view);
     if (!has_aligned_rows(view) || std::min({rows.batch, rows.head, rows.row}) < 0 ||
         (rows.row == 0 && view.shape[2] > 1)) {
-      scratch_.push_back(FactorCopier(context_, view.dtype).copy(view, -1));
+      scratch_.push_back(OperandCopier(context_, view.dtype).copy(view, -1));
     }
     return view;
   }
@@ -192,7 +193,8 @@ class Call {
     // A section has the heads whose streamed operands fill a third of the L2, but enough tiles that
     // the short ones can make up for the long ones.
     const Hardware& hardware = context_.hardware();
-    const int64_t streamed_rows = key_rows ? problem_.queries * group : ceil_div(arguments.keys, group);
+    const int64_t streamed_rows =
+        key_rows ? problem_.queries * group : ceil_div(arguments.keys, group);
     const int64_t bytes =
         streamed_rows * (problem_.width + problem_.value_width) * itemsize(problem_.dtype);
     int64_t section =

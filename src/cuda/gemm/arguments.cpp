@@ -3,52 +3,19 @@
 #include <algorithm>
 #include <cstring>
 
-#include "core/arithmetic.hpp"
+#include "cuda/runtime/tensor_map.hpp"
 
 namespace tenfuse::cuda {
 namespace {
 
-// One of a matrix's two axes.
-struct MapAxis {
-  int64_t size;
-  int64_t stride;
-  int box;
-};
-
-TensorMap::Type type_of_width(int64_t bytes) {
-  using Type = TensorMap::Type;
-  return bytes == 1 ? Type::UInt8 : bytes == 2 ? Type::UInt16 : Type::UInt32;
-}
-
-// The swizzle is as wide as a box's lines.
-void encode(TensorMap& map, TensorMap::Type type, int64_t element_bytes,
-            const GemmArguments& arguments, const GemmArguments::Operand& operand,
-            const MapAxis& inner, const MapAxis& outer) {
-  std::array<uint64_t, 4> sizes = {static_cast<uint64_t>(inner.size)};
-  std::array<uint64_t, 3> strides{};
-  const auto set_axis = [&](int axis, int64_t size, int64_t stride) {
-    // The stride of an axis with one entry is never used, but is checked.
-    const bool single = size == 1 || stride == 0;
-    sizes[axis] = single ? 1 : size;
-    strides[axis - 1] = single ? round_up(inner.size * element_bytes, 16) : stride * element_bytes;
+void encode(TensorMap& map, int64_t element_bytes, const GemmArguments& arguments,
+            const GemmArguments::Operand& operand, const TensorMapAxis& inner,
+            const TensorMapAxis& outer, bool round_to_tf32 = false) {
+  const auto batch = [&](int axis) {
+    return TensorMapAxis{arguments.batch_size(axis), operand.batch_strides[axis]};
   };
-  set_axis(1, outer.size, outer.stride);
-  set_axis(2, arguments.batch_size(1), operand.batch_strides[1]);
-  set_axis(3, arguments.batch_size(0), operand.batch_strides[0]);
-
-  using Swizzle = TensorMap::Swizzle;
-  const int64_t line_bytes = inner.box * element_bytes;
-  const Swizzle swizzle = line_bytes == 128  ? Swizzle::Bytes128
-                          : line_bytes == 64 ? Swizzle::Bytes64
-                                             : Swizzle::Bytes32;
-  const std::array<uint32_t, 4> box = {static_cast<uint32_t>(inner.box),
-                                       static_cast<uint32_t>(outer.box), 1, 1};
-  static constexpr std::array<uint32_t, 4> kEveryElement = {1, 1, 1, 1};
-  check(driver().cuTensorMapEncodeTiled(&map, type, 4, operand.data, sizes.data(), strides.data(),
-                                        box.data(), kEveryElement.data(),
-                                        TensorMap::Interleave::None, swizzle,
-                                        TensorMap::L2Promotion::Bytes128, TensorMap::Fill::Zero),
-        "describing a matrix to the tensor memory accelerator");
+  encode_tensor_map(map, operand.data, element_bytes, {inner, outer, batch(1), batch(0)},
+                    round_to_tf32);
 }
 
 // The boxes of a `SwizzledPanel` (gemm/sm90_pipeline.cuh).
@@ -59,14 +26,12 @@ void encode_operand(TensorMap& map, const GemmProblem& problem, const Tiling& ti
   const int sharers = is_a ? tiling.cluster_across : tiling.cluster_down;
   const bool k_major = (is_a ? problem.a : problem.b).k_major;
   const int strip_rows = std::min(tile_rows, kStripRows);
-  const MapAxis rows{is_a ? problem.m : problem.n, operand.row_stride,
-                     k_major ? tile_rows / sharers : strip_rows};
+  const TensorMapAxis rows{is_a ? problem.m : problem.n, operand.row_stride,
+                           k_major ? tile_rows / sharers : strip_rows};
   const int64_t bytes = itemsize(problem.dtype);
-  const MapAxis k{problem.k, operand.column_stride,
-                  static_cast<int>(128 / bytes) / (k_major ? 1 : sharers)};
-  // As TF32 the accelerator rounds a float32, which the tensor cores would truncate.
-  const auto type = bytes == 4 ? TensorMap::Type::TFloat32 : type_of_width(bytes);
-  encode(map, type, bytes, arguments, operand, k_major ? k : rows, k_major ? rows : k);
+  const TensorMapAxis k{problem.k, operand.column_stride,
+                        static_cast<int>(128 / bytes) / (k_major ? 1 : sharers)};
+  encode(map, bytes, arguments, operand, k_major ? k : rows, k_major ? rows : k, bytes == 4);
 }
 
 }  // namespace
@@ -120,8 +85,8 @@ void encode_tensor_maps(const GemmProblem& problem, const Tiling& tiling,
     const GemmArguments::Operand operand = arguments.operand(index++);
     if (slot.access != Access::Dense) continue;
     const int64_t bytes = itemsize(slot.dtype);
-    encode(*map++, type_of_width(bytes), bytes, arguments, operand,
-           {problem.n, 1, tiling.chunk_columns}, {problem.m, operand.row_stride, kChunkRows});
+    encode(*map++, bytes, arguments, operand, {problem.n, 1, tiling.chunk_columns},
+           {problem.m, operand.row_stride, kChunkRows});
   }
 }
 

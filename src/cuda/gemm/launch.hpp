@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "cuda/gemm/arguments.hpp"
-#include "cuda/gemm/factor_copy.hpp"
+#include "cuda/gemm/operand_copy.hpp"
 #include "cuda/gemm/source.hpp"
 #include "cuda/runtime/codegen.hpp"
 #include "cuda/runtime/context.hpp"
@@ -38,7 +38,7 @@ class GemmLauncher {
   GemmConfig config_;
   Step gemm_;
   std::optional<Step> reduce_;
-  std::optional<FactorCopier> copier_;
+  std::optional<OperandCopier> copier_;
 };
 
 }  // namespace tenfuse::cuda

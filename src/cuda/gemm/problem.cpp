@@ -127,7 +127,7 @@ EpilogueShape epilogue_of(const GemmDesc& desc) {
   return shape;
 }
 
-// For a factor of `rows` by K.
+// For an operand of `rows` by K.
 int64_t pitch_of_copy(const GemmProblem& problem, const OperandLayout& layout, int64_t rows) {
   return copied_pitch((layout.k_major ? problem.k : rows) * itemsize(problem.dtype));
 }

@@ -96,7 +96,7 @@ struct CopiedOperands {
   bool operator==(const CopiedOperands&) const = default;
 };
 
-/// The step between the lines of a copied operand (factor_copy.hpp), in bytes.
+/// The step between the lines of a copied operand (operand_copy.hpp), in bytes.
 int64_t copied_pitch(int64_t line_bytes);
 
 /// The problem once those operands have been copied.

@@ -10,7 +10,7 @@
 namespace tenfuse::cuda {
 namespace {
 
-// About what the largest card holds at once. Every further one would only read the indices again.
+// About what the largest GPU holds at once. Every further one would only read the indices again.
 constexpr int64_t kEnoughBlocks = 256;
 constexpr int64_t kWarps = arguments::kThreads / 32;
 // A thread's loop over this many indices is as short as one batch of an owner's.

@@ -6,7 +6,7 @@
 
 namespace tenfuse::cuda {
 
-/// Where one card's kernels report an index out of range: host memory, so that looking costs no
+/// Where one GPU's kernels report an index out of range: host memory, so that looking costs no
 /// copy. It is never destroyed.
 class IndexFaults {
  public:

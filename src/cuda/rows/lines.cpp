@@ -12,7 +12,7 @@ using arguments::kThreads;
 namespace {
 
 constexpr int64_t kWarp = 32;
-// More than the largest card holds at once, so that the last wave matters little.
+// More than the largest GPU holds at once, so that the last wave matters little.
 constexpr int64_t kEnoughBlocks = 2048;
 // A second launch costs about as much as this many rounds of loads.
 constexpr int64_t kRoundsPerLaunch = 4;
@@ -67,12 +67,12 @@ arguments::Divisor make_divisor(int64_t value) {
 }
 
 arguments::Teams make_teams(const LineShape& shape, int64_t size, int64_t spacing,
-                            int64_t part_extent) {
+                            int64_t split_extent) {
   return {.lines = shape.lines(),
           .inner = make_divisor(shape.inner),
           .extent = shape.extent,
-          .part_extent = part_extent,
-          .parts = linear_grid(ceil_div(shape.extent, part_extent)).x,
+          .split_extent = split_extent,
+          .splits = linear_grid(ceil_div(shape.extent, split_extent)).x,
           .size_log2 = log2_of(size),
           .spacing_log2 = log2_of(spacing)};
 }
@@ -82,15 +82,15 @@ arguments::Teams plan_reduction(const LineShape& shape, bool across, int unroll)
   const int64_t spacing = across ? std::min(kThreads / size, power_of_two_above(shape.inner)) : 1;
   const int64_t tiles = ceil_div(shape.lines(), kThreads / size);
   const int64_t rounds = ceil_div(shape.extent, size * unroll);
-  const int64_t rounds_per_part =
+  const int64_t rounds_per_split =
       std::clamp(ceil_div(rounds, std::max<int64_t>(kEnoughBlocks / tiles, 1)), kRoundsPerLaunch,
                  kMostLoadsPerThread / unroll);
-  return make_teams(shape, size, spacing, rounds_per_part * size * unroll);
+  return make_teams(shape, size, spacing, rounds_per_split * size * unroll);
 }
 
 Launch launch_of(const arguments::Teams& teams, int64_t threads) {
   const int64_t tiles = ceil_div(teams.lines, threads >> teams.size_log2);
-  return {.grid = linear_grid(tiles * teams.parts),
+  return {.grid = linear_grid(tiles * teams.splits),
           .block = {static_cast<unsigned>(threads)},
           .overlap = true};
 }

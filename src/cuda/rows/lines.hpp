@@ -38,10 +38,10 @@ arguments::Divisor make_divisor(int64_t value);
 
 /// Teams of `size` threads that lie `spacing` apart, both powers of two.
 arguments::Teams make_teams(const LineShape& shape, int64_t size, int64_t spacing,
-                            int64_t part_extent);
+                            int64_t split_extent);
 
 /// Teams for a reduction whose threads make `unroll` loads at once; `shape` counts loads. With
-/// `across`, neighbouring lines are neighbours in memory. The result does not depend on the card.
+/// `across`, neighbouring lines are neighbours in memory. The result does not depend on the GPU.
 arguments::Teams plan_reduction(const LineShape& shape, bool across, int unroll);
 
 /// Enough blocks of `threads` for all the teams.

@@ -24,7 +24,7 @@ constexpr int64_t kBytesInFlight = 32;
 constexpr int64_t kMostUnroll = 4;
 constexpr int kMostSpreadElements = 8;
 // See kernels/rows/map_sum.cuh.
-constexpr int kPartAxis = 2;
+constexpr int kSplitAxis = 2;
 
 using Operands = std::array<MapOperand, kMaxInputs + kMaxOutputs>;
 
@@ -175,7 +175,7 @@ class MapArguments {
   int64_t items_along_;
 };
 
-// A summed output whose parts the kernel leaves in scratch memory, as [parts, sums].
+// A summed output whose splits the kernel leaves in scratch memory, as [splits, sums].
 struct PartialSums {
   std::shared_ptr<Storage> scratch;
   LineShape shape;
@@ -194,16 +194,16 @@ void launch_with_sums(Context& context, Function function, const MapDesc& desc, 
     const ReduceAxis sum = desc.program.outputs()[slot].axis;
     if (sum == ReduceAxis::None) continue;
     MapOperand& operand = map.operands[desc.inputs.size() + slot];
-    const LineShape shape = sum == ReduceAxis::Rows ? LineShape{1, teams.parts, desc.shape[1]}
+    const LineShape shape = sum == ReduceAxis::Rows ? LineShape{1, teams.splits, desc.shape[1]}
                                                     : LineShape{1, warps_per_row, rows};
-    operand.strides[kPartAxis] = 0;
+    operand.strides[kSplitAxis] = 0;
     if (shape.extent == 1) continue;
 
     const int64_t bytes = itemsize(compute_type(desc.outputs[slot].dtype));
     auto scratch = allocate_storage(context.device(), shape.extent * shape.inner * bytes);
     map.describe(operand, scratch->handle(),
                  sum == ReduceAxis::Rows ? Strides{0, 1} : Strides{1, 0}, bytes);
-    operand.strides[kPartAxis] = shape.inner * bytes;
+    operand.strides[kSplitAxis] = shape.inner * bytes;
     partials.push_back({std::move(scratch), shape, &desc.outputs[slot]});
   }
 

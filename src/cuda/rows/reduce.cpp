@@ -48,7 +48,7 @@ Reducer reducer_for(ReduceOp op) {
   return Reducer::Sum;
 }
 
-// The reduction of the values that `first` leaves for each part of a line.
+// The reduction of the values that `first` leaves for each split of a line.
 Reduction next_pass(const Reduction& first) {
   const bool accumulates = first.reducer == Reducer::Sum || first.reducer == Reducer::Prod;
   const bool counts = accumulates && !is_floating(first.input);
@@ -119,14 +119,14 @@ void reduce_lines(Context& context, const Reduction& reduction, const LineShape&
 
   const arguments::Teams teams = plan_reduction(loads, across, loads_in_flight(kernel));
   const Function function = load_kernel(context, kernel);
-  if (teams.parts == 1) return context.launch(function, launch_of(teams), teams, packs, output);
+  if (teams.splits == 1) return context.launch(function, launch_of(teams), teams, packs, output);
 
   const Reduction next = next_pass(reduction);
-  const LineShape parts{shape.outer, teams.parts, shape.inner};
+  const LineShape splits{shape.outer, teams.splits, shape.inner};
   const auto scratch =
-      allocate_storage(context.device(), parts.lines() * parts.extent * element_bytes(next));
+      allocate_storage(context.device(), splits.lines() * splits.extent * element_bytes(next));
   context.launch(function, launch_of(teams), teams, packs, scratch->handle());
-  reduce_lines(context, next, parts, dense_lines(scratch->handle(), parts, element_bytes(next)),
+  reduce_lines(context, next, splits, dense_lines(scratch->handle(), splits, element_bytes(next)),
                output);
 }
 

@@ -86,9 +86,9 @@ void choose_loads(RowKernel& kernel, const LineShape& shape, const RowArguments&
 }
 
 // How many of the `needed` threads, which neighbouring lines share, go into one block.
-int64_t choose_span(int64_t needed, int64_t most_parts) {
+int64_t choose_span(int64_t needed, int64_t most_splits) {
   if (needed <= kUsualBlock) return power_of_two_above(needed);
-  const int64_t span = power_of_two_above(ceil_div(needed, most_parts));
+  const int64_t span = power_of_two_above(ceil_div(needed, most_splits));
   return span > kLargestBlock ? kUsualBlock : std::max(span, kSmallestClusterBlock);
 }
 
@@ -99,45 +99,45 @@ struct RowPlan {
 };
 
 RowPlan plan_teams(const Hardware& hardware, const RowKernel& kernel, const LineShape& shape) {
-  const int64_t most_parts = hardware.compute_capability >= 90 ? arguments::kMaxCluster : 1;
+  const int64_t most_splits = hardware.compute_capability >= 90 ? arguments::kMaxCluster : 1;
   const int64_t spacing = spacing_of(shape);
   const int64_t packs = shape.extent / kernel.width;
   const int64_t needed = ceil_div(packs, kernel.slots) * spacing;
 
-  const int64_t span = choose_span(needed, most_parts);
-  const int64_t parts = ceil_div(needed, span);
-  // Whole warps' worth of packs keep a part's loads on the cache lines that the first part's are.
-  const int64_t part_extent = round_up(ceil_div(packs, parts), std::min(span, kWarp) / spacing);
+  const int64_t span = choose_span(needed, most_splits);
+  const int64_t splits = ceil_div(needed, span);
+  // Whole warps' worth of packs keep a split's loads on the cache lines that the first split's are.
+  const int64_t split_extent = round_up(ceil_div(packs, splits), std::min(span, kWarp) / spacing);
   arguments::Teams teams =
-      make_teams({shape.outer, packs, shape.inner}, span / spacing, spacing, part_extent);
+      make_teams({shape.outer, packs, shape.inner}, span / spacing, spacing, split_extent);
   teams.extent = shape.extent;
-  return {teams, std::max(span, kSmallestBlock), teams.parts <= most_parts};
+  return {teams, std::max(span, kSmallestBlock), teams.splits <= most_splits};
 }
 
-// What joins the summaries of a line's parts.
-Reduction joining(const RowKernel& kernel) {
+// What reduces the summaries of a line's splits.
+Reduction reduction_of_splits(const RowKernel& kernel) {
   const DType type = compute_type(kernel.dtype);
   if (kernel.backward || kernel.op == RowOp::RmsNorm) return {Reducer::Sum, type, false, type};
   return {is_norm(kernel.op) ? Reducer::Moments : Reducer::Exponentials, type, true, type};
 }
 
-// For lines too long to stay in registers: measures the parts, sums them up, and reads them again.
+// For lines too long to stay in registers: measures the splits, sums them up, and reads them again.
 void launch_in_passes(Context& context, Function function, const Launch& launch,
                       const RowKernel& kernel, const LineShape& shape, RowArguments& views) {
-  const Reduction reduction = joining(kernel);
+  const Reduction reduction = reduction_of_splits(kernel);
   // A summary of two sums is reduced as two neighbouring lines.
   const int64_t sums = kernel.backward && is_norm(kernel.op) ? 2 : 1;
   const int64_t bytes = sums * element_bytes(reduction);
-  const LineShape parts{shape.outer, views.teams.parts, shape.inner};
-  const auto of_parts = allocate_storage(context.device(), parts.lines() * parts.extent * bytes);
-  const auto of_lines = allocate_storage(context.device(), parts.lines() * bytes);
+  const LineShape splits{shape.outer, views.teams.splits, shape.inner};
+  const auto of_splits = allocate_storage(context.device(), splits.lines() * splits.extent * bytes);
+  const auto of_lines = allocate_storage(context.device(), splits.lines() * bytes);
 
   views.exchange = Exchange::Measure;
-  views.summaries = dense_lines(of_parts->handle(), parts, bytes);
+  views.summaries = dense_lines(of_splits->handle(), splits, bytes);
   context.launch(function, launch, views);
 
-  const LineShape values{parts.outer, parts.extent, parts.inner * sums};
-  reduce_lines(context, reduction, values, dense_lines(of_parts->handle(), values, bytes / sums),
+  const LineShape values{splits.outer, splits.extent, splits.inner * sums};
+  reduce_lines(context, reduction, values, dense_lines(of_splits->handle(), values, bytes / sums),
                of_lines->handle());
 
   views.exchange = Exchange::Apply;
@@ -156,7 +156,7 @@ void launch_pass(Context& context, RowKernel kernel, const LineShape& shape, Row
   views.teams = plan.teams;
   Launch launch = launch_of(plan.teams, plan.threads);
   if (!plan.fits_cluster) return launch_in_passes(context, function, launch, kernel, shape, views);
-  launch.cluster = plan.teams.parts;
+  launch.cluster = plan.teams.splits;
   views.exchange = launch.cluster > 1 ? Exchange::Cluster : Exchange::None;
   context.launch(function, launch, views);
 }

@@ -15,8 +15,8 @@ bool is_packed(const Lines& view, int64_t bytes) {
          common_alignment(view.data, {view.outer_stride, view.inner_stride}) == kPackBytes;
 }
 
-// A line of several parts is read twice: first for the parts' totals, whose own scan then gives
-// each part its start.
+// A line of several splits is read twice: first for the splits' totals, whose own scan then gives
+// each split its start.
 void scan_lines(Context& context, Function function, int64_t bytes, const LineShape& shape,
                 const Lines& input, const Lines& output) {
   const LineShape runs{shape.outer, ceil_div(shape.extent, kPackBytes / bytes), shape.inner};
@@ -28,12 +28,12 @@ void scan_lines(Context& context, Function function, int64_t bytes, const LineSh
                                 .packs_input = is_packed(input, bytes),
                                 .packs_output = is_packed(output, bytes)};
   std::shared_ptr<Storage> totals;
-  if (scan.teams.parts > 1) {
-    const LineShape parts{shape.outer, scan.teams.parts, shape.inner};
-    totals = allocate_storage(context.device(), parts.lines() * parts.extent * bytes);
-    scan.totals = dense_lines(totals->handle(), parts, bytes);
+  if (scan.teams.splits > 1) {
+    const LineShape splits{shape.outer, scan.teams.splits, shape.inner};
+    totals = allocate_storage(context.device(), splits.lines() * splits.extent * bytes);
+    scan.totals = dense_lines(totals->handle(), splits, bytes);
     context.launch(function, launch_of(scan.teams), scan);
-    scan_lines(context, function, bytes, parts, scan.totals, scan.totals);
+    scan_lines(context, function, bytes, splits, scan.totals, scan.totals);
   }
   scan.output = output;
   context.launch(function, launch_of(scan.teams), scan);

@@ -5,7 +5,7 @@
 
 namespace tenfuse::cuda {
 
-/// What kernel selection knows of a card.
+/// What kernel selection knows of a GPU.
 struct Hardware {
   std::string name{};
   /// Major times 10 plus minor: 80 for an A100, 90 for an H100.
@@ -19,7 +19,7 @@ struct Hardware {
   double clock_hertz = 0;
   double memory_bytes_per_second = 0;
 
-  /// The compiler's name for this card: "sm_80", "sm_90a".
+  /// The compiler's name for this GPU: "sm_80", "sm_90a".
   std::string architecture() const {
     return "sm_" + std::to_string(compute_capability) + (compute_capability == 90 ? "a" : "");
   }

@@ -19,7 +19,7 @@ namespace {
 
 /// Of up to this many terms, every order is tried.
 constexpr size_t kMostSearched = 5;
-/// A batch of products with fewer rows than this is slower than a copy and one product.
+/// A batch of GEMMs with fewer rows than this is slower than a copy and one GEMM.
 constexpr int64_t kShortestRun = 32;
 
 using LabelSet = uint64_t;
@@ -202,7 +202,7 @@ Term multiply_terms(const char* op, Term a, Term b, LabelSet needed, const Shape
       labels = followed_by(labels, only(~set_of(labels), term->labels));
     return {a.grouped(one_by_one(labels)) * b.grouped(one_by_one(labels)), labels};
   }
-  // The product is written in rows, so the result's last axis is best among the columns.
+  // A GEMM writes its output in rows, so the result's last axis is best among the columns.
   if (!result.empty() && has(a.set() & ~b.set(), result[-1])) std::swap(a, b);
   const Shape inner = (a.x.size() >= b.x.size() ? a : b).in_memory_order(summed);
   Shape batch = a.in_memory_order(b.set() & needed);
@@ -230,9 +230,9 @@ Tensor contract(const char* op, const EinsumEquation& equation, std::span<const 
     common_device(op, {operands[0], x});
     common = promote_types(common, x.dtype());
   }
-  const bool has_products = operands.size() > 1;
-  if (has_products && common == DType::Bool)
-    fail<DTypeMismatch>(op, "the factors are bool; convert them to uint8 or a floating dtype");
+  const bool multiplies = operands.size() > 1;
+  if (multiplies && common == DType::Bool)
+    fail<DTypeMismatch>(op, "the operands are bool; convert them to uint8 or a floating dtype");
   const DType dtype = matmul_dtype(common);
 
   Sizes sizes;
@@ -246,7 +246,7 @@ Tensor contract(const char* op, const EinsumEquation& equation, std::span<const 
   const LabelSet result = set_of(equation.result);
   for (size_t i = 0; i < terms.size(); ++i) {
     sum_unneeded(terms[i], needed_beside(sets, i, i, result),
-                 has_products ? std::optional(dtype) : std::nullopt);
+                 multiplies ? std::optional(dtype) : std::nullopt);
     sets[i] = terms[i].set();
   }
   while (terms.size() > 1) {

@@ -103,7 +103,7 @@ void multiply_into(const std::vector<Tensor>& outputs, const Tensor& x, const Te
 
 /// The elements of an input axis that are equal modulo the stride meet the same taps. Their
 /// gradient is a convolution of the result's gradient with those taps, last first, and a stride of
-/// 1, so no product is spent on the zeros that a stride would put between the gradients.
+/// 1, so no multiplication is spent on the zeros that a stride would put between the gradients.
 struct Phase {
   Steps elements;
   Steps taps;

@@ -55,12 +55,12 @@ void depthwise_into(const std::vector<Tensor>& outputs, const Tensor& x, const T
 Tensor depthwise_filters(const Tensor& x, const Tensor& grad, const Geometry& geometry,
                          const Shape& shape);
 
-// A 3x3 kernel over many channels takes fewer products by Winograd's method.
+// A 3x3 kernel over many channels takes fewer multiplications by Winograd's method.
 
 bool suits_winograd(const Tensor& x, const Shape& filters, const Geometry& geometry);
-/// `factor` is the filters as [taps * C, outputs]. The terms of `finish` are shaped as the outputs.
-/// False if it met a value that is not finite: the plain sum must then fill the outputs.
-bool winograd_into(const std::vector<Tensor>& outputs, const Tensor& x, const Tensor& factor,
+/// `filters` is the filters as [taps * C, outputs]. The terms of `finish` are shaped as the
+/// outputs. False if it met a value that is not finite: the plain sum must then fill the outputs.
+bool winograd_into(const std::vector<Tensor>& outputs, const Tensor& x, const Tensor& filters,
                    const Geometry& geometry, const Finish& finish);
 
 }  // namespace tenfuse::windows

@@ -1,5 +1,5 @@
-// Winograd's F(2x2, 3x3). A 2x2 square of results takes 16 products in place of 36, once its 4x4
-// inputs `d` and the filter `g` are transformed along both axes:
+// Winograd's F(2x2, 3x3). A 2x2 square of results takes 16 multiplications in place of 36, once its
+// 4x4 inputs `d` and the filter `g` are transformed along both axes:
 //
 //     v = (d0 - d2, d1 + d2, d2 - d1, d1 - d3)
 //     u = (g0, (g0 + g1 + g2) / 2, (g0 - g1 + g2) / 2, g2)
@@ -67,23 +67,23 @@ void write_transform(const Tensor& target, const Tensor& source) {
   }
 }
 
-/// [4, 4, C, outputs], dense along the same axis as `factor`, which is [9 * C, outputs].
-Tensor transformed_filters(const Tensor& factor) {
-  const Tensor taps = reshape(factor, {3, 3, -1, factor.shape()[-1]});
+/// [4, 4, C, outputs], dense along the same axis as `filters`, which is [9 * C, outputs].
+Tensor transformed_filters(const Tensor& filters) {
+  const Tensor taps = reshape(filters, {3, 3, -1, filters.shape()[-1]});
   const bool along_channels = taps.strides()[2] == 1;
   const Tensor source = along_channels ? matrix_transpose(taps) : taps;
-  const Tensor u = scratch({4, 4, source.shape()[2], source.shape()[3]}, factor);
+  const Tensor u = scratch({4, 4, source.shape()[2], source.shape()[3]}, filters);
   write_transform(u, source);
   return along_channels ? matrix_transpose(u) : u;
 }
 
-/// The products, with their four rows already combined into two by the epilogues:
+/// The GEMMs, with their four rows already combined into two by the epilogues:
 /// [2, 4, squares, outputs].
 Tensor multiply(const Tensor& v, const Tensor& u) {
   const Tensor m = scratch({3, 4, v.shape()[2], u.shape()[3]}, v);
   const Tensor m1 = along(m, 0, {1, 1}), m2 = along(m, 0, {2, 1});
   const std::vector<Operand> terms = {Tensor(), m1, m2};
-  const auto product = [&](const Steps& rows, const Tensor& target) {
+  const auto multiply_rows = [&](const Steps& rows, const Tensor& target) {
     const auto make = [](int64_t row) {
       const auto [acc, m1, m2] = operands<3>();
       return row == 0 ? acc + m1 + m2 : row == 3 ? m1 - m2 - acc : acc;
@@ -91,9 +91,9 @@ Tensor multiply(const Tensor& v, const Tensor& u) {
     launch_gemm(kOp, program_for(cached_formula(make, rows.first), terms, v.dtype()),
                 along(v, 0, rows), along(u, 0, rows), target.shape(), terms, {&target, 1});
   };
-  product({1, 2}, along(m, 0, {1, 2}));
-  product({0, 1}, along(m, 0, {0, 1}));
-  product({3, 1}, m1);
+  multiply_rows({1, 2}, along(m, 0, {1, 2}));
+  multiply_rows({0, 1}, along(m, 0, {0, 1}));
+  multiply_rows({3, 1}, m1);
   return along(m, 0, {0, 2});
 }
 
@@ -135,8 +135,8 @@ Slide squares_of(const Slide& slide) {
 }  // namespace
 
 // The transforms cost in proportion to the channels and to the filters, so there must be enough
-// channels, and enough squares, to pay for them. Halves would be rounded between the steps, and
-// what pays on a GPU has not been measured.
+// channels, and enough squares, to pay for them. Half precision would be rounded between the steps,
+// and what pays on a GPU has not been measured.
 bool suits_winograd(const Tensor& x, const Shape& filters, const Geometry& geometry) {
   const auto is_plain_3 = [](const Slide& slide) {
     return slide.taps == 3 && slide.stride == 1 && slide.dilation == 1 && slide.count >= 6;
@@ -148,9 +148,9 @@ bool suits_winograd(const Tensor& x, const Shape& filters, const Geometry& geome
          squares >= std::max<int64_t>(more / 2, 96);
 }
 
-bool winograd_into(const std::vector<Tensor>& outputs, const Tensor& x, const Tensor& factor,
+bool winograd_into(const std::vector<Tensor>& outputs, const Tensor& x, const Tensor& filters,
                    const Geometry& geometry, const Finish& finish) {
-  const Tensor u = transformed_filters(factor);
+  const Tensor u = transformed_filters(filters);
   const int64_t channels = u.shape()[2], width = u.shape()[3];
   const Geometry squares = {squares_of(geometry.rows), squares_of(geometry.columns)};
   const int64_t bytes = (16 * channels + 12 * width) * itemsize(x.dtype());

@@ -5,7 +5,7 @@
 
 namespace tenfuse {
 
-/// Operand 0 as `dtype`: a copy, or a product with no epilogue.
+/// Operand 0 as `dtype`: a copy, or a GEMM with no epilogue.
 const Formula& conversion_to(DType dtype);
 
 /// `x` on `device`, where the caller makes it `dtype`. A device may lack float64, so that is

@@ -31,8 +31,8 @@ Tensor table_gradient(const Tensor& grad, const Tensor& list, int64_t count) {
   if (is_wide || grad.size() == 0 || 2 * list.size() > count) {
     return scatter_along(kOp, {}, {count, width}, 0, along_rows(list, width), grad);
   }
-  // Halves add up in float32. That takes a row for each use, not a whole table: slot 0 stays zero,
-  // and stands for every row that was not used.
+  // Half precision adds up in float32. That takes a row for each use, not a whole table: slot 0
+  // stays zero, and stands for every row that was not used.
   const Tensor slots = last_writers(kOp, {count}, 0, list);
   const Tensor sums = scatter_along(kOp, {}, {list.size() + 1, width}, 0,
                                     along_rows(gather_along(kOp, slots, 0, list), width), grad);

@@ -39,7 +39,7 @@ foreach(source IN LISTS layers support)
   string(MAKE_C_IDENTIFIER ${folder} group)
   set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
 endforeach()
-set_source_files_properties(${tests}/support/reference_product.cpp PROPERTIES COMPILE_OPTIONS -O2
+set_source_files_properties(${tests}/support/reference_matmul.cpp PROPERTIES COMPILE_OPTIONS -O2
                             SKIP_PRECOMPILE_HEADERS ON)
 set_source_files_properties(${PROJECT_SOURCE_DIR}/src/library/providers.cpp PROPERTIES
                             COMPILE_DEFINITIONS "TENFUSE_CPU_ONLY;TENFUSE_VERSION=\"arm\"")

@@ -22,7 +22,7 @@ configure_file(run.sh ${folder}/run COPYONLY)
 file(CREATE_LINK libcuda.so.1 ${folder}/libnvrtc.so.12 SYMBOLIC)
 
 # These need streams that run beside the host, a limit on memory, or a GPU's speed.
-string(JOIN ":" left_out *.WorkGoesOnTheCallersStream* *.AConsumerStream* *.FillingTheCard*
+string(JOIN ":" left_out *.WorkGoesOnTheCallersStream* *.AConsumerStream* *.FillingTheGpu*
        *.HundredRuns* *.ThreadsWithStreams* *.EveryDTypeHasAPeak)
 add_custom_target(test_emulator USES_TERMINAL
   COMMAND ${folder}/run $<TARGET_FILE:conformance_test> --gtest_brief=1

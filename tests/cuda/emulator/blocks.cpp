@@ -42,7 +42,7 @@ struct Fibre {
   State state;
 };
 
-struct Card {
+struct Gpu {
   Machine machine;
   const Kernel* kernel;
   const void* const* arguments;
@@ -56,42 +56,40 @@ struct Card {
   alignas(64) std::array<std::array<char, kStackBytes>, kMostThreads> stacks;
 };
 
-Card card;
+Gpu gpu;
 
-unsigned in_order(unsigned step, unsigned count) {
-  return card.backwards ? count - 1 - step : step;
-}
+unsigned in_order(unsigned step, unsigned count) { return gpu.backwards ? count - 1 - step : step; }
 
 void yield(State state) {
-  Fibre& fibre = card.fibres[card.machine.thread.x];
+  Fibre& fibre = gpu.fibres[gpu.machine.thread.x];
   fibre.state = state;
-  emulator_switch_stacks(&fibre.stack_pointer, card.scheduler);
+  emulator_switch_stacks(&fibre.stack_pointer, gpu.scheduler);
 }
 
 void wait_for_block() { yield(State::AtBlock); }
 
 const Offer* exchange(const Offer& offer) {
-  Offer* offers = card.offers[card.turn].data();
-  offers[card.machine.thread.x % kWarp] = offer;
+  Offer* offers = gpu.offers[gpu.turn].data();
+  offers[gpu.machine.thread.x % kWarp] = offer;
   yield(State::AtWarp);
   return offers;
 }
 
 void run_thread() {
-  card.kernel->run(card.machine, card.arguments);
+  gpu.kernel->run(gpu.machine, gpu.arguments);
   yield(State::Ended);
 }
 
 // Runs the warp until no lane can go on without the block.
 bool run_warp(unsigned first, unsigned lanes) {
-  for (;; card.turn ^= 1) {
+  for (;; gpu.turn ^= 1) {
     bool at_warp = false;
     bool at_block = false;
     for (unsigned step = 0; step < lanes; ++step) {
-      card.machine.thread.x = first + in_order(step, lanes);
-      const Fibre& fibre = card.fibres[card.machine.thread.x];
+      gpu.machine.thread.x = first + in_order(step, lanes);
+      const Fibre& fibre = gpu.fibres[gpu.machine.thread.x];
       if (fibre.state == State::Ended) continue;
-      emulator_switch_stacks(&card.scheduler, fibre.stack_pointer);
+      emulator_switch_stacks(&gpu.scheduler, fibre.stack_pointer);
       at_warp |= fibre.state == State::AtWarp;
       at_block |= fibre.state == State::AtBlock;
     }
@@ -102,13 +100,13 @@ bool run_warp(unsigned first, unsigned lanes) {
 bool run_block(unsigned threads) {
   for (unsigned thread = 0; thread < threads; ++thread) {
     // The stack is as if `run_thread` had been called, with saved registers below that.
-    void** start = reinterpret_cast<void**>(card.stacks[thread].data() + kStackBytes) - 2;
+    void** start = reinterpret_cast<void**>(gpu.stacks[thread].data() + kStackBytes) - 2;
     *start = reinterpret_cast<void*>(run_thread);
-    card.fibres[thread] = {start - kSavedRegisters, State::Ready};
+    gpu.fibres[thread] = {start - kSavedRegisters, State::Ready};
   }
   const unsigned warps = (threads + kWarp - 1) / kWarp;
   const auto has_ended = [](const Fibre& fibre) { return fibre.state == State::Ended; };
-  while (!std::all_of(card.fibres.begin(), card.fibres.begin() + threads, has_ended)) {
+  while (!std::all_of(gpu.fibres.begin(), gpu.fibres.begin() + threads, has_ended)) {
     for (unsigned step = 0; step < warps; ++step) {
       const unsigned first = in_order(step, warps) * kWarp;
       if (!run_warp(first, std::min(kWarp, threads - first))) return false;
@@ -123,17 +121,16 @@ bool run_grid(const Kernel& kernel, Index3 grid, unsigned threads, unsigned shar
               const void* const* arguments) {
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
-  card.machine = {{},      {}, {threads, 1, 1}, grid, card.shared_memory.data(), wait_for_block,
-                  exchange};
-  card.kernel = &kernel;
-  card.arguments = arguments;
-  card.backwards = !card.backwards;
+  gpu.machine = {{}, {}, {threads, 1, 1}, grid, gpu.shared_memory.data(), wait_for_block, exchange};
+  gpu.kernel = &kernel;
+  gpu.arguments = arguments;
+  gpu.backwards = !gpu.backwards;
   for (unsigned z = 0; z < grid.z; ++z) {
     for (unsigned y = 0; y < grid.y; ++y) {
       for (unsigned x = 0; x < grid.x; ++x) {
-        card.machine.block = {in_order(x, grid.x), y, z};
+        gpu.machine.block = {in_order(x, grid.x), y, z};
         // NaN, in every float type.
-        std::fill_n(card.shared_memory.begin(), shared_bytes, '\xff');
+        std::fill_n(gpu.shared_memory.begin(), shared_bytes, '\xff');
         if (!run_block(threads)) return false;
       }
     }

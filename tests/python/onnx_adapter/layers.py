@@ -1,4 +1,4 @@
-"""Matrix products, and the layers that are built on them."""
+"""GEMMs, and the layers that are built on them."""
 
 import math
 
@@ -28,7 +28,7 @@ def GroupedMatMul(x, weights, groups, bias=None, *, transB):
 
 @operator
 def MatMulInteger(a, b, a_zero, b_zero):
-    """The zero points come off in the epilogue of the 8-bit product."""
+    """The zero points come off in the epilogue of the 8-bit GEMM."""
     rows, columns = tn.sum(a, -1, keepdims=True), tn.sum(b, -2, keepdims=True)
 
     def centred(acc, rows, columns, a_zero, b_zero):

@@ -8,7 +8,7 @@ namespace {
 
 constexpr std::array kFloats = {DType::Float64, DType::Float32, DType::Float16, DType::BFloat16};
 
-TEST(Tolerances, CatchOneMissingTermOfALongProduct) {
+TEST(Tolerances, CatchOneMissingTermOfALongGemm) {
   for (const DType dtype : {DType::Float32, DType::BFloat16, DType::Float8E4M3FN}) {
     Inputs inputs(dtype);
     const Tensor x = inputs.normal({24, 1032});

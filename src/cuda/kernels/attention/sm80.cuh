@@ -1,7 +1,7 @@
 #pragma once
 
-// Attention from Ampere on, and for float32 and decoding on Hopper too. A block has one tile, with a
-// warp for each 16 rows, and all its threads load the next step while they multiply this one. The
+// Attention from Ampere on, and for float32 and decoding on Hopper too. A block has one tile, with
+// a warp for each 16 rows, and all its threads load the next step while they multiply this one. The
 // pass's file defines `attend`.
 
 #include "attention/tiles.cuh"
@@ -32,8 +32,8 @@ __forceinline__ void load_tile(SwizzledTile<Element, kLines, kExtent>& tile, int
 #pragma unroll
     for (int start = 0; start < kExtent; start += kLanes * kPiece) {
       const int element = start + threadIdx.x % kLanes * kPiece;
-      ptx::copy_or_zero<16>(tile.address(line, element), row + element,
-                            row != nullptr && element < width);
+      ptx::cp_async<16>(tile.address(line, element), row + element,
+                        row != nullptr && element < width);
     }
   }
 }
@@ -68,7 +68,7 @@ class Feed {
 
   __forceinline__ Step wait_for_first() {
     const Step step = next_;
-    ptx::wait_for_copies<0>();
+    ptx::cp_async_wait_group<0>();
     __syncthreads();
     stage_ ^= 1;
     if (!step.is_last) load_next_step();
@@ -90,9 +90,9 @@ class Feed {
   __forceinline__ void load_resident(auto& target, int which, int width) const {
     load_tile(target, width, [&](int line) {
       const Row row = tile_.row(attention_, line);
-      return row.exists
-                 ? row_of<const Element>(attention_.resident[which], tile_.batch, row.head, row.index)
-                 : nullptr;
+      return row.exists ? row_of<const Element>(attention_.resident[which], tile_.batch, row.head,
+                                                row.index)
+                        : nullptr;
     });
   }
 
@@ -114,10 +114,10 @@ class Feed {
     if (kKeyRows && threadIdx.x < sizeof(ColumnTerms) / 16) {
       static_assert(sizeof(ColumnTerms) / 16 <= kBlockThreads);
       const auto* source = terms_of(attention_, tile_.batch, next_.head, next_.first);
-      ptx::copy_or_zero<16>(ptx::shared_address(&shared_.terms[stage_ ^ 1]) + 16 * threadIdx.x,
-                            reinterpret_cast<const char*>(source) + 16 * threadIdx.x, true);
+      ptx::cp_async<16>(ptx::shared_address(&shared_.terms[stage_ ^ 1]) + 16 * threadIdx.x,
+                        reinterpret_cast<const char*>(source) + 16 * threadIdx.x, true);
     }
-    ptx::commit_copies();
+    ptx::cp_async_commit_group();
   }
 
   const Attention& attention_;

@@ -30,11 +30,11 @@ __forceinline__ void mma_transposed(Fragment<float, kColumns>& sums,
   if constexpr (kIsHalf<T>) {
 #pragma unroll
     for (int k = 0; k < kDepth; k += 16) {
-      const auto rows = ptx::load_matrices<false>(a.address(first_row + lane % 16, k + lane / 16 * 8));
+      const auto rows = ptx::ldmatrix<false>(a.address(first_row + lane % 16, k + lane / 16 * 8));
       const uint32 first = b.address(lane % 8 + lane / 16 * 8, k + lane / 8 % 2 * 8);
 #pragma unroll
       for (int n = 0; n < kColumns; n += 16) {
-        mma_16_columns<T>(sums, n, rows, ptx::load_matrices<false>(first + n * b.kLineBytes));
+        mma_16_columns<T>(sums, n, rows, ptx::ldmatrix<false>(first + n * b.kLineBytes));
       }
     }
   } else {
@@ -66,8 +66,7 @@ __forceinline__ void mma(Fragment<float, kColumns>& sums, const OperandFragment<
 #pragma unroll
     for (int n = 0; n < kColumns; n += 16) {
       const uint32 first = b.address(lane_id() % 16, n + lane_id() / 16 * 8);
-      mma_16_columns<T>(sums, n, a.slices[k / 16],
-                        ptx::load_matrices<true>(first + k * b.kLineBytes));
+      mma_16_columns<T>(sums, n, a.slices[k / 16], ptx::ldmatrix<true>(first + k * b.kLineBytes));
     }
   }
 }

@@ -1,6 +1,6 @@
 #pragma once
 
-// The arguments of every kernel but the products. The host includes this file too. Strides are in
+// The arguments of every kernel but the GEMMs. The host includes this file too. Strides are in
 // bytes.
 
 namespace tenfuse::cuda::arguments {
@@ -10,7 +10,7 @@ using Size = long long;
 // Threads in a block, where a kernel does not choose.
 constexpr int kThreads = 256;
 constexpr int kMaxAxes = 12;
-// The largest cluster that every card with clusters takes.
+// The largest cluster that every GPU with clusters takes.
 constexpr int kMaxCluster = 8;
 
 // Divides a number below 2^63 by `value`, with a multiplication and a shift.
@@ -40,13 +40,13 @@ struct MapSpace {
 };
 
 // How threads share the lines of [outer, extent, inner], where a line runs along the middle axis.
-// Each line is cut into parts, and one team of threads, all of one block, works on a part.
+// Each line is cut into splits, and one team of threads, all of one block, works on a split.
 struct Teams {
   Size lines;
   Divisor inner;
   Size extent;
-  Size part_extent;
-  unsigned parts;
+  Size split_extent;
+  unsigned splits;
   // A team has 2^size_log2 members, whose thread indices lie 2^spacing_log2 apart. The threads in
   // between work on the neighbouring lines, which coalesces a team that runs across memory.
   int size_log2;
@@ -61,11 +61,11 @@ struct Lines {
   Size inner_stride;
 };
 
-// How the parts of a line learn of one another.
+// How the splits of a line learn of one another.
 enum class Exchange {
-  None,     // There is one part.
-  Cluster,  // Through shared memory; the parts are the blocks of a cluster.
-  Measure,  // This launch only writes each part's summary.
+  None,     // There is one split.
+  Cluster,  // Through shared memory; the splits are the blocks of a cluster.
+  Measure,  // This launch only writes each split's summary.
   Apply,    // This launch reads the line's summary.
 };
 
@@ -87,8 +87,8 @@ struct ScanArguments {
   Teams teams;
   Size extent;
   Lines input;
-  // With null data, the launch writes each part's total to `totals`. Else `totals`, which is read
-  // only if there are several parts, holds the scan of those.
+  // With null data, the launch writes each split's total to `totals`. Else `totals`, which is read
+  // only if there are several splits, holds the scan of those.
   Lines output;
   Lines totals;
   // Whether a whole run is one aligned pack.

@@ -78,7 +78,7 @@ __forceinline__ uint32 narrow_pair(float low, float high) {
   } else if constexpr (kSame<T, BFloat16>) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   } else if constexpr (kSame<T, Float8E5M2>) {
-    // The card's own conversion saturates, where this type has an infinity.
+    // The GPU's own conversion saturates, where this type has an infinity.
     pair = encode_float8<2, 15, 0x7c>(low) | encode_float8<2, 15, 0x7c>(high) << 8;
   } else if constexpr (__CUDA_ARCH__ < 890) {
     pair = encode_float8<3, 7, 0x7e>(low) | encode_float8<3, 7, 0x7e>(high) << 8;
@@ -101,7 +101,7 @@ __forceinline__ float2 widen_pair(uint32 pair) {
   }
 }
 
-// The larger of each two halves; NaN loses.
+// The larger of each two 16-bit floats; NaN loses.
 template <class T>
 __forceinline__ uint32 larger_pair(uint32 a, uint32 b) {
   if constexpr (kSame<T, Float16>) {

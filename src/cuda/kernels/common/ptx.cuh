@@ -28,7 +28,7 @@ __forceinline__ const char* opaque(const char* address) {
 
 // Copies 4, 8 or 16 bytes, or writes zeros without reading `source`.
 template <int kBytes>
-__forceinline__ void copy_or_zero(uint32 target, const void* source, bool copy) {
+__forceinline__ void cp_async(uint32 target, const void* source, bool copy) {
   const int bytes = copy ? kBytes : 0;
   if constexpr (kBytes == 16) {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target),
@@ -39,19 +39,19 @@ __forceinline__ void copy_or_zero(uint32 target, const void* source, bool copy) 
   }
 }
 
-__forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;"); }
+__forceinline__ void cp_async_commit_group() { asm volatile("cp.async.commit_group;"); }
 
 template <int kStillPending>
-__forceinline__ void wait_for_copies() {
+__forceinline__ void cp_async_wait_group() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kStillPending) : "memory");
 }
 
-// ---- Sm80: warp-wide products ----
+// ---- Sm80: warp-wide MMA ----
 
 // Four matrices of 8 rows by 16 bytes. Lane i gives the address of row i % 8 of matrix i / 8, and
 // gets bytes 4 * (i % 4) onwards of row i / 4 of each, or that of its transpose in 16-bit elements.
 template <bool kTranspose>
-__forceinline__ Array<uint32, 4> load_matrices(uint32 row) {
+__forceinline__ Array<uint32, 4> ldmatrix(uint32 row) {
   Array<uint32, 4> words;
   if constexpr (kTranspose) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -65,7 +65,7 @@ __forceinline__ Array<uint32, 4> load_matrices(uint32 row) {
   return words;
 }
 
-__forceinline__ uint32 round_to_tf32(uint32 bits) {
+__forceinline__ uint32 cvt_rna_tf32(uint32 bits) {
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
   return bits;
 }

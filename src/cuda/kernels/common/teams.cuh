@@ -22,20 +22,20 @@ struct Member {
   bool has_line;
   int64 outer;
   int64 inner;
-  uint32 part;
+  uint32 split;
   int rank;
   int team_size;
 
   __forceinline__ explicit Member(const Teams& teams) {
     const uint32 neighbour = threadIdx.x & ((1 << teams.spacing_log2) - 1);
     const uint32 above = threadIdx.x >> teams.spacing_log2;
-    const uint32 tile = teams.parts == 1 ? blockIdx.x : blockIdx.x / teams.parts;
+    const uint32 tile = teams.splits == 1 ? blockIdx.x : blockIdx.x / teams.splits;
     const int64 line = int64(tile) * (blockDim.x >> teams.size_log2) +
                        (above >> teams.size_log2 << teams.spacing_log2) + neighbour;
     has_line = line < teams.lines;
     outer = line / teams.inner;
     inner = line - outer * teams.inner.value;
-    part = blockIdx.x - tile * teams.parts;
+    split = blockIdx.x - tile * teams.splits;
     team_size = 1 << teams.size_log2;
     rank = above & (team_size - 1);
   }

@@ -91,7 +91,7 @@ class PanelCopier {
     if constexpr (kPieceBytes < 4) {
       *target = inside ? *reinterpret_cast<const Element*>(source) : Element{};
     } else {
-      ptx::copy_or_zero<kPieceBytes>(ptx::shared_address(target), source, inside);
+      ptx::cp_async<kPieceBytes>(ptx::shared_address(target), source, inside);
     }
   }
 
@@ -160,9 +160,9 @@ __forceinline__ void accumulate(const Gemm& gemm, const Tile& tile, Stage<Core>*
     const int depth = next_depth();
     a.copy_next(stages[stage].a, depth);
     b.copy_next(stages[stage].b, depth);
-    ptx::commit_copies();
+    ptx::cp_async_commit_group();
   }
-  ptx::wait_for_copies<Tiling::kStages - 2>();
+  ptx::cp_async_wait_group<Tiling::kStages - 2>();
   __syncthreads();
 
   static_assert(Core::kSlices % 2 == 0);
@@ -176,7 +176,7 @@ __forceinline__ void accumulate(const Gemm& gemm, const Tile& tile, Stage<Core>*
 #pragma unroll
     for (int slice = 0; slice < Core::kSlices; ++slice) {
       if (slice == Core::kSlices - 1) {
-        ptx::wait_for_copies<Tiling::kStages - 2>();
+        ptx::cp_async_wait_group<Tiling::kStages - 2>();
         __syncthreads();
         writing = reading;
         reading = reading + 1 == Tiling::kStages ? 0 : reading + 1;
@@ -185,12 +185,12 @@ __forceinline__ void accumulate(const Gemm& gemm, const Tile& tile, Stage<Core>*
       if (slice == 0) a.copy_next(stages[writing].a, depth);
       if (slice == Core::kSlices / 2 - 1) {
         b.copy_next(stages[writing].b, depth);
-        ptx::commit_copies();
+        ptx::cp_async_commit_group();
       }
       core.multiply(fragments[slice % 2]);
     }
   }
-  ptx::wait_for_copies<0>();
+  ptx::cp_async_wait_group<0>();
   __syncthreads();
 }
 

@@ -73,10 +73,10 @@ class WarpMmaCore {
       return Array<Element, 2>{*panel.at(mine, at), *panel.at(mine, {at.row + 8, at.k})};
     } else if constexpr (AnyPanel::kKMajor) {
       const Spot line{first_row + row_of(lane / 8) + lane % 8, k_of(lane / 8)};
-      return rounded(ptx::load_matrices<false>(ptx::shared_address(panel.at(line, at))));
+      return rounded(ptx::ldmatrix<false>(ptx::shared_address(panel.at(line, at))));
     } else if constexpr (sizeof(Element) == 2) {
       const Spot line{first_row + row_of(lane / 8), k_of(lane / 8) + lane % 8};
-      return ptx::load_matrices<true>(ptx::shared_address(panel.at(line, at)));
+      return ptx::ldmatrix<true>(ptx::shared_address(panel.at(line, at)));
     } else {
       constexpr int kPerWord = 4 / sizeof(Element);
       const Spot mine{first_row + lane / 4, lane % 4 * kPerWord};
@@ -98,7 +98,7 @@ class WarpMmaCore {
   static __forceinline__ Array<uint32, 4> rounded(Array<uint32, 4> words) {
     if constexpr (kSame<Element, float>) {
 #pragma unroll
-      for (int word = 0; word < 4; ++word) words[word] = ptx::round_to_tf32(words[word]);
+      for (int word = 0; word < 4; ++word) words[word] = ptx::cvt_rna_tf32(words[word]);
     }
     return words;
   }

@@ -36,7 +36,7 @@ struct ChunkBuffer {
 #pragma unroll
     for (int pair = 0; pair < kChunkPairs; pair += sizeof(T) == 2 ? 4 : 1) {
       if constexpr (sizeof(T) == 2) {
-        const Array<uint32, 4> words = ptx::load_matrices<false>(matrix_row(pair));
+        const Array<uint32, 4> words = ptx::ldmatrix<false>(matrix_row(pair));
 #pragma unroll
         for (int i = 0; i < 4; ++i) pairs[pair + i].bits = words[i];
       } else {
@@ -50,7 +50,7 @@ struct ChunkBuffer {
     for (int pair = 0; pair < kChunkPairs; pair += sizeof(T) == 2 ? 4 : 1) {
       if constexpr (sizeof(T) == 2) {
         ptx::stmatrix(matrix_row(pair), {pairs[pair].bits, pairs[pair + 1].bits,
-                                               pairs[pair + 2].bits, pairs[pair + 3].bits});
+                                         pairs[pair + 2].bits, pairs[pair + 3].bits});
       } else {
         *reinterpret_cast<Pair<T>*>(at(row_of_pair(pair), column_of_pair(pair))) = pairs[pair];
       }
@@ -212,7 +212,8 @@ class WarpEpilogue {
   }
   static __forceinline__ int column_of(int chunk) { return chunk % kChunksAcross * kChunkColumns; }
 
-  __forceinline__ ptx::Coordinates coordinates(const Operand& operand, const Tile& tile, int chunk) const {
+  __forceinline__ ptx::Coordinates coordinates(const Operand& operand, const Tile& tile,
+                                               int chunk) const {
     return coordinates_of(operand, tile, tile.column + column_of(chunk), tile.row + row_of(chunk));
   }
 
@@ -242,7 +243,7 @@ class WarpEpilogue {
 
   __forceinline__ void load_chunk(const Tile& tile, int chunk, int ring_slot) const {
     ptx::mbarrier_arrive_expect_tx(arrived_[ring_slot],
-                           Index<kBeforeInput<Program::kInputs>.transferred>::value);
+                                   Index<kBeforeInput<Program::kInputs>.transferred>::value);
     for_each_input<Access::Dense>([&]<int kI>(Index<kI>) {
       ptx::tma_load(ptx::shared_address(input_buffer<kI>(ring_slot).bytes), maps_.input<kI>(),
                     coordinates(gemm_.input(kI), tile, chunk), arrived_[ring_slot]);

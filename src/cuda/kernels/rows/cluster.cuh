@@ -22,7 +22,7 @@ struct Mailbox {
 #if __CUDA_ARCH__ >= 900
     if (threadIdx.x == 0) {
       ptx::mbarrier_init(arrival, 1);
-      ptx::mbarrier_arrive_expect_tx(arrival, (teams.parts << teams.spacing_log2) * sizeof(Value));
+      ptx::mbarrier_arrive_expect_tx(arrival, (teams.splits << teams.spacing_log2) * sizeof(Value));
       ptx::fence_mbarrier_init();
     }
     __syncwarp();
@@ -35,10 +35,10 @@ struct Mailbox {
 #if __CUDA_ARCH__ >= 900
     const int team = threadIdx.x & ((1 << teams.spacing_log2) - 1);
     __cluster_barrier_wait();
-    if (me.rank < teams.parts) post(value, &values[me.part][team], me.rank);
+    if (me.rank < teams.splits) post(value, &values[me.split][team], me.rank);
     ptx::mbarrier_wait(arrival, 0);
-    value =
-        combine_shared<Reducer>(teams, teams.parts, [&](int part) { return values[part][team]; });
+    value = combine_shared<Reducer>(teams, teams.splits,
+                                    [&](int split) { return values[split][team]; });
 #endif
     return value;
   }

@@ -1,17 +1,17 @@
 #pragma once
 
 // A program with sums, over [rows, columns]. A line is a column of items, and its team adds up a
-// part of the rows. The items of a row are added up within a warp.
+// split of the rows. The items of a row are added up within a warp.
 //
-// A summed output's operand has a third stride, from part to part. If that is 0 there is one part,
-// and the sum is the result; else it is stored unrounded, for `reduce` to finish.
+// A summed output's operand has a third stride, from split to split. If that is 0 there is one
+// split, and the sum is the result; else it is stored unrounded, for `reduce` to finish.
 
 #include "common/reducers.cuh"
 #include "rows/item.cuh"
 
 constexpr int kColumnAxis = 0;
 constexpr int kRowAxis = 1;
-constexpr int kPartAxis = 2;
+constexpr int kSplitAxis = 2;
 
 template <int kSlot>
 using SumFor = SumOf<Compute<Program::Output<kSlot>>>;
@@ -31,10 +31,10 @@ __forceinline__ void store_row_sum(const MapSpace& space, const Teams& teams, co
   if (!has_row || !me.has_line || (threadIdx.x & (lanes - 1)) != 0) return;
 
   char* address = place.addresses[Program::kInputs + kSlot];
-  if (output.strides[kPartAxis] == 0) {
+  if (output.strides[kSplitAxis] == 0) {
     store(address, narrow<Program::Output<kSlot>>(sum));
   } else {
-    store(address + (me.inner >> lanes_log2) * output.strides[kPartAxis], sum);
+    store(address + (me.inner >> lanes_log2) * output.strides[kSplitAxis], sum);
   }
 }
 
@@ -47,8 +47,8 @@ __forceinline__ void store_column_sums(const MapSpace& space, const Teams& teams
   __syncthreads();
   if (!me.has_line || me.rank != 0) return;
 
-  char* address = place.addresses[Program::kInputs + kSlot] + me.part * output.strides[kPartAxis];
-  if (output.strides[kPartAxis] == 0) {
+  char* address = place.addresses[Program::kInputs + kSlot] + me.split * output.strides[kSplitAxis];
+  if (output.strides[kSplitAxis] == 0) {
     scatter<T>(space, place, address, output.step, sums);
   } else {
     scatter<Compute<T>>(space, place, address, output.step, sums);
@@ -61,8 +61,8 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void map_sum(
   const Member me(teams);
   Place top(operands);
   top.move(space, operands, kColumnAxis, me.inner);
-  top.move(space, operands, kRowAxis, me.part * teams.part_extent);
-  const int rows = min(teams.part_extent, teams.extent - me.part * teams.part_extent);
+  top.move(space, operands, kRowAxis, me.split * teams.split_extent);
+  const int rows = min(teams.split_extent, teams.extent - me.split * teams.split_extent);
   wait_for_earlier_kernels();
   let_next_kernel_start();
 

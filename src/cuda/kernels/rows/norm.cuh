@@ -12,7 +12,7 @@ __forceinline__ auto normalizing(const RowArguments& arguments, const Member& me
                                  Real rest, Real squares) {
   const Real scale = 1 / sqrt(squares / Real(arguments.teams.extent) + Real(arguments.eps));
   const Lines& statistics = arguments.statistics;
-  if (statistics.data != nullptr && me.has_line && me.part == 0 && me.rank == 0) {
+  if (statistics.data != nullptr && me.has_line && me.split == 0 && me.rank == 0) {
     store(me.line_of(statistics), origin);
     store(me.line_of(statistics) + statistics.stride, scale);
     store(me.line_of(statistics) + 2 * statistics.stride, rest);

@@ -1,6 +1,6 @@
 #pragma once
 
-// Reduces each part of each line to one value: a result if the line has one part, else a
+// Reduces each split of each line to one value: a result if the line has one split, else a
 // `Reducer::Value` for another pass.
 //
 // The source defines `Reducer`, the types `In` and `Out`, the elements in a load, `kWidth`, and the
@@ -32,8 +32,8 @@ __forceinline__ void take(Totals::Value& total, const Pack<In, kWidth>& pack, in
 
 __forceinline__ Totals::Value reduce_share(const Teams& teams, const Member& me,
                                            const Lines& input) {
-  const int64 first = me.part * teams.part_extent + me.rank;
-  const int count = me.has_line ? min(teams.part_extent - me.rank, teams.extent - first) : 0;
+  const int64 first = me.split * teams.split_extent + me.rank;
+  const int count = me.has_line ? min(teams.split_extent - me.rank, teams.extent - first) : 0;
   const int64 step = input.stride * me.team_size;
   const char* address = me.line_of(input) + first * input.stride;
 
@@ -62,11 +62,12 @@ extern "C" __global__ __launch_bounds__(kThreads) void reduce(const Teams teams,
   const Totals::Value total = combine_team<Totals, kThreads>(teams, reduce_share(teams, me, input));
   if (!me.has_line || me.rank != 0) return;
 
-  // The output is [outer, parts, inner].
-  const int64 first = ((me.outer * teams.parts + me.part) * teams.inner.value + me.inner) * kLines;
+  // The output is [outer, splits, inner].
+  const int64 first =
+      ((me.outer * teams.splits + me.split) * teams.inner.value + me.inner) * kLines;
 #pragma unroll
   for (int i = 0; i < kLines; ++i) {
-    if (teams.parts == 1) {
+    if (teams.splits == 1) {
       store(output + (first + i) * sizeof(Out), Reducer::finish<Out>(total[i]));
     } else {
       store(output + (first + i) * sizeof(Reducer::Value), total[i]);

@@ -1,7 +1,7 @@
 #pragma once
 
-// The body of softmax and the norms. A team holds its part of a line in registers, so that the line
-// is read once: it is measured there, and the line's summary is then applied to it.
+// The body of softmax and the norms. A team holds its split of a line in registers, so that the
+// line is read once: it is measured there, and the line's summary is then applied to it.
 //
 // The source defines the element type `T` and `kBackward`, and that a thread holds `kSlots` packs
 // of `kWidth` elements of each input. With `kWeighted`, elements come with their weight and bias.
@@ -84,7 +84,8 @@ struct Held {
     }
   }
 
-  // Of the first input, but for any NaN. Packed halves are compared in pairs, without widening.
+  // Of the first input, but for any NaN. Packed 16-bit floats are compared in pairs, without
+  // widening.
   __forceinline__ Real largest() const {
     if constexpr (kIsHalf<T> && kPackWidth > 1) {
       const auto pairs = bit_cast<Array<uint32, kCount * kPackWidth / 2>>(packs[0]);
@@ -99,7 +100,7 @@ struct Held {
     }
   }
 
-  // The compiler would keep the halves that it has widened, in twice the registers, and spill them.
+  // The compiler would keep the values that it has widened, in twice the registers, and spill them.
   // Mixing in a zero that it cannot see makes it widen them again.
   __forceinline__ void forget_widened(uint32 zero) {
     if constexpr (kIsHalf<T> && kPackWidth > 1 && !kBackward) {
@@ -152,12 +153,12 @@ struct Share {
     const Teams& teams = arguments.teams;
     const int head = -uint64(me.line_of(arguments.result)) / sizeof(T) % kWidth;
     const int64 packs = uint64(teams.extent - head) / kWidth;
-    const int64 first_pack = me.part * teams.part_extent + me.rank;
+    const int64 first_pack = me.split * teams.split_extent + me.rank;
     body.first = head + first_pack * kWidth;
-    body.reach = me.has_line ? min(packs - first_pack, teams.part_extent - me.rank) : 0;
+    body.reach = me.has_line ? min(packs - first_pack, teams.split_extent - me.rank) : 0;
     edge.first = me.rank < head ? me.rank : packs * kWidth + me.rank;
     edge.reach =
-        kWidth > 1 && !kWeighted && me.has_line && me.part == 0 && edge.first < teams.extent;
+        kWidth > 1 && !kWeighted && me.has_line && me.split == 0 && edge.first < teams.extent;
   }
 
   __forceinline__ void for_each(const auto& visit) const {
@@ -210,14 +211,14 @@ __forceinline__ void rewrite_lines(const RowArguments& arguments, const Pass& pa
   }
   if (exchange == Exchange::Measure) {
     if (me.has_line && me.rank == 0) {
-      store(me.line_of(arguments.summaries) + me.part * arguments.summaries.stride, summary);
+      store(me.line_of(arguments.summaries) + me.split * arguments.summaries.stride, summary);
     }
     return;
   }
   if (exchange == Exchange::Cluster) summary = mailbox.combine(teams, me, summary);
 
   const auto apply = pass.applying(summary, me);
-  share.body.forget_widened(teams.parts == 0);
+  share.body.forget_widened(teams.splits == 0);
   share.body.store(arguments, me, apply);
   share.edge.store(arguments, me, apply);
 }

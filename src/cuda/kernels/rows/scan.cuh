@@ -1,6 +1,6 @@
 #pragma once
 
-// Running sums or products. A team goes along its part of a line in rounds, in each of which a
+// Running sums or products. A team goes along its split of a line in rounds, in each of which a
 // member takes one run of neighbouring elements. The source defines the element type `T` and
 // `kProduct`.
 
@@ -79,15 +79,15 @@ extern "C" __global__ __launch_bounds__(kThreads) void scan(
   const Lines& input = arguments.input;
   const Lines& output = arguments.output;
   const Member me(teams);
-  const int64 first = me.part * teams.part_extent;
-  const int runs = min(teams.part_extent, teams.extent - first);
+  const int64 first = me.split * teams.split_extent;
+  const int runs = min(teams.split_extent, teams.extent - first);
   const bool writes = output.data != nullptr;
-  char* own_total = me.line_of(arguments.totals) + me.part * arguments.totals.stride;
+  char* own_total = me.line_of(arguments.totals) + me.split * arguments.totals.stride;
   wait_for_earlier_kernels();
   let_next_kernel_start();
 
   T carry = kIdentity;
-  if (writes && me.has_line && me.part > 0) {
+  if (writes && me.has_line && me.split > 0) {
     carry = load_pack<T>(own_total - arguments.totals.stride)[0];
   }
 #pragma unroll 1

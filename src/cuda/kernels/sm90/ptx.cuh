@@ -96,8 +96,8 @@ __forceinline__ void prefetch_tensormap(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-// If `kMulticast`, the box and the signal reach the same places in each block of the cluster whose bit
-// is set in `ranks`. What lies outside the tensor arrives as zeros.
+// If `kMulticast`, the box and the signal reach the same places in each block of the cluster whose
+// bit is set in `ranks`. What lies outside the tensor arrives as zeros.
 template <bool kMulticast = false>
 __forceinline__ void tma_load(uint32 target, const TensorMap& map, Coordinates at, uint64& barrier,
                               uint16 ranks = 0) {
@@ -153,7 +153,7 @@ __forceinline__ void fence_proxy_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// The inverse of `load_matrices<false>`.
+// The inverse of `ldmatrix<false>`.
 __forceinline__ void stmatrix(uint32 row, const Array<uint32, 4>& words) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
                "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])

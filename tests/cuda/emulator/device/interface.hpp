@@ -15,7 +15,7 @@ struct Offer {
   unsigned long long words[4];
 };
 
-/// The running thread's view of the card.
+/// The running thread's view of the GPU.
 struct Machine {
   Index3 thread;
   Index3 block;

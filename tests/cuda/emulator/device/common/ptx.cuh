@@ -19,20 +19,20 @@ inline const char* opaque(const char* address) { return address; }
 
 // A copy is over at once, so a missing wait goes unnoticed.
 template <int kBytes>
-void copy_or_zero(uint32 target, const void* source, bool copy) {
+void cp_async(uint32 target, const void* source, bool copy) {
   struct alignas(kBytes) Piece {
     char bytes[kBytes];
   };
   shared_at<Piece>(target) = copy ? *static_cast<const Piece*>(source) : Piece{};
 }
 
-inline void commit_copies() {}
+inline void cp_async_commit_group() {}
 
 template <int kStillPending>
-void wait_for_copies() {}
+void cp_async_wait_group() {}
 
 template <bool kTranspose>
-Array<uint32, 4> load_matrices(uint32 row) {
+Array<uint32, 4> ldmatrix(uint32 row) {
   struct alignas(16) Row {
     uint16 elements[8];
   };
@@ -48,7 +48,7 @@ Array<uint32, 4> load_matrices(uint32 row) {
   return bit_cast<Array<uint32, 4>>(halves);
 }
 
-inline uint32 round_to_tf32(uint32 bits) {
+inline uint32 cvt_rna_tf32(uint32 bits) {
   return (bits & 0x7f800000) == 0x7f800000 ? bits : (bits + 0x1000) & ~0x1fffu;
 }
 

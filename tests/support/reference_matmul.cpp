@@ -16,7 +16,7 @@ struct Sizes {
   int64_t k;
 };
 
-void add_product(const Values& a, const Values& b, Values& c, Sizes sizes) {
+void add_matmul(const Values& a, const Values& b, Values& c, Sizes sizes) {
   const auto [batch, m, n, k] = sizes;
   for (int64_t row = 0; row < batch * m; ++row) {
     double* __restrict out = c.data() + row * n;
@@ -39,8 +39,8 @@ bool is_exact(const Array& x) {
 
 /// The operands' errors are independent, so they add in squares.
 void inherit_errors(const Array& a, const Array& b, Array& c, Sizes sizes) {
-  if (!is_exact(a)) add_product(squared(a.errors), squared(b.values), c.errors, sizes);
-  if (!is_exact(b)) add_product(squared(a.values), squared(b.errors), c.errors, sizes);
+  if (!is_exact(a)) add_matmul(squared(a.errors), squared(b.values), c.errors, sizes);
+  if (!is_exact(b)) add_matmul(squared(a.values), squared(b.errors), c.errors, sizes);
   for (double& error : c.errors) error = 3 * std::sqrt(error);
 }
 
@@ -52,8 +52,8 @@ void add_rounding(const Array& a, const Array& b, Array& c, Sizes sizes) {
   const double relative = is_fp8 ? 0x1p-11 : c.epsilon() * (4 + std::sqrt(k) / 2);
   Values rows(batch * m);
   Values columns(batch * n);
-  add_product(squared(a.values), Values(batch * k, 1), rows, {batch, m, 1, k});
-  add_product(Values(batch * k, 1), squared(b.values), columns, {batch, 1, n, k});
+  add_matmul(squared(a.values), Values(batch * k, 1), rows, {batch, m, 1, k});
+  add_matmul(Values(batch * k, 1), squared(b.values), columns, {batch, 1, n, k});
   for (int64_t row = 0; row < batch * m; ++row) {
     for (int64_t j = 0; j < n; ++j) {
       double& error = c.errors[row * n + j];
@@ -86,7 +86,7 @@ Array matmul(const Array& a, const Array& b) {
   const Array left = broadcast_to(a, with_matrix(batch, sizes.m, sizes.k));
   const Array right = broadcast_to(b, with_matrix(batch, sizes.k, sizes.n));
   Array c(with_matrix(batch, sizes.m, sizes.n), coarser(a.dtype, b.dtype));
-  add_product(left.values, right.values, c.values, sizes);
+  add_matmul(left.values, right.values, c.values, sizes);
   inherit_errors(left, right, c, sizes);
   add_rounding(left, right, c, sizes);
   return c;

@@ -10,12 +10,12 @@
 
 namespace tenfuse::cuda {
 
-std::string factor_copy_source(int64_t element_bytes);
+std::string operand_copy_source(int64_t element_bytes);
 
-/// The loaded kernel that copies factors of one dtype.
-class FactorCopier {
+/// The loaded kernel that copies operands of one dtype.
+class OperandCopier {
  public:
-  FactorCopier(Context& context, DType dtype);
+  OperandCopier(Context& context, DType dtype);
 
   /// Copies `operand` to scratch memory, and points it there. Its lines run along `axis`, -1 or -2,
   /// and lie `copied_pitch` apart. A broadcast batch axis stays one.

@@ -1,4 +1,4 @@
-#include "cuda/gemm/factor_copy.hpp"
+#include "cuda/gemm/operand_copy.hpp"
 
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
@@ -8,16 +8,16 @@
 
 namespace tenfuse::cuda {
 
-std::string factor_copy_source(int64_t element_bytes) {
+std::string operand_copy_source(int64_t element_bytes) {
   return concat("constexpr int kBytes = ", element_bytes, ";\n#include \"gemm/copy.cuh\"\n");
 }
 
-FactorCopier::FactorCopier(Context& context, DType dtype)
+OperandCopier::OperandCopier(Context& context, DType dtype)
     : context_(&context), function_(context.kernel({"gemm_copy", {itemsize(dtype)}}, [&] {
-        return factor_copy_source(itemsize(dtype));
+        return operand_copy_source(itemsize(dtype));
       })) {}
 
-std::shared_ptr<Storage> FactorCopier::copy(View& operand, int64_t axis) const {
+std::shared_ptr<Storage> OperandCopier::copy(View& operand, int64_t axis) const {
   const int64_t bytes = itemsize(operand.dtype);
   const int64_t length = operand.shape[axis];
   arguments::OperandCopyArguments copy{};

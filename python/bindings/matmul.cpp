@@ -1,7 +1,7 @@
 // The matmuls with built-in epilogues, and the blocks made of them.
 
-#include "bindings.hpp"
 #include "tenfuse/ops/matmul.hpp"
+#include "bindings.hpp"
 #include "tenfuse/ops/mlp.hpp"
 
 namespace tenfuse::python {
@@ -21,7 +21,7 @@ std::tuple<Tensor, Tensor, Tensor> gradients(const Tensor& grad, const Tensor& a
 
 }  // namespace
 
-void bind_products(nb::module_& module) {
+void bind_matmul(nb::module_& module) {
   define(module, "matmul", &matmul, "a"_a, "b"_a,
          "`a @ b`, with the array API's rules for vectors and batches. The operands share a\n"
          "dtype, which the result has too; int8 and uint8 give int32, and FP8 gives bfloat16.");
