@@ -11,6 +11,9 @@ namespace tenfuse {
 // In attention_descriptors.hpp.
 struct AttentionDesc;
 struct AttentionBackwardDesc;
+// In conv_descriptors.hpp.
+struct DirectConvDesc;
+struct DirectConvWgradDesc;
 
 /// A GEMM kernel that has been chosen for one problem.
 class TENFUSE_API PreparedGemm {
@@ -57,6 +60,11 @@ class TENFUSE_API Backend {
   virtual bool supports(const AttentionDesc& /*desc*/) const { return false; }
   virtual void attention(const AttentionDesc& desc);
   virtual void attention_backward(const AttentionBackwardDesc& desc);
+
+  /// Whether the next two take such filters. If not, the ops layer convolves by GEMMs or maps.
+  virtual bool has_direct_conv(DType /*dtype*/, const Shape& /*filters*/) const { return false; }
+  virtual void direct_conv(const DirectConvDesc& desc);
+  virtual void direct_conv_wgrad(const DirectConvWgradDesc& desc);
 
   /// Waits for the current stream.
   virtual void synchronize() {}

@@ -27,6 +27,8 @@ void Backend::attention(const AttentionDesc& /*desc*/) { lacks("attention"); }
 void Backend::attention_backward(const AttentionBackwardDesc& /*desc*/) {
   lacks("attention_backward");
 }
+void Backend::direct_conv(const DirectConvDesc& /*desc*/) { lacks("direct_conv"); }
+void Backend::direct_conv_wgrad(const DirectConvWgradDesc& /*desc*/) { lacks("direct_conv_wgrad"); }
 std::string Backend::source(const Program& /*program*/) const { lacks("source"); }
 double Backend::measure_peak_flops(DType /*dtype*/) { lacks("measure_peak_flops"); }
 std::function<void()> Backend::record(const std::function<void()>& /*work*/) { lacks("record"); }

@@ -7,6 +7,7 @@
 #include "core/counters.hpp"
 #include "core/layout.hpp"
 #include "tenfuse/attention_descriptors.hpp"
+#include "tenfuse/conv_descriptors.hpp"
 #include "tenfuse/error.hpp"
 
 namespace tenfuse {
@@ -67,6 +68,12 @@ void map_views(NormBackwardDesc& desc, ViewMapper& map) {
 }
 void map_views(ScanDesc& desc, ViewMapper& map) { map(desc.output, desc.input); }
 void map_views(ArgsortDesc& desc, ViewMapper& map) { map(desc.indices, desc.input); }
+void map_views(DirectConvDesc& desc, ViewMapper& map) {
+  map(desc.outputs, desc.images, desc.filters, desc.inputs);
+}
+void map_views(DirectConvWgradDesc& desc, ViewMapper& map) {
+  map(desc.d_filters, desc.images, desc.grad);
+}
 
 void map_operands(AttentionDesc& desc, ViewMapper& map) {
   for (View* view : {&desc.query, &desc.key, &desc.value, &desc.kv_start, &desc.kv_length,
@@ -168,6 +175,10 @@ void dispatch(const ArgsortDesc& desc) { run(&Backend::argsort, desc, desc.indic
 void dispatch(const AttentionDesc& desc) { run(&Backend::attention, desc, desc.output); }
 void dispatch(const AttentionBackwardDesc& desc) {
   run(&Backend::attention_backward, desc, desc.grad);
+}
+void dispatch(const DirectConvDesc& desc) { run(&Backend::direct_conv, desc, desc.outputs[0]); }
+void dispatch(const DirectConvWgradDesc& desc) {
+  run(&Backend::direct_conv_wgrad, desc, desc.d_filters);
 }
 
 void dispatch(const PreparedGemm& kernel, const GemmDesc& desc) {

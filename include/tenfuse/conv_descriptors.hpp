@@ -1,0 +1,45 @@
+#pragma once
+
+// What the ops layer asks of a backend's direct convolution, which serves groups that are too
+// narrow for a GEMM. `descriptors.hpp` says what every descriptor promises.
+
+#include "tenfuse/descriptors.hpp"
+
+namespace tenfuse {
+
+/// Tap `t` of window `i` lies at `i * stride + t * dilation - before`. Outside the images are
+/// zeros.
+struct ConvAxis {
+  int64_t stride = 1;
+  int64_t dilation = 1;
+  int64_t before = 0;
+};
+
+/// Runs `program` once per window and output channel. Its accumulator is the sum of the window's
+/// taps times the channel's filter, in `compute_type(images.dtype)`.
+///
+/// `images` is [N, H, W, groups * channels] and `filters` is [groups, outputs, row taps,
+/// column taps, channels], of one dtype. Only H and W may be 0. Inputs and outputs are
+/// [N, rows, columns, groups * outputs], broadcast by zero strides, and no output is reduced.
+struct DirectConvDesc {
+  Program program;
+  View images{};
+  View filters{};
+  ConvAxis rows{};
+  ConvAxis columns{};
+  std::span<const View> inputs{};
+  std::span<const Scalar> scalars{};
+  std::span<const View> outputs{};
+};
+
+/// The gradient of a DirectConvDesc's filters, summed in a fixed order from `grad`, that of its
+/// accumulator. The three views share a dtype, and `d_filters` is contiguous.
+struct DirectConvWgradDesc {
+  View images{};
+  View grad{};
+  ConvAxis rows{};
+  ConvAxis columns{};
+  View d_filters{};
+};
+
+}  // namespace tenfuse
