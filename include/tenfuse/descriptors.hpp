@@ -55,6 +55,16 @@ struct GemmDesc {
   std::span<const Scalar> scalars{};
   std::span<const View> outputs{};
   GemmPreference preference{};
+  /// Sizes that only the device knows: each has no storage, or is one int32 that is a multiple of
+  /// `kLiveGranule`, or the whole size. There is then no batch. A backend heeds both or neither.
+  ///
+  /// Rows from `live_m` on may be skipped: such a row of a matrix output is either right or left as
+  /// it was, and its reduced outputs are unspecified. No output is then reduced over rows.
+  View live_m{};
+  /// Terms from `live_k` on, which is positive, are zero wherever `live_m` is not heeded.
+  View live_k{};
+
+  static constexpr int64_t kLiveGranule = 256;
 
   int64_t m() const { return a.shape[-2]; }
   int64_t n() const { return b.shape[-1]; }

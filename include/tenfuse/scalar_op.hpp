@@ -83,7 +83,8 @@ enum class BinaryOp : uint8_t {
   BitwiseRightShift,
 };
 
-enum class ReduceOp : uint8_t { Sum, Max, Min, Prod };
+/// A backend gets only floats for LogSumExp.
+enum class ReduceOp : uint8_t { Sum, Max, Min, Prod, LogSumExp };
 
 /// What a GEMM's built-in epilogue applies. `Gelu` is the erf form.
 enum class Activation : uint8_t { None, Relu, Gelu, GeluTanh, Silu, Sigmoid, Tanh };

@@ -81,6 +81,7 @@ class Compiler {
                    dtype);
       case ExprNode::Kind::Cast:
         return cast(arguments[0], dtype);
+      case ExprNode::Kind::Reduce:  // Typing has refused it.
       case ExprNode::Kind::Random:
         break;
     }

@@ -10,7 +10,7 @@
 namespace tenfuse {
 
 struct detail::ExprNode {
-  enum class Kind : uint8_t { Operand, Constant, Unary, Binary, Select, Cast, Random };
+  enum class Kind : uint8_t { Operand, Constant, Unary, Binary, Select, Cast, Random, Reduce };
 
   Kind kind;
   UnaryOp unary{};
@@ -21,6 +21,10 @@ struct detail::ExprNode {
   Scalar constant{};
   std::vector<Expr> arguments{};
   int depth = 0;
+  /// Of a Reduce, which is never an argument. `axis` is -1 or -2.
+  ReduceOp reduction{};
+  int axis = 0;
+  bool keepdims = false;
 };
 
 using detail::ExprNode;

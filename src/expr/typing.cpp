@@ -79,6 +79,9 @@ ValueType Typing::infer(const ExprNode& node) {
     }
     case ExprNode::Kind::Cast:
       return {node.dtype, std::max(argument(0).strength, Strength::ZeroDim)};
+    case ExprNode::Kind::Reduce:
+      fail<InvalidArgument>(name(node.reduction),
+                            "only a result of fused_matmul or fused_map can be reduced");
     case ExprNode::Kind::Random:
       break;
   }

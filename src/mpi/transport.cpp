@@ -105,6 +105,8 @@ class Mpi final : public Transport {
         return is_integer ? MPI_MAX : float_max_;
       case ReduceOp::Min:
         return is_integer ? MPI_MIN : float_min_;
+      case ReduceOp::LogSumExp:
+        break;
     }
     return MPI_OP_NULL;
   }

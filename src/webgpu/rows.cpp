@@ -202,6 +202,8 @@ const char* combining_function(ReduceOp op) {
       return "multiply";
     case ReduceOp::Max:
       return "maximum";
+    case ReduceOp::LogSumExp:
+      return "logaddexp";
     case ReduceOp::Min:
       break;
   }

@@ -109,6 +109,8 @@ FoldKernels find_folds(ReduceOp op, DType type) {
       return folds_for<ReduceOp::Min>(type);
     case ReduceOp::Prod:
       return folds_for<ReduceOp::Prod>(type);
+    case ReduceOp::LogSumExp:
+      return {};
     case ReduceOp::Sum:
       break;
   }

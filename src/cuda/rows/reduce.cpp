@@ -42,6 +42,8 @@ Reducer reducer_for(ReduceOp op) {
       return Reducer::Min;
     case ReduceOp::Prod:
       return Reducer::Prod;
+    case ReduceOp::LogSumExp:
+      fail<NotImplemented>("logsumexp", "CUDA has no such reduction");
     case ReduceOp::Sum:
       break;
   }
