@@ -164,16 +164,16 @@ int64_t copied_pitch(int64_t line_bytes) {
 }
 
 GemmProblem with_copied(const GemmProblem& problem, CopiedOperands copied) {
-  GemmProblem copied = problem;
+  GemmProblem after = problem;
   if (copied.a) {
-    copied.a = {.k_major = problem.a.k_major};
-    copied.a_pitch_alignment = pitch_alignment(pitch_of_copy(problem, problem.a, problem.m));
+    after.a = {.k_major = problem.a.k_major};
+    after.a_pitch_alignment = pitch_alignment(pitch_of_copy(problem, problem.a, problem.m));
   }
   if (copied.b) {
-    copied.b = {.k_major = problem.b.k_major};
-    copied.b_pitch_alignment = pitch_alignment(pitch_of_copy(problem, problem.b, problem.n));
+    after.b = {.k_major = problem.b.k_major};
+    after.b_pitch_alignment = pitch_alignment(pitch_of_copy(problem, problem.b, problem.n));
   }
-  return copied;
+  return after;
 }
 
 double copied_bytes(const GemmProblem& problem, CopiedOperands copied) {

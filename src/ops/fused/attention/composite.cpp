@@ -147,8 +147,9 @@ class Composite {
           rows_of(statistics, chunk), rows_of(row_sums, chunk), targets);
       if (targets[0].defined()) {
         const auto rounded = [](DType dtype) { return Result{Expr::operand(0), dtype}; };
-        write_gemm(op_, terms[0], rows_of(wide_key, 0, chunk.keys), cached_formula(rounded, dtype_),
-                   {}, rows_of(in_groups(targets[0]), chunk));
+        write_gemm(gemm_call(op_, terms[0], rows_of(wide_key, 0, chunk.keys),
+                             cached_formula(rounded, dtype_), {}),
+                   rows_of(in_groups(targets[0]), chunk));
       }
       if (targets[1].defined()) add_product(terms[1], rows_of(query_, chunk), sums[1]);
       if (targets[2].defined()) add_product(terms[2], rows_of(grad, chunk), sums[2]);
@@ -277,8 +278,10 @@ class Composite {
   /// Adds `termsᵀ @ x` to the first rows of `sum`, in one GEMM for all the heads of a group.
   void add_product(const Tensor& terms, const Tensor& x, const Tensor& sum) const {
     const Tensor part = rows_of(sum, 0, terms.shape()[-1]);
-    write_gemm(op_, matrix_transpose(flatten(terms, 2, 3)), flatten(x.astype(wide_), 2, 3),
-               cached_formula([] { return Expr::operand(0) + Expr::operand(1); }), {part}, part);
+    write_gemm(
+        gemm_call(op_, matrix_transpose(flatten(terms, 2, 3)), flatten(x.astype(wide_), 2, 3),
+                  cached_formula([] { return Expr::operand(0) + Expr::operand(1); }), {part}),
+        part);
   }
 
   void add_terms(const Chunk& chunk, const Tensor& terms, size_t index, const Tensor& sum) const {
