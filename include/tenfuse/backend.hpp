@@ -8,6 +8,8 @@
 
 namespace tenfuse {
 
+// In map_list_descriptor.hpp.
+struct MapListDesc;
 // In attention_descriptors.hpp.
 struct AttentionDesc;
 struct AttentionBackwardDesc;
@@ -43,6 +45,8 @@ class TENFUSE_API Backend {
   virtual void download(Storage& source, int64_t byte_offset, void* target, int64_t bytes) = 0;
 
   virtual void map(const MapDesc& desc);
+  /// Many maps in a few kernels. If this throws NotImplemented, each is given to `map`.
+  virtual void map_list(const MapListDesc& desc);
   virtual void gemm(const GemmDesc& desc);
   virtual void reduce(const ReduceDesc& desc);
   virtual void argmax(const ArgmaxDesc& desc);

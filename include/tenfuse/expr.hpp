@@ -30,6 +30,8 @@ class TENFUSE_API Expr {
 
   /// Rounds to `dtype`.
   Expr astype(DType dtype) const;
+  /// The same value, through which no gradient passes.
+  Expr detach() const;
 
   template <class T>
   requires std::same_as<T, bool>

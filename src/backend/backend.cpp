@@ -12,6 +12,7 @@ namespace {
 }  // namespace
 
 void Backend::map(const MapDesc& /*desc*/) { lacks("map"); }
+void Backend::map_list(const MapListDesc& /*desc*/) { lacks("map_list"); }
 void Backend::gemm(const GemmDesc& /*desc*/) { lacks("gemm"); }
 void Backend::reduce(const ReduceDesc& /*desc*/) { lacks("reduce"); }
 void Backend::argmax(const ArgmaxDesc& /*desc*/) { lacks("argmax"); }

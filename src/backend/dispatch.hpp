@@ -7,6 +7,7 @@ namespace tenfuse {
 // Each runs a kernel on its views' device, or through the CPU if that backend lacks it, and counts
 // it.
 void dispatch(const MapDesc& desc);
+void dispatch(const MapListDesc& desc);
 void dispatch(const GemmDesc& desc);
 void dispatch(const ReduceDesc& desc);
 void dispatch(const ArgmaxDesc& desc);

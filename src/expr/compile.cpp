@@ -82,6 +82,8 @@ class Compiler {
       case ExprNode::Kind::Cast:
         return cast(arguments[0], dtype);
       case ExprNode::Kind::Reduce:  // Typing has refused it.
+      case ExprNode::Kind::Detach:
+        return detached(arguments[0], dtype);
       case ExprNode::Kind::Random:
         break;
     }
@@ -89,6 +91,12 @@ class Compiler {
         {.kind = Kind::Random,
          .arguments = {value(arguments[0], DType::Int64), value(arguments[1], DType::Int64), -1}},
         dtype);
+  }
+
+  int detached(const Expr& expr, DType dtype) {
+    const int index = emit(expr, dtype);
+    if (!is_floating(dtype) || typing_(expr).is_number()) return index;
+    return add({.kind = Kind::Cast, .arguments = {index, -1, -1}}, builder_[index].type);
   }
 
   int operand(int index, DType dtype) {
@@ -179,7 +187,7 @@ class Compiler {
   /// Drops a last cast that storing as `dtype` repeats.
   int leave_to_the_store(int index, DType dtype) const {
     const Instruction& last = builder_[index];
-    const bool repeats = last.kind == Kind::Cast && last.dtype == dtype &&
+    const bool repeats = last.kind == Kind::Cast && last.dtype == dtype && is_narrow(dtype) &&
                          builder_[last.arguments[0]].type == last.type;
     return repeats ? last.arguments[0] : index;
   }

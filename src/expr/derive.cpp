@@ -28,7 +28,7 @@ Flags carries_gradient(const Program& program, Mask wanted) {
         operand >= 0
             ? contains(wanted, operand)
             : std::ranges::any_of(step.arguments, [&](int i) { return i >= 0 && carries[i]; });
-    carries.push_back(reaches && is_floating(step.type));
+    carries.push_back(reaches && is_floating(step.type) && !detaches(program, step));
   }
   return carries;
 }
@@ -201,7 +201,7 @@ Expr recompute(const Program& program, const Instruction& step, const std::vecto
     case Kind::Select:
       return where(argument(0), argument(1), argument(2));
     case Kind::Cast:
-      return argument(0).astype(step.dtype);
+      return detaches(program, step) ? argument(0).detach() : argument(0).astype(step.dtype);
     case Kind::Random:
       break;
   }

@@ -57,6 +57,8 @@ Expr Expr::astype(DType dtype) const {
   return make_expr({.kind = Kind::Cast, .dtype = dtype, .arguments = {*this}});
 }
 
+Expr Expr::detach() const { return make_expr({.kind = Kind::Detach, .arguments = {*this}}); }
+
 Expr unary(UnaryOp op, const Expr& x) {
   return make_expr({.kind = Kind::Unary, .unary = op, .arguments = {x}});
 }

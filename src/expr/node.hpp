@@ -10,7 +10,17 @@
 namespace tenfuse {
 
 struct detail::ExprNode {
-  enum class Kind : uint8_t { Operand, Constant, Unary, Binary, Select, Cast, Random, Reduce };
+  enum class Kind : uint8_t {
+    Operand,
+    Constant,
+    Unary,
+    Binary,
+    Select,
+    Cast,
+    Detach,
+    Random,
+    Reduce
+  };
 
   Kind kind;
   UnaryOp unary{};

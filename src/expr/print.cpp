@@ -18,9 +18,10 @@ struct Term {
   std::string enclosed() const { return is_infix ? concat('(', text, ')') : text; }
 };
 
-Term format_step(const Instruction& step, const std::vector<Term>& terms) {
+Term format_step(const Program& program, const Instruction& step, const std::vector<Term>& terms) {
   const auto term = [&](size_t i) -> const Term& { return terms[step.arguments[i]]; };
   if (step.kind == Kind::Constant) return {concat(step.constant)};
+  if (detaches(program, step)) return {concat("detach(", term(0).text, ')')};
   if (step.kind == Kind::Cast) return {concat(step.dtype, '(', term(0).text, ')')};
   if (step.kind == Kind::Random) return {concat("random(", term(0).text, ", ", term(1).text, ')')};
   if (step.kind == Kind::Select) {
@@ -52,7 +53,7 @@ std::string format_program(const Program& program, const Namer& operand_name,
   int shared = 0;
   for (const Instruction& step : program.instructions()) {
     const int operand = operand_of(program, step);
-    Term term = operand >= 0 ? Term{operand_name(operand)} : format_step(step, terms);
+    Term term = operand >= 0 ? Term{operand_name(operand)} : format_step(program, step, terms);
     if (uses[terms.size()] > 1 && step.arguments[0] >= 0) {
       const std::string label = concat('t', shared++);
       lines += concat(indent, label, " = ", term.text, '\n');

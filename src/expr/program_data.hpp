@@ -81,7 +81,14 @@ inline bool reads_accumulator(const Program& program, const Instruction& instruc
          program.inputs()[instruction.slot].source == InputSource::Accumulator;
 }
 
-/// The instruction that does so; null if none does.
+/// A cast to the type that its argument has stands for `Expr::detach`. Nothing else compiles to
+/// one.
+inline bool detaches(const Program& program, const Instruction& instruction) {
+  return instruction.kind == Instruction::Kind::Cast &&
+         program.instructions()[instruction.arguments[0]].type == instruction.dtype;
+}
+
+/// The instruction that reads the accumulator; null if none does.
 const Instruction* accumulator_of(const Program& program);
 
 /// Whether a backend can be asked to run it: see `kMaxInputs`.

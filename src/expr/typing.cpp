@@ -82,6 +82,8 @@ ValueType Typing::infer(const ExprNode& node) {
     case ExprNode::Kind::Reduce:
       fail<InvalidArgument>(name(node.reduction),
                             "only a result of fused_matmul or fused_map can be reduced");
+    case ExprNode::Kind::Detach:
+      return argument(0);
     case ExprNode::Kind::Random:
       break;
   }
