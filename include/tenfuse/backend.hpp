@@ -10,6 +10,8 @@ namespace tenfuse {
 
 // In map_list_descriptor.hpp.
 struct MapListDesc;
+// In norm_gradients_descriptor.hpp.
+struct NormGradientsDesc;
 // In attention_descriptors.hpp.
 struct AttentionDesc;
 struct AttentionBackwardDesc;
@@ -58,6 +60,11 @@ class TENFUSE_API Backend {
   virtual void norm_backward(const NormBackwardDesc& desc);
   virtual void scan(const ScanDesc& desc);
   virtual void argsort(const ArgsortDesc& desc);
+
+  /// Whether the next one takes `desc`, whose outputs have no storage yet. If not, the ops layer
+  /// uses `norm_backward` and maps.
+  virtual bool has_norm_gradients(const NormGradientsDesc& /*desc*/) const { return false; }
+  virtual void norm_gradients(const NormGradientsDesc& desc);
 
   /// Whether the next two take `desc`, judging by the dtype and the widths of its query and value
   /// alone. If not, the ops layer composes attention from the kernels above.

@@ -22,6 +22,7 @@ void Backend::index_select(const IndexSelectDesc& /*desc*/) { lacks("index_selec
 void Backend::index_add(const IndexAddDesc& /*desc*/) { lacks("index_add"); }
 void Backend::norm(const NormDesc& /*desc*/) { lacks("norm"); }
 void Backend::norm_backward(const NormBackwardDesc& /*desc*/) { lacks("norm_backward"); }
+void Backend::norm_gradients(const NormGradientsDesc& /*desc*/) { lacks("norm_gradients"); }
 void Backend::scan(const ScanDesc& /*desc*/) { lacks("scan"); }
 void Backend::argsort(const ArgsortDesc& /*desc*/) { lacks("argsort"); }
 void Backend::attention(const AttentionDesc& /*desc*/) { lacks("attention"); }

@@ -17,6 +17,7 @@ void dispatch(const IndexSelectDesc& desc);
 void dispatch(const IndexAddDesc& desc);
 void dispatch(const NormDesc& desc);
 void dispatch(const NormBackwardDesc& desc);
+void dispatch(const NormGradientsDesc& desc);
 void dispatch(const ScanDesc& desc);
 void dispatch(const ArgsortDesc& desc);
 void dispatch(const AttentionDesc& desc);
