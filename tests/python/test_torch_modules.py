@@ -208,7 +208,12 @@ def test_the_fused_route_returns_when_a_hook_is_removed():
 
 @pytest.mark.parametrize(
     ("owner", "name", "value"),
-    [(nn.ReLU, "forward", lambda _, x: x.sin()), (F, "linear", lambda x, w, b: x @ w.T - b)],
+    [
+        (nn.ReLU, "forward", lambda _, x: x.sin()),
+        (F, "linear", lambda x, w, b: x @ w.T - b),
+        (F, "relu", lambda x, inplace: x.sin()),
+        (nn.Module, "__call__", lambda module, x: module.forward(x) + 1),
+    ],
 )
 def test_a_patch_to_pytorch_itself_applies(owner, name, value, monkeypatch):
     plain, fused = pair_of(small())
@@ -233,11 +238,12 @@ class Tagged(torch.Tensor):
         lambda: torch.randn(4),
         lambda: torch.randn(0, 4),
         lambda: torch.randn(4, 5).T,
+        lambda: torch.randn(*[1] * 12, 4),
         lambda: torch.randn(5, 4).as_subclass(Tagged),
         lambda: torch.randn(5, 4).to_sparse(),
         lambda: torch.nested.nested_tensor([torch.randn(2, 4)], layout=torch.jagged),
     ],
-    ids=["vector", "empty", "transposed", "subclass", "sparse", "nested"],
+    ids=["vector", "empty", "transposed", "13 axes", "subclass", "sparse", "nested"],
 )
 def test_any_input_that_pytorch_takes_is_taken(make):
     (plain, fused), x = pair_of(small()), make()
@@ -254,6 +260,45 @@ def test_bad_input_gets_pytorchs_error(x):
     with pytest.raises(expected.type) as found:
         fused(x)
     assert str(found.value) == str(expected.value)
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        x += self[0](x)
+        return x
+
+
+@pytest.mark.parametrize("count", [2, 3], ids=["linear", "mlp"])
+def test_the_input_of_a_frozen_layer_may_change_before_backward(count):
+    inner = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.GELU(), nn.Linear(4, 4))
+    plain, fused = pair_of(Residual(inner[:count]))
+    assert assert_same(plain, fused, torch.randn(5, 4))
+
+
+def test_a_change_to_what_backward_reads_raises():
+    fused, x = pair_of(small())[1], torch.randn(5, 4, requires_grad=True)
+    total = fused(hidden := x * 1).sum()
+    hidden += 1
+    with pytest.raises(RuntimeError, match="inplace"):
+        total.backward()
+    total = fused.requires_grad_(False)(hidden).sum()
+    hidden += 1
+    for _ in range(2):
+        total.backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="inplace"):  # A second derivative starts from the input.
+        torch.autograd.grad(total, x, create_graph=True)
+
+
+def test_symbolic_trace_does_not_freeze_a_block_whose_input_is_a_buffer():
+    class Table(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.block, self.positions = small(), nn.Buffer(torch.randn(5, 4))
+
+        def forward(self, x):
+            return x + self.block(self.positions)
+
+    assert_same(*map(torch.fx.symbolic_trace, pair_of(Table())), torch.randn(5, 3))
 
 
 def flops(model, x):

@@ -295,6 +295,25 @@ def test_a_change_after_the_trace_applies(change):
     assert_same(plain, fused, rows())
 
 
+def test_a_hook_on_a_module_that_is_no_child_applies():
+    plain, fused = pair_of(Block(lambda m, x: m.last(m.hidden[0](m.first(x)))))
+    for model in (plain, fused):
+        model.hidden = [nn.ReLU()]
+    assert assert_same(plain, fused, rows())
+    for model in (plain, fused):
+        model.hidden[0].register_forward_hook(lambda _, x, y: y - 1)
+    assert_same(plain, fused, rows())
+
+
+@pytest.mark.parametrize("name", ["gated", "matmul"])
+def test_the_input_of_a_frozen_block_may_change_before_backward(name):
+    class Residual(nn.Sequential):
+        def forward(self, x):
+            return x.add_(self[0](x))
+
+    assert assert_same(*pair_of(Residual(Block(FUSED[name][0]).requires_grad_(False))), rows())
+
+
 def test_blocks_that_are_alike_are_traced_once(monkeypatch):
     from tenfuse.torch import _matcher
 

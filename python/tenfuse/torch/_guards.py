@@ -15,6 +15,7 @@ from torch.utils._device import DeviceContext
 
 AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 DTYPES = (torch.float64, *AUTOCAST_DTYPES)
+MOST_AXES = 12
 
 
 def is_watched() -> bool:
@@ -32,6 +33,9 @@ def is_watched() -> bool:
     if torch.compiler.is_dynamo_compiling():
         return False
     if torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing():
+        return True
+    # `torch.fx` replaces it, and may give a block real tensors, such as a buffer.
+    if nn.Module.__call__ is not nn.Module._wrapped_call_impl:
         return True
     # `torch.set_default_device` is a mode too, but concerns only the functions that make tensors.
     return bool(torch._C._len_torch_function_stack()) and any(
@@ -59,6 +63,7 @@ def is_ordinary(x: Any) -> bool:
         and (x.is_cuda or x.is_cpu)
         and x.layout == torch.strided
         and not x.is_nested
+        and x.ndim <= MOST_AXES
     )
 
 

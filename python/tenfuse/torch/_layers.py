@@ -52,6 +52,10 @@ class Layer:
         """What `backward` gets as its `inputs`, and then as `saved`."""
         raise NotImplementedError
 
+    def unread(self, wanted: Flags) -> Flags:
+        """For the first inputs, whether `backward` has no use for their elements."""
+        return ()
+
     def backward(self, grads: Values, inputs: Values, saved: Values, wanted: Flags) -> Values:
         """For each input but the residual: its gradient, None, or its index among `grads`."""
         raise NotImplementedError
@@ -108,6 +112,9 @@ class Linear(Dense):
         # The last output is the kept tensor, or the result where that serves.
         return [*inputs[:-1], None, None if self.activation == "none" else outputs[-1]]
 
+    def unread(self, wanted: Flags) -> Flags:
+        return not wanted[1], not wanted[0], True
+
     def shapes(self, inputs: Values) -> tuple[Shape, Shape]:
         shape = _matmul_shape(inputs[0], inputs[1].mT)
         return shape, shape
@@ -116,9 +123,17 @@ class Linear(Dense):
 class Mlp(Dense):
     name = "mlp"
 
+    def unread(self, wanted: Flags) -> Flags:
+        flags = not wanted[1], not wanted[0], True, not any(wanted[:3]), True
+        return () if self.recompute else flags
+
 
 class GatedMlp(Dense):
     name = "gated_mlp"
+
+    def unread(self, wanted: Flags) -> Flags:
+        flags = not any(wanted[1:3]), not wanted[0], not wanted[0], not any(wanted[:3])
+        return () if self.recompute else flags
 
 
 class Softmax(Layer):
@@ -187,6 +202,9 @@ class Fused(Layer):
             self.forward(stand_ins(inputs), wanted)
         results = [outputs[index] if reads else None for index, reads in enumerate(self.reads)]
         return [*inputs, *results, *outputs[self.result_count :]]
+
+    def unread(self, wanted: Flags) -> Flags:
+        return not wanted[1], not wanted[0]
 
     def backward(self, grads: Values, inputs: Values, saved: Values, wanted: Flags) -> Values:
         a, b, *operands = inputs

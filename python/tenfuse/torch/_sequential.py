@@ -22,6 +22,19 @@ _FORWARDS = {
     kind: kind.forward
     for kind in (nn.Sequential, nn.Linear, nn.GELU, nn.Dropout, nn.Identity, *_ACTIVATIONS)
 }
+# What each one's `forward` calls, which a program may have patched too.
+_CALLEES = {
+    kind: (owner, name, getattr(owner, name))
+    for kind, owner, name in (
+        (nn.Linear, nn.functional, "linear"),
+        (nn.ReLU, nn.functional, "relu"),
+        (nn.SiLU, nn.functional, "silu"),
+        (nn.GELU, nn.functional, "gelu"),
+        (nn.Dropout, nn.functional, "dropout"),
+        (nn.Sigmoid, torch, "sigmoid"),
+        (nn.Tanh, torch, "tanh"),
+    )
+}
 
 
 class _Span(NamedTuple):
@@ -43,7 +56,7 @@ class SequentialRoute(Route):
             if span is None or not is_ordinary(x) or x.ndim == 0:
                 x, index = first(x), index + 1
                 continue
-            weight, bias = first._parameters["weight"], first._parameters["bias"]
+            weight, bias = first.weight, first.bias
             last: Any = layers[span.end - 1]
             if not _fits(x, x.shape[-1], weight, bias):
                 x, index = first(x), index + 1
@@ -91,19 +104,18 @@ def _activation_at(layers: Sequence[Any], index: int) -> str | None:
 
 
 def _is_stock(layer: nn.Module) -> bool:
-    return type(layer).forward is _FORWARDS[type(layer)] and not is_intercepted(layer)
+    kind = type(layer)
+    if kind in _CALLEES:
+        owner, name, function = _CALLEES[kind]
+        if getattr(owner, name) is not function:
+            return False
+    return kind.forward is _FORWARDS[kind] and not is_intercepted(layer)
 
 
-def _is_stock_linear(layer: Any) -> bool:
+def is_stock_linear(layer: Any) -> bool:
     if type(layer) is not nn.Linear or not _is_stock(layer):
         return False
-    parameters = layer._parameters
-    return (
-        nn.functional.linear is torch._C._nn.linear
-        and is_ordinary(parameters.get("weight"))
-        and "bias" in parameters
-        and (parameters["bias"] is None or is_ordinary(parameters["bias"]))
-    )
+    return is_ordinary(layer.weight) and (layer.bias is None or is_ordinary(layer.bias))
 
 
 def _does_nothing(layer: Any) -> bool:
@@ -114,13 +126,13 @@ def _does_nothing(layer: Any) -> bool:
 
 def _span_at(layers: Sequence[Any], index: int) -> _Span | None:
     activation = _activation_at(layers, index + 1)
-    if activation is None or not (_is_stock_linear(layers[index]) and _is_stock(layers[index + 1])):
+    if activation is None or not (is_stock_linear(layers[index]) and _is_stock(layers[index + 1])):
         return None
     last = index + 2
     while last < len(layers) and _does_nothing(layers[last]):
         last += 1
     # A Linear with an activation of its own starts the next span.
-    if last < len(layers) and _is_stock_linear(layers[last]) and not _is_pair(layers, last):
+    if last < len(layers) and is_stock_linear(layers[last]) and not _is_pair(layers, last):
         return _Span(activation, True, last + 1)
     return _Span(activation, False, index + 2)
 

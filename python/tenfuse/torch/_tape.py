@@ -68,13 +68,33 @@ def _save(ctx: Any, layer: Layer, wanted: Flags, inputs: Values, outputs: Values
         _higher_order.save(ctx, inputs if outputs is None else layer.saved(inputs, outputs, wanted))
 
 
+def _load(ctx: Any) -> Values:
+    """What was saved. As for PyTorch's ops, what backward does not read may have changed."""
+    layer, wanted, repeats_forward = ctx.call
+    if repeats_forward or torch.is_grad_enabled():
+        if hasattr(ctx, "change"):
+            raise RuntimeError(ctx.change)
+        return _higher_order.load(ctx)
+    try:
+        return _higher_order.load(ctx)
+    except RuntimeError as error:
+        if "modified by an inplace" not in str(error) or hasattr(ctx, "change"):
+            raise
+        ctx.change = str(error)
+    # PyTorch does not check the version of a saved tensor that has hooks.
+    for saved, is_unread in zip(ctx._raw_saved_tensors, layer.unread(wanted), strict=False):
+        if is_unread and saved.data is not None:
+            saved.register_hooks(torch.Tensor.detach, torch.Tensor.detach)
+    return _higher_order.load(ctx)
+
+
 def _gradients(ctx: Any, grads: Values, needed: Flags) -> Values:
     """A gradient or None for each input."""
     layer, wanted, repeats_forward = ctx.call
     count = len(wanted)
     gradients: Values = [None] * count
     if True in wanted and any(grad is not None for grad in grads):
-        values = _higher_order.load(ctx)
+        values = _load(ctx)
         if repeats_forward:
             values = layer.saved(values, _operators.call_forward(layer, values, wanted), wanted)
         inputs, saved = values[:count], values[count:]

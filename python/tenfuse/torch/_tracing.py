@@ -24,6 +24,7 @@ _DYNAMO_SETTINGS = {
     "specialize_float": True,
     # No guard is traded for speed.
     "skip_fsdp_guards": False,
+    "skip_nnmodule_hook_guards": False,
     "skip_tensor_guards_with_matching_dict_tags": False,
     "suppress_errors": False,
     "recompile_limit": 16,
