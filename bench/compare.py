@@ -38,7 +38,7 @@ def _shape(text: str) -> tuple[int, ...]:
 
 
 def parse_arguments() -> argparse.Namespace:
-    suites = "\n".join(f"  {name:10} {suite.__doc__}" for name, suite in SUITES.items())
+    suites = "\n".join(f"  {name:17} {suite.__doc__}" for name, suite in SUITES.items())
     parser = argparse.ArgumentParser(
         description=__doc__,
         epilog=f"suites:\n{suites}",

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from cases import Settings, Table
 from suites import (
     arrays,
+    attention,
     blocks,
     convolutions,
     gemms,
@@ -26,6 +27,9 @@ SUITES: dict[str, Callable[[Settings], Iterable[Table]]] = {
     "fp8": gemms.fp8,
     "int8": gemms.int8,
     "recipes": recipes.recipes,
+    "attention": attention.both_ways,
+    "attention-long": attention.long_sequence,
+    "decoding": attention.decoding,
     "mlp": blocks.mlps,
     "step": blocks.training_step,
     "conv": convolutions.layers,

@@ -108,6 +108,12 @@ def test_the_pytorch_example_fuses(capsys, monkeypatch):
     assert "fused 2, 3: linear with gelu" in capsys.readouterr().out
 
 
+def test_the_benchmark_checks_and_reports_attention(tmp_path):
+    options = ["--suites", "attention", "decoding", "--shapes", "1x2x40x8", "--rounds", "1"]
+    table = run(sys.executable, ROOT / "bench" / "compare.py", *options, "--json", tmp_path / "a")
+    assert table.count("| 1x2x40x8") == 3 and "scratch" in table
+
+
 def test_the_benchmark_checks_and_reports_every_suite(tmp_path):
     pytest.importorskip("matplotlib")
     suites = "forward backward softmax epilogues matmul layouts int8 recipes mlp step host scaling"
