@@ -7,7 +7,7 @@
 `tenfuse.torch` has the fused layers for PyTorch's tensors.
 """
 
-from tenfuse import _core, _libraries
+from tenfuse import _core, _libraries, _workers
 from tenfuse import distributed as distributed
 from tenfuse import nn as nn
 from tenfuse import optim as optim
@@ -34,3 +34,4 @@ __version__ = _core.version()
 
 for _directory in _libraries.directories():
     _core.add_library_directory(_directory)
+_workers.seed_a_new_worker()

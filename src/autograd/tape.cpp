@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "autograd/reads.hpp"
 #include "core/fail.hpp"
 
 namespace tenfuse {
@@ -72,6 +73,7 @@ bool any_tracked(TensorList tensors) { return std::ranges::any_of(tensors, is_tr
 
 void record_node(const char* op, TensorList outputs, TensorList inputs, TensorList saved,
                  GradientFunction function) {
+  LeafReads::Scope::note(inputs);
   std::vector<Edge> edges;
   edges.reserve(inputs.size());
   for (const Tensor& input : inputs)

@@ -95,6 +95,21 @@ def test_a_checkpoint_keeps_only_its_input_and_runs_twice():
         assert not tn.checkpoint(block, x).requires_grad
 
 
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("trained", [False, True])
+def test_a_checkpoint_raises_if_what_it_captures_has_been_written(trained, nested):
+    x, bias = tn.ones(2, requires_grad=True), tn.zeros(2, requires_grad=trained)
+
+    def block(x):
+        return tn.tanh(x + bias)
+
+    y = tn.checkpoint((lambda x: tn.checkpoint(block, x)) if nested else block, x)
+    with tn.no_grad():
+        bias += 5
+    with pytest.raises(tn.InvalidArgument, match="changed in place since its first run"):
+        y.sum().backward()
+
+
 def test_a_checkpoint_that_cannot_repeat_itself_raises():
     x, w = tn.ones(3), tn.ones(3, requires_grad=True)
     for changed in (x, w):

@@ -20,6 +20,7 @@ SEAM |= {"attention_steps.hpp", "binding.hpp"}
 RESPELLED = {"name", "to_string", "parse_dtype", "parse_activation", "binary_in_place", "all"}
 RESPELLED |= {"subscript", "assign_subscript", "at", "fused_attention_with_lse"}
 RESPELLED |= {"from_host", "from_memory", "only_result", "Scalar", "Shape"}
+RESPELLED |= {"load_contents", "save_in_order"}
 
 
 def test_every_public_name_of_the_headers_is_in_python(build_folder):

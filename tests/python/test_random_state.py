@@ -34,6 +34,24 @@ print(json.dumps([first, again, other, unforked, unbroken, worker()]))
     assert first[-1] == unforked and resumed == unbroken
 
 
+def test_spawned_workers_draw_different_numbers(tmp_path):
+    script = tmp_path / "workers.py"
+    script.write_text("""
+import multiprocessing, tenfuse as tn
+def draw():
+    print(tn.rand(()).item())
+if __name__ == "__main__":
+    for _ in range(2):
+        worker = multiprocessing.get_context("spawn").Process(target=draw)
+        worker.start()
+        worker.join()
+    draw()
+""")
+    *workers, parent = map(float, run(sys.executable, script).split())
+    assert len({*workers, parent}) == 3
+    assert parent == tn.rand((), generator=tn.Generator(0)).item()
+
+
 def test_each_replay_of_pytorchs_graph_draws_new_numbers(cuda):
     def draws(seed):
         tn.manual_seed(seed)

@@ -5,6 +5,7 @@
 
 #include <mutex>
 
+#include "autograd/reads.hpp"
 #include "autograd/saved.hpp"
 #include "core/fail.hpp"
 #include "ops/core/replay.hpp"
@@ -37,6 +38,7 @@ struct Segment : Checkpointed {
   std::vector<Entry> entries;
   /// The random state that the first run took.
   std::vector<Tensor> draws;
+  autograd::LeafReads captured;
   std::recursive_mutex mutex;
   bool running = false;
 };
@@ -54,7 +56,10 @@ thread_local Run* innermost = nullptr;
 class Run final : public autograd::SaveHook {
  public:
   Run(std::shared_ptr<Segment> segment, bool repeats)
-      : segment_(std::move(segment)), repeats_(repeats), outer_(std::exchange(innermost, this)) {
+      : segment_(std::move(segment)),
+        reading_(segment_->captured),
+        repeats_(repeats),
+        outer_(std::exchange(innermost, this)) {
     segment_->running = true;
   }
   ~Run() override {
@@ -89,6 +94,7 @@ class Run final : public autograd::SaveHook {
 
  private:
   std::shared_ptr<Segment> segment_;
+  autograd::LeafReads::Scope reading_;
   bool repeats_;
   Run* outer_;
   size_t filled_ = 0;
@@ -97,6 +103,10 @@ class Run final : public autograd::SaveHook {
 
 void repeat(const std::shared_ptr<Segment>& segment) {
   if (segment->running) fail<InvalidArgument>(kOp, "the function must not call backward or grad");
+  if (segment->captured.have_changed()) {
+    fail<InvalidArgument>(kOp, "a tensor that the function reads has been changed in place since ",
+                          "its first run; change it after backward");
+  }
   std::vector<Tensor> inputs;
   inputs.reserve(segment->inputs.size());
   for (const autograd::SavedTensor& input : segment->inputs) inputs.push_back(input.restore(kOp));
@@ -140,7 +150,12 @@ std::vector<Tensor> checkpoint(const TensorFunction& function, const std::vector
   segment->function = function;
   for (const Tensor& input : inputs) segment->inputs.emplace_back(input);
   Run run(segment, false);
-  return function(inputs);
+  std::vector<Tensor> outputs = function(inputs);
+  // The inputs are saved tensors, which have their own check and may move to a snapshot.
+  for (const Tensor& input : inputs) {
+    if (input.defined()) segment->captured.ignore(input);
+  }
+  return outputs;
 }
 
 }  // namespace tenfuse
