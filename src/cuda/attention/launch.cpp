@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <bit>
 #include <climits>
-#include <cstdlib>
 #include <cstring>
 #include <vector>
 
@@ -199,7 +198,6 @@ class Call {
         streamed_rows * (problem_.width + problem_.value_width) * itemsize(problem_.dtype);
     int64_t section =
         std::max(hardware.l2_bytes / 3 / bytes, ceil_div(2 * hardware.multiprocessors, row_tiles));
-    if (const char* t = std::getenv("TUNE_SECTION")) section = std::atoi(t);  // TUNE
     arguments.tiles = heads * row_tiles * splits;
     arguments.row_tiles = row_tiles;
     arguments.splits = splits;

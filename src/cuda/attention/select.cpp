@@ -1,8 +1,6 @@
 #include "cuda/attention/select.hpp"
 
 #include <algorithm>
-#include <cstdio>
-#include <cstdlib>
 
 #include "core/arithmetic.hpp"
 #include "cuda/kernels/attention/arguments.cuh"
@@ -75,9 +73,10 @@ void shape_for_sm80(const AttentionProblem& problem, const Hardware& hardware,
     tiling.rows = problem.queries * problem.group_size <= 16 ? 16 : 64;
     tiling.columns = 32;
   } else {
-    tiling.rows = 64;
-    const int64_t sums = fragment_registers(problem, tiling.pass, 0);
-    tiling.columns = is_half && sums <= 64 ? 64 : 32;
+    // Where a thread's sums leave room for only eight warps, they had better share their loads.
+    const bool is_crowded = fragment_registers(problem, tiling.pass, 0) > 64;
+    tiling.rows = is_half && is_crowded ? 128 : 64;
+    tiling.columns = is_half ? columns_in_registers(problem, tiling.pass, 64) : 32;
   }
   while (shared_bytes(problem.dtype, tiling) > hardware.shared_bytes_per_block) {
     (tiling.rows > tiling.columns ? tiling.rows : tiling.columns) /= 2;
@@ -110,14 +109,6 @@ AttentionTiling select_attention(const AttentionProblem& problem, AttentionPass 
   } else {
     shape_for_sm80(problem, hardware, tiling);
   }
-  // TUNE
-  const char* names[] = {"TUNE_F", "TUNE_Q", "TUNE_K", "TUNE_K", "TUNE_K"};
-  if (const char* text = std::getenv(names[int(pass)])) {
-    int16_t sm90 = tiling.is_sm90;
-    std::sscanf(text, "%hd,%hd,%hd,%hd,%hd,%hd,%hd,%hd,%hd,%hd,%hd", &sm90, &tiling.rows, &tiling.columns, &tiling.resident_stages, &tiling.first_stages, &tiling.second_stages, &tiling.takes_turns, &tiling.fences, &tiling.producer_registers, &tiling.resident_blocks, &tiling.unused);
-    tiling.is_sm90 = sm90;
-  }
-  // END
   return tiling;
 }
 
@@ -130,8 +121,8 @@ int64_t shared_bytes(DType dtype, const AttentionTiling& tiling) {
   const bool two_residents = tiling.pass != Forward && tiling.pass != ValueGradient;
   const int64_t residents =
       tile(tiling.rows, tiling.depth) + (two_residents ? tile(tiling.rows, tiling.value_depth) : 0);
-  const int64_t terms = (has_key_rows(tiling.pass) ? tiling.columns / 2 : 1) *
-                        int64_t{sizeof(arguments::QueryTerms)};
+  const int64_t terms =
+      (has_key_rows(tiling.pass) ? tiling.columns / 2 : 1) * int64_t{sizeof(arguments::QueryTerms)};
   return round_up(tiling.resident_stages * residents +
                       tiling.first_stages * (tile(tiling.columns, tiling.depth) + terms) +
                       tiling.second_stages * tile(tiling.columns, tiling.value_depth) +

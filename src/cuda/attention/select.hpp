@@ -32,7 +32,7 @@ struct AttentionProblem {
   bool aligned_results = true;
 };
 
-/// The kernels' `Tiling`. It has no padding, so its bytes are a key.
+/// The kernels' `Tiling`. Its bytes are a key.
 struct AttentionTiling {
   AttentionPass pass = AttentionPass::Forward;
   /// attention/sm90.cuh rather than attention/sm80.cuh.
@@ -48,12 +48,7 @@ struct AttentionTiling {
   /// For decoding: the rows are the queries of all of a group's heads, and the keys are split.
   int16_t folded = 0;
   int16_t aligned_results = 1;
-  /// The blocks that share a multiprocessor's registers.
-  int16_t resident_blocks = 1;
-  int16_t takes_turns = 1;
-  int16_t fences = 1;
-  int16_t producer_registers = 40;
-  int16_t unused = 0;
+  int16_t padding = 0;
 
   int threads() const { return 2 * rows + (is_sm90 ? 128 : 0); }
 };

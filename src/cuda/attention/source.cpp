@@ -61,11 +61,6 @@ std::string tiling_text(DType dtype, const AttentionTiling& tiling) {
       {"kSecondStages", tiling.second_stages},
       {"kFolded", tiling.folded},
       {"kAlignedResults", tiling.aligned_results},
-      {"kResidentBlocks", tiling.resident_blocks},
-      {"kTakesTurns", tiling.takes_turns},
-      {"kFences", tiling.fences},
-      {"kProducerRegisters", tiling.producer_registers},
-      {"kVariant", tiling.unused},
       {"kSharedBytes", shared_bytes(dtype, tiling)},
   };
   std::string text = "struct Tiling {\n";

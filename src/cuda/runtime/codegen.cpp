@@ -79,7 +79,7 @@ bool only_feeds_activations(const Program& program, int index) {
 std::string expression(const Program& program, int index, bool approximates) {
   const Instruction& instruction = program.instructions()[index];
   if (instruction.kind == Kind::Binary && instruction.binary == BinaryOp::Divide &&
-      instruction.type == DType::Float32 && 
+      instruction.type == DType::Float32 &&
       (approximates ||
        (has_only_narrow_outputs(program) && only_feeds_activations(program, index)))) {
     return concat("divide_approximate(v", instruction.arguments[0], ", v", instruction.arguments[1],
@@ -152,13 +152,13 @@ std::string program_source(const Program& program, bool approximates) {
   for (const ProgramOutput& output : program.outputs()) {
     body += concat("    get<", index++, ">(outputs) = v", output.instruction, ";\n");
   }
-  return concat("#include \"common/program.cuh\"\n\n",                          //
-                "struct Program : Signature<List<", inputs, ">, ",              //
-                program.scalars().size(), ", List<", outputs, ">> {\n",         //
-                "  using Ops = ScalarOps<Accuracy::",                           //
-                approximates || has_only_narrow_outputs(program) ? "Half" : "Full", ">;\n\n",   //
-                "  static __forceinline__ Outputs run(const Inputs& inputs, ",  //
-                "const uint64* scalars) {\n",                                   //
+  return concat("#include \"common/program.cuh\"\n\n",                                         //
+                "struct Program : Signature<List<", inputs, ">, ",                             //
+                program.scalars().size(), ", List<", outputs, ">> {\n",                        //
+                "  using Ops = ScalarOps<Accuracy::",                                          //
+                approximates || has_only_narrow_outputs(program) ? "Half" : "Full", ">;\n\n",  //
+                "  static __forceinline__ Outputs run(const Inputs& inputs, ",                 //
+                "const uint64* scalars) {\n",                                                  //
                 "    Outputs outputs;\n", body, "    return outputs;\n  }\n};\n\n");
 }
 

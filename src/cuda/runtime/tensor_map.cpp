@@ -29,11 +29,11 @@ void encode_tensor_map(TensorMap& map, void* data, int64_t element_bytes,
                           : line_bytes == 64 ? Swizzle::Bytes64
                                              : Swizzle::Bytes32;
   static constexpr std::array<uint32_t, 4> kEveryElement = {1, 1, 1, 1};
-  check(driver().cuTensorMapEncodeTiled(&map, type, 4, data, sizes.data(), strides.data(),
-                                        box.data(), kEveryElement.data(),
-                                        TensorMap::Interleave::None, swizzle,
-                                        TensorMap::L2Promotion::Bytes128, TensorMap::Fill::Zero),
-        "encoding a tensor map");
+  check(
+      driver().cuTensorMapEncodeTiled(&map, type, 4, data, sizes.data(), strides.data(), box.data(),
+                                      kEveryElement.data(), TensorMap::Interleave::None, swizzle,
+                                      TensorMap::L2Promotion::Bytes128, TensorMap::Fill::Zero),
+      "encoding a tensor map");
 }
 
 }  // namespace tenfuse::cuda

@@ -36,8 +36,8 @@ struct Attention {
   float scale, keep_scale;
 
   // A block keeps a tile of the first two, and streams the others past it. In forward and for the
-  // query's gradient they are the query, the output's gradient, the key and the value; for the other
-  // gradients, the key, the value, the query and the output's gradient.
+  // query's gradient they are the query, the output's gradient, the key and the value; for the
+  // other gradients, the key, the value, the query and the output's gradient.
   Strided resident[2], streamed[2];
   // The output; the query's gradient; or the key's and the value's.
   Strided results[2];

@@ -108,8 +108,8 @@ __forceinline__ void differentiate(const Attention& attention, const ScoreStep& 
     float sloped = weight;
     if constexpr (ScoreMod::kPresent) {
       auto modified = step.modified(i, scores[i]);
-      weight = exp2_approximate(fmaf(__fsub_rn(get<0>(modified), terms.shift(i)), float(kLog2E),
-                                     -terms.offset(i)));
+      weight = exp2_approximate(
+          fmaf(__fsub_rn(get<0>(modified), terms.shift(i)), float(kLog2E), -terms.offset(i)));
       weight = (hidden >> i & 1) != 0 ? 0 : weight;
       // The slope may be NaN where the score is hidden or -inf.
       sloped = weight == 0 ? 0 : weight * get<1>(modified);
@@ -133,8 +133,8 @@ __forceinline__ void finish(const Attention& attention, const Tile& tile,
     const Row row = row_of_thread(attention, tile, r);
     Element* target = row_of<Element>(result, tile.batch, row.head, row.index);
     const bool counts = !kKeyRows || tile.counts(attention, row.head, row.index);
-    store_row<Tiling::kAlignedResults>(sums, r, counts ? factor : 0,
-                                       row.exists ? target : nullptr, width);
+    store_row<Tiling::kAlignedResults>(sums, r, counts ? factor : 0, row.exists ? target : nullptr,
+                                       width);
   }
 }
 
@@ -154,7 +154,8 @@ __forceinline__ void attend_tile(const Attention& attention, const Functions& fu
     feed.take_turn();
     mma_transposed<Tiling::kDepth>(scores, feed.residents().first, feed.first_row(), feed.first());
     if constexpr (kOfFirst) {
-      mma_transposed<Tiling::kValueDepth>(grads, feed.residents().second, feed.first_row(), feed.second());
+      mma_transposed<Tiling::kValueDepth>(grads, feed.residents().second, feed.first_row(),
+                                          feed.second());
     } else {
       grads = {};
     }

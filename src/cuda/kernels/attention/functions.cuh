@@ -33,7 +33,8 @@ struct FromAccumulator {};
 
 template <Stride kHead, Stride kQuery, Stride kKey>
 struct FromView {
-  static __forceinline__ int64 offset(const Strided& view, int batch, int head, int query, int key) {
+  static __forceinline__ int64 offset(const Strided& view, int batch, int head, int query,
+                                      int key) {
     return along<kHead>(batch, view.batch) + along<kHead>(head, view.head) +
            along<kQuery>(query, view.row) + along<kKey>(key, view.column);
   }

@@ -38,9 +38,9 @@ extern "C" __global__ void attention_reduce_splits(const __grid_constant__ Atten
 
   const Strided& result = attention.results[0];
   const uint32 all_heads = blockIdx.x / attention.queries;
-  Element* row = reinterpret_cast<Element*>(result.data) + all_heads / attention.heads * result.batch +
-                 all_heads % attention.heads * result.head +
-                 blockIdx.x % attention.queries * result.row;
+  Element* row =
+      reinterpret_cast<Element*>(result.data) + all_heads / attention.heads * result.batch +
+      all_heads % attention.heads * result.head + blockIdx.x % attention.queries * result.row;
   if (threadIdx.x == column) row[column] = narrow<Element>(total == 0 ? 0 : sum / total);
   if (threadIdx.x == 0 && attention.statistics != nullptr) {
     reinterpret_cast<float2*>(attention.statistics)[blockIdx.x] = {largest, total};

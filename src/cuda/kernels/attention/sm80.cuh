@@ -136,7 +136,7 @@ __forceinline__ void wait_for_mmas(auto&) {}
 
 __forceinline__ void attend(const Attention& attention, const Functions& functions, Feed& feed);
 
-extern "C" __global__ void __launch_bounds__(kBlockThreads, Tiling::kResidentBlocks)
+extern "C" __global__ void __launch_bounds__(kBlockThreads, 1)
     TENFUSE_ENTRY(const __grid_constant__ Attention attention,
                   const __grid_constant__ Functions functions) {
   extern __shared__ __align__(1024) char memory[];

@@ -10,8 +10,10 @@
 #include "sm90/tile.cuh"
 
 constexpr int kConsumers = kRows / 64;
-constexpr int kProducerRegisters = kConsumers == 2 ? Tiling::kProducerRegisters : 32;
-constexpr int kConsumerRegisters = kConsumers == 2 ? (504 - kProducerRegisters) / 2 : 160;
+static_assert(kConsumers == 2);
+// The 168 registers that each thread starts with, shared out anew.
+constexpr int kProducerRegisters = 40;
+constexpr int kConsumerRegisters = 232;
 
 struct TensorMaps {
   TensorMap resident[2], streamed[2];
@@ -194,19 +196,19 @@ class Feed {
   __forceinline__ const SecondTile& second() const { return shared_.second[at_.second.slot]; }
   __forceinline__ void release_second() { release(shared_.second_ring, at_.second); }
 
-  // Within a basic block, ptxas moves a wait for MMAs or for a turn above the arithmetic that is meant
-  // to come first. A wait that is over at once ends the block.
+  // Within a basic block, ptxas moves a wait for MMAs or for a turn above the arithmetic that is
+  // meant to come first. A wait that is over at once ends the block.
   __forceinline__ void finish_arithmetic() const {
-    if (Tiling::kFences) ptx::mbarrier_wait(shared_.idle, 1);
+    if (kPass == Pass::QueryGradient) ptx::mbarrier_wait(shared_.idle, 1);
   }
 
   // The consumers start their MMAs in turn, so that each one's arithmetic hides behind another's.
   __forceinline__ void take_turn() const {
-    if (Tiling::kTakesTurns) ptx::barrier_sync(1 + consumer_, 2 * kWarpgroupSize);
+    if (!kKeyRows) ptx::barrier_sync(1 + consumer_, 2 * kWarpgroupSize);
   }
   __forceinline__ void pass_turn() const {
     const int next = consumer_ == kConsumers - 1 ? 0 : consumer_ + 1;
-    if (Tiling::kTakesTurns) ptx::barrier_arrive(1 + next, 2 * kWarpgroupSize);
+    if (!kKeyRows) ptx::barrier_arrive(1 + next, 2 * kWarpgroupSize);
   }
 
  private:

@@ -112,7 +112,8 @@ __forceinline__ Tile locate_tile(const Attention& attention, uint32 index) {
   const uint32 heads = is_short ? in_short / per_head : attention.section_heads;
   const uint32 head = (index - within) / per_head + within % heads;
   const uint32 rank = within / heads;
-  const uint32 per_batch = uint32(attention.heads) / (kKeyRows || kFolded ? attention.group_size : 1);
+  const uint32 per_batch =
+      uint32(attention.heads) / (kKeyRows || kFolded ? attention.group_size : 1);
 
   Tile tile;
   tile.batch = head / per_batch;

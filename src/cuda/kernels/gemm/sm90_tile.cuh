@@ -46,7 +46,7 @@ struct TensorMaps {
 
 // A map has one entry along a batch axis that its operand is broadcast over.
 __forceinline__ ptx::Coordinates coordinates_of(const Operand& operand, const Tile& tile, int inner,
-                                      int outer) {
+                                                int outer) {
   static_assert(Problem::kBatchAxes == 2);
   return {inner, outer, operand.batch_strides[1] == 0 ? 0 : tile.batch[1],
           operand.batch_strides[0] == 0 ? 0 : tile.batch[0]};
@@ -68,8 +68,8 @@ class Schedule {
   }
 
   __forceinline__ Tile operator[](int turn) const {
-    Tile tile = locate_tile<int, kPatchRows, kPatchColumns>(gemm_, Scheduler::tile(turn) / per_matrix_,
-                                                            Scheduler::tile(turn) % per_matrix_, band());
+    Tile tile = locate_tile<int, kPatchRows, kPatchColumns>(
+        gemm_, Scheduler::tile(turn) / per_matrix_, Scheduler::tile(turn) % per_matrix_, band());
     tile.row += Scheduler::rank() % Tiling::kClusterDown * Tiling::kRows;
     tile.column += Scheduler::rank() / Tiling::kClusterDown * Tiling::kColumns;
     return tile;
