@@ -19,7 +19,7 @@ from attention_reference import (
     compare_fused,
     operands,
 )
-from conftest import FULL
+from conftest import FULL, SEED
 from reference import as_torch, assert_close, floats_on, randn
 
 EDGES = [1, 2, 17, 63, 64, 65, 127, 128, 129, 200, 257]
@@ -30,6 +30,20 @@ HEADS = [(1, 1), (2, 2), (3, 1), (4, 2)]
 @pytest.fixture
 def rng(request):
     return random.Random(request.node.name)
+
+
+@pytest.fixture
+def device(device, request):
+    """A software driver compiles a case's kernels for seconds, so the seed picks two cases."""
+    if device == "webgpu" and not FULL and "(software)" in tn.describe(device):
+        cases = [
+            item
+            for item in request.session.items
+            if item.path == request.path and device in item.name
+        ]
+        if request.node not in random.Random(SEED or 0).sample(cases, min(2, len(cases))):
+            pytest.skip("slow on a software driver: set TENFUSE_TEST_FULL=1")
+    return device
 
 
 def sizes(device, rng, on_cpu=3):
@@ -43,11 +57,9 @@ def sizes(device, rng, on_cpu=3):
         yield rng.choice([1, 2]), *rng.choice(HEADS), queries, keys
 
 
-def need(device, dtype="float32", on_webgpu=True):
+def need(device, dtype):
     if dtype not in floats_on(device):
         pytest.skip(f"{device} has no {dtype}")
-    if device == "webgpu" and not (on_webgpu or FULL):
-        pytest.skip("a software adapter is slow: set TENFUSE_TEST_FULL=1")
 
 
 def usual(device):
@@ -82,7 +94,7 @@ WIDTHS = [
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize("dtype, width, value_width", WIDTHS)
 def test_plain_attention(dtype, width, value_width, is_causal, device, rng):
-    need(device, dtype, on_webgpu=width == 20 or (dtype, width, is_causal) == ("float16", 64, True))
+    need(device, dtype)
     for size in sizes(device, rng, on_cpu=2):
         scale = rng.choice([None, 0.07])
 
@@ -99,7 +111,6 @@ def test_plain_attention(dtype, width, value_width, is_causal, device, rng):
 @pytest.mark.parametrize("additive", [False, True])
 @pytest.mark.parametrize("dtype, width", [("bfloat16", 64), ("bfloat16", 128), ("float32", 32)])
 def test_a_tensor_as_the_mask(dtype, width, additive, device, rng):
-    need(device, on_webgpu=dtype == "float32")
     for batch, heads, groups, queries, keys in sizes(device, rng, on_cpu=4):
         shape = [*(rng.choice([1, size]) for size in (batch, heads, queries)), keys]
         # Whole blocks that are empty, full and cut.
@@ -198,7 +209,7 @@ FUNCTIONS = {
     ],
 )
 def test_score_and_mask_functions(name, dtype, width, device, rng):
-    need(device, dtype or "float32", not dtype and name in ("soft cap", "documents", "buckets"))
+    need(device, dtype or "float32")
     dtype, width = (dtype, width) if dtype else usual(device)
     make, tables = FUNCTIONS[name]
     for size in sizes(device, rng):
@@ -212,7 +223,6 @@ def test_score_and_mask_functions(name, dtype, width, device, rng):
 
 @pytest.mark.parametrize("mask_mod", [causal, lambda b, h, q, k: k + 70 < q])
 def test_the_log_sum_exp_has_a_gradient(mask_mod, device, rng):
-    need(device, on_webgpu=mask_mod is causal)
     dtype, width = usual(device)
     for size in sizes(device, rng):
         values = operands(dtype, *size, width)
@@ -221,7 +231,6 @@ def test_the_log_sum_exp_has_a_gradient(mask_mod, device, rng):
 
 @pytest.mark.parametrize("scale", [0, -0.2])
 def test_a_scale_need_not_be_positive(scale, device, rng):
-    need(device, on_webgpu=scale < 0)
     dtype, width = usual(device)
     values = operands(dtype, 1, 2, 2, 70, 150, width)
     compare_fused(lambda m: (None, causal), values, device, rng, scale=scale)
@@ -242,7 +251,6 @@ def random_ranges(batch, keys, queries, rng):
 
 @pytest.mark.parametrize("name", ["plain", "causal", "window", "alibi"])
 def test_ranges_of_keys_and_offsets_of_queries(name, device, rng):
-    need(device, on_webgpu=name == "window")
     dtype, width = usual(device)
     simple = {"plain": lambda m: (None, None), "causal": lambda m: (None, causal)}
     make = simple.get(name) or FUNCTIONS[name][0]
@@ -263,7 +271,6 @@ def test_ranges_of_keys_and_offsets_of_queries(name, device, rng):
     ],
 )
 def test_decoding_reads_only_the_filled_keys(dtype, width, name, device, rng):
-    need(device, on_webgpu=(dtype, width) == ("float32", 64))
     make = FUNCTIONS[name][0] if name in FUNCTIONS else lambda m: (None, causal)
     for _ in range({"cpu": 4, "cuda": 12, "webgpu": 1}[device]):
         batch, (heads, groups) = rng.choice([1, 3]), rng.choice([*HEADS, (16, 2)])
@@ -298,7 +305,6 @@ def test_a_range_beyond_the_keys_is_an_error(start, length, device):
 
 @pytest.mark.parametrize("is_causal", [False, True])
 def test_dropout_drops_what_rand_says(is_causal, device, rng):
-    need(device, on_webgpu=is_causal)
     dtype, width = usual(device)
     for batch, heads, groups, queries, keys in sizes(device, rng):
         draws = as_torch(tn.rand((batch, heads, queries, keys), generator=tn.Generator(3)))
@@ -318,7 +324,6 @@ def test_dropout_drops_what_rand_says(is_causal, device, rng):
 
 @pytest.mark.parametrize("wanted", [0, 1, 2])
 def test_one_gradient_alone_is_the_same(wanted, device):
-    need(device, on_webgpu=wanted == 1)
     dtype, width = usual(device)
     values = operands(dtype, 1, 2, 1, 140, 140, width)
     seed = randn(values[0].shape, dtype)
@@ -337,7 +342,6 @@ def test_sequences_may_share_their_keys(device, rng):
 
 @pytest.mark.parametrize("kind", ["bool", "additive", "causal", "both", "function"])
 def test_nan_that_no_query_sees_has_no_effect(kind, device):
-    need(device, on_webgpu=kind in ("bool", "causal"))
     dtype, width = usual(device)
     queries, keys = 150, 300
     q, k = torch.arange(queries)[:, None], torch.arange(keys)
@@ -385,7 +389,6 @@ def test_one_query_and_one_key_give_the_value(device):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_huge_scores_give_finite_gradients_and_an_exact_one_for_the_value(dtype, device):
-    need(device, on_webgpu=dtype == "float32")
     query, key, value = operands(dtype, 1, 2, 2, 140, 140, 64)
     values = [query * 1e6, key * 1e6, value]
     seed = torch.randint(-3, 4, query.shape).to(query.dtype)
@@ -397,7 +400,6 @@ def test_huge_scores_give_finite_gradients_and_an_exact_one_for_the_value(dtype,
 
 
 def test_small_float16_gradients_do_not_underflow(device):
-    need(device, on_webgpu=False)
     values = operands("float16", 1, 1, 1, 1024, 1024, 64)
     seed = randn(values[0].shape, "float16", 2e-5)
     found = with_gradients(tn.scaled_dot_product_attention, values, seed, device)[1]
@@ -408,7 +410,6 @@ def test_small_float16_gradients_do_not_underflow(device):
 
 @pytest.mark.parametrize("window", [2**31 - 1, 2**40])
 def test_a_huge_window_hides_nothing(window, device, rng):
-    need(device, on_webgpu=window < 2**32)
     dtype, width = usual(device)
 
     def make(m):
