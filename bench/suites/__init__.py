@@ -8,6 +8,7 @@ from suites import (
     attention,
     blocks,
     convolutions,
+    everyday,
     gemms,
     host,
     language,
@@ -38,6 +39,7 @@ SUITES: dict[str, Callable[[Settings], Iterable[Table]]] = {
     "scaling": scaling.growth,
     "host": host.small_calls,
     "arrays": arrays.functions,
+    "everyday": everyday.operations,
     "gpt2-train": language.training,
     "gpt2-generate": language.generation,
 }

@@ -6,7 +6,6 @@
 
 #include "bindings.hpp"
 #include "tenfuse/error.hpp"
-#include "tenfuse/nn/convolution.hpp"
 #include "tenfuse/ops/batch_norm.hpp"
 #include "tenfuse/ops/pooling.hpp"
 
@@ -69,6 +68,13 @@ Tensor convolve(const Tensor& x, const Tensor& weight, const Tensor& bias, const
   return Convolve(x, weight, bias, {stride, padding, dilation, groups, activation, skip, residual});
 }
 
+template <auto Convolve>
+Tensor convolve_transposed(const Tensor& x, const Tensor& weight, const Tensor& bias,
+                           const PerAxis& stride, const PerAxis& padding,
+                           const PerAxis& output_padding, int64_t groups, const PerAxis& dilation) {
+  return Convolve(x, weight, bias, {stride, padding, output_padding, groups, dilation});
+}
+
 using ValuesAndIndices = std::tuple<Tensor, Tensor>;
 
 ValuesAndIndices max_pool_with_indices(const Tensor& x, const PerAxis& kernel_size,
@@ -107,9 +113,9 @@ Tensor avg_pool(const Tensor& x, const PerAxis& kernel_size, const std::optional
                      divisor_override, dilation});
 }
 
-Tensor normalize(const Tensor& x, const Tensor& running_mean, const Tensor& running_var,
-                 const Tensor& weight, const Tensor& bias, bool training, double momentum,
-                 double eps, Activation activation, const Tensor& skip) {
+Tensor normalize_batch(const Tensor& x, const Tensor& running_mean, const Tensor& running_var,
+                       const Tensor& weight, const Tensor& bias, bool training, double momentum,
+                       double eps, Activation activation, const Tensor& skip) {
   return batch_norm(x, running_mean, running_var, weight, bias,
                     {training, momentum, eps, activation, skip});
 }
@@ -121,18 +127,6 @@ std::tuple<Tensor, Tensor> fuse_weights(const Tensor& weight, const Tensor& bias
   const ConvWeights fused =
       fuse_conv_bn_weights(weight, bias, running_mean, running_var, eps, norm_weight, norm_bias);
   return {fused.weight, fused.bias};
-}
-
-std::tuple<Tensor, std::optional<Tensor>> conv_parameters(
-    int64_t axes, int64_t in_channels, int64_t out_channels, const PerAxis& kernel_size,
-    int64_t groups, bool bias, DType dtype, Device device, const Generator& generator) {
-  const nn::ConvOptions options{.groups = groups, .bias = bias, .dtype = dtype, .device = device};
-  const auto parameters = [](const auto& layer) {
-    return std::tuple(layer.weight(), if_defined(layer.bias()));
-  };
-  return axes == 1
-             ? parameters(nn::Conv1d(in_channels, out_channels, kernel_size, options, generator))
-             : parameters(nn::Conv2d(in_channels, out_channels, kernel_size, options, generator));
 }
 
 }  // namespace
@@ -152,6 +146,17 @@ void bind_convolution(nb::module_& module) {
   define_convolution("conv1d", &convolve<conv1d>,
                      "As `conv2d`, for an `x` of [N, C, L] or [C, L] and a `weight` of\n"
                      "[out_channels, C / groups, length]. Unequal padding is [(left, right)].");
+  const auto define_transposed = [&](const char* op, auto function, const char* doc) {
+    define(module, op, function, "x"_a, "weight"_a, "bias"_a = nb::none(), "stride"_a = 1,
+           "padding"_a = 0, "output_padding"_a = 0, "groups"_a = 1, "dilation"_a = 1, doc);
+  };
+  define_transposed(
+      "conv_transpose2d", &convolve_transposed<conv_transpose2d>,
+      "The gradient of `conv2d`'s input, were `x` that of its result, plus `bias`. `weight` is\n"
+      "[C, out_channels / groups, height, width]. `padding` is taken off both ends of each axis,\n"
+      "and `output_padding` added to its end. The result's memory has the channels last.");
+  define_transposed("conv_transpose1d", &convolve_transposed<conv_transpose1d>,
+                    "As `conv_transpose2d`, for an `x` of [N, C, L] or [C, L].");
 
   define(module, "max_pool2d", &max_pool, "x"_a, "kernel_size"_a, "stride"_a = nb::none(),
          "padding"_a = 0, "dilation"_a = 1, "ceil_mode"_a = false, "return_indices"_a = false,
@@ -169,9 +174,10 @@ void bind_convolution(nb::module_& module) {
   define(
       module, "adaptive_avg_pool2d", &adaptive_pool, "x"_a, "output_size"_a,
       "Means over `output_size` windows that cover each of the last two axes. None keeps a size.");
-  define(module, "batch_norm", &normalize, "x"_a, "running_mean"_a.none(), "running_var"_a.none(),
-         "weight"_a = nb::none(), "bias"_a = nb::none(), "training"_a = false, "momentum"_a = 0.1,
-         "eps"_a = 1e-5, nb::kw_only(), "activation"_a = "none", "skip"_a = nb::none(),
+  define(module, "batch_norm", &normalize_batch, "x"_a, "running_mean"_a.none(),
+         "running_var"_a.none(), "weight"_a = nb::none(), "bias"_a = nb::none(),
+         "training"_a = false, "momentum"_a = 0.1, "eps"_a = 1e-5, nb::kw_only(),
+         "activation"_a = "none", "skip"_a = nb::none(),
          "`activation((x - mean) / sqrt(var + eps) * weight + bias + skip)` for each channel of\n"
          "[N, C, ...]. In training it uses the batch's statistics, and moves the running ones, if\n"
          "given, towards them in place.");
@@ -180,8 +186,6 @@ void bind_convolution(nb::module_& module) {
          "norm_bias"_a.none(),
          "The weight and bias of one convolution that equals a convolution followed by\n"
          "`batch_norm` with these running statistics. The new weight is channels-last in memory.");
-  define(module, "_conv_parameters", &conv_parameters, "axes"_a, "in_channels"_a, "out_channels"_a,
-         "kernel_size"_a, "groups"_a, "bias"_a, "dtype"_a, "device"_a.none(), "generator"_a.none());
 }
 
 }  // namespace tenfuse::python

@@ -16,6 +16,8 @@ NB_MODULE(_core, module) {
   bind_manipulation(module);
   bind_statistics(module, tensor);
   bind_einsum(module);
+  bind_sets(module, tensor);
+  bind_layers(module);
   bind_transformer(module);
   bind_attention(module);
   bind_matmul(module);

@@ -77,9 +77,18 @@ void bind_copies(nb::module_& module) {
          "`no_grad`, or `where`. So does a read-only or broadcast `target`.");
 }
 
+Tensor reshape_or_copy(const Tensor& x, const Shape& shape, std::optional<bool> copy) {
+  const Tensor y = reshape(x, shape);
+  if (!copy || *copy == (y.storage() != x.storage())) return y;
+  if (*copy) return clone(y);
+  throw InvalidArgument("reshape: these strides need a copy, which copy=False forbids");
+}
+
 void bind_views(nb::module_& module) {
-  define(module, "reshape", &reshape, "x"_a, "shape"_a,
-         "The same elements in row-major order; one size may be -1. A view where strides allow.");
+  define(module, "reshape", &reshape_or_copy, "x"_a, "shape"_a, nb::kw_only(),
+         "copy"_a = nb::none(),
+         "The same elements in row-major order; one size may be -1. A view where strides allow,\n"
+         "unless `copy` is True. If it is False, needing a copy raises InvalidArgument.");
   define(module, "permute_dims", &permute_dims, "x"_a, "axes"_a,
          "A view whose axis `i` is axis `axes[i]` of `x`.");
   define(module, "transpose", &transpose, "x"_a, "axis0"_a, "axis1"_a,

@@ -169,6 +169,12 @@ void bind_interchange(nb::class_<Tensor>& tensor) {
           "def __array_function__(self, func: typing.Any, types: typing.Any, args: typing.Any, "
           "kwargs: typing.Any) -> typing.Any",
           "NumPy's functions work on the values, and give NumPy's results.");
+  forward("__array_namespace__", "array_namespace",
+          "def __array_namespace__(self, *, api_version: str | None = None) -> typing.Any",
+          "The module `tenfuse`, for libraries that are written to the array API standard.");
+  forward("to_device", "to_device",
+          "def to_device(self, device: str, /, *, stream: None = None) -> Tensor",
+          "`to(device)`, under the array API standard's name.");
   forward("tolist", "to_list", "def tolist(self) -> typing.Any",
           "The values as nested lists of Python numbers.");
   forward("__reduce__", "pickled", "def __reduce__(self) -> tuple[typing.Any, ...]",

@@ -24,7 +24,8 @@ void bind_losses(nb::module_& module) {
          "`-log_softmax(logits)[target]`, with the classes along axis 1 (axis 0 of a vector).\n"
          "`reduction` is \"mean\", \"sum\" or \"none\". `weight` has one entry for each class. A\n"
          "target of `ignore_index` does not count, and another bad class raises IndexOutOfRange.\n"
-         "`label_smoothing` is the share of each target that is spread over all classes.");
+         "`label_smoothing` is the share of each target that is spread over all classes.\n"
+         "A floating `target` has the shape of `logits`, and holds each class's probability.");
   define(module, "mse_loss", &mse_loss, "x"_a, "target"_a, "reduction"_a = "mean",
          "`(x - target) ** 2`, for two tensors of one shape, reduced as in `cross_entropy`.");
   define(

@@ -12,6 +12,7 @@ from tenfuse import distributed as distributed
 from tenfuse import nn as nn
 from tenfuse import optim as optim
 from tenfuse import scalar_op as scalar_op
+from tenfuse._array_api import *
 from tenfuse._attention import *
 from tenfuse._autograd import *
 from tenfuse._core import *
@@ -28,6 +29,8 @@ from tenfuse._fused import *
 from tenfuse._interchange import *
 from tenfuse._plans import *
 from tenfuse._runtime import *
+from tenfuse._sampling import *
+from tenfuse._sets import *
 from tenfuse._sorting import *
 
 __version__ = _core.version()

@@ -120,13 +120,20 @@ def clip(x: T, min: T | float | None = None, max: T | float | None = None) -> T:
     return composite("clip", x, min, max)
 
 
-def astype(x: T, dtype: DTypeLike) -> T:
-    """`x` converted to `dtype`.
+def astype(x: T, dtype: DTypeLike, *, copy: bool = True, device: str | None = None) -> T:
+    """`x` converted to `dtype`, on `device`. Unless `copy`, that may be `x` itself.
 
     Floats round to the nearest even; float8_e4m3fn, which has no infinity, saturates. A float
     becomes an integer by truncation, saturating at 32 or 64 bits, with NaN as 0.
     """
-    return x.astype(dtype) if isinstance(x, Expr) else Tensor.astype(x, dtype)
+    if isinstance(x, Expr):
+        return x.astype(dtype)
+    if device is None:
+        converted = Tensor.astype(x, dtype)
+    else:
+        converted = Tensor.to(x, device, dtype_name("astype", dtype))
+    is_same = converted.dtype == x.dtype and converted.device == x.device
+    return converted.clone() if copy and is_same else converted
 
 
 def random_uniform(key: Expr | int, counter: Expr | int, dtype: DTypeLike = "float32") -> Expr:

@@ -5,9 +5,10 @@ NumPy is imported on first use, because it takes longer than all the rest of `im
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING, Any
 
-from tenfuse import _core, _dtype, _expr
+from tenfuse import _array_api, _core, _dtype, _expr
 from tenfuse._core import Tensor
 from tenfuse._device import Device
 from tenfuse._errors import DTypeMismatch, InvalidArgument
@@ -242,6 +243,23 @@ def array_function(
         elif isinstance(keywords.get("a"), Tensor):
             keywords = {**keywords, "a": to_numpy(keywords["a"])}
     return np.empty(0).__array_function__(function, (np.ndarray,), arguments, keywords)
+
+
+def array_namespace(_self: Tensor, *, api_version: str | None = None) -> Any:
+    """Serves `Tensor.__array_namespace__`."""
+    if api_version is not None and api_version not in _array_api.VERSIONS:
+        raise InvalidArgument(
+            f"__array_namespace__: there is no version {api_version!r}; "
+            f"use one of {', '.join(_array_api.VERSIONS)}"
+        )
+    return sys.modules["tenfuse"]
+
+
+def to_device(x: Tensor, device: str, /, *, stream: None = None) -> Tensor:
+    """Serves `Tensor.to_device`."""
+    if stream is not None:
+        raise InvalidArgument("to_device: it takes no stream; call it under `tenfuse.stream`")
+    return x.to(Device(device))
 
 
 def to_list(x: Tensor) -> Any:

@@ -13,6 +13,8 @@ SEED = os.environ.get("TENFUSE_TEST_SEED")
 # A test with more cases than this on WebGPU is a sweep, of which a seed picks one in SAMPLE_EVERY.
 SWEEP_CASES = 6
 SAMPLE_EVERY = 3
+# SciPy reads this when it is first imported.
+os.environ["SCIPY_ARRAY_API"] = "1"
 
 
 def available(name):

@@ -241,7 +241,7 @@ X = tn.zeros((2, 3))
             "searchsorted",
             lambda: tn.searchsorted(X[0], 1, sorter=tn.full(3, 3)),
         ),
-        (tn.InvalidArgument, "sort", lambda: tn.sort(X[0, 0])),
+        (tn.InvalidArgument, "sort", lambda: tn.sort(X[0, 0], 1)),
         (tn.InvalidArgument, "topk", lambda: tn.topk(X, 4)),
         (tn.InvalidArgument, "topk", lambda: tn.topk(X, -1)),
     ],

@@ -37,4 +37,26 @@ TENFUSE_API Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& b
 TENFUSE_API Tensor conv1d(const Tensor& x, const Tensor& weight, const Tensor& bias = {},
                           const ConvolutionOptions& options = {});
 
+/// The windows of the convolution that is transposed.
+struct ConvTransposeOptions {
+  PerAxis stride = 1;
+  /// Taken off both ends of each axis of the result.
+  PerAxis padding = 0;
+  /// Added to the end of each axis, since a stride gives inputs of several sizes one output size.
+  /// It is less than the stride or the dilation.
+  PerAxis output_padding = 0;
+  int64_t groups = 1;
+  PerAxis dilation = 1;
+};
+
+/// The gradient of `conv2d`'s input, were `x` that of its result, plus `bias`. `x` is [N, C, H, W]
+/// or [C, H, W], and `weight` is [C, out_channels / groups, height, width].
+TENFUSE_API Tensor conv_transpose2d(const Tensor& x, const Tensor& weight, const Tensor& bias = {},
+                                    const ConvTransposeOptions& options = {});
+
+/// As `conv_transpose2d`, for an `x` of [N, C, L] or [C, L] and a `weight` of
+/// [C, out_channels / groups, length].
+TENFUSE_API Tensor conv_transpose1d(const Tensor& x, const Tensor& weight, const Tensor& bias = {},
+                                    const ConvTransposeOptions& options = {});
+
 }  // namespace tenfuse

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 from tenfuse import _core
 from tenfuse._core import Generator, Tensor
 from tenfuse._elementwise import checked_activation
+from tenfuse._errors import InvalidArgument
+from tenfuse.nn._initial import bound_for, initializer
 from tenfuse.nn._module import Module
 from tenfuse.nn._parameters import narrowed
 
@@ -36,9 +38,13 @@ class Linear(Module):
         generator: Generator | None = None,
     ) -> None:
         self.activation = checked_activation("Linear", activation)
-        self.weight, self.bias = _core._linear_parameters(
-            in_features, out_features, bias, dtype, device, generator
-        )
+        if min(in_features, out_features) < 0:
+            raise InvalidArgument(
+                f"Linear: the sizes are {in_features} and {out_features}; they must be 0 or more"
+            )
+        uniform, bound = initializer("Linear", dtype, device, generator), bound_for(in_features)
+        self.weight = uniform((out_features, in_features), bound)
+        self.bias = uniform((out_features,), bound) if bias else None
 
     def forward(self, x: Tensor, activation: str | None = None) -> Tensor:
         """The layer, with another `activation` than its own if one is given."""

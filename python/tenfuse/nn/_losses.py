@@ -6,7 +6,17 @@ from tenfuse import _core
 from tenfuse._core import Tensor
 from tenfuse.nn._module import Module
 
-__all__ = ["BCEWithLogitsLoss", "CrossEntropyLoss", "Loss", "MSELoss"]
+__all__ = [
+    "BCEWithLogitsLoss",
+    "CrossEntropyLoss",
+    "HuberLoss",
+    "KLDivLoss",
+    "L1Loss",
+    "Loss",
+    "MSELoss",
+    "NLLLoss",
+    "SmoothL1Loss",
+]
 
 
 class Loss(Module):
@@ -24,6 +34,61 @@ class MSELoss(Loss):
 
     def forward(self, x: Tensor, target: Tensor) -> Tensor:
         return _core.mse_loss(x, target, self.reduction)
+
+
+class L1Loss(Loss):
+    """`l1_loss` as a module."""
+
+    def forward(self, x: Tensor, target: Tensor) -> Tensor:
+        return _core.l1_loss(x, target, self.reduction)
+
+
+class HuberLoss(Loss):
+    """`huber_loss` as a module."""
+
+    def __init__(self, reduction: str = "mean", delta: float = 1.0) -> None:
+        super().__init__(reduction=reduction)
+        self.delta = delta
+
+    def forward(self, x: Tensor, target: Tensor) -> Tensor:
+        return _core.huber_loss(x, target, self.reduction, self.delta)
+
+
+class SmoothL1Loss(Loss):
+    """`smooth_l1_loss` as a module."""
+
+    def __init__(self, *, reduction: str = "mean", beta: float = 1.0) -> None:
+        super().__init__(reduction=reduction)
+        self.beta = beta
+
+    def forward(self, x: Tensor, target: Tensor) -> Tensor:
+        return _core.smooth_l1_loss(x, target, self.reduction, self.beta)
+
+
+class KLDivLoss(Loss):
+    """`kl_div` as a module."""
+
+    def __init__(self, *, reduction: str = "mean", log_target: bool = False) -> None:
+        super().__init__(reduction=reduction)
+        self.log_target = log_target
+
+    def forward(self, x: Tensor, target: Tensor) -> Tensor:
+        return _core.kl_div(x, target, self.reduction, self.log_target)
+
+
+class NLLLoss(Loss):
+    """`nll_loss` as a module."""
+
+    def __init__(
+        self, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean"
+    ) -> None:
+        super().__init__(reduction=reduction)
+        self.weight, self.ignore_index = weight, ignore_index
+
+    def forward(self, x: Tensor, target: Tensor) -> Tensor:
+        return _core.nll_loss(
+            x, target, self.reduction, weight=self.weight, ignore_index=self.ignore_index
+        )
 
 
 class CrossEntropyLoss(Loss):

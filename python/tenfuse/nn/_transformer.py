@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from tenfuse import _core
 from tenfuse._core import Generator, Tensor
 from tenfuse._errors import InvalidArgument, ShapeMismatch
+from tenfuse.nn._initial import skipping
 from tenfuse.nn._module import Module
 from tenfuse.nn._parameters import narrowed
 
@@ -94,7 +95,11 @@ class Embedding(Module):
         generator: Generator | None = None,
     ) -> None:
         shape = (num_embeddings, embedding_dim)
-        self._hold(_core.randn(shape, dtype=dtype, device=device, generator=generator), padding_idx)
+        if skipping.get():
+            table = _core.empty(shape, dtype=dtype, device=device)
+        else:
+            table = _core.randn(shape, dtype=dtype, device=device, generator=generator)
+        self._hold(table, padding_idx)
         if padding_idx is not None:
             _core.assign(self.weight.detach()[padding_idx], 0)
 

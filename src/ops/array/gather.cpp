@@ -29,6 +29,10 @@ int64_t check_index(const char* op, const char* name, const Tensor& x, const Ten
   return resolve_axis(op, axis, x.ndim());
 }
 
+/// As in PyTorch, a tensor with no axes stands for a vector of one element.
+bool lacks_axes(const Tensor& x) { return x.defined() && x.ndim() == 0; }
+Tensor with_an_axis(const Tensor& x) { return lacks_axes(x) ? reshape(x, {1}) : x; }
+
 /// The first entries of `x` along each axis, as many as `shape` has.
 Tensor corner(const char* op, const char* name, Tensor x, const Tensor& index, const Shape& shape) {
   const Shape whole = x.shape();
@@ -95,7 +99,7 @@ Tensor take(const Tensor& x, const Tensor& indices, std::optional<int64_t> axis)
   constexpr const char* kOp = "take";
   check_defined(kOp, {x, indices});
   check_index_dtype(kOp, "indices", indices);
-  if (!axis) return take(flatten(x), indices, 0);
+  if (!axis || x.ndim() == 0) return take(flatten(x), indices, axis.value_or(0));
   const int64_t along = resolve_axis(kOp, *axis, x.ndim());
   Shape shape = x.shape();
   shape.erase(along);
@@ -106,6 +110,7 @@ Tensor take(const Tensor& x, const Tensor& indices, std::optional<int64_t> axis)
 
 Tensor take_along_axis(const Tensor& x, const Tensor& indices, int64_t axis) {
   constexpr const char* kOp = "take_along_axis";
+  if (lacks_axes(x) && lacks_axes(indices)) return take(x, indices, axis);
   axis = check_index(kOp, "indices", x, indices, axis);
   const int64_t extent = x.shape()[axis];
   const Shape shape = broadcast_shapes(with_size(x.shape(), axis, 1), indices.shape(), kOp);
@@ -117,12 +122,18 @@ Tensor take_along_axis(const Tensor& x, const Tensor& indices, int64_t axis) {
 
 Tensor gather(const Tensor& x, int64_t axis, const Tensor& index) {
   constexpr const char* kOp = "gather";
+  if (lacks_axes(x) || lacks_axes(index))
+    return reshape(gather(with_an_axis(x), axis, with_an_axis(index)), index.shape());
   axis = check_index(kOp, "index", x, index, axis);
   return gather_along(kOp, reach_of(kOp, x, axis, index), axis, index);
 }
 
 Tensor scatter_add(const Tensor& x, int64_t axis, const Tensor& index, const Tensor& source) {
   constexpr const char* kOp = "scatter_add";
+  if (lacks_axes(x) || lacks_axes(index)) {
+    const Tensor y = scatter_add(with_an_axis(x), axis, with_an_axis(index), with_an_axis(source));
+    return reshape(y, x.shape());
+  }
   axis = check_index(kOp, "index", x, index, axis);
   const Tensor base = reach_of(kOp, x, axis, index);
   return with_corner(
@@ -132,6 +143,10 @@ Tensor scatter_add(const Tensor& x, int64_t axis, const Tensor& index, const Ten
 
 Tensor scatter(const Tensor& x, int64_t axis, const Tensor& index, const Operand& source) {
   constexpr const char* kOp = "scatter";
+  if (lacks_axes(x) || lacks_axes(index)) {
+    const Operand values = source.is_tensor() ? with_an_axis(source.tensor()) : source;
+    return reshape(scatter(with_an_axis(x), axis, with_an_axis(index), values), x.shape());
+  }
   axis = check_index(kOp, "index", x, index, axis);
   const Tensor base = reach_of(kOp, x, axis, index);
   if (!source.is_tensor()) check_in_range(kOp, source.number(), x.dtype());

@@ -89,6 +89,10 @@ Tensor gather_along(const char* op, const Tensor& x, int64_t axis, const Tensor&
 Tensor index_select(const Tensor& x, int64_t axis, const Tensor& index) {
   constexpr const char* kOp = "index_select";
   check_defined(kOp, {x, index});
+  if (x.ndim() == 0) {
+    const Tensor y = index_select(reshape(x, {1}), axis, index);
+    return y.size() == 1 ? reshape(y, {}) : y;
+  }
   axis = resolve_axis(kOp, axis, x.ndim());
   return gather_along(kOp, x, axis, spread_indices(kOp, x, axis, index));
 }
@@ -96,6 +100,10 @@ Tensor index_select(const Tensor& x, int64_t axis, const Tensor& index) {
 Tensor index_add(const Tensor& x, int64_t axis, const Tensor& index, const Tensor& source) {
   constexpr const char* kOp = "index_add";
   check_defined(kOp, {x, index, source});
+  if (x.ndim() == 0) {
+    const Tensor terms = source.ndim() == 0 ? reshape(source, {1}) : source;
+    return reshape(index_add(reshape(x, {1}), axis, index, terms), {});
+  }
   axis = resolve_axis(kOp, axis, x.ndim());
   const Tensor indices = spread_indices(kOp, x, axis, index);
   check_same_shape(kOp, "source", source, indices.shape());

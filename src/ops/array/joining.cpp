@@ -143,7 +143,17 @@ Tensor join(const char* op, std::span<const Tensor> arrays, int64_t axis) {
 }
 
 Tensor concat(const std::vector<Tensor>& arrays, int64_t axis) {
-  return join("concat", arrays, axis);
+  check_has_tensors("concat", arrays);
+  // As in PyTorch, an empty vector joins anything, so that a loop can start from one.
+  const auto is_blank = [](const Tensor& x) { return x.shape() == Shape{0}; };
+  const auto lead = std::ranges::find_if_not(arrays, is_blank);
+  if (lead == arrays.end()) return join("concat", arrays, 0);
+  const Shape blank = with_size(lead->shape(), resolve_axis("concat", axis, lead->ndim()), 0);
+  std::vector<Tensor> pieces = arrays;
+  for (Tensor& x : pieces) {
+    if (is_blank(x)) x = reshape(x, blank);
+  }
+  return join("concat", pieces, axis);
 }
 
 Tensor stack(const std::vector<Tensor>& arrays, int64_t axis) {

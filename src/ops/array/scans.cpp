@@ -65,6 +65,10 @@ Tensor differentiable_product_gradient(const Tensor& grad, const Tensor& x, int6
 Tensor scan(const char* op, const Tensor& input, std::optional<int64_t> given_axis,
             std::optional<DType> given_dtype, bool include_initial, bool product) {
   check_defined(op, {input});
+  if (input.ndim() == 0) {
+    const Tensor y = scan(op, flatten(input), given_axis, given_dtype, include_initial, product);
+    return include_initial ? y : reshape(y, {});
+  }
   if (!given_axis && input.ndim() != 1)
     fail<InvalidArgument>(op, "the tensor is ", input.shape(), "; only a vector needs no axis");
   const int64_t axis = resolve_axis(op, given_axis.value_or(0), input.ndim());

@@ -115,6 +115,7 @@ Tensor permute_dims(const Tensor& x, const Shape& axes) {
 }
 
 Tensor transpose(const Tensor& x, int64_t axis0, int64_t axis1) {
+  if (x.ndim() == 0) return reshape(transpose(flatten(x), axis0, axis1), {});
   Shape axes = x.shape();
   std::iota(axes.begin(), axes.end(), 0);
   std::swap(axes[resolve_axis("transpose", axis0, x.ndim())],
@@ -175,6 +176,8 @@ Tensor expand_dims(const Tensor& x, int64_t axis) {
 Tensor squeeze(const Tensor& x, int64_t axis) { return squeeze(x, Axes(axis)); }
 
 Tensor squeeze(const Tensor& x, const Axes& axis) {
+  // Here and below, as in PyTorch, a tensor with no axes takes 0 and -1.
+  if (x.ndim() == 0) return reshape(squeeze(flatten(x), axis), {});
   Shape shape = x.shape();
   Shape axes = resolve_axes("squeeze", axis, x.ndim());
   std::ranges::sort(axes, std::greater());
@@ -204,6 +207,7 @@ Tensor flatten(const Tensor& x, int64_t start_axis, int64_t end_axis) {
 
 Tensor flip(const Tensor& x, const Axes& axis) {
   check_defined("flip", {x});
+  if (x.ndim() == 0) return reshape(flip(flatten(x), axis), {});
   Strides strides = x.strides();
   int64_t skipped = 0;
   for (const int64_t each : resolve_axes("flip", axis, x.ndim())) {
@@ -218,6 +222,7 @@ Tensor flip(const Tensor& x, const Axes& axis) {
 
 Tensor moveaxis(const Tensor& x, const Axes& source, const Axes& destination) {
   check_defined("moveaxis", {x});
+  if (x.ndim() == 0) return reshape(moveaxis(flatten(x), source, destination), {});
   const Shape from = resolve_axes("moveaxis", source, x.ndim());
   const Shape to = resolve_axes("moveaxis", destination, x.ndim());
   if (from.size() != to.size()) {

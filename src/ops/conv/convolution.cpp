@@ -4,9 +4,12 @@
 
 #include "tenfuse/ops/convolution.hpp"
 
+#include <algorithm>
+
 #include "ops/conv/routes.hpp"
 #include "ops/core/fused_pair.hpp"
 #include "ops/fused/builtin_epilogue.hpp"
+#include "tenfuse/ops/elementwise.hpp"
 #include "tenfuse/ops/views.hpp"
 
 namespace tenfuse {
@@ -51,7 +54,6 @@ class Convolution {
     return outputs[0];
   }
 
- private:
   Tensor dgrad(const Tensor& grad, const Tensor& filters) const {
     return autograd::record(
         op_, unrecorded([&] { return windows::conv_dgrad(grad, filters, geometry_); }),
@@ -62,6 +64,7 @@ class Convolution {
         });
   }
 
+ private:
   Tensor wgrad(const Tensor& x, const Tensor& grad) const {
     return autograd::record(
         op_, unrecorded([&] { return windows::conv_wgrad(x, grad, geometry_); }), {x, grad},
@@ -76,7 +79,8 @@ class Convolution {
   Geometry geometry_;
 };
 
-void check_operands(const char* op, int64_t axes, const Tensor& x, const Tensor& weight,
+/// Returns the channels of `x`.
+int64_t check_input(const char* op, int64_t axes, const Tensor& x, const Tensor& weight,
                     int64_t groups) {
   check_floating(op, x);
   check_defined(op, {weight});
@@ -90,6 +94,12 @@ void check_operands(const char* op, int64_t axes, const Tensor& x, const Tensor&
     fail<InvalidArgument>(op, "groups is ", groups, "; it must be a positive divisor of the ",
                           channels, " channels of the input, which is ", x.shape());
   }
+  return channels;
+}
+
+void check_operands(const char* op, int64_t axes, const Tensor& x, const Tensor& weight,
+                    int64_t groups) {
+  const int64_t channels = check_input(op, axes, x, weight, groups);
   if (weight.ndim() != axes + 2 || weight.shape()[1] != channels / groups) {
     fail<ShapeMismatch>(op, "the input is ", x.shape(), ", weight is ", weight.shape(),
                         "; with groups = ", groups, ", weight must be [out_channels, ",
@@ -136,7 +146,73 @@ Tensor convolve(const char* op, int64_t axes, const Tensor& x, const Tensor& wei
   return reshape(windows::channels_first(y), shape);
 }
 
+/// The windows of the convolution whose result has the spatial sizes of `shape`.
+Geometry transposed_geometry(const char* op, int64_t axes, const Shape& shape, const Shape& kernel,
+                             const ConvTransposeOptions& options) {
+  const auto each = [&](const char* name, const PerAxis& given, int64_t least) {
+    return windows::for_each_axis(op, name, given, axes, least);
+  };
+  const Shape counts = each("the input's size", shape.range(shape.size() - axes, shape.size()), 1);
+  const Shape taps = each("the kernel's size", kernel, 1),
+              stride = each("stride", options.stride, 1);
+  const Shape dilation = each("dilation", options.dilation, 1);
+  const Shape padding = each("padding", options.padding, 0);
+  const Shape extra = each("output_padding", options.output_padding, 0);
+  Geometry geometry{{}, {}, options.groups};
+  for (int64_t axis = -axes; axis < 0; ++axis) {
+    if (extra[axis] >= std::max(stride[axis], dilation[axis])) {
+      fail<InvalidArgument>(op, "output_padding is ", extra[axis],
+                            "; it must be less than the stride or the dilation");
+    }
+    windows::Slide& slide = axis == -1 ? geometry.columns : geometry.rows;
+    slide = {
+        0, counts[axis], taps[axis], stride[axis], dilation[axis], padding[axis], padding[axis]};
+    slide.size = slide.position(slide.count - 1, slide.taps - 1) + 1 - slide.after + extra[axis];
+    if (slide.size < 1) {
+      fail<ShapeMismatch>(op, "axis ", shape.size() + axis, " of ", shape, " would get size ",
+                          slide.size, "; use less padding");
+    }
+  }
+  return geometry;
+}
+
+Tensor convolve_transposed(const char* op, int64_t axes, const Tensor& x, const Tensor& weight,
+                           const Tensor& bias, const ConvTransposeOptions& options) {
+  const int64_t groups = options.groups, channels = check_input(op, axes, x, weight, groups);
+  if (weight.ndim() != axes + 2 || weight.shape()[0] != channels) {
+    fail<ShapeMismatch>(op, "the input is ", x.shape(), ", weight is ", weight.shape(),
+                        "; weight must be [", channels, ", out_channels / groups",
+                        axes == 1 ? ", length]" : ", height, width]");
+  }
+  check_same_dtype(op, "weight", weight, x.dtype());
+  common_device(op, {x, weight, bias});
+  const Geometry geometry =
+      transposed_geometry(op, axes, x.shape(), weight.shape().range(2, weight.ndim()), options);
+  Shape shape = x.shape();
+  shape[-axes - 1] = Shape{groups, weight.shape()[1]}.numel();
+  if (axes == 2) shape[-2] = geometry.rows.size;
+  shape[-1] = geometry.columns.size;
+  if (bias.defined()) check_same_shape(op, "bias", bias, {shape[-axes - 1]});
+
+  const Tensor filters = reshape(
+      as_images(weight, axes),
+      {groups, channels / groups, geometry.rows.taps, geometry.columns.taps, weight.shape()[1]});
+  const Tensor sums = Convolution(op, geometry).dgrad(as_images(x, axes), filters);
+  const Tensor y = bias.defined() ? (sums + bias).astype(x.dtype()) : sums;
+  return reshape(windows::channels_first(y), shape);
+}
+
 }  // namespace
+
+Tensor conv_transpose2d(const Tensor& x, const Tensor& weight, const Tensor& bias,
+                        const ConvTransposeOptions& options) {
+  return convolve_transposed("conv_transpose2d", 2, x, weight, bias, options);
+}
+
+Tensor conv_transpose1d(const Tensor& x, const Tensor& weight, const Tensor& bias,
+                        const ConvTransposeOptions& options) {
+  return convolve_transposed("conv_transpose1d", 1, x, weight, bias, options);
+}
 
 Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias,
               const ConvolutionOptions& options) {

@@ -52,6 +52,16 @@ Tensor bias_for_backward(const Tensor& bias, bool wanted, const Tensor& x, const
 
 Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias, Activation activation,
               const Tensor& residual) {
+  if (weight.defined() && weight.ndim() == 1) {
+    const auto column = [](const Tensor& term) {
+      return term.defined() ? expand_dims(term, -1) : term;
+    };
+    // A bias of [1] is that of the one feature, also where the result has no axis.
+    const bool is_single = bias.defined() && bias.shape() == Shape{1};
+    return squeeze(linear(x, expand_dims(weight, 0), is_single ? bias : column(bias), activation,
+                          column(residual)),
+                   -1);
+  }
   const GemmOptions terms{.bias = bias, .activation = activation, .residual = residual};
   return LinearStep("linear", "weight", x, weight, terms).forward().output;
 }

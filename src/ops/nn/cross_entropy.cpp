@@ -4,6 +4,7 @@
 #include "ops/array/indexing.hpp"
 #include "ops/core/apply_map.hpp"
 #include "ops/core/probability.hpp"
+#include "ops/nn/classes.hpp"
 #include "ops/nn/row_shift.hpp"
 #include "tenfuse/ops/elementwise.hpp"
 #include "tenfuse/ops/loss.hpp"
@@ -13,55 +14,6 @@ namespace tenfuse {
 namespace {
 
 constexpr const char* kOp = "cross_entropy";
-
-/// Returns the number of classes.
-int64_t check_operands(const Tensor& logits, const Tensor& target,
-                       const CrossEntropyOptions& options) {
-  check_defined(kOp, {logits, target});
-  check_floating(kOp, logits);
-  check_index_dtype(kOp, "target", target);
-  common_device(kOp, {logits, target, options.weight});
-  check_probability(kOp, "label_smoothing", options.label_smoothing);
-  if (logits.ndim() == 0) fail<ShapeMismatch>(kOp, "logits is []; it needs an axis of classes");
-  const int64_t axis = logits.ndim() == 1 ? 0 : 1;
-  Shape shape = logits.shape();
-  shape.erase(axis);
-  if (target.shape() != shape) {
-    fail<ShapeMismatch>(kOp, "logits is ", logits.shape(), ", target is ", target.shape(),
-                        "; target must be ", shape, ", with one class in each element");
-  }
-  if (options.weight.defined()) {
-    check_floating(kOp, options.weight);
-    check_same_shape(kOp, "weight", options.weight, {logits.shape()[axis]});
-  }
-  if (autograd::is_tracked(options.weight)) {
-    fail<InvalidArgument>(kOp, "weight requires a gradient, and gets none; detach it");
-  }
-  return logits.shape()[axis];
-}
-
-Tensor with_classes_last(const Tensor& logits) {
-  if (logits.ndim() <= 2) return logits;
-  Shape order = {0};
-  for (int64_t axis = 2; axis < logits.ndim(); ++axis) order.push_back(axis);
-  order.push_back(1);
-  return permute_dims(logits, order);
-}
-
-struct Targets {
-  /// With class 0 in place of the ignored ones.
-  Tensor classes;
-  Tensor is_ignored;
-};
-
-Targets targets_of(const Tensor& target, int64_t ignore_index) {
-  const Formula& formula = cached_formula([] {
-    const auto [value, ignored] = operands<2>();
-    return Results{{where(value == ignored, 0, value)}, {value == ignored}};
-  });
-  const std::vector<Tensor> results = apply_map(kOp, formula, {target, ignore_index});
-  return {results[0], results[1]};
-}
 
 /// A column each, with the classes' axis last.
 struct RowSums {
@@ -147,12 +99,16 @@ Results terms(DType dtype, Reduction reduction, bool smooths) {
 
 Tensor cross_entropy(const Tensor& logits, const Tensor& target,
                      const CrossEntropyOptions& options) {
-  const auto class_count = static_cast<double>(check_operands(logits, target, options));
+  check_defined(kOp, {logits, target});
+  check_probability(kOp, "label_smoothing", options.label_smoothing);
+  if (is_floating(target.dtype())) return soft_cross_entropy(kOp, logits, target, options);
+  const auto class_count =
+      static_cast<double>(check_classes(kOp, "logits", logits, target, options.weight));
   const DType dtype = logits.dtype();
   const double smoothing = options.label_smoothing;
   const bool smooths = smoothing > 0, weighs = options.weight.defined();
   const Tensor weight = weighs ? options.weight.astype(compute_type(dtype)) : Tensor();
-  const Targets targets = targets_of(target, options.ignore_index);
+  const Targets targets = targets_of(kOp, target, options.ignore_index);
   const RowSums sums = row_sums(logits, targets, weight, smooths);
 
   const auto flat = [&](const Tensor& x) { return reshape(x, {target.size()}); };

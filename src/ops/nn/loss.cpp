@@ -2,9 +2,15 @@
 
 #include "tenfuse/ops/loss.hpp"
 
+#include <limits>
+#include <optional>
+
 #include "ops/core/apply_map.hpp"
 #include "tenfuse/ops/elementwise.hpp"
+#include "tenfuse/ops/likelihood_loss.hpp"
 #include "tenfuse/ops/reduce.hpp"
+#include "tenfuse/ops/regression_loss.hpp"
+#include "tenfuse/ops/views.hpp"
 
 namespace tenfuse {
 namespace {
@@ -17,6 +23,25 @@ Expr squared_error() {
   return (x - target) * (x - target);
 }
 
+Expr absolute_error() { return abs(Expr::operand(0) - Expr::operand(1)); }
+
+/// A parabola up to the bend, and its tangent beyond.
+Expr bent_error() {
+  const auto [x, target, bend, scale] = operands<4>();
+  const Expr error = x - target, size = abs(error);
+  return scale * where(size < bend, 0.5 * (error * error), bend * (size - 0.5 * bend));
+}
+
+Expr divergence() {
+  const auto [x, target] = operands<2>();
+  return target * where(target == 0, 0, log(where(target == 0, 1, target)) - x);
+}
+
+Expr divergence_of_logarithms() {
+  const auto [x, target] = operands<2>();
+  return exp(target) * where(target == -std::numeric_limits<double>::infinity(), 0, target - x);
+}
+
 // One comparison decides every branch, which keeps the derivatives right at 0; `abs` and `relu`
 // would not.
 Expr binary_entropy() {
@@ -27,8 +52,9 @@ Expr binary_entropy() {
                    (1 - target) * (tail + where(positive, x, 0)));
 }
 
-/// The first two operands are the input and the target.
-Tensor combine_terms(const char* op, Term term, Operands operands, Reduction reduction) {
+/// The first two operands are the input and the target. A mean divides by `count`, if given.
+Tensor combine_terms(const char* op, Term term, Operands operands, Reduction reduction,
+                     std::optional<int64_t> count = {}) {
   const Tensor &x = operands[0].tensor(), &target = operands[1].tensor();
   const DType dtype = promote_types(x.dtype(), target.dtype());
   const auto run = [&](DType type, ReduceAxis sum) {
@@ -39,7 +65,7 @@ Tensor combine_terms(const char* op, Term term, Operands operands, Reduction red
   };
   if (reduction == Reduction::None || x.ndim() == 0) return run(dtype, ReduceAxis::None);
   const Tensor total = sum(run(compute_type(dtype), ReduceAxis::Columns));
-  return (reduction == Reduction::Mean ? total / x.size() : total).astype(dtype);
+  return (reduction == Reduction::Mean ? total / count.value_or(x.size()) : total).astype(dtype);
 }
 
 void check_pair(const char* op, const Tensor& x, const Tensor& target) {
@@ -53,6 +79,39 @@ void check_pair(const char* op, const Tensor& x, const Tensor& target) {
 Tensor mse_loss(const Tensor& x, const Tensor& target, Reduction reduction) {
   check_pair("mse_loss", x, target);
   return combine_terms("mse_loss", squared_error, {x, target}, reduction);
+}
+
+Tensor l1_loss(const Tensor& x, const Tensor& target, Reduction reduction) {
+  check_pair("l1_loss", x, target);
+  return combine_terms("l1_loss", absolute_error, {x, target}, reduction);
+}
+
+Tensor huber_loss(const Tensor& x, const Tensor& target, Reduction reduction, double delta) {
+  constexpr const char* kOp = "huber_loss";
+  check_pair(kOp, x, target);
+  if (!(delta > 0)) fail<InvalidArgument>(kOp, "delta is ", delta, "; it must be positive");
+  return combine_terms(kOp, bent_error, {x, target, delta, 1.0}, reduction);
+}
+
+Tensor smooth_l1_loss(const Tensor& x, const Tensor& target, Reduction reduction, double beta) {
+  constexpr const char* kOp = "smooth_l1_loss";
+  check_pair(kOp, x, target);
+  if (!(beta >= 0)) fail<InvalidArgument>(kOp, "beta is ", beta, "; it must be 0 or more");
+  // Below this, float32 does not hold `1 / beta`, and the two losses differ by less than that.
+  if (beta < std::numeric_limits<float>::min())
+    return combine_terms(kOp, absolute_error, {x, target}, reduction);
+  return combine_terms(kOp, bent_error, {x, target, beta, 1 / beta}, reduction);
+}
+
+Tensor kl_div(const Tensor& x, const Tensor& target, const KlDivOptions& options) {
+  constexpr const char* kOp = "kl_div";
+  check_floating(kOp, x);
+  check_floating(kOp, target);
+  const Shape shape = broadcast_shape(kOp, {x, target});
+  const int64_t batch = x.ndim() > 0 ? x.shape()[0] : 1;
+  return combine_terms(kOp, options.log_target ? divergence_of_logarithms : divergence,
+                       {x.shape() == shape ? x : broadcast_to(x, shape), target}, options.reduction,
+                       options.batch_mean ? batch : shape.numel());
 }
 
 Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& target,

@@ -1,0 +1,155 @@
+#include "tenfuse/ops/sets.hpp"
+
+#include <algorithm>
+
+#include "ops/array/indexing.hpp"
+#include "ops/core/apply_map.hpp"
+#include "tenfuse/dtype_info.hpp"
+#include "tenfuse/ops/copy.hpp"
+#include "tenfuse/ops/creation.hpp"
+#include "tenfuse/ops/elementwise.hpp"
+#include "tenfuse/ops/manipulation.hpp"
+#include "tenfuse/ops/searching.hpp"
+#include "tenfuse/ops/sorting.hpp"
+#include "tenfuse/ops/statistics.hpp"
+#include "tenfuse/ops/views.hpp"
+
+namespace tenfuse {
+namespace {
+
+/// Up to this many values, comparing with each takes fewer passes than a binary search.
+constexpr int64_t kFewValues = 112;
+constexpr int64_t kValuesPerPass = kMaxInputs - 2;
+/// Additions to one histogram are sequential, so each run of this many numbers gets its own.
+constexpr int64_t kNumbersPerHistogram = 4096;
+
+/// The elements in order, as runs of equal ones.
+class Runs {
+ public:
+  Runs(const char* op, const Tensor& x) : op_(op) {
+    check_defined(op, {x});
+    shape_ = x.shape();
+    elements_ = flatten(x.detach());
+    const int64_t size = x.size();
+    order_ = argsort(elements_);
+    const Tensor sorted = gather_along(op, elements_, 0, order_);
+    run_ = slice(cumulative_sum(slice(sorted, 0, 1, {}) != slice(sorted, 0, 0, -1), 0, {}, true), 0,
+                 0, size);
+    const int64_t count = size == 0 ? 0 : select(run_, 0, -1).item<int64_t>() + 1;
+    bounds_ = searchsorted(run_, arange(0, count + 1, 1, {.device = x.device()}));
+    firsts_ = gather_along(op, order_, 0, slice(bounds_, 0, 0, -1));
+  }
+
+  Tensor values() const { return gather_along(op_, elements_, 0, firsts_); }
+  const Tensor& firsts() const { return firsts_; }
+  Tensor counts() const { return diff(bounds_); }
+  Tensor inverse() const {
+    return reshape(scatter_along(op_, {}, run_.shape(), 0, order_, run_), shape_);
+  }
+
+ private:
+  const char* op_;
+  Shape shape_;
+  Tensor elements_;
+  Tensor order_;
+  /// For each element in order, which run it is in.
+  Tensor run_;
+  /// Where each run starts, and where the last one ends.
+  Tensor bounds_;
+  Tensor firsts_;
+};
+
+Tensor compared_with_each(const char* op, const Tensor& x, const Tensor& values) {
+  const auto make = [](int64_t count) {
+    Expr found = Expr::operand(0);
+    for (int i = 0; i < count; ++i) found = found | (Expr::operand(1) == Expr::operand(2 + i));
+    return found;
+  };
+  Tensor found = zeros({}, {.dtype = DType::Bool, .device = x.device()});
+  for (int64_t first = 0; first < values.size(); first += kValuesPerPass) {
+    const int64_t count = std::min(kValuesPerPass, values.size() - first);
+    std::vector<Operand> operands = {found, x};
+    for (int64_t i = 0; i < count; ++i) operands.emplace_back(select(values, 0, first + i));
+    found = apply_map(op, cached_formula(make, count), operands)[0];
+  }
+  return contiguous(broadcast_to(found, x.shape()));
+}
+
+Tensor searched_for(const char* op, const Tensor& x, const Tensor& values) {
+  const Tensor sorted = sort(values);
+  const Tensor place = searchsorted(slice(sorted, 0, 0, -1), flatten(x));
+  return reshape(gather_along(op, sorted, 0, place), x.shape()) == x;
+}
+
+}  // namespace
+
+Tensor unique_values(const Tensor& x) { return Runs("unique_values", x).values(); }
+
+Unique unique_counts(const Tensor& x) {
+  const Runs runs("unique_counts", x);
+  return {.values = runs.values(), .counts = runs.counts()};
+}
+
+Unique unique_inverse(const Tensor& x) {
+  const Runs runs("unique_inverse", x);
+  return {.values = runs.values(), .inverse_indices = runs.inverse()};
+}
+
+Unique unique_all(const Tensor& x) {
+  const Runs runs("unique_all", x);
+  return {runs.values(), runs.firsts(), runs.inverse(), runs.counts()};
+}
+
+Tensor isin(const Operand& x1, const Operand& x2, bool invert) {
+  constexpr const char* kOp = "isin";
+  check_defined(kOp, {x1, x2});
+  const Device device = common_device(kOp, {x1, x2});
+  DType dtype = result_type({x1, x2});
+  // An integer that the other side's dtype lacks must not wrap around to one that it has.
+  if (is_integer(dtype) &&
+      !(x1.is_tensor() && x2.is_tensor() && x1.tensor().dtype() == x2.tensor().dtype())) {
+    dtype = DType::Int64;
+  }
+  const auto converted = [&](const Operand& x) {
+    return x.is_tensor() ? x.tensor().detach().astype(dtype)
+                         : full({}, x.number(), {dtype, device});
+  };
+  const Tensor x = converted(x1), values = flatten(converted(x2));
+  const Tensor found =
+      (values.size() <= kFewValues ? compared_with_each : searched_for)(kOp, x, values);
+  return invert ? ~found : found;
+}
+
+Tensor bincount(const Tensor& x, const Tensor& weights, int64_t minlength) {
+  constexpr const char* kOp = "bincount";
+  check_defined(kOp, {x});
+  const Device device = common_device(kOp, {x, weights});
+  if (!is_integer(x.dtype()))
+    fail<DTypeMismatch>(kOp, "x is ", x.dtype(), "; it must be of an integer dtype");
+  if (x.ndim() != 1) fail<ShapeMismatch>(kOp, "x is ", x.shape(), "; it must have one axis");
+  if (weights.defined()) check_same_shape(kOp, "weights", weights, x.shape());
+  if (minlength < 0)
+    fail<InvalidArgument>(kOp, "minlength is ", minlength, "; it must be 0 or more");
+  const Tensor bins = x.astype(compute_type(x.dtype()));
+  int64_t length = minlength;
+  if (x.size() > 0) {
+    const auto ends = stack({min(bins), max(bins)}).to_vector<int64_t>();
+    if (ends[0] < 0) fail<InvalidArgument>(kOp, "x holds ", ends[0], "; none may be negative");
+    length = std::max(length, Shape{ends[1]}.numel() + 1);
+  }
+  const bool is_real = weights.defined() && is_floating(weights.dtype());
+  const DType dtype = is_real ? weights.dtype() : DType::Int64;
+  const Tensor terms = weights.defined() ? weights.astype(compute_type(dtype))
+                                         : broadcast_to(ones({}, {dtype, device}), x.shape());
+  const int64_t run = std::max(kNumbersPerHistogram, 4 * length);
+  const int64_t runs = x.size() / run, whole = runs * run;
+  const auto head = [&](const Tensor& all) {
+    return reshape(slice(all, 0, 0, whole), {runs, run});
+  };
+  const Tensor total = sum(scatter_along(kOp, {}, {runs, length}, 1, head(bins), head(terms)), 0);
+  return scatter_along(kOp, total, {length}, 0, slice(bins, 0, whole, {}),
+                       slice(terms, 0, whole, {}))
+      .astype(dtype);
+}
+
+}  // namespace tenfuse

@@ -1,0 +1,151 @@
+#include "ops/nn/classes.hpp"
+
+#include <limits>
+
+#include "ops/array/axes.hpp"
+#include "ops/array/indexing.hpp"
+#include "ops/core/apply_map.hpp"
+#include "ops/nn/row_shift.hpp"
+#include "tenfuse/ops/elementwise.hpp"
+#include "tenfuse/ops/likelihood_loss.hpp"
+#include "tenfuse/ops/views.hpp"
+
+namespace tenfuse {
+namespace {
+
+/// Returns the axis of the classes.
+int64_t check_scores(const char* op, const char* name, const Tensor& x, const Tensor& target,
+                     const Tensor& weight) {
+  check_defined(op, {x, target});
+  check_floating(op, x);
+  common_device(op, {x, target, weight});
+  if (x.ndim() == 0) fail<ShapeMismatch>(op, name, " is []; it needs an axis of classes");
+  const int64_t axis = x.ndim() == 1 ? 0 : 1;
+  if (weight.defined()) {
+    check_floating(op, weight);
+    check_same_shape(op, "weight", weight, {x.shape()[axis]});
+  }
+  if (autograd::is_tracked(weight))
+    fail<InvalidArgument>(op, "weight requires a gradient, and gets none; detach it");
+  return axis;
+}
+
+/// `x` at `classes`, which has size 1 along `axis`. One kernel writes the whole gradient in its own
+/// dtype, where a scatter would fill a wider tensor and convert it.
+Tensor scores_at(const char* op, const Tensor& x, int64_t axis, const Tensor& classes) {
+  const Shape line = with_size(Shape::filled(x.ndim(), 1), axis, x.shape()[axis]);
+  return autograd::record(
+      op, gather_along(op, x.detach(), axis, classes), {x}, {classes},
+      [op, line](const autograd::Backward& backward) {
+        const auto make = [](DType index) {
+          const auto [grad, chosen, column] = operands<3>();
+          return where(column.astype(index) == chosen.astype(index), grad, 0);
+        };
+        const bool is_short = line.numel() <= std::numeric_limits<int32_t>::max();
+        const Tensor& grad = backward.grad();
+        return apply_map(op, cached_formula(make, is_short ? DType::Int32 : DType::Int64),
+                         {grad, backward.saved[0], positions(line, grad.device())});
+      });
+}
+
+}  // namespace
+
+int64_t check_classes(const char* op, const char* name, const Tensor& x, const Tensor& target,
+                      const Tensor& weight) {
+  const int64_t axis = check_scores(op, name, x, target, weight);
+  check_index_dtype(op, "target", target);
+  Shape shape = x.shape();
+  shape.erase(axis);
+  if (target.shape() != shape) {
+    fail<ShapeMismatch>(op, name, " is ", x.shape(), ", target is ", target.shape(),
+                        "; target must be ", shape, ", with one class in each element");
+  }
+  return x.shape()[axis];
+}
+
+Tensor with_classes_last(const Tensor& x) {
+  if (x.ndim() <= 2) return x;
+  Shape order = {0};
+  for (int64_t axis = 2; axis < x.ndim(); ++axis) order.push_back(axis);
+  order.push_back(1);
+  return permute_dims(x, order);
+}
+
+Targets targets_of(const char* op, const Tensor& target, int64_t ignore_index) {
+  const Formula& formula = cached_formula([] {
+    const auto [value, ignored] = operands<2>();
+    return Results{{where(value == ignored, 0, value)}, {value == ignored}};
+  });
+  const std::vector<Tensor> results = apply_map(op, formula, {target, ignore_index});
+  return {results[0], results[1]};
+}
+
+Tensor soft_cross_entropy(const char* op, const Tensor& logits, const Tensor& target,
+                          const CrossEntropyOptions& options) {
+  const int64_t axis = check_scores(op, "logits", logits, target, options.weight);
+  if (target.shape() != logits.shape()) {
+    fail<DTypeMismatch>(
+        op, "target is ", target.dtype(), ' ', target.shape(),
+        "; classes must be int64 or int32, and probabilities have the shape of the logits, ",
+        logits.shape());
+  }
+  if (options.ignore_index >= 0)
+    fail<InvalidArgument>(op, "ignore_index is ", options.ignore_index,
+                          ", but a target of probabilities names no class");
+  const DType dtype = promote_types(logits.dtype(), target.dtype()), wide = compute_type(dtype);
+  const Tensor rows = with_classes_last(logits), largest = row_shift(rows);
+  const auto powers = [](DType wide) {
+    return Result{exp(Expr::operand(0) - Expr::operand(1)), wide, ReduceAxis::Columns};
+  };
+  const Tensor log_total = log(apply_map(op, cached_formula(powers, wide), {rows, largest})[0]);
+  const auto make = [](DType wide, bool smooths, bool weighs) {
+    const auto [logit, largest, log_total, given, weight, own_share, even_share] = operands<7>();
+    const Expr chance = smooths ? given * own_share + even_share : given;
+    const Expr surprise = log_total - (logit - largest);
+    // A class that is masked out, and that the target gives no chance, has no term.
+    const Expr term = chance * where((chance == 0) & isinf(logit), 0, surprise);
+    return Result{weighs ? weight * term : term, wide, ReduceAxis::Columns};
+  };
+  const double smoothing = options.label_smoothing;
+  const bool weighs = options.weight.defined();
+  const Tensor losses = apply_map(
+      op, cached_formula(make, wide, smoothing > 0, weighs),
+      {rows, largest, log_total, with_classes_last(target), weighs ? Operand(options.weight) : 1.0,
+       1 - smoothing, smoothing / static_cast<double>(logits.shape()[axis])})[0];
+  if (options.reduction == Reduction::None) return squeeze(losses, -1).astype(dtype);
+  return (options.reduction == Reduction::Mean ? mean(losses) : sum(losses)).astype(dtype);
+}
+
+Tensor nll_loss(const Tensor& x, const Tensor& target, const NllLossOptions& options) {
+  constexpr const char* kOp = "nll_loss";
+  check_classes(kOp, "x", x, target, options.weight);
+  const int64_t axis = x.ndim() == 1 ? 0 : 1;
+  const Targets targets = targets_of(kOp, target, options.ignore_index);
+  const auto flat = [&](const Tensor& each) { return reshape(each, {target.size()}); };
+  const Operand weight = options.weight.defined()
+                             ? Operand(gather_along(kOp, options.weight, 0, flat(targets.classes)))
+                             : 1.0;
+  const auto make = [](DType dtype, Reduction reduction) {
+    const auto [score, is_ignored, weight] = operands<3>();
+    const Expr term = where(is_ignored, 0, -weight * score);
+    if (reduction != Reduction::Mean) {
+      const bool sums = reduction == Reduction::Sum;
+      return Results{{term, dtype, sums ? ReduceAxis::Columns : ReduceAxis::None}};
+    }
+    return Results{{term, compute_type(dtype), ReduceAxis::Columns},
+                   {where(is_ignored, 0, weight), compute_type(dtype), ReduceAxis::Columns}};
+  };
+  const Tensor scores = scores_at(kOp, x, axis, expand_dims(targets.classes, axis));
+  const std::vector<Tensor> results =
+      apply_map(kOp, cached_formula(make, x.dtype(), options.reduction),
+                {flat(scores), flat(targets.is_ignored), weight});
+  if (options.reduction == Reduction::None) return reshape(results[0], target.shape());
+  if (options.reduction == Reduction::Sum) return reshape(results[0], {});
+  const auto quotient = [](DType dtype) {
+    return Result{Expr::operand(0) / Expr::operand(1), dtype};
+  };
+  return reshape(apply_map(kOp, cached_formula(quotient, x.dtype()), {results[0], results[1]})[0],
+                 {});
+}
+
+}  // namespace tenfuse

@@ -1,0 +1,141 @@
+// Every mode is separable, so the axes are resampled one after another.
+
+#include "tenfuse/ops/interpolate.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <memory>
+
+#include "autograd/tape.hpp"
+#include "ops/core/check.hpp"
+#include "ops/nn/resampling.hpp"
+#include "ops/nn/windows.hpp"
+
+namespace tenfuse {
+namespace {
+
+constexpr const char* kInterpolate = "interpolate";
+/// The host lists the taps of each output of an axis.
+constexpr int64_t kLongestAxis = int64_t{1} << 28;
+
+bool is_nearest(InterpolateMode mode) {
+  return mode == InterpolateMode::Nearest || mode == InterpolateMode::NearestExact;
+}
+
+/// Keys' cubic convolution kernel, with PyTorch's parameter.
+double cubic_weight(double distance) {
+  constexpr double kA = -0.75;
+  if (distance <= 1) return ((kA + 2) * distance - (kA + 3)) * distance * distance + 1;
+  return kA * (distance - 1) * (distance - 2) * (distance - 2);
+}
+
+/// Outputs lie `spacing` inputs apart.
+Resampling resampling_for(int64_t inputs, int64_t outputs, double spacing,
+                          const InterpolateOptions& options) {
+  Resampling map(inputs);
+  const auto add = [&](double index, double weight) {
+    map.add_tap(std::clamp<int64_t>(static_cast<int64_t>(index), 0, inputs - 1), weight);
+  };
+  for (int64_t output = 0; output < outputs; ++output) {
+    const auto place = static_cast<double>(output);
+    const double source = options.align_corners ? place * spacing : (place + 0.5) * spacing - 0.5;
+    const double left = std::floor(source), fraction = source - left;
+    if (is_nearest(options.mode)) {
+      const double edge = options.mode == InterpolateMode::Nearest ? place : place + 0.5;
+      // On the border between two inputs, PyTorch's choice follows from rounding to float32. That
+      // is too coarse for a long axis.
+      const double rounded = static_cast<float>(edge) * static_cast<float>(spacing);
+      add(std::floor(std::max(inputs, outputs) < 1 << 20 ? rounded : edge * spacing), 1);
+    } else if (options.mode == InterpolateMode::Bicubic) {
+      for (int tap = -1; tap <= 2; ++tap) add(left + tap, cubic_weight(std::fabs(tap - fraction)));
+    } else {
+      add(left, 1 - fraction);
+      add(left + 1, fraction);
+    }
+    map.end_output();
+  }
+  return map;
+}
+
+/// One for each axis from `first_axis` on.
+using Resamplings = std::shared_ptr<const std::vector<Resampling>>;
+
+Tensor resampled(const Tensor& x, int64_t first_axis, const Resamplings& maps) {
+  // The last axis, whose taps are not whole runs of memory, comes where the tensor is smallest.
+  const int64_t count = std::ssize(*maps);
+  const bool grows = maps->back().outputs() > maps->back().inputs();
+  Tensor y = x;
+  {
+    const auto guard = no_grad();
+    for (int64_t step = 0; step < count; ++step) {
+      const int64_t index = grows ? count - 1 - step : step;
+      const Resampling& map = (*maps)[index];
+      const DType dtype = step == count - 1   ? x.dtype()
+                          : map.only_copies() ? y.dtype()
+                                              : compute_type(x.dtype());
+      y = map.apply(kInterpolate, y, first_axis + index, dtype);
+    }
+  }
+  return autograd::record(
+      kInterpolate, y, {x}, {}, [first_axis, maps](const autograd::Backward& backward) {
+        auto transposed = std::make_shared<std::vector<Resampling>>();
+        for (const Resampling& map : *maps) transposed->push_back(map.transposed());
+        return autograd::Gradients{resampled(backward.grad(), first_axis, transposed)};
+      });
+}
+
+void check_mode(const Tensor& x, const InterpolateOptions& options) {
+  check_defined(kInterpolate, {x});
+  const InterpolateMode mode = options.mode;
+  const int64_t axes = x.ndim() - 2;
+  const int64_t wanted = is_nearest(mode)                     ? std::max<int64_t>(axes, 1)
+                         : mode == InterpolateMode::Linear    ? 1
+                         : mode == InterpolateMode::Trilinear ? 3
+                                                              : 2;
+  if (axes != wanted) {
+    fail<ShapeMismatch>(kInterpolate, "the input is ", x.shape(), "; this mode needs ", wanted,
+                        wanted == 1 ? " axis" : " axes", " after N and C");
+  }
+  if (x.shape().range(2, x.ndim()).numel() == 0)
+    fail<ShapeMismatch>(kInterpolate, "the input is ", x.shape(), "; a spatial axis is empty");
+  if (!is_nearest(mode)) check_floating(kInterpolate, x);
+  if (is_nearest(mode) && options.align_corners)
+    fail<InvalidArgument>(kInterpolate, "the nearest modes cannot align corners");
+  const int64_t given = options.size.size() + std::ssize(options.scale_factor);
+  if (options.size.empty() == options.scale_factor.empty() || (given != 1 && given != axes)) {
+    fail<InvalidArgument>(kInterpolate, "give either size or scale_factor: one number, or one for ",
+                          "each spatial axis of ", x.shape());
+  }
+}
+
+}  // namespace
+
+Tensor interpolate(const Tensor& x, const InterpolateOptions& options) {
+  check_mode(x, options);
+  const bool has_size = !options.size.empty();
+  auto maps = std::make_shared<std::vector<Resampling>>();
+  for (int64_t axis = 0; axis < x.ndim() - 2; ++axis) {
+    const auto of_axis = [&](const auto& list) {
+      return static_cast<double>(list[list.size() == 1 ? 0 : axis]);
+    };
+    const auto inputs = static_cast<double>(x.shape()[axis + 2]);
+    const double outputs =
+        has_size ? of_axis(options.size) : std::floor(inputs * of_axis(options.scale_factor));
+    if (!(outputs >= 1 && std::max(inputs, outputs) <= kLongestAxis)) {
+      fail<InvalidArgument>(kInterpolate, "axis ", axis + 2, " of ", x.shape(), " would get size ",
+                            outputs, "; both sizes must be from 1 to ", kLongestAxis);
+    }
+    // As in PyTorch, only the cubic mode resamples an axis that keeps its size.
+    const bool uses_factor = !has_size && !options.recompute_scale_factor &&
+                             (outputs != inputs || options.mode == InterpolateMode::Bicubic);
+    const double spacing = options.align_corners ? (inputs - 1) / std::max(outputs - 1, 1.0)
+                           : uses_factor         ? 1 / of_axis(options.scale_factor)
+                                                 : inputs / outputs;
+    maps->push_back(
+        resampling_for(x.shape()[axis + 2], static_cast<int64_t>(outputs), spacing, options));
+  }
+  if (!windows::is_channels_last(x) || x.is_contiguous()) return resampled(x, 2, maps);
+  return windows::channels_first(resampled(windows::channels_last(x), 1, maps));
+}
+
+}  // namespace tenfuse
