@@ -6,6 +6,7 @@ from cases import Settings, Table
 from suites import (
     arrays,
     attention,
+    attention_recipes,
     blocks,
     convolutions,
     everyday,
@@ -29,6 +30,7 @@ SUITES: dict[str, Callable[[Settings], Iterable[Table]]] = {
     "int8": gemms.int8,
     "recipes": recipes.recipes,
     "attention": attention.both_ways,
+    "attention-recipes": attention_recipes.recipes,
     "attention-long": attention.long_sequence,
     "decoding": attention.decoding,
     "mlp": blocks.mlps,

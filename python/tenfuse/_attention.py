@@ -74,10 +74,10 @@ def fused_attention(  # type: ignore[misc]
     mask = None
     if mask_mod is not None and not isinstance(mask_mod, BlockMask):
         mask = _native(trace_mask_mod(mask_mod))
-    results = _core._fused_attention(
-        *(query, key, value, score, mask, blocks, scale, enable_gqa, dropout_p, return_lse),
-        *(kv_start, kv_length, q_offset, None, generator),
-    )
+    results = _core._FusedAttention(
+        *(query, key, value, score, mask, blocks, scale, enable_gqa, dropout_p),
+        *(kv_start, kv_length, q_offset, None),
+    ).results(return_lse, generator)
     return tuple(results) if return_lse else results[0]
 
 

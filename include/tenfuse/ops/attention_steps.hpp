@@ -1,8 +1,10 @@
 #pragma once
 
-// `scaled_dot_product_attention` without the tape, for another framework's autograd.
+// Attention without the tape, for another framework's autograd.
 
 #include <array>
+#include <variant>
+#include <vector>
 
 #include "tenfuse/ops/attention.hpp"
 
@@ -36,5 +38,34 @@ TENFUSE_API std::array<Tensor, 4> attention_backward(const AttentionInputs& inpu
                                                      const AttentionSaved& saved,
                                                      const Tensor& grad,
                                                      std::array<bool, 4> wanted);
+
+/// The output on the tape, for a derivative of higher order.
+TENFUSE_API Tensor attention_recorded(const AttentionInputs& inputs);
+
+/// The arguments of `fused_attention`. Dropout needs `options.dropout_seed`.
+struct FusedAttentionInputs {
+  Tensor query;
+  Tensor key;
+  Tensor value;
+  ScoreMod score_mod{};
+  std::variant<MaskMod, BlockMask> mask_mod{};
+  FusedAttentionOptions options{};
+};
+
+struct FusedAttentionForward {
+  AttentionSaved saved;
+  /// Undefined unless it was asked for.
+  Tensor lse;
+};
+
+TENFUSE_API FusedAttentionForward fused_attention_forward(const FusedAttentionInputs& inputs,
+                                                          bool with_lse);
+
+/// The gradients of the `leaves`: operands, and tensors that the `score_mod` reads, which require
+/// gradients. Either of `grads` may be undefined, and so is the gradient of a leaf with no effect.
+TENFUSE_API std::vector<Tensor> fused_attention_backward(const FusedAttentionInputs& inputs,
+                                                         const AttentionSaved& saved,
+                                                         const AttentionResult& grads,
+                                                         const std::vector<Tensor>& leaves);
 
 }  // namespace tenfuse

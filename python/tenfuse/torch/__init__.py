@@ -6,22 +6,28 @@ stream, and take their memory from PyTorch's allocator.
 
 from tenfuse import Epilogue
 from tenfuse.torch import _spellings
+from tenfuse.torch._attention import fused_attention, scaled_dot_product_attention
+from tenfuse.torch._block_mask import BlockMask, create_block_mask
 from tenfuse.torch._bridge import run
 from tenfuse.torch._functional import fused_map, fused_matmul, gated_mlp, linear, mlp, softmax
 from tenfuse.torch._fusing import explain, fuse_modules, unfuse_modules
 from tenfuse.torch._modules import Linear
 
 __all__ = [
+    "BlockMask",
     "Epilogue",
     "Linear",
+    "create_block_mask",
     "explain",
     "fuse_modules",
+    "fused_attention",
     "fused_map",
     "fused_matmul",
     "gated_mlp",
     "linear",
     "mlp",
     "run",
+    "scaled_dot_product_attention",
     "softmax",
     "unfuse_modules",
 ]

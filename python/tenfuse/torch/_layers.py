@@ -64,6 +64,10 @@ class Layer:
         """The shape of each result, and of each kept tensor."""
         raise NotImplementedError
 
+    def fakes(self, inputs: Values, wanted: Flags) -> list[torch.Tensor] | None:
+        """Empty tensors like the outputs, from a layer that cannot run on `stand_ins`."""
+        return None
+
 
 class Dense(Layer):
     """Linear layers with an activation. The inputs are the public function's tensors, in order."""

@@ -88,6 +88,8 @@ def register(kind: type[Layer]) -> Any:
 
     def fake_forward(*given: Any) -> list[torch.Tensor]:
         layer, inputs, wanted, _ = unpacked(kind, *given)
+        if (fakes := layer.fakes(inputs, wanted)) is not None:
+            return fakes
         outputs = forward_step(layer, stand_ins(inputs), wanted)
         result, kept = layer.shapes(inputs)
         like = next((x for x in given[0] if x.device.type != "cpu"), given[0][0])

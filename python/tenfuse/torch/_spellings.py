@@ -1,9 +1,11 @@
 """Lets a fused function say `torch.tanh(x)`, `F.gelu(x)` or `x.clamp(0, 6)`."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import tenfuse as tn
-from tenfuse._expr import TORCH_SPELLINGS, Expr
+from tenfuse._expr import TORCH_SPELLINGS, Expr, not_elementwise
 
 _SAME_NAME = (
     *("abs", "sign", "exp", "log", "sqrt", "sin", "cos", "tanh", "erf", "sigmoid", "negative"),
@@ -25,6 +27,10 @@ _SAME_NAME = (
 )
 # PyTorch has each of these with the prefixes "a" and "arc".
 _INVERSES = ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")
+_CASTS = {
+    **{"float": "float32", "double": "float64", "half": "float16", "bfloat16": "bfloat16"},
+    **{"long": "int64", "int": "int32", "bool": "bool"},
+}
 
 
 def _gelu(x: Expr, approximate: str = "none") -> Expr:
@@ -36,6 +42,44 @@ def _round(x: Expr, *, decimals: int = 0) -> Expr:
     if decimals == 0:
         return tn.round(x)
     return tn.round(x * scale) / scale if decimals > 0 else tn.round(x / scale) * scale
+
+
+def _divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
+    if rounding_mode is None:
+        return a / b
+    if rounding_mode == "floor":
+        return a // b
+    if rounding_mode != "trunc":
+        raise tn.InvalidArgument(f"div: rounding_mode is {rounding_mode!r}; use floor or trunc")
+    size = abs(a) // abs(b)
+    return tn.where((a < 0) ^ (b < 0), -size, size)
+
+
+def _to(x: Expr, dtype: object) -> Expr:
+    return x.astype(dtype)
+
+
+def _full_like(x: Expr, fill_value: float, *, dtype: object = None, device: object = None) -> Any:
+    number = x._trace.capture(fill_value)
+    # The selection gives it the type of `x`, which is not known yet.
+    return tn.where(x._trace.capture(True), number, x) if dtype is None else number.astype(dtype)
+
+
+def _new_full(x: Expr, size: Any, fill_value: float, **options: Any) -> Any:
+    if tuple(size) not in ((), (1,)):
+        raise not_elementwise(f"new_full, new_ones or new_zeros with the size {tuple(size)}")
+    return _full_like(x, fill_value, **options)
+
+
+def _of_two(name: str, function: Callable[..., Expr]) -> Callable[..., Expr]:
+    """`torch.max` and `torch.min` reduce, unless they are given another tensor."""
+
+    def spelling(x: Expr, *rest: Any, **keywords: Any) -> Expr:
+        if len(rest) != 1 or keywords or not hasattr(rest[0], "abs"):
+            raise not_elementwise(name)
+        return function(x, rest[0])
+
+    return spelling
 
 
 def _with_inplace(function: Callable[..., Expr]) -> Callable[..., Expr]:
@@ -51,11 +95,13 @@ def _with_inplace(function: Callable[..., Expr]) -> Callable[..., Expr]:
 def register() -> None:
     TORCH_SPELLINGS.update(
         {name: getattr(tn, name) for name in _SAME_NAME}
-        | {arc + name: getattr(tn, f"a{name}") for arc in ("a", "arc") for name in _INVERSES},
+        | {arc + name: getattr(tn, f"a{name}") for arc in ("a", "arc") for name in _INVERSES}
+        | {name: partial(_to, dtype=dtype) for name, dtype in _CASTS.items()},
         neg=tn.negative,
         sub=tn.subtract,
         mul=tn.multiply,
-        div=tn.divide,
+        div=_divide,
+        true_divide=tn.divide,
         eq=tn.equal,
         ne=tn.not_equal,
         lt=tn.less,
@@ -63,7 +109,19 @@ def register() -> None:
         gt=tn.greater,
         ge=tn.greater_equal,
         clamp=tn.clip,
-        to=Expr.astype,
+        clamp_min=lambda x, min: tn.clip(x, min, None),
+        clamp_max=lambda x, max: tn.clip(x, None, max),
+        max=_of_two("max", tn.maximum),
+        min=_of_two("min", tn.minimum),
+        masked_fill=lambda x, mask, value: tn.where(mask, value, x),
+        full_like=_full_like,
+        ones_like=partial(_full_like, fill_value=1),
+        zeros_like=partial(_full_like, fill_value=0),
+        new_full=_new_full,
+        new_ones=partial(_new_full, fill_value=1),
+        new_zeros=partial(_new_full, fill_value=0),
+        unsqueeze=lambda x, dim: x._trace.unsqueeze(x, dim),
+        to=_to,
         gelu=_gelu,
         round=_round,
         fix=tn.trunc,

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "autograd/engine.hpp"
+#include "ops/core/check.hpp"
 #include "ops/fused/attention/problem.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"
@@ -116,13 +117,18 @@ std::vector<Tensor> backward(const Problem& problem, const AttentionSaved& saved
 }
 
 AttentionResult attend(const Problem& problem, bool with_lse) {
+  const bool is_tracked = std::ranges::any_of(
+      inputs_of(problem), [](const Tensor* input) { return autograd::is_tracked(*input); });
+  return attend(problem, with_lse, forward(problem, is_tracked || with_lse));
+}
+
+AttentionResult attend(const Problem& problem, bool with_lse, const AttentionSaved& results) {
   std::vector<Tensor> inputs;
   for (const Tensor* input : inputs_of(problem)) inputs.push_back(*input);
-  const bool is_tracked = autograd::any_tracked(inputs);
-  const auto [output, statistics] = forward(problem, is_tracked || with_lse);
+  const auto& [output, statistics] = results;
   Tensor lse;
   if (with_lse) lse = log_sum_exp(problem.op, select(statistics, 3, 0), select(statistics, 3, 1));
-  if (!is_tracked) return {output, lse};
+  if (!autograd::any_tracked(inputs)) return {output, lse};
 
   Problem emptied = problem;
   std::vector<Tensor> saved;
@@ -133,6 +139,28 @@ AttentionResult attend(const Problem& problem, bool with_lse) {
                           return gradients_of(emptied, given);
                         });
   return {output, lse};
+}
+
+void check_saved(const Problem& problem, const AttentionSaved& saved, const Tensor& grad) {
+  const char* op = problem.op;
+  const Tensor& query = problem.query;
+  check_defined(op, {saved.output, saved.statistics});
+  common_device(op, {query, saved.output, saved.statistics});
+  Shape shape = query.shape();
+  shape[3] = problem.value.shape()[3];
+  check_same_shape(op, "output", saved.output, shape);
+  check_same_dtype(op, "output", saved.output, query.dtype());
+  if (grad.defined()) check_alike(op, "grad", grad, saved.output);
+  shape[3] = 2;
+  check_same_shape(op, "statistics", saved.statistics, shape);
+  check_same_dtype(op, "statistics", saved.statistics, compute_type(query.dtype()));
+}
+
+Tensor no_statistics(const Problem& problem) {
+  const Tensor& query = problem.query;
+  Shape shape = query.shape();
+  shape[3] = 2;
+  return zeros(shape, {.dtype = compute_type(query.dtype()), .device = query.device()});
 }
 
 AttentionResult attend_to_nothing(const Problem& problem, const std::vector<Tensor>& captured) {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "autograd/tape.hpp"
+#include "autograd/engine.hpp"
 #include "core/layout.hpp"
 #include "ops/array/indexing.hpp"
 #include "ops/array/joining.hpp"
@@ -11,6 +11,7 @@
 #include "ops/fused/attention/problem.hpp"
 #include "tenfuse/attention_descriptors.hpp"
 #include "tenfuse/ops/checkpoint.hpp"
+#include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/elementwise.hpp"
 #include "tenfuse/ops/views.hpp"
@@ -79,15 +80,22 @@ void bind_mask(const Analysis& analysis, Grid& grid, std::optional<int64_t> firs
   classify(grid, masking);
 }
 
+/// What a call is to give beside its output, and what it need not compute again.
+struct Request {
+  bool with_lse = false;
+  bool with_statistics = false;
+  AttentionSaved known{};
+};
+
 /// A call whose functions are yet to be bound.
 struct Call {
   Problem problem;
   SharedAnalysis score_mod;
   SharedAnalysis mask_mod;
-  bool with_lse;
+  Request request;
 
   /// `part` is `problem`, or its queries from `first_query` on.
-  AttentionResult run(Problem part, std::optional<int64_t> first_query) const {
+  FusedAttentionForward run(Problem part, std::optional<int64_t> first_query) const {
     Grid grid = part.grid();
     const Tensor& q_offset = problem.masking.q_offset;
     if (mask_mod != nullptr) bind_mask(*mask_mod, grid, first_query, q_offset, part.masking);
@@ -97,12 +105,24 @@ struct Call {
       if (bound.fault) check_reads(grid, *bound.fault, part.masking);
       part.score_mod = std::move(bound.function);
     }
-    return attend(part, with_lse);
+    AttentionSaved saved = request.known;
+    if (!saved.output.defined() && !request.with_statistics) {
+      const auto [output, lse] = attend(part, request.with_lse);
+      return {{output, {}}, lse};
+    }
+    if (saved.output.defined()) {
+      const int64_t first = first_query.value_or(0), last = first + part.scores()[kQueries];
+      saved = {slice(saved.output, kQueries, first, last),
+               contiguous(slice(saved.statistics, kQueries, first, last))};
+    } else {
+      saved = forward(part, true);
+    }
+    return {saved, attend(part, request.with_lse, saved).lse};
   }
 
   /// One kernel for each chunk. Backward gathers again what a chunk read, so that none of it is
   /// kept.
-  AttentionResult run_in(const std::vector<Chunk>& chunks) const {
+  FusedAttentionForward run_in(const std::vector<Chunk>& chunks) const {
     const DType dtype = problem.query.dtype();
     // The chunks' gradients for these add up in float32.
     const auto widened = [&](const Tensor& x) {
@@ -110,7 +130,7 @@ struct Call {
     };
     const std::vector<Tensor> inputs = {problem.query, widened(problem.key),
                                         widened(problem.value)};
-    std::vector<Tensor> outputs, logs;
+    std::vector<Tensor> outputs, statistics, logs;
     for (const Chunk& chunk : chunks) {
       const auto run_chunk = [call = *this, chunk, dtype](const std::vector<Tensor>& given) {
         Problem part = call.problem;
@@ -123,14 +143,19 @@ struct Call {
                        ? offset.astype(DType::Int64) + chunk.first
                        : full({1, 1, 1, 1}, chunk.first, {.device = part.query.device()});
         }
-        const auto [output, lse] = call.run(std::move(part), chunk.first);
-        return std::vector{output, lse};
+        const auto [saved, lse] = call.run(std::move(part), chunk.first);
+        return std::vector{saved.output, lse,
+                           call.request.with_statistics ? saved.statistics : Tensor()};
       };
       const std::vector<Tensor> results = checkpoint(run_chunk, inputs);
       outputs.push_back(results[0]);
       logs.push_back(results[1]);
+      statistics.push_back(results[2]);
     }
-    return {join(kOp, outputs, kQueries), with_lse ? join(kOp, logs, kQueries) : Tensor()};
+    const auto joined = [](const std::vector<Tensor>& parts) {
+      return parts[0].defined() ? join(kOp, parts, kQueries) : Tensor();
+    };
+    return {{joined(outputs), joined(statistics)}, joined(logs)};
   }
 };
 
@@ -174,10 +199,9 @@ bool is_ready(const detail::BlockMaskState& mask, const Problem& problem) {
   return holds;
 }
 
-AttentionResult run(const Tensor& query, const Tensor& key, const Tensor& value,
-                    const ScoreMod& score_mod, const std::variant<MaskMod, BlockMask>& mask_mod,
-                    const FusedAttentionOptions& options, const Generator& generator,
-                    bool with_lse) {
+FusedAttentionForward run(const FusedAttentionInputs& inputs, const Generator& generator,
+                          const Request& request) {
+  const auto& [query, key, value, score_mod, mask_mod, options] = inputs;
   const Shape scores =
       check_operands(kOp, query, key, value, options.enable_gqa, options.dropout_p);
   if (query.ndim() != 4 || key.ndim() != 4 || value.ndim() != 4) {
@@ -187,8 +211,9 @@ AttentionResult run(const Tensor& query, const Tensor& key, const Tensor& value,
   check_sizes(kOp, scores);
   Call call{make_problem(kOp, query, key, value, scores, options.scale, options.dropout_p,
                          options.dropout_seed, generator),
-            nullptr, nullptr, with_lse};
+            nullptr, nullptr, request};
   Problem& problem = call.problem;
+  if (request.known.output.defined()) check_saved(problem, request.known, {});
   Masking& masking = problem.masking;
   masking.kv_start = per_sequence("kv_start", options.kv_start, problem);
   masking.kv_length = per_sequence("kv_length", options.kv_length, problem);
@@ -206,7 +231,10 @@ AttentionResult run(const Tensor& query, const Tensor& key, const Tensor& value,
     mask = trace(kOp, function);
     masking.causal = take_causal(mask);
   }
-  if (scores.numel() == 0) return attend_to_nothing(problem, score.tensors());
+  if (scores.numel() == 0) {
+    const auto [output, lse] = attend_to_nothing(problem, score.tensors());
+    return {{output, no_statistics(problem)}, request.with_lse ? lse : Tensor()};
+  }
 
   const ExprNode& root = score.value.node();
   if (root.kind != ExprNode::Kind::Operand || root.operand != 0) {
@@ -228,6 +256,12 @@ AttentionResult run(const Tensor& query, const Tensor& key, const Tensor& value,
   // A length that takes several chunks must find its kernels compiled.
   const bool divides = is_dense(call.score_mod) || is_dense(call.mask_mod);
   return call.run(problem, divides ? std::optional<int64_t>(0) : std::nullopt);
+}
+
+FusedAttentionForward run_step(const FusedAttentionInputs& inputs, const Request& request) {
+  if (inputs.options.dropout_p > 0 && !inputs.options.dropout_seed.defined())
+    fail<InvalidArgument>(kOp, "its steps need a dropout_seed for dropout");
+  return run(inputs, default_generator(), request);
 }
 
 }  // namespace
@@ -264,7 +298,8 @@ BlockMask create_block_mask(const MaskMod& mask_mod, std::optional<int64_t> batc
 Tensor fused_attention(const Tensor& query, const Tensor& key, const Tensor& value,
                        const ScoreMod& score_mod, const std::variant<MaskMod, BlockMask>& mask_mod,
                        const FusedAttentionOptions& options, const Generator& generator) {
-  return attention::run(query, key, value, score_mod, mask_mod, options, generator, false).output;
+  return attention::run({query, key, value, score_mod, mask_mod, options}, generator, {})
+      .saved.output;
 }
 
 AttentionResult fused_attention_with_lse(const Tensor& query, const Tensor& key,
@@ -272,7 +307,46 @@ AttentionResult fused_attention_with_lse(const Tensor& query, const Tensor& key,
                                          const std::variant<MaskMod, BlockMask>& mask_mod,
                                          const FusedAttentionOptions& options,
                                          const Generator& generator) {
-  return attention::run(query, key, value, score_mod, mask_mod, options, generator, true);
+  const auto [saved, lse] = attention::run({query, key, value, score_mod, mask_mod, options},
+                                           generator, {.with_lse = true});
+  return {saved.output, lse};
+}
+
+FusedAttentionForward fused_attention_forward(const FusedAttentionInputs& inputs, bool with_lse) {
+  const auto guard = no_grad();
+  return attention::run_step(inputs, {.with_lse = with_lse, .with_statistics = true});
+}
+
+std::vector<Tensor> fused_attention_backward(const FusedAttentionInputs& inputs,
+                                             const AttentionSaved& saved,
+                                             const AttentionResult& grads,
+                                             const std::vector<Tensor>& leaves) {
+  using attention::kOp;
+  check_defined(kOp, {saved.output, saved.statistics});
+  std::vector<autograd::Edge> edges;
+  for (const Tensor& leaf : leaves) {
+    check_defined(kOp, {leaf});
+    if (!leaf.requires_grad()) fail<InvalidArgument>(kOp, "a leaf does not require a gradient");
+    edges.push_back(leaf.state().edge);
+  }
+  // The tape learns how the functions read their tensors, and forward's kernel does not run again.
+  const GradMode recording(true);
+  const auto [results, lse] =
+      attention::run_step(inputs, {.with_lse = grads.lse.defined(),
+                                   .known = {saved.output.detach(), saved.statistics.detach()}});
+  if (grads.output.defined()) check_alike(kOp, "grad", grads.output, results.output);
+  if (grads.lse.defined()) check_alike(kOp, "the gradient of lse", grads.lse, lse);
+  const Tensor root =
+      autograd::record(kOp, empty({}, {.device = saved.output.device()}), {results.output, lse}, {},
+                       [grads](const autograd::Backward&) {
+                         return autograd::Gradients{grads.output, grads.lse};
+                       });
+  if (!root.requires_grad()) return std::vector<Tensor>(leaves.size());
+  const auto guard = no_grad();
+  return autograd::run_backward({.root = root.state().edge,
+                                 .grad = root.detach(),
+                                 .add = [](const Tensor& a, const Tensor& b) { return a + b; }},
+                                edges);
 }
 
 }  // namespace tenfuse

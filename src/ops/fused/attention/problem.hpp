@@ -72,6 +72,12 @@ std::vector<Tensor> backward(const Problem& problem, const AttentionSaved& saved
                              const Upstream& grads, const std::vector<bool>& wanted);
 /// `forward`, with its gradient recorded.
 AttentionResult attend(const Problem& problem, bool with_lse);
+/// The same, given what `forward` gave.
+AttentionResult attend(const Problem& problem, bool with_lse, const AttentionSaved& results);
+/// Checks what a caller has kept for backward, and the gradient of the output if it is defined.
+void check_saved(const Problem& problem, const AttentionSaved& saved, const Tensor& grad);
+/// What backward gets where there is no score.
+Tensor no_statistics(const Problem& problem);
 /// The same where there is no score. The `captured` tensors get gradients of zero.
 AttentionResult attend_to_nothing(const Problem& problem, const std::vector<Tensor>& captured);
 

@@ -81,6 +81,11 @@ Problem problem_of_steps(const AttentionInputs& inputs) {
   return problem_of(inputs, scores, default_generator());
 }
 
+Tensor output_of(const Problem& problem, const Tensor& mask) {
+  if (problem.scores().numel() == 0) return attend_to_nothing(problem, {mask}).output;
+  return attend(problem, false).output;
+}
+
 }  // namespace
 
 Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, const Tensor& value,
@@ -88,8 +93,7 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
   const AttentionInputs inputs = {query, key, value, options};
   Shape shape = check_inputs(inputs);
   const Problem problem = problem_of(inputs, shape, generator);
-  const Tensor output = shape.numel() == 0 ? attend_to_nothing(problem, {options.attn_mask}).output
-                                           : attend(problem, false).output;
+  const Tensor output = output_of(problem, options.attn_mask);
   shape[-1] = value.shape()[-1];
   return shape.size() == 4 ? output : reshape(output, shape);
 }
@@ -97,12 +101,12 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
 AttentionSaved attention_forward(const AttentionInputs& inputs, bool for_backward) {
   const auto guard = no_grad();
   const Problem problem = problem_of_steps(inputs);
-  Shape shape = problem.scores();
-  if (shape.numel() > 0) return forward(problem, for_backward);
-  const auto [output, lse] = attend_to_nothing(problem, {});
-  shape[3] = 2;
-  return {output,
-          for_backward ? zeros(shape, {.dtype = lse.dtype(), .device = lse.device()}) : Tensor()};
+  if (problem.scores().numel() > 0) return forward(problem, for_backward);
+  return {attend_to_nothing(problem, {}).output, for_backward ? no_statistics(problem) : Tensor()};
+}
+
+Tensor attention_recorded(const AttentionInputs& inputs) {
+  return output_of(problem_of_steps(inputs), inputs.options.attn_mask);
 }
 
 std::array<Tensor, 4> attention_backward(const AttentionInputs& inputs, const AttentionSaved& saved,
@@ -110,17 +114,9 @@ std::array<Tensor, 4> attention_backward(const AttentionInputs& inputs, const At
   const auto guard = no_grad();
   const Problem problem = problem_of_steps(inputs);
   const Tensor &query = inputs.query, &mask = inputs.options.attn_mask;
-  check_defined(kOp, {saved.output, saved.statistics, grad});
-  common_device(kOp, {query, saved.output, saved.statistics});
-  Shape shape = problem.scores();
-  const bool is_empty = shape.numel() == 0;
-  shape[3] = inputs.value.shape()[3];
-  check_same_shape(kOp, "output", saved.output, shape);
-  check_same_dtype(kOp, "output", saved.output, query.dtype());
-  check_alike(kOp, "grad", grad, saved.output);
-  shape[3] = 2;
-  check_same_shape(kOp, "statistics", saved.statistics, shape);
-  check_same_dtype(kOp, "statistics", saved.statistics, compute_type(query.dtype()));
+  check_defined(kOp, {grad});
+  check_saved(problem, saved, grad);
+  const bool is_empty = problem.scores().numel() == 0;
   if (wanted[3] && !(mask.defined() && is_floating(mask.dtype())))
     fail<InvalidArgument>(kOp, "only a floating attn_mask has a gradient");
 
