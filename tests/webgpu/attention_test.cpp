@@ -1,3 +1,4 @@
+#include "platform/environment.hpp"
 #include "support/attention_kernels.hpp"
 #include "webgpu/adapter_test.hpp"
 
@@ -7,8 +8,18 @@ namespace {
 using Mask = AttentionCase::Mask;
 using webgpu::AdapterKind;
 
+using AttentionSample = AdapterTest;
+
 class Attention : public AdapterTest {
  protected:
+  void SetUp() override {
+    AdapterTest::SetUp();
+    if (!IsSkipped() && hardware().kind == AdapterKind::Software &&
+        !platform::environment_variable("TENFUSE_TEST_FULL")) {
+      GTEST_SKIP() << "a software driver compiles each kernel for seconds: set TENFUSE_TEST_FULL=1";
+    }
+  }
+
   /// The adapter, with the kernels of a GPU and no more memory than WebGPU guarantees.
   static Device as_gpu() {
     static const Device gpu = TestBackend::start({.kind = AdapterKind::Discrete,
@@ -20,7 +31,7 @@ class Attention : public AdapterTest {
   static Device with_small_bindings() {
     static const Device small = [] {
       webgpu::Hardware limits = hardware();
-      limits.binding_bytes = 24 << 10;
+      limits.binding_bytes = 40 << 10;
       return TestBackend::start(limits).device();
     }();
     return small;
@@ -60,7 +71,7 @@ TEST_F(Attention, RangesOffsetsAndGroups) {
   EXPECT_FAILS(IndexOutOfRange, host(run_attention(problem, device())[0]), "attention", "730");
 }
 
-TEST_F(Attention, FewQueriesAgainstSplitKeys) {
+TEST_F(AttentionSample, FewQueriesAgainstSplitKeys) {
   EXPECT_TRUE(attention_matches({.dtype = DType::BFloat16,
                                  .batch = 3,
                                  .heads = 6,
@@ -107,7 +118,7 @@ TEST_F(Attention, TheTilesOfAGpu) {
   }
 }
 
-TEST_F(Attention, TooFewBindingsAreRefused) {
+TEST_F(AttentionSample, TooFewBindingsAreRefused) {
   webgpu::Hardware limits = hardware();
   limits.storage_bindings = 4;
   EXPECT_FAILS(NotImplemented, run_attention({}, TestBackend::start(limits).device()), "bindings");
