@@ -43,6 +43,12 @@ class CpuBackend final : public Backend {
     cpu::attention_backward(desc);
   }
 
+  bool has_direct_conv(DType dtype, const Shape& filters) const override {
+    return cpu::has_direct_conv(dtype, filters);
+  }
+  void direct_conv(const DirectConvDesc& desc) override { cpu::direct_conv(desc); }
+  void direct_conv_wgrad(const DirectConvWgradDesc& desc) override { cpu::direct_conv_wgrad(desc); }
+
   std::unique_ptr<PreparedGemm> prepare_gemm(const GemmDesc& desc, bool constant_b) override {
     return cpu::prepare_gemm(desc, constant_b);
   }

@@ -3,6 +3,7 @@
 // The CPU's side of each kernel method of Backend, but for the GEMM.
 
 #include "tenfuse/attention_descriptors.hpp"
+#include "tenfuse/conv_descriptors.hpp"
 #include "tenfuse/descriptors.hpp"
 
 namespace tenfuse::cpu {
@@ -21,5 +22,8 @@ void index_add(const IndexAddDesc& desc);
 bool supports(const AttentionDesc& desc);
 void attention(const AttentionDesc& desc);
 void attention_backward(const AttentionBackwardDesc& desc);
+bool has_direct_conv(DType dtype, const Shape& filters);
+void direct_conv(const DirectConvDesc& desc);
+void direct_conv_wgrad(const DirectConvWgradDesc& desc);
 
 }  // namespace tenfuse::cpu

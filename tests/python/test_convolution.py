@@ -1,5 +1,6 @@
 """conv1d and conv2d against PyTorch's float64."""
 
+import functools
 import random
 
 import pytest
@@ -22,7 +23,7 @@ from reference import (
 # Groups, and the input and output channels of each.
 GROUPINGS = {
     "dense": [(1, 1, 1), (1, 3, 5), (1, 17, 18)],
-    "grouped": [(2, 3, 4), (3, 1, 6), (2, 5, 1)],
+    "grouped": [(2, 3, 4), (3, 1, 6), (2, 5, 1), (5, 8, 8), (2, 17, 16)],
     "depthwise": [(5, 1, 1), (19, 1, 1), (3, 1, 2), (4, 2, 2)],
 }
 
@@ -191,11 +192,13 @@ def scratch_bytes(work):
     return tn.stats().peak_bytes - tn.stats().live_bytes
 
 
-def test_scratch_memory_is_bounded():
-    x, weight = tn.ones((2, 16, 200, 200)), tn.ones((2, 16, 7, 7))
-    assert scratch_bytes(lambda: tn.conv2d(x, weight, padding=3)) < 24 << 20  # All: 250 MB.
-    far = 1 << 20
-    assert scratch_bytes(lambda: tn.conv2d(x, weight, padding=3 * far, dilation=far)) < 24 << 20
+@pytest.mark.parametrize("groups", [1, 2])
+def test_scratch_memory_is_bounded(groups):
+    x, weight = tn.ones((2, 16, 200, 200)), tn.ones((2, 16 // groups, 7, 7))
+    # All the patches would take 250 MB.
+    for far in (1, 1 << 20):
+        convolve = functools.partial(tn.conv2d, x, weight, None, 1, 3 * far, far, groups)
+        assert scratch_bytes(convolve) < 24 << 20
 
 
 def test_a_1x1_convolution_and_its_epilogue_are_one_kernel_in_either_layout(device):
@@ -204,6 +207,11 @@ def test_a_1x1_convolution_and_its_epilogue_are_one_kernel_in_either_layout(devi
     for images in (x, tn.conv2d(x, weight)):
         terms = {"activation": "relu", "skip": images, "residual": images}
         assert launches(lambda: tn.conv2d(images, weight, bias, **terms)) == 1  # noqa: B023
+
+
+def test_a_depthwise_convolution_and_its_epilogue_are_one_kernel_on_the_cpu():
+    x, weight, bias = tn.ones((2, 8, 9, 9)), tn.ones((8, 1, 7, 7)), tn.ones(8)
+    assert launches(lambda: tn.conv2d(x, weight, bias, 1, 3, 1, 8, activation="relu", skip=x)) == 1
 
 
 def test_the_result_has_its_channels_last_in_memory():
@@ -216,15 +224,15 @@ def test_the_result_has_its_channels_last_in_memory():
         assert copy.is_contiguous()
 
 
-def test_the_bits_do_not_depend_on_the_thread_count():
-    leaves = [
-        tn.randn(shape).requires_grad_() for shape in ((2, 64, 48, 48), (66, 64, 3, 3), (66,))
-    ]
+@pytest.mark.parametrize(("outputs", "groups"), [(66, 1), (64, 64), (48, 16)])
+def test_the_bits_do_not_depend_on_the_thread_count(outputs, groups):
+    shapes = (2, 64, 48, 48), (outputs, 64 // groups, 3, 3), (outputs,)
+    leaves = [tn.randn(shape).requires_grad_() for shape in shapes]
     threads, runs = tn.get_num_threads(), []
     try:
         for count in (1, 3):
             tn.set_num_threads(count)
-            y = tn.conv2d(*leaves, padding=1, activation="gelu")
+            y = tn.conv2d(*leaves, padding=1, groups=groups, activation="gelu")
             runs.append([each.numpy().tobytes() for each in tn.grad(y, leaves, y.detach())])
     finally:
         tn.set_num_threads(threads)

@@ -112,8 +112,8 @@ class BackwardRun {
         loops_(attention_kernels(kernel_.a_dtype)),
         keep_scale_(static_cast<float>(desc.forward.keep ? desc.forward.keep_scale : 1)),
         scores_(tiling, arena),
-        key_room_(arena.take_b(kernel_, {kAttentionBlock, tiling.width})),
-        value_room_(arena.take_b(kernel_, {tiling.value_width, kAttentionBlock})),
+        key_room_(take_b(arena, kernel_, {kAttentionBlock, tiling.width})),
+        value_room_(take_b(arena, kernel_, {tiling.value_width, kAttentionBlock})),
         factors_(
             arena.take<float>(std::max({tiling.tile_rows, tiling.width, tiling.value_width}))) {
     const int64_t rows = tiling.tile_rows;
@@ -121,15 +121,15 @@ class BackwardRun {
     wide_grad_ = arena.take_matrix(DType::Float32, {1, tiling.value_width});
     wide_output_ = arena.take_matrix(DType::Float32, {1, tiling.value_width});
     if (kernel_.a_dtype != DType::Float32) {
-      narrow_weights_ = arena.take_a(kernel_, {rows, kAttentionBlock});
-      narrow_d_scores_ = arena.take_a(kernel_, {rows, kAttentionBlock});
-      band_room_ = arena.take_b(kernel_, {rows, kAttentionBlock});
+      narrow_weights_ = take_a(arena, kernel_, {rows, kAttentionBlock});
+      narrow_d_scores_ = take_a(arena, kernel_, {rows, kAttentionBlock});
+      band_room_ = take_b(arena, kernel_, {rows, kAttentionBlock});
     }
     for (int64_t i = 0; i < std::min(kLongestRun, tiling.tiles()); ++i) {
-      run_[i].queries = arena.take_a(scores_.query_kernel(), {rows, tiling.width});
-      run_[i].grads = arena.take_a(kernel_, {rows, tiling.value_width});
-      run_[i].transposed_queries = arena.take_a(kernel_, {tiling.width, rows});
-      run_[i].transposed_grads = arena.take_a(kernel_, {tiling.value_width, rows});
+      run_[i].queries = take_a(arena, scores_.query_kernel(), {rows, tiling.width});
+      run_[i].grads = take_a(arena, kernel_, {rows, tiling.value_width});
+      run_[i].transposed_queries = take_a(arena, kernel_, {tiling.width, rows});
+      run_[i].transposed_grads = take_a(arena, kernel_, {tiling.value_width, rows});
     }
   }
 

@@ -45,19 +45,13 @@ void multiply_panels(const MicroKernel& kernel, const Matrix& a, const Panels& b
 
 }  // namespace
 
-Matrix Arena::take_matrix(DType dtype, Extent extent) {
-  // An odd number of lines, so that the rows fall into different sets of the cache.
-  const int64_t step = (ceil_div(extent.columns * itemsize(dtype), kCacheLine) | 1) * kCacheLine;
-  return {take(extent.rows * step), dtype, step, itemsize(dtype)};
+Matrix take_a(Arena& arena, const MicroKernel& kernel, Extent extent) {
+  return arena.take_matrix(kernel.a_dtype, {round_up(extent.rows, kernel.granule),
+                                            words_of(kernel, extent.columns) * kernel.group});
 }
 
-Matrix Arena::take_a(const MicroKernel& kernel, Extent extent) {
-  return take_matrix(kernel.a_dtype, {round_up(extent.rows, kernel.granule),
-                                      words_of(kernel, extent.columns) * kernel.group});
-}
-
-std::byte* Arena::take_b(const MicroKernel& kernel, Extent extent) {
-  return take(ceil_div(extent.columns, kernel.columns()) * panel_bytes(kernel, extent.rows));
+std::byte* take_b(Arena& arena, const MicroKernel& kernel, Extent extent) {
+  return arena.take(ceil_div(extent.columns, kernel.columns()) * panel_bytes(kernel, extent.rows));
 }
 
 Panels Panels::packed(const MicroKernel& kernel, const Matrix& b, Extent extent, std::byte* room) {

@@ -2,45 +2,16 @@
 
 // GEMMs of one block on one thread, by the micro-kernels and in the packed forms of `cpu/gemm`.
 
+#include "cpu/arena.hpp"
 #include "cpu/kernels/attention.hpp"
 #include "cpu/kernels/micro_kernel.hpp"
-#include "cpu/matrix.hpp"
-#include "cpu/scratch.hpp"
 
 namespace tenfuse::cpu {
 
-/// Deals out a slice of scratch memory. With none, it only counts the bytes.
-class Arena {
- public:
-  explicit Arena(std::byte* memory = nullptr) : memory_(memory) {}
-
-  template <class T = std::byte>
-  T* take(int64_t count) {
-    std::byte* start = memory_ == nullptr ? nullptr : memory_ + used_;
-    used_ += round_up(count * int64_t{sizeof(T)}, kCacheLine);
-    return reinterpret_cast<T*>(start);
-  }
-  /// Dense rows, padded to whole cache lines.
-  Matrix take_matrix(DType dtype, Extent extent);
-  /// Room for an A of `extent` in the form that `pack_a` writes.
-  Matrix take_a(const MicroKernel& kernel, Extent extent);
-  /// Room for a B of `extent` in the form that `pack_b` writes.
-  std::byte* take_b(const MicroKernel& kernel, Extent extent);
-
-  int64_t used() const { return used_; }
-
- private:
-  std::byte* memory_;
-  int64_t used_ = 0;
-};
-
-/// The scratch memory that a `Buffers(arguments..., arena)` takes.
-template <class Buffers, class... Arguments>
-int64_t arena_bytes(const Arguments&... arguments) {
-  Arena counter;
-  [[maybe_unused]] const Buffers buffers(arguments..., counter);
-  return counter.used();
-}
+/// Room for an A of `extent` in the form that `pack_a` writes.
+Matrix take_a(Arena& arena, const MicroKernel& kernel, Extent extent);
+/// Room for a B of `extent` in the form that `pack_b` writes.
+std::byte* take_b(Arena& arena, const MicroKernel& kernel, Extent extent);
 
 /// A matrix as panels of a micro-kernel's width. Steps are in bytes.
 struct Panels {

@@ -89,13 +89,13 @@ class ForwardRun {
         kernel_(value_kernel(tiling)),
         loops_(attention_kernels(kernel_.a_dtype)),
         scores_(tiling, arena),
-        value_room_(arena.take_b(kernel_, {kAttentionBlock, tiling.value_width})),
+        value_room_(take_b(arena, kernel_, {kAttentionBlock, tiling.value_width})),
         factors_(arena.take<float>(kAttentionBlock)) {
     if (kernel_.a_dtype != DType::Float32) {
-      narrow_weights_ = arena.take_a(kernel_, {tiling.tile_rows, kAttentionBlock});
+      narrow_weights_ = take_a(arena, kernel_, {tiling.tile_rows, kAttentionBlock});
     }
     for (int64_t i = 0; i < longest_run; ++i) {
-      queries_[i] = arena.take_a(scores_.query_kernel(), {tiling.tile_rows, tiling.width});
+      queries_[i] = take_a(arena, scores_.query_kernel(), {tiling.tile_rows, tiling.width});
       sums[i] = TileSums(tiling, arena);
     }
   }

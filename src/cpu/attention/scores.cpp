@@ -32,7 +32,7 @@ Scores::Scores(const Tiling& tiling, Arena& arena)
       loops_(attention_kernels(DType::Float32)) {
   const int64_t row_bytes = std::max(tiling.width, tiling.value_width) * itemsize(desc_.key.dtype);
   key_room_ = tiling.is_gemv ? arena.take(kAttentionBlock * row_bytes)
-                             : arena.take_b(tiling.kernel, {tiling.width, kAttentionBlock});
+                             : take_b(arena, tiling.kernel, {tiling.width, kAttentionBlock});
   seen_room_ = arena.take(desc_.mask_mod ? kAttentionBlock * row_bytes : 0);
   const Extent block = {round_up(tiling.tile_rows, kChunk), kAttentionBlock};
   products_ = arena.take_matrix(DType::Float32, block);

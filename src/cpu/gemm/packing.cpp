@@ -2,8 +2,8 @@
 
 #include <cstring>
 
+#include "cpu/arena.hpp"
 #include "cpu/kernels/kernels.hpp"
-#include "cpu/scratch.hpp"
 
 namespace tenfuse::cpu {
 namespace {
@@ -48,9 +48,7 @@ int64_t words_of(const MicroKernel& kernel, int64_t depth) {
 }
 
 int64_t packed_row_bytes(const MicroKernel& kernel, int64_t depth) {
-  // An odd number of lines, so that the rows fall into different sets of the cache.
-  const int64_t bytes = words_of(kernel, depth) * kernel.group * itemsize(kernel.a_dtype);
-  return (ceil_div(bytes, kCacheLine) | 1) * kCacheLine;
+  return staggered_step(words_of(kernel, depth) * kernel.group * itemsize(kernel.a_dtype));
 }
 
 void pack_a(const MicroKernel& kernel, const Matrix& a, Extent extent, const Matrix& target) {

@@ -14,7 +14,6 @@
 namespace tenfuse::windows {
 namespace {
 
-constexpr const char* kOp = "convolution";
 /// The sum so far and the three terms of a Finish come first. Each tap then takes two operands.
 constexpr int kFirstTap = 4;
 constexpr int64_t kTapsPerKernel = (kMaxInputs - kFirstTap) / 2;

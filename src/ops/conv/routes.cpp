@@ -15,8 +15,6 @@
 namespace tenfuse::windows {
 namespace {
 
-constexpr const char* kOp = "convolution";
-
 /// Whether each window is one pixel, and the pixels of `x` are the rows of a matrix as they lie.
 bool is_pointwise(const Tensor& x, const Geometry& geometry) {
   const auto is_identity = [](const Slide& slide) {
@@ -78,8 +76,7 @@ Tensor as_right_operand(const Tensor& filters) {
 
 void multiply_into(const std::vector<Tensor>& outputs, const Tensor& x, const Tensor& filters,
                    const Geometry& geometry, const Finish& finish) {
-  const Formula& formula = cached_formula(
-      [](const Finish::Key& key) { return key.results(Expr::operand(0)); }, finish.key(x.dtype()));
+  const Formula& formula = finish.formula(x.dtype());
   const bool keeps_taps_last = geometry.taps() > 1 &&
                                has_more_weights(x, filters.shape(), geometry) &&
                                in_order(filters, Order::TapsLast).is_contiguous();
@@ -137,6 +134,10 @@ Tensor reversed(const Tensor& x, int64_t axis, const Steps& steps) {
 
 }  // namespace
 
+const Formula& Finish::formula(DType dtype) const {
+  return cached_formula([](const Key& key) { return key.results(Expr::operand(0)); }, key(dtype));
+}
+
 std::vector<Tensor> conv_fprop(const Tensor& x, const Tensor& filters, const Geometry& geometry,
                                const Finish& finish) {
   const Shape shape = {x.shape()[0], geometry.rows.count, geometry.columns.count,
@@ -149,7 +150,9 @@ std::vector<Tensor> conv_fprop(const Tensor& x, const Tensor& filters, const Geo
   for (Tensor* term : {&spread.bias, &spread.skip, &spread.residual}) {
     if (term->defined()) *term = broadcast_to(*term, shape);
   }
-  if (is_depthwise(filters.shape())) {
+  if (is_direct(x, filters.shape())) {
+    direct_into(outputs, x, filters, geometry, spread);
+  } else if (is_depthwise(filters.shape())) {
     depthwise_into(outputs, x, filters, geometry, spread);
   } else if (!suits_winograd(x, filters.shape(), geometry) ||
              !winograd_into(outputs, x, as_right_operand(filters), geometry, spread)) {
@@ -165,18 +168,28 @@ Tensor conv_dgrad(const Tensor& grad, const Tensor& filters, const Geometry& geo
   if (shape.numel() == 0) return empty(shape, options);
   const std::vector<Phase> row_phases = phases_of(rows);
   const std::vector<Phase> column_phases = phases_of(columns);
-  const auto gradient_of = [&](const Phase& row, const Phase& column) {
-    const Tensor taps = reversed(reversed(transpose(filters, 1, 4), 2, row.taps), 3, column.taps);
-    return conv_fprop(grad, taps, {row.slide, column.slide, geometry.groups})[0];
+  const auto taps_of = [&](const Phase& row, const Phase& column) {
+    return reversed(reversed(transpose(filters, 1, 4), 2, row.taps), 3, column.taps);
   };
-  if (rows.stride == 1 && columns.stride == 1) return gradient_of(row_phases[0], column_phases[0]);
+  if (rows.stride == 1 && columns.stride == 1) {
+    const Phase &row = row_phases[0], &column = column_phases[0];
+    return conv_fprop(grad, taps_of(row, column), {row.slide, column.slide, groups})[0];
+  }
 
   const bool reaches_all =
       std::ssize(row_phases) == rows.stride && std::ssize(column_phases) == columns.stride;
   const Tensor result = reaches_all ? empty(shape, options) : zeros(shape, options);
   for (const Phase& row : row_phases) {
-    for (const Phase& column : column_phases)
-      assign(along(along(result, 1, row.elements), 2, column.elements), gradient_of(row, column));
+    for (const Phase& column : column_phases) {
+      const Tensor target = along(along(result, 1, row.elements), 2, column.elements);
+      const Tensor taps = taps_of(row, column);
+      const Geometry phase = {row.slide, column.slide, groups};
+      if (is_direct(grad, taps.shape())) {
+        direct_into({target}, grad, taps, phase, {});
+      } else {
+        assign(target, conv_fprop(grad, taps, phase)[0]);
+      }
+    }
   }
   return result;
 }
@@ -187,6 +200,7 @@ Tensor conv_wgrad(const Tensor& x, const Tensor& grad, const Geometry& geometry)
                        x.shape()[3] / groups};
   if (shape.numel() == 0 || grad.size() == 0)
     return zeros(shape, {.dtype = x.dtype(), .device = x.device()});
+  if (is_direct(x, shape)) return direct_filters(x, grad, geometry, shape);
   if (is_depthwise(shape)) return depthwise_filters(x, grad, geometry, shape).astype(x.dtype());
 
   const std::vector<Tile> tiles = tiles_of_patches(x, geometry);

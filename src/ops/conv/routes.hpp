@@ -13,6 +13,8 @@
 
 namespace tenfuse::windows {
 
+inline constexpr const char* kOp = "convolution";
+
 /// The epilogue of the sums.
 struct Finish {
   /// All that its formula depends on.
@@ -35,6 +37,8 @@ struct Finish {
   std::optional<Program> program{};
 
   Key key(DType dtype) const { return {dtype, program}; }
+  /// For a kernel whose accumulator is the sum.
+  const Formula& formula(DType dtype) const;
 };
 
 /// The outputs of `finish` for the sum over each window, as contiguous images.
@@ -45,7 +49,16 @@ Tensor conv_dgrad(const Tensor& grad, const Tensor& filters, const Geometry& geo
 /// The gradient of the filters from that of the sums.
 Tensor conv_wgrad(const Tensor& x, const Tensor& grad, const Geometry& geometry);
 
-// Groups with so few weights that a GEMM would be nearly all overhead take maps instead.
+// A backend may have a kernel for narrow groups. Its outputs have any strides.
+
+bool is_direct(const Tensor& x, const Shape& filters);
+void direct_into(const std::vector<Tensor>& outputs, const Tensor& x, const Tensor& filters,
+                 const Geometry& geometry, const Finish& finish);
+/// The gradient of filters of `shape`.
+Tensor direct_filters(const Tensor& x, const Tensor& grad, const Geometry& geometry,
+                      const Shape& shape);
+
+// Without one, groups with so few weights that a GEMM would be nearly all overhead take maps.
 
 bool is_depthwise(const Shape& filters);
 /// The terms of `finish` are shaped as the outputs.

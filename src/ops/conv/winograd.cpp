@@ -21,8 +21,6 @@
 namespace tenfuse::windows {
 namespace {
 
-constexpr const char* kOp = "convolution";
-
 using Line = std::vector<Expr>;
 
 Line transform(const Line& x) {

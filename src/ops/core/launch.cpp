@@ -8,13 +8,13 @@
 #include "core/tensor_state.hpp"
 #include "expr/derive.hpp"
 #include "expr/program_data.hpp"
+#include "ops/core/program_views.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/views.hpp"
 #include "tenfuse/runtime.hpp"
 
 namespace tenfuse {
-namespace {
 
 View broadcast_view(const Tensor& tensor, const Shape& shape) {
   const detail::TensorState& x = tensor.state();
@@ -22,7 +22,6 @@ View broadcast_view(const Tensor& tensor, const Shape& shape) {
           broadcast_strides(x.shape, x.strides, shape)};
 }
 
-/// The outputs and then the inputs, broadcast to `shape`, with room for two more.
 std::vector<View> gather_views(const char* op, const Program& program, const Shape& shape,
                                Operands operands, std::span<const Tensor> outputs) {
   if (!fits_a_kernel(program)) {
@@ -53,6 +52,8 @@ std::vector<Scalar> gather_scalars(const char* op, const Program& program, Opera
   }
   return scalars;
 }
+
+namespace {
 
 void drop_axis(std::span<View> views, int64_t axis) {
   for (View& view : views) {
