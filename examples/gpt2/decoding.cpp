@@ -30,9 +30,8 @@ Tensor choose(const Tensor& logits, const Sampling& sampling, const tn::Generato
 
 Cache::Cache(const Config& config, int64_t batch, int64_t capacity,
              const tn::TensorOptions& options)
-    // Rows of scores stay aligned if the capacity does.
-    : slots_(tn::arange(0, (capacity + 7) / 8 * 8, 1, {.device = options.device})) {
-  const tn::Shape shape = {2, batch, config.n_head, slots_.size(), config.n_embd / config.n_head};
+    : slots_(tn::arange(0, capacity, 1, {.device = options.device})) {
+  const tn::Shape shape = {2, batch, config.n_head, capacity, config.n_embd / config.n_head};
   for (int64_t i = 0; i < config.n_layer; ++i) layers_.push_back(tn::zeros(shape, options));
 }
 
@@ -46,7 +45,7 @@ Tensor Cache::begin_step(int64_t count) {
   }
   position_ += 1;
   is_new_ = tn::expand_dims(slots_ == position_, 1);
-  is_visible_ = slots_ <= position_;
+  filled_ = position_ + 1;
   return position_;
 }
 
@@ -55,12 +54,13 @@ Tensor Cache::attend(int64_t layer, const Tensor& query, const Tensor& fresh) co
   Tensor stored = layers_[layer];
   if (position_.defined()) {
     tn::assign(stored, tn::where(is_new_, fresh, stored));
-  } else {
-    stored = tn::slice(stored, 3, 0, length_);
-    tn::assign(tn::slice(stored, 3, -count, {}), fresh);
+    return tn::fused_attention(query, tn::select(stored, 0, 0), tn::select(stored, 0, 1), {}, {},
+                               {.kv_length = filled_});
   }
+  stored = tn::slice(stored, 3, 0, length_);
+  tn::assign(tn::slice(stored, 3, -count, {}), fresh);
   return tn::scaled_dot_product_attention(query, tn::select(stored, 0, 0), tn::select(stored, 0, 1),
-                                          {.attn_mask = is_visible_, .is_causal = count > 1});
+                                          {.is_causal = count > 1});
 }
 
 void generate(const Model& model, const std::vector<int64_t>& prompt, int64_t count,

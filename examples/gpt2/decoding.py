@@ -16,14 +16,13 @@ class Cache:
 
     def __init__(self, model: GPT2, batch: int, capacity: int) -> None:
         config = model.config
-        # Rows of scores stay aligned if the capacity does.
-        self.slots = tn.arange(capacity + -capacity % 8, device=model.device)
-        shape = (2, batch, config.n_head, self.slots.size, config.n_embd // config.n_head)
+        self.slots = tn.arange(capacity, device=model.device)
+        shape = (2, batch, config.n_head, capacity, config.n_embd // config.n_head)
         self.layers = [tn.zeros(shape, dtype=model.dtype, device=model.device) for _ in model.h]
         self.length = 0
         self.position: Tensor | None = None
         self.is_new: Tensor | None = None
-        self.is_visible: Tensor | None = None
+        self.filled: Tensor | None = None
 
     def fix_shapes(self) -> None:
         """From now on the position lives on the device and no shape changes, as capture needs."""
@@ -38,7 +37,7 @@ class Cache:
             return self.slots[self.length - count : self.length]
         self.position += 1
         self.is_new = (self.slots == self.position)[:, None]
-        self.is_visible = self.slots <= self.position
+        self.filled = self.position + 1
         return self.position
 
     def attend(self, layer: int, query: Tensor, fresh: Tensor) -> Tensor:
@@ -46,12 +45,10 @@ class Cache:
         stored, count = self.layers[layer], query.shape[2]
         if self.is_new is not None:
             tn.assign(stored, tn.where(self.is_new, fresh, stored))
-        else:
-            stored = tn.slice(stored, 3, 0, self.length)
-            tn.assign(tn.slice(stored, 3, -count), fresh)
-        return tn.scaled_dot_product_attention(
-            query, stored[0], stored[1], self.is_visible, is_causal=count > 1
-        )
+            return tn.fused_attention(query, stored[0], stored[1], kv_length=self.filled)
+        stored = tn.slice(stored, 3, 0, self.length)
+        tn.assign(tn.slice(stored, 3, -count), fresh)
+        return tn.scaled_dot_product_attention(query, stored[0], stored[1], is_causal=count > 1)
 
 
 # The largest of logits plus Gumbel noise is a draw from their softmax, and needs no host.

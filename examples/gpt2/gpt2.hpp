@@ -59,7 +59,7 @@ class Cache {
   /// Defined once the shapes are fixed.
   Tensor position_;
   Tensor is_new_;
-  Tensor is_visible_;
+  Tensor filled_;
 };
 
 class Model : public tn::nn::Module {
