@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch.nn.attention import flex_attention as flex
 
-import tenfuse as tn
 import tenfuse.torch as tt
 from attention_reference import assert_near, attention, operands
 from conftest import FULL
@@ -68,9 +68,10 @@ SCORES = {
         randn([HEADS, 6]), torch.randint(6, (BATCH, LENGTH, LENGTH), dtype=torch.int32)
     ),
     "generate_graphormer_edge_bias": edge_bias,
-    "generate_mla_rope_score_mod": lambda: latent(16),
+    "generate_mla_rope_score_mod": lambda: latent(64),
     "generate_sandwich_bias": lambda f: f(HEADS, LENGTH, device=torch.get_default_device()),
     "generate_tanh_softcap": lambda f: f(2),
+    "an approximate soft cap": lambda: mods.generate_tanh_softcap(2, approx=True),
 }
 
 
@@ -112,7 +113,7 @@ def test_it_agrees_with_flex_attention(name, torch_device):
         indices = [torch.arange(size, device=torch_device) for size in sizes[:4]]
 
         def changed(scores, *_):
-            with flex.TransformGetItemToIndex():
+            with TransformGetItemToIndex():
                 return mapped(scores, *indices)
 
         expected = attention(*wide, changed)[0]
@@ -125,9 +126,3 @@ def test_it_agrees_with_flex_attention(name, torch_device):
         blocks = mask_mod and flex.create_block_mask(mask_mod, *sizes)
         theirs = flex.flex_attention(*[x.detach().float() for x in values], score_mod, blocks)
         assert_near(y.detach(), theirs, dtype, 2)
-
-
-def test_what_cannot_run_says_why():
-    x = torch.ones(1, 1, 4, 8)
-    with pytest.raises(tn.TraceError, match="cannot call"):
-        tt.fused_attention(x, x, x, mods.generate_tanh_softcap(2, approx=True))
