@@ -158,13 +158,13 @@ var<private> slopes$i: Quads;
 
 // Hides from the compiler where `x` came from. If it fused the scaling with the subtraction of the
 // maximum, the largest score's rounding error would be its exponent, and huge scores would overflow.
-fn rounded(x: Quad) -> Quad { return bitcast<Quad>(bitcast<vec4<u32>>(x) ^ vec4(args.zero)); }
+fn opaque(x: Quad) -> Quad { return bitcast<Quad>(bitcast<vec4<u32>>(x) ^ vec4(args.zero)); }
 
 // Turns the products in `qk_block` into scores, which are -inf where they are hidden.
 fn finish_scores(block: Block, kind: i32) {
 #for i in row_quads
 #for column in 4
-  qk_block$i[$column] = rounded(qk_block$i[$column] * from_bits(args.scale));
+  qk_block$i[$column] = opaque(qk_block$i[$column] * from_bits(args.scale));
 #end
 #end
 #if has_score_mod
@@ -179,7 +179,7 @@ fn finish_scores(block: Block, kind: i32) {
 #end
     }
 #end
-    qk_block$i[0] = rounded(qk_block$i[0]);
+    qk_block$i[0] = opaque(qk_block$i[0]);
     qk_block$i = rotated(qk_block$i);
 #if has_slopes
     slopes$i = rotated(slopes$i);
