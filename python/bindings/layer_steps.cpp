@@ -3,6 +3,7 @@
 
 #include "tenfuse/ops/layer_steps.hpp"
 #include "bindings.hpp"
+#include "tenfuse/ops/norm_steps.hpp"
 
 namespace tenfuse::python {
 namespace {
@@ -61,6 +62,17 @@ Gradients gated_mlp_backward(In grad, In x, In w_gate, In w_up, In w_down, In ga
   return gradients({d.x, d.w_gate, d.w_up, d.w_down});
 }
 
+Tensors rms_norm_forward(In x, In weight, double eps) {
+  const auto step = steps::rms_norm_forward(x, weight, eps);
+  return {step.output, step.statistics};
+}
+
+Gradients rms_norm_backward(In grad, In x, In weight, In statistics, const Flags& wanted) {
+  const auto d =
+      steps::rms_norm_backward(grad, x, weight, statistics, {wanted.at(0), wanted.at(1)});
+  return gradients({d.x, d.weight});
+}
+
 using Operands = Given<std::vector<Operand>>;
 constexpr const char* kFused = "fused_matmul";
 
@@ -100,6 +112,9 @@ void bind_layer_steps(nb::module_& module) {
          "activation"_a, "residual"_a.none());
   define(module, "_gated_mlp_backward", &gated_mlp_backward, "grad"_a, "x"_a, "w_gate"_a, "w_up"_a,
          "w_down"_a, "gate"_a.none(), "up"_a.none(), "activation"_a, "wanted"_a);
+  define(module, "_rms_norm_forward", &rms_norm_forward, "x"_a, "weight"_a.none(), "eps"_a);
+  define(module, "_rms_norm_backward", &rms_norm_backward, "grad"_a, "x"_a, "weight"_a.none(),
+         "statistics"_a, "wanted"_a);
   module.def("_fused_forward", &fused_forward, "epilogue"_a, "a"_a.none(), "b"_a.none(),
              "operands"_a, "wanted"_a);
   module.def("_fused_backward", &fused_backward, "epilogue"_a, "grads"_a, "a"_a.none(),

@@ -1,11 +1,13 @@
 #include "tenfuse/ops/norm.hpp"
 
+#include <array>
 #include <limits>
 
 #include "backend/dispatch.hpp"
 #include "ops/core/apply_map.hpp"
 #include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/elementwise.hpp"
+#include "tenfuse/ops/norm_steps.hpp"
 #include "tenfuse/ops/reduce.hpp"
 #include "tenfuse/ops/views.hpp"
 
@@ -74,16 +76,23 @@ Gradients fused_gradients(const Backward& backward, Norm norm) {
 }
 
 /// `x` is a matrix, and the three share a dtype.
-Tensor normalize_rows(Norm norm, const Tensor& x, const Tensor& weight, const Tensor& bias) {
+steps::NormForward run_norm(Norm norm, const Tensor& x, const Tensor& weight, const Tensor& bias,
+                            bool keep) {
   const Tensor y = empty_like(x);
   Tensor statistics;
-  if (autograd::any_tracked({x, weight, bias})) {
+  if (keep) {
     statistics = empty({x.shape()[0], 3}, {.dtype = compute_type(x.dtype()), .device = x.device()});
   }
   if (y.size() > 0) {
     dispatch(NormDesc{view_of(x), view_of(weight), view_of(bias), view_of(y), view_of(statistics),
                       norm.eps, norm.centered});
   }
+  return {y, statistics};
+}
+
+Tensor normalize_rows(Norm norm, const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  const auto [y, statistics] =
+      run_norm(norm, x, weight, bias, autograd::any_tracked({x, weight, bias}));
   return autograd::record(
       norm.op, y, {x, weight, bias}, {x, weight, statistics}, [norm](const Backward& backward) {
         return (is_grad_enabled() ? recorded_gradients : fused_gradients)(backward, norm);
@@ -117,7 +126,46 @@ Tensor normalize(Norm norm, const Tensor& x, const Shape& shape, const Tensor& w
   return reshape(y.astype(x.dtype()), x.shape());
 }
 
+constexpr const char* kRmsNorm = "rms_norm";
+
+/// A step's `x`, as a matrix.
+Tensor checked_rows(const Tensor& x, const Tensor& weight) {
+  check_floating(kRmsNorm, x);
+  if (x.ndim() == 0) fail<ShapeMismatch>(kRmsNorm, "the input has no axis");
+  const Tensor rows = reshape(x, {x.shape().range(0, x.ndim() - 1).numel(), x.shape()[-1]});
+  if (!weight.defined()) return rows;
+  common_device(kRmsNorm, {x, weight});
+  check_same_shape(kRmsNorm, "weight", weight, {x.shape()[-1]});
+  if (weight.dtype() != x.dtype())
+    fail<DTypeMismatch>(kRmsNorm, "the weight is ", weight.dtype(), ", the input ", x.dtype());
+  return rows;
+}
+
 }  // namespace
+
+namespace steps {
+
+NormForward rms_norm_forward(const Tensor& x, const Tensor& weight, double eps) {
+  const auto [y, statistics] =
+      run_norm({kRmsNorm, eps, false}, checked_rows(x, weight), weight, {}, true);
+  return {reshape(y, x.shape()), statistics};
+}
+
+NormGradients rms_norm_backward(const Tensor& grad, const Tensor& x, const Tensor& weight,
+                                const Tensor& statistics, NormWanted wanted) {
+  const Tensor rows = checked_rows(x, weight);
+  check_alike(kRmsNorm, "grad", grad, x);
+  check_defined(kRmsNorm, {statistics});
+  common_device(kRmsNorm, {grad, x, statistics});
+  check_same_shape(kRmsNorm, "statistics", statistics, {rows.shape()[0], 3});
+  const std::array grads = {reshape(grad, rows.shape())};
+  const std::array saved = {rows, weight, statistics.astype(compute_type(x.dtype()))};
+  const Gradients d = fused_gradients(
+      {grads, saved, {wanted.x, wanted.weight && weight.defined(), false}}, {kRmsNorm, 0, false});
+  return {wanted.x ? reshape(d[0], x.shape()) : Tensor(), d[1]};
+}
+
+}  // namespace steps
 
 Tensor layer_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight,
                   const Tensor& bias, double eps) {
@@ -127,10 +175,10 @@ Tensor layer_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& 
 
 Tensor rms_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight,
                 std::optional<double> eps) {
-  check_floating("rms_norm", x);
+  check_floating(kRmsNorm, x);
   const double least = x.dtype() == DType::Float64 ? std::numeric_limits<double>::epsilon()
                                                    : std::numeric_limits<float>::epsilon();
-  return normalize({"rms_norm", eps.value_or(least), false}, x, normalized_shape, weight, {});
+  return normalize({kRmsNorm, eps.value_or(least), false}, x, normalized_shape, weight, {});
 }
 
 }  // namespace tenfuse
