@@ -38,10 +38,12 @@ def device(request):
 
 
 @pytest.fixture
-def cuda():
+def cuda(monkeypatch):
     available("cuda")
     if not torch.cuda.is_available():
         pytest.skip("this PyTorch has no CUDA device")
+    # Else fuse_modules would leave tensors of a test's size to PyTorch.
+    monkeypatch.setattr("tenfuse.torch._guards.LEAST_CUDA_ELEMENTS", 0)
     return "cuda"
 
 

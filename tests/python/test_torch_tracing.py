@@ -65,6 +65,22 @@ def merged(m, x, gate):
     return m.down(halves[1 - gate] * F.silu(halves[gate]))
 
 
+def normalized(x):
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).type_as(x)
+
+
+def halves(x):
+    return x[..., : x.shape[-1] // 2], x[..., x.shape[-1] // 2 :]
+
+
+def rope(x, cut=halves, scale=1):
+    """The tables' halves differ, as a model's do not."""
+    angles = torch.arange(math.prod(x.shape[-2:]), device=x.device).view(x.shape[-2:]) * scale
+    first, second = cut(x)
+    return x * angles.cos() + torch.cat((-second, first), dim=-1) * angles.sin()
+
+
 def hidden_too(m, x):
     hidden = F.gelu(m.first(x))
     return m.last(hidden), hidden
@@ -161,7 +177,28 @@ FUSED = {
     "operand changed later": (changes_operand_later, "fused_matmul with mul"),
     "wider operand": (lambda m, x: m.square(x[:1]).tanh() + x, "linear with tanh"),
 }
+FUSED |= {
+    name: (function, "rms_norm")
+    for name, function in {
+        "norm": lambda m, x: m.scale * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)),
+        "norm by division": lambda m, x: x / (0.5 + (x * x).mean(2, True)).sqrt() * (1 + m.scale),
+        "norm with no weight": lambda m, x: (x.square().mean(-1, keepdim=True) + 1) ** -0.5 * x,
+        "norm with a wide weight": lambda m, x: normalized(x) * m.square.weight[:5],
+    }.items()
+}
+FUSED |= {
+    "RoPE": (lambda m, x: rope(x.view(2, 5, 2, 4).transpose(1, 2)), "rope"),
+    "RoPE on a part": (lambda m, x: rope(x[..., 2:], lambda x: x.chunk(2, -1)), "rope"),
+    "RoPE, then a view": (lambda m, x: rope(x.transpose(0, 1)).transpose(0, 1).view(-1), "rope"),
+}
 LEFT = {
+    "norm over another axis": lambda m, x: x * (x.pow(2).mean(1, keepdim=True) + 1).rsqrt(),
+    "norm by another tensor": lambda m, x: x * (x.exp().pow(2).mean(-1, True) + 1).rsqrt(),
+    "norm by fourth powers": lambda m, x: x * (x.pow(4).mean(-1, True) + 1).rsqrt(),
+    "RoPE the other way": lambda m, x: rope(x, lambda x: (x[..., 4:], x[..., :4])),
+    "RoPE of odd and even": lambda m, x: rope(x, lambda x: (x[..., ::2], x[..., 1::2])),
+    "RoPE of unequal parts": lambda m, x: rope(x, lambda x: x.split([3, 5], -1)),
+    "RoPE with a learned table": lambda m, x: rope(x, scale=m.scale),
     "pre-activation returned": input_too,
     "input changed between": changes_input_between,
     "inplace by position": changes_input_by_position,
@@ -188,6 +225,27 @@ def test_a_pattern_is_fused_however_it_is_spelled(name, torch_device):
 def test_what_cannot_be_proved_equal_is_left(name):
     plain, fused = pair_of(Block(LEFT[name]))
     assert not assert_same(plain, fused, rows()) and finding(fused).startswith("left: ")
+
+
+@pytest.mark.parametrize("weight_dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_norm_and_rope_in_half_precision_keep_their_dtypes(weight_dtype, torch_device):
+    block = Block(lambda m, x: rope(m.scale * normalized(x))).to(torch_device, weight_dtype)
+    plain, fused = pair_of(block)
+    assert assert_same(plain, fused, rows().to(torch_device, torch.bfloat16), precision="bfloat16")
+    assert finding(fused) == "fused: rms_norm; rope"
+
+
+def test_a_norm_and_rope_have_second_derivatives():
+    fused = pair_of(Block(lambda m, x: rope(FUSED["norm"][0](m, x))).double())[1]
+    assert torch.autograd.gradgradcheck(fused, rows(1, 2).double().requires_grad_(), fast_mode=True)
+    assert finding(fused).startswith("fused: rms_norm")
+
+
+def test_on_a_gpu_a_small_block_is_left_to_pytorch(cuda, monkeypatch):
+    monkeypatch.setattr("tenfuse.torch._guards.LEAST_CUDA_ELEMENTS", 100)
+    for model in (Block(mlp), nn.Sequential(nn.Linear(8, 8), nn.GELU())):
+        fused = pair_of(model.cuda())[1]
+        assert not uses_tenfuse(fused, rows(12).cuda()) and uses_tenfuse(fused, rows(13).cuda())
 
 
 def test_a_change_through_an_alias_is_kept():

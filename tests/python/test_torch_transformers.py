@@ -22,7 +22,7 @@ ARCHITECTURES = {
     "gpt_neox": "mlp with gelu",
     "nemotron": "fused_matmul with relu, square",
     "opt": "mlp with relu",
-    "bert": "linear with gelu",
+    "bert": "mlp with gelu",
     "distilbert": "mlp with gelu",
     "t5": "mlp with relu",
     "vit": "mlp with gelu",
@@ -92,6 +92,8 @@ def test_a_model_is_fused_and_stays_the_same_model(name):
     plain, fused = pair_of(tiny(name))
     assert assert_same(plain, fused, **batch(name))
     assert tt.explain(fused).count(ARCHITECTURES[name]) >= 2, tt.explain(fused)
+    if name in ("llama", "gemma2", "phi3"):
+        assert "rms_norm" in tt.explain(fused) and "rope" in tt.explain(fused)
 
 
 @pytest.mark.parametrize("name", ["llama", "bert"])

@@ -11,7 +11,7 @@ from tenfuse.torch._tracing import GraphCache, TracedRoute
 # PyTorch's tools look its other classes up by their exact type, as quantization does.
 _PYTORCHS_BLOCKS = (nn.Sequential, nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
 # More layers with parameters than this make a model, whose trace would take long.
-_MOST_LAYERS = 24
+_MOST_LAYERS = 40
 
 
 def fuse_modules(model: nn.Module) -> int:
@@ -40,10 +40,14 @@ def unfuse_modules(model: nn.Module) -> int:
 def explain(model: nn.Module) -> str:
     """What is fused in `model`, and what is left and why, one line for each."""
     _check("explain", model)
-    lines = []
+    lines, described = [], set()
     for name, module in model.named_modules():
         if (route := route_of(module)) is not None and "forward" not in vars(module):
             findings = route.describe(module)
+            if findings or module in described:
+                described.update(module.modules())
+            else:
+                findings = ["not traced: it has not been called, or only under another tracer"]
         elif _is_block(module):
             findings = [f"left: {obstacle(module) or 'fuse_modules has not taken it over'}"]
         else:
@@ -67,10 +71,11 @@ def _is_block(module: nn.Module) -> bool:
     # A layer, with or without an adapter around it, is fused as a part of its parent.
     if _is_projection(module) or base.forward is nn.Module.forward:
         return False
-    matrices = sum(x is not None and x.ndim == 2 for x in module._parameters.values())
-    if matrices < 2 and not any(map(_is_projection, module.children())):
-        return False
+    ranks = [x.ndim for x in module._parameters.values() if x is not None]
     inside = list(module.modules())
+    may_be_a_norm = ranks == [1] and len(inside) == 1
+    if not (may_be_a_norm or ranks.count(2) >= 2 or any(map(_is_projection, inside))):
+        return False
     return sum(bool(each._parameters) for each in inside) <= _MOST_LAYERS and not any(
         isinstance(each, nn.Embedding) or _is_stack(each) for each in inside
     )
@@ -86,4 +91,8 @@ def _is_projection(module: nn.Module) -> bool:
 
 
 def _is_stack(module: nn.Module) -> bool:
-    return isinstance(module, nn.ModuleList) and any(each._modules for each in module.children())
+    """Whether it repeats a block, which is then traced once rather than once for each place."""
+    blocks = sum(bool(each._modules) and not _is_projection(each) for each in module.children())
+    if isinstance(module, nn.Sequential):
+        return blocks > 1
+    return isinstance(module, nn.ModuleList) and blocks > 0

@@ -16,6 +16,9 @@ from torch.utils._device import DeviceContext
 AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 DTYPES = (torch.float64, *AUTOCAST_DTYPES)
 MOST_AXES = 12
+# Fusing saves passes over memory. Under this many elements, those take a GPU less time than a
+# fused call takes the host.
+LEAST_CUDA_ELEMENTS = 2**21
 
 
 def is_watched() -> bool:
@@ -65,6 +68,11 @@ def is_ordinary(x: Any) -> bool:
         and not x.is_nested
         and x.ndim <= MOST_AXES
     )
+
+
+def is_small(x: torch.Tensor, elements: Any) -> Any:
+    """Whether work on that many elements, on the device of `x`, is best left to PyTorch."""
+    return x.is_cuda and elements < LEAST_CUDA_ELEMENTS
 
 
 def can_multiply(x: torch.Tensor, weight: torch.Tensor) -> bool:

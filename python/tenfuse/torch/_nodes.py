@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
@@ -15,6 +15,19 @@ _NAMESPACES = (operator, torch, torch.nn.functional)
 _AUGMENTED = ("iadd", "isub", "imul", "itruediv", "ipow")
 # These never return a tensor that shares memory with its argument, unless it is the argument.
 CASTS = ("to", "type_as", "float", "double", "half", "bfloat16")
+
+
+class Match(NamedTuple):
+    """`function(*arguments)` computes the last of `nodes`, and takes the place of them all."""
+
+    description: str
+    nodes: Sequence[Node]
+    function: Callable[..., torch.Tensor]
+    arguments: Sequence[Node | None]
+    has_any_layout: bool = False
+    """Whether the result's axes, and those of the last node, may lie in any order."""
+    is_required: bool = False
+    """Whether it is taken for more than its speed."""
 
 
 def _spelling(node: Node) -> str:
@@ -64,6 +77,19 @@ def same_sizes(a: Sequence[Any], b: Sequence[Any]) -> bool:
     return len(a) == len(b) and all(
         statically_known_true(m == n) for m, n in zip(a, b, strict=True)
     )
+
+
+def axes_by_stride(x: torch.Tensor) -> list[int]:
+    """The axes, the outermost in memory first. For a fake tensor this adds no guard."""
+    strides = [(n.node.hint or 0) if isinstance(n, torch.SymInt) else n for n in x.stride()]
+    return sorted(range(x.ndim), key=strides.__getitem__, reverse=True)
+
+
+def laid_out(x: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
+    """`x`, dense with its axes in that order: a `view` further on may depend on it."""
+    if (permuted := x.permute(*axes)).is_contiguous():
+        return x
+    return permuted.contiguous().permute(*sorted(range(x.ndim), key=axes.__getitem__))
 
 
 def only_user(node: Node) -> Node | None:

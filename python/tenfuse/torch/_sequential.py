@@ -13,8 +13,9 @@ import torch
 from torch import nn
 
 from tenfuse.torch._functional import linear, mlp
-from tenfuse.torch._guards import can_multiply, is_intercepted, is_ordinary, is_watched
+from tenfuse.torch._guards import can_multiply, is_intercepted, is_ordinary, is_small, is_watched
 from tenfuse.torch._takeover import Route, own_class
+from tenfuse.torch._tracing import is_tracing_a_block
 
 _ACTIVATIONS = {nn.ReLU: "relu", nn.SiLU: "silu", nn.Sigmoid: "sigmoid", nn.Tanh: "tanh"}
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
@@ -49,6 +50,8 @@ class SequentialRoute(Route):
     def run(self, forward: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if len(args) != 1 or kwargs or forward is not _FORWARDS[nn.Sequential] or is_watched():
             return forward(module, *args, **kwargs)
+        if _is_left(args[0]):
+            return forward(module, *args)
         x, layers, index = args[0], list(module._modules.values()), 0
         while index < len(layers):
             first: Any = layers[index]
@@ -80,6 +83,12 @@ class SequentialRoute(Route):
                 lines.append(f"left {', '.join(names[index : index + 2])}: {reason}")
             index += 1
         return lines or ["left: it holds no nn.Linear that an activation follows"]
+
+
+def _is_left(x: Any) -> bool:
+    if torch.compiler.is_compiling():
+        return is_tracing_a_block()  # The matcher then sees the ops, and what follows them.
+    return is_ordinary(x) and bool(is_small(x, x.numel()))
 
 
 def has_pairs(module: nn.Module) -> bool:

@@ -7,6 +7,8 @@ code's side effects. It does not notice a hook that comes later, so the route lo
 from __future__ import annotations
 
 import itertools
+import threading
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -14,7 +16,7 @@ import torch
 from torch import nn
 from torch._ops import HigherOrderOperator
 
-from tenfuse.torch._guards import is_intercepted, is_ordinary, is_watched
+from tenfuse.torch._guards import is_intercepted, is_ordinary, is_small, is_watched
 from tenfuse.torch._takeover import Route, renewed
 
 _CONSTANTS = (type(None), bool, int, float, str)
@@ -30,6 +32,16 @@ _DYNAMO_SETTINGS = {
     "recompile_limit": 16,
 }
 _serial_numbers = itertools.count()
+_this_thread = threading.local()
+
+
+def is_tracing_a_block() -> bool:
+    """Whether Dynamo is at work for a route, rather than for the user."""
+    return getattr(_this_thread, "is_tracing", False)
+
+
+# `torch.compiler.assume_constant_result` does this, but imports Dynamo, which takes a second.
+vars(is_tracing_a_block)["_dynamo_marked_constant"] = True
 
 
 class _Declined(Exception):
@@ -61,6 +73,7 @@ class _Graphs:
             return forward(module, *args, **kwargs)
         runs, reason = self.runs, "Dynamo is switched off"
         try:
+            _this_thread.is_tracing = True
             with torch._dynamo.config.patch(_DYNAMO_SETTINGS):
                 compiled = torch.compile(self.entry, backend=self._compile, fullgraph=True)
                 result = compiled(forward, module, args, kwargs)
@@ -71,6 +84,8 @@ class _Graphs:
             if self.runs > runs:  # The graph ran, so the error is the block's own.
                 raise
             reason = _reason(error)
+        finally:
+            _this_thread.is_tracing = False
         # If the arguments were at fault, this raises, and the next call is traced again.
         result = forward(module, *args, **kwargs)
         self.is_closed = True
@@ -85,8 +100,9 @@ class _Graphs:
         if any(isinstance(node.target, HigherOrderOperator) for node in graph.graph.nodes):
             raise _Declined("it calls a checkpoint, an autograd.Function or the like")
         if not (found := fuse_graph(graph, inputs)):
-            raise _Declined("no GEMM in it is followed by elementwise work that can be fused")
-        self.findings[f"fused: {'; '.join(found)}"] = None
+            raise _Declined("nothing in it matches a fused kernel")
+        calls = [f"{call} ({n} times)" if n > 1 else call for call, n in Counter(found).items()]
+        self.findings[f"fused: {'; '.join(calls)}"] = None
 
         def run_graph(*values: Any) -> Any:
             self.runs += 1
@@ -120,10 +136,12 @@ class TracedRoute(Route):
             return forward(module, *args, **kwargs)
         is_autocast = torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
         state = [forward, module.training, torch.is_grad_enabled(), is_autocast]
-        if not _add_children(module, state):
+        if _are_small((*args, *kwargs.values())):
+            self.last_refusal = "its input is so small that PyTorch's own ops are faster"
+        elif not _add_children(module, state):
             self.last_refusal = "a module in it has a hook, or a forward that was replaced"
         elif not (_are_plain(args) and _are_plain(kwargs.values())):
-            self.last_refusal = "it was given more than ordinary tensors and constants"
+            self.last_refusal = "it was given more than tensors and constants, such as a KV cache"
         else:
             self.last_refusal = None
             return self._graphs(module, tuple(state)).run(forward, module, args, kwargs)
@@ -133,7 +151,7 @@ class TracedRoute(Route):
         lines = [*dict.fromkeys(x for graphs in self.by_state.values() for x in graphs.findings)]
         if self.last_refusal:
             lines.append(f"left at its last call: {self.last_refusal}")
-        return lines or ["not traced: it has not been called, or only inside a larger graph"]
+        return lines
 
     def _graphs(self, module: nn.Module, state: Hashable) -> _Graphs:
         if state not in self.by_state:
@@ -152,6 +170,11 @@ def _add_children(module: nn.Module, state: list[Any]) -> bool:
             if is_intercepted(child) or (child._modules and not _add_children(child, state)):
                 return False
     return True
+
+
+def _are_small(values: Any) -> bool:
+    tensors = [x for x in values if is_ordinary(x)]
+    return bool(tensors) and all(is_small(x, x.numel()) for x in tensors)
 
 
 def _are_plain(values: Any) -> bool:

@@ -1,0 +1,200 @@
+"""The matcher's patterns that start at a GEMM: its elementwise tail, and MLPs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node
+
+from tenfuse.torch._formulas import activation_in, epilogue_of, is_elementwise
+from tenfuse.torch._functional import fused_matmul, gated_mlp, linear, mlp
+from tenfuse.torch._gemms import Gemm, gemm_at
+from tenfuse.torch._nodes import Match, only_user, op_of, same_sizes, value_of
+
+_LONGEST_TAIL = 24
+
+
+def _steps_after(sources: Sequence[Node]) -> list[Node]:
+    """The elementwise nodes of the sources' shape that follow from them, in the graph's order."""
+    shape, reached = value_of(sources[0]).shape, list(sources)
+    for node in reached:
+        for user in node.users:
+            is_new = user not in reached and len(reached) < _LONGEST_TAIL
+            if is_new and is_elementwise(user) and same_sizes(value_of(user).shape, shape):
+                reached.append(user)
+    return sorted(reached[len(sources) :])
+
+
+def _prefixes(sources: Sequence[Node]) -> Iterator[tuple[list[Node], list[Node]]]:
+    """Each run of steps after the sources, the longest first, and the other tensors it reads."""
+    steps = _steps_after(sources)
+    while steps:
+        read = dict.fromkeys(each for step in steps for each in step.all_input_nodes)
+        yield steps, [each for each in read if each not in (*sources, *steps)]
+        steps = steps[:-1]
+
+
+def _is_like(node: Node, other: Node) -> bool:
+    a, b = value_of(node), value_of(other)
+    return a.dtype == b.dtype and same_sizes(a.shape, b.shape)
+
+
+def _rows(weight: Tensor, is_transposed: bool) -> Tensor:
+    return weight.T if is_transposed else weight
+
+
+def tails(node: Node) -> Iterator[Match]:
+    """A GEMM, and the elementwise work after it."""
+    if (gemm := gemm_at(node)) is None:
+        return
+    for steps, operands in _prefixes([gemm.result]):
+        if not value_of(steps[-1]).is_floating_point():
+            continue
+        if match := _named_tail(gemm, steps, operands) or _any_tail(gemm, steps, operands):
+            yield match
+
+
+def _named_tail(gemm: Gemm, steps: list[Node], operands: list[Node]) -> Match | None:
+    if not all(_is_like(each, gemm.result) for each in (steps[-1], *operands)):
+        return None
+    activation = activation_in(steps, [gemm.result, *operands], "f(a) + b" if operands else "f(a)")
+    if activation is None:
+        return None
+    is_transposed = gemm.is_transposed
+
+    def fused_linear(x: Tensor, weight: Tensor, bias: Any, residual: Any = None) -> Tensor:
+        return linear(x, _rows(weight, is_transposed), bias, activation, residual)
+
+    arguments = (gemm.x, gemm.weight, gemm.bias, *operands)
+    description = _described("linear", activation, bool(operands))
+    return Match(description, (*gemm.nodes, *steps), fused_linear, arguments)
+
+
+def _any_tail(gemm: Gemm, steps: list[Node], operands: list[Node]) -> Match | None:
+    epilogue = epilogue_of(steps, [gemm.result, *operands], has_bias=gemm.bias is not None)
+    if epilogue is None:
+        return None
+    is_transposed = gemm.is_transposed
+
+    def fused_tail(x: Tensor, weight: Tensor, *others: Tensor) -> Any:
+        return fused_matmul(x, _rows(weight, not is_transposed), epilogue, *others)
+
+    arguments = (gemm.x, gemm.weight, *operands, *([gemm.bias] if gemm.bias else []))
+    description = f"fused_matmul with {', '.join(map(op_of, steps))}"
+    return Match(description, (*gemm.nodes, *steps), fused_tail, arguments)
+
+
+def mlps(node: Node) -> Iterator[Match]:
+    """Two GEMMs around an activation, or three around a gate."""
+    if (first := gemm_at(node)) is None:
+        return
+    for steps, operands in _prefixes([first.result]):
+        if (down := _gemm_of_rows(steps[-1], first)) is None:
+            continue
+        leaves = [first.result, *operands]
+        if not operands and (activation := activation_in(steps, leaves, "f(a)")):
+            yield from _plain_mlp(first, steps, down, activation)
+        elif operands and (activation := activation_in(steps, leaves, "f(a) * b")):
+            up = _gemm_of_result(operands[0])
+            if up and up.x is first.x and _is_like(up.result, first.result):
+                yield from _gated_mlp(first, up, steps, down, activation)
+    yield from _merged_mlp(first)
+
+
+def _plain_mlp(first: Gemm, steps: list[Node], down: Gemm, activation: str) -> Iterator[Match]:
+    first_is_transposed, down_is_transposed = first.is_transposed, down.is_transposed
+
+    def fused_mlp(x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any, skip: Any = None) -> Tensor:
+        w1, w2 = _rows(w1, first_is_transposed), _rows(w2, down_is_transposed)
+        return mlp(x, w1, b1, w2, b2, activation, skip)
+
+    arguments = (first.x, first.weight, first.bias, down.weight, down.bias)
+    nodes = (*first.nodes, *steps, *down.nodes)
+    return _with_residual("mlp", activation, nodes, fused_mlp, arguments)
+
+
+def _gated_mlp(
+    gate: Gemm, up: Gemm, steps: list[Node], down: Gemm, activation: str
+) -> Iterator[Match]:
+    if gate.bias or up.bias or down.bias:
+        return iter(())
+    layouts = gate.is_transposed, up.is_transposed, down.is_transposed
+
+    def fused_gated_mlp(x: Tensor, w1: Tensor, w2: Tensor, w3: Tensor, skip: Any = None) -> Tensor:
+        w_gate, w_up, w_down = map(_rows, (w1, w2, w3), layouts)
+        return gated_mlp(x, w_gate, w_up, w_down, activation, skip)
+
+    arguments = (gate.x, gate.weight, up.weight, down.weight)
+    nodes = (*gate.nodes, *up.nodes, *steps, *down.nodes)
+    return _with_residual("gated_mlp", activation, nodes, fused_gated_mlp, arguments)
+
+
+def _merged_mlp(both: Gemm) -> Iterator[Match]:
+    """A gated MLP whose gate and up projection are the halves of one weight, in either order."""
+    split = only_user(both.result)
+    if both.bias or split is None or op_of(split) not in ("chunk", "split"):
+        return
+    # Two pieces of half the width can only come from a cut along the last axis.
+    *rows, width = value_of(both.result).shape
+    pieces = value_of(split)
+    if len(pieces) != 2 or not all(same_sizes(x.shape, (*rows, width // 2)) for x in pieces):
+        return
+    halves = {user.args[1]: user for user in split.users if op_of(user) == "getitem"}
+    if set(halves) != {0, 1}:
+        return
+    for steps, operands in _prefixes([halves[0], halves[1]]):
+        down = _gemm_of_rows(steps[-1], both)
+        if operands or down is None or down.bias:
+            continue
+        for gate in (0, 1):
+            if activation := activation_in(steps, [halves[gate], halves[1 - gate]], "f(a) * b"):
+                function = _merged_call(activation, gate, both.is_transposed, down.is_transposed)
+                nodes = (*both.nodes, split, *halves.values(), *steps, *down.nodes)
+                arguments = (both.x, both.weight, down.weight)
+                yield from _with_residual("gated_mlp", activation, nodes, function, arguments)
+
+
+def _merged_call(activation: str, gate: int, *layouts: bool) -> Callable[..., Tensor]:
+    def fused_gated_mlp(x: Tensor, w_both: Tensor, w_down: Tensor, skip: Any = None) -> Tensor:
+        halves, w_down = _rows(w_both, layouts[0]).chunk(2), _rows(w_down, layouts[1])
+        return gated_mlp(x, halves[gate], halves[1 - gate], w_down, activation, skip)
+
+    return fused_gated_mlp
+
+
+def _gemm_of_rows(hidden: Node, first: Gemm) -> Gemm | None:
+    """The GEMM that alone takes `hidden` as its rows, and works in the precision of `first`."""
+    user = only_user(hidden)
+    for node in (user, user and only_user(user)):
+        if node and (gemm := gemm_at(node)) and gemm.x is hidden:
+            return gemm if value_of(gemm.result).dtype == value_of(first.result).dtype else None
+    return None
+
+
+def _gemm_of_result(result: Node) -> Gemm | None:
+    gemms = map(gemm_at, (result, *result.all_input_nodes))
+    return next((gemm for gemm in gemms if gemm and gemm.result is result), None)
+
+
+def _with_residual(
+    call: str,
+    activation: str,
+    nodes: Sequence[Node],
+    function: Callable[..., Tensor],
+    arguments: Sequence[Node | None],
+) -> Iterator[Match]:
+    """The match with the addition after it, as the function's last argument; then without."""
+    result, add = nodes[-1], only_user(nodes[-1])
+    if add and op_of(add) == "add" and is_elementwise(add):
+        others = [each for each in add.all_input_nodes if each is not result]
+        if others and _is_like(others[0], result):
+            description = _described(call, activation, True)
+            yield Match(description, (*nodes, add), function, (*arguments, *others))
+    yield Match(_described(call, activation, False), nodes, function, arguments)
+
+
+def _described(call: str, activation: str, has_residual: bool) -> str:
+    terms = [activation] * (activation != "none") + ["a residual"] * has_residual
+    return f"{call} with {' and '.join(terms) or 'no activation'}"

@@ -1,0 +1,188 @@
+"""The matcher's patterns that have no GEMM: RMSNorm and RoPE as models write them out."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from tenfuse.torch._guards import DTYPES
+from tenfuse.torch._nodes import (
+    CASTS,
+    Match,
+    is_number,
+    is_tensor,
+    only_user,
+    op_of,
+    same_sizes,
+    value_of,
+)
+from tenfuse.torch._row_layers import RmsNorm, Rope
+from tenfuse.torch._tape import apply
+
+
+def _is_call(node: Any, *ops: str) -> bool:
+    """Whether it is one of the ops, on floating-point tensors of one device, with no keyword."""
+    return isinstance(node, Node) and op_of(node) in ops and not node.kwargs and _is_float(node)
+
+
+def _is_float(node: Node) -> bool:
+    tensors = [node, *filter(is_tensor, node.all_input_nodes)]
+    return is_tensor(node) and all(
+        value_of(x).dtype in DTYPES and value_of(x).device == value_of(node).device for x in tensors
+    )
+
+
+def _other(node: Node, known: Node) -> Any:
+    """The other operand of a binary op."""
+    return node.args[1] if node.args[0] is known else node.args[0]
+
+
+def _is_cast_of(node: Any, source: Any) -> bool:
+    return op_of(node) in CASTS and node.args[0] is source and _is_float(node)
+
+
+def _is_last_axis(axis: Any, node: Node) -> bool:
+    axis = axis[0] if isinstance(axis, tuple | list) and len(axis) == 1 else axis
+    return type(axis) is int and axis in (-1, value_of(node).ndim - 1)
+
+
+def rms_norms(mean: Node) -> Iterator[Match]:
+    """`x * rsqrt(mean(x²) + eps)`, with the casts around it and a weight after it."""
+    if op_of(mean) != "mean" or not mean.args or not _is_float(mean):
+        return
+    given = dict(zip(("dim", "keepdim"), mean.args[1:], strict=False)) | mean.kwargs
+    square: Any = mean.args[0]
+    if set(given) != {"dim", "keepdim"} or given["keepdim"] is not True:
+        return
+    if not (_is_last_axis(given["dim"], mean) and _is_square(square)):
+        return
+    add: Any = only_user(mean)
+    if not _is_call(add, "add") or not is_number(eps := _other(add, mean)) or not eps >= 0:
+        return
+    root: Any = only_user(add)
+    scaled: Any = root and only_user(root)
+    is_inverse = _is_call(root, "rsqrt") or (_is_call(root, "pow") and root.args == (add, -0.5))
+    multiplies = is_inverse and _is_call(scaled, "mul")
+    divides = _is_call(root, "sqrt") and _is_call(scaled, "truediv") and scaled.args[1] is root
+    if not (multiplies or divides) or not is_tensor(_other(scaled, root)):
+        return
+    copies = {square.args[0], _other(scaled, root)}
+    sources = {_before_widening(each) for each in copies}
+    if len(sources) != 1 or value_of(scaled).ndim == 0:
+        return
+    # A widened copy that other code reads has to stay, and is then the input.
+    for x in (*sources, *(copies - sources if len(copies) == 1 else ())):
+        for after, weight in _scalings(scaled):
+            nodes = (*(copies - {x}), square, mean, add, root, scaled, *after)
+            function = _norm_call(eps, value_of(nodes[-1]).dtype)
+            yield Match("rms_norm", nodes, function, (x, weight))
+
+
+def _is_square(node: Any) -> bool:
+    if not (_is_call(node, "square", "pow", "mul") and is_tensor(node.args[0])):
+        return False
+    second = {"square": (), "pow": (2,), "mul": node.args[:1]}[op_of(node)]
+    return bool(node.args[1:] == second)
+
+
+def _before_widening(node: Any) -> Any:
+    if op_of(node) in CASTS and is_tensor(source := node.args[0]) and _is_float(node):
+        narrow, wide = value_of(source).dtype, value_of(node).dtype
+        return source if torch.promote_types(narrow, wide) == wide else node
+    return node
+
+
+def _scalings(node: Node) -> list[tuple[Sequence[Node], Node | None]]:
+    """Each run of casts and one weight that follows the node, the longest first."""
+    found: list[tuple[Sequence[Node], Node | None]] = [((), None)]
+    while (user := only_user(node)) is not None:
+        steps, weight = found[0]
+        if weight is None and _is_call(user, "mul") and is_tensor(other := _other(user, node)):
+            if other is node or not same_sizes(value_of(other).shape, value_of(node).shape[-1:]):
+                break
+            weight = other
+        elif not _is_cast_of(user, node):
+            break
+        found.insert(0, ((*steps, user), weight))
+        node = user
+    return found
+
+
+def _norm_call(eps: float, dtype: torch.dtype) -> Any:
+    layer = RmsNorm(eps)
+
+    def fused_rms_norm(x: Tensor, weight: Tensor | None) -> Tensor:
+        if x.dtype == dtype and (weight is None or weight.dtype == dtype):
+            return apply(layer, (x, weight))[0]  # type: ignore[no-any-return]
+        dtypes = [each.dtype for each in (x, weight) if each is not None]
+        wide = functools.reduce(torch.promote_types, dtypes, dtype)
+        y: Tensor = apply(layer, (x.to(wide), None if weight is None else weight.to(wide)))[0]
+        return y.to(dtype)
+
+    return fused_rms_norm
+
+
+def ropes(cat: Node) -> Iterator[Match]:
+    """`x * cos + cat((-second half, first half)) * sin`."""
+    if op_of(cat) != "cat" or not cat.args or not _is_float(cat):
+        return
+    given = dict(zip(("dim",), cat.args[1:], strict=False)) | cat.kwargs
+    pieces: Any = cat.args[0]
+    if set(given) != {"dim"} or not _is_last_axis(given["dim"], cat):
+        return
+    if not (isinstance(pieces, tuple | list) and len(pieces) == 2 and _is_call(pieces[0], "neg")):
+        return
+    with_sin: Any = only_user(cat)
+    add: Any = with_sin and only_user(with_sin)
+    if not (_is_call(with_sin, "mul") and _is_call(add, "add")):
+        return
+    with_cos = _other(add, with_sin)
+    x, first = _half(pieces[1], 0)
+    also_x, second = _half(pieces[0].args[0], 1)
+    if x is None or also_x is not x or not (_is_call(with_cos, "mul") and x in with_cos.args):
+        return
+    tables = _other(with_cos, x), _other(with_sin, cat)
+    whole = value_of(x)
+    if same_sizes(value_of(add).shape, whole.shape) and all(_is_table(each, x) for each in tables):
+        nodes = (*first, *second, pieces[0], cat, with_sin, with_cos, add)
+        yield Match("rope", nodes, _fused_rope, (x, *tables), has_any_layout=True)
+
+
+def _half(node: Any, index: int) -> tuple[Node | None, Sequence[Node]]:
+    """The tensor of whose last axis the node is that half, and the nodes that cut it."""
+    if not is_tensor(node) or op_of(node) != "getitem":
+        return None, ()
+    source = node.args[0]
+    nodes = (source, node) if op_of(source) in ("chunk", "split") else (node,)
+    x = nodes[0].args[0] if nodes[0].args else None
+    if not is_tensor(x) or value_of(x).ndim == 0:
+        return None, ()
+    part, whole = value_of(node), value_of(x)
+    width = part.shape[-1] if part.ndim else 0
+    offset = whole.storage_offset() + index * width * whole.stride(-1)
+    is_half = torch._C._is_alias_of(part, whole) and same_sizes(
+        (*part.shape[:-1], 2 * width, *part.stride(), part.storage_offset(), 1),
+        (*whole.shape, *whole.stride(), offset, whole.stride(-1)),
+    )
+    return (x, nodes) if is_half else (None, ())
+
+
+def _is_table(node: Any, x: Node) -> bool:
+    return (
+        is_tensor(node)
+        and not value_of(node).requires_grad
+        and same_sizes(value_of(node).shape[-1:], value_of(x).shape[-1:])
+    )
+
+
+def _fused_rope(x: Tensor, *tables: Tensor) -> Tensor:
+    alike = [
+        each if each.ndim == x.ndim else each[(None,) * (x.ndim - each.ndim)] for each in tables
+    ]
+    result: Tensor = apply(Rope(), (x, *alike))[0]
+    return result
