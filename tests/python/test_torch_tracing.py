@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.backends import registry
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import tenfuse.torch as tt
 from fused_models import assert_same, pair_of, uses_tenfuse
@@ -76,7 +77,7 @@ def halves(x):
 
 def rope(x, cut=halves, scale=1):
     """The tables' halves differ, as a model's do not."""
-    angles = torch.arange(math.prod(x.shape[-2:]), device=x.device).view(x.shape[-2:]) * scale
+    angles = torch.arange(1.0 * math.prod(x.shape[-2:]), device=x.device).view(x.shape[-2:]) * scale
     first, second = cut(x)
     return x * angles.cos() + torch.cat((-second, first), dim=-1) * angles.sin()
 
@@ -239,6 +240,15 @@ def test_a_norm_and_rope_have_second_derivatives():
     fused = pair_of(Block(lambda m, x: rope(FUSED["norm"][0](m, x))).double())[1]
     assert torch.autograd.gradgradcheck(fused, rows(1, 2).double().requires_grad_(), fast_mode=True)
     assert finding(fused).startswith("fused: rms_norm")
+
+
+def test_a_mode_may_begin_between_forward_and_backward():
+    x, gradients = rows().requires_grad_(), []
+    for model in pair_of(Block(lambda m, x: rope(FUSED["norm"][0](m, x)))):
+        total = model(x).square().sum()
+        with FlopCounterMode(display=False):
+            gradients.append(torch.autograd.grad(total, [x, model.scale]))
+    torch.testing.assert_close(*gradients)
 
 
 def test_on_a_gpu_a_small_block_is_left_to_pytorch(cuda, monkeypatch):

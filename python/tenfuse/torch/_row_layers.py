@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+
+import torch
 
 import tenfuse as tn
 from tenfuse import _core
@@ -69,10 +72,15 @@ class Rope(Layer):
         return self.results(inputs)
 
     def saved(self, inputs: Values, outputs: Values, wanted: Flags) -> Values:
-        return [None, *inputs[1:]]
+        x = inputs[0]
+        return [x.new_empty(1).expand(x.shape), *inputs[1:]]  # Backward needs its form alone.
 
     def backward(self, grads: Values, inputs: Values, saved: Values, wanted: Flags) -> Values:
         return [_turned((grads[0], *inputs[1:]), is_transposed=True), None, None]
+
+    def fakes(self, inputs: Values, wanted: Flags) -> list[torch.Tensor]:
+        dtype = functools.reduce(torch.promote_types, [x.dtype for x in inputs])
+        return [inputs[0].new_empty(inputs[0].shape, dtype=dtype)]
 
 
 def _turned(inputs: Values, is_transposed: bool) -> tn.Tensor:
