@@ -4,6 +4,7 @@
 #include <chrono>
 #include <thread>
 
+#include "epilogue.hpp"
 #include "tenfuse/binding.hpp"
 #include "tenfuse/error.hpp"
 
@@ -141,8 +142,13 @@ Device Argument<Device>::from(const char* op, nb::handle object) {
   return text_in(op, "a device such as \"cpu\" or \"cuda:0\"", object);
 }
 
-Activation Argument<Activation>::from(const char* op, nb::handle object) {
-  return object.is_none() ? Activation::None : named<Activation>(op, "activation", object);
+ActivationFunction Argument<ActivationFunction>::from(const char* op, nb::handle object) {
+  if (object.is_none()) return {};
+  if (nb::isinstance<nb::str>(object)) return named<Activation>(op, "activation", object);
+  const nb::object epilogue = package_attribute("_fused", "traced_activation")(op, object);
+  const Traced traced = {convert<std::string>(op, epilogue.attr("_text")),
+                         convert<std::vector<Scalar>>(op, epilogue.attr("_numbers"))};
+  return [&](const Expr& x) { return traced({&x, 1}); };
 }
 
 UnaryOp Argument<UnaryOp>::from(const char* op, nb::handle object) {

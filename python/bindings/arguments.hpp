@@ -14,6 +14,7 @@
 #include <tuple>
 #include <vector>
 
+#include "tenfuse/ops/activation.hpp"
 #include "tenfuse/ops/loss.hpp"
 #include "tenfuse/ops/random.hpp"
 #include "tenfuse/ops/reduce.hpp"
@@ -49,7 +50,7 @@ TENFUSE_ARGUMENT(Shape, "int | collections.abc.Sequence[int]");
 TENFUSE_ARGUMENT(Axes, "int | collections.abc.Sequence[int]");
 TENFUSE_ARGUMENT(DType, "tenfuse._hints.DTypeLike");
 TENFUSE_ARGUMENT(Device, "str");
-TENFUSE_ARGUMENT(Activation, "str");
+TENFUSE_ARGUMENT(ActivationFunction, "tenfuse._hints.Activation");
 TENFUSE_ARGUMENT(UnaryOp, "str");
 TENFUSE_ARGUMENT(BinaryOp, "str");
 TENFUSE_ARGUMENT(ReduceOp, "str");

@@ -18,6 +18,7 @@ void bind_statistics(nb::module_& module, nb::class_<Tensor>& tensor);
 void bind_einsum(nb::module_& module);
 void bind_sets(nb::module_& module, nb::class_<Tensor>& tensor);
 void bind_layers(nb::module_& module);
+void bind_rotary(nb::module_& module);
 void bind_transformer(nb::module_& module);
 void bind_attention(nb::module_& module);
 void bind_matmul(nb::module_& module);

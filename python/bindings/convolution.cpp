@@ -64,7 +64,7 @@ namespace {
 template <auto Convolve>
 Tensor convolve(const Tensor& x, const Tensor& weight, const Tensor& bias, const PerAxis& stride,
                 const WindowPadding& padding, const PerAxis& dilation, int64_t groups,
-                Activation activation, const Tensor& skip, const Tensor& residual) {
+                const ActivationFunction& activation, const Tensor& skip, const Tensor& residual) {
   return Convolve(x, weight, bias, {stride, padding, dilation, groups, activation, skip, residual});
 }
 
@@ -115,7 +115,7 @@ Tensor avg_pool(const Tensor& x, const PerAxis& kernel_size, const std::optional
 
 Tensor normalize_batch(const Tensor& x, const Tensor& running_mean, const Tensor& running_var,
                        const Tensor& weight, const Tensor& bias, bool training, double momentum,
-                       double eps, Activation activation, const Tensor& skip) {
+                       double eps, const ActivationFunction& activation, const Tensor& skip) {
   return batch_norm(x, running_mean, running_var, weight, bias,
                     {training, momentum, eps, activation, skip});
 }

@@ -72,6 +72,7 @@ class Reader {
     }
     const Expr first = pick(values_);
     if (op == "astype") return first.astype(parse_dtype(words_));
+    if (op == "detach") return first.detach();
     for (const UnaryOp each : all<UnaryOp>()) {
       if (name(each) == op) return unary(each, first);
     }

@@ -24,38 +24,41 @@ Gradients gradients(const Tensors& all) {
   return list;
 }
 
-Tensors linear_forward(In x, In weight, In bias, Activation activation, In residual) {
+Tensors linear_forward(In x, In weight, In bias, const ActivationFunction& activation,
+                       In residual) {
   const auto step = steps::linear_forward(x, weight, bias, activation, residual);
   return outputs({step.output, step.kept});
 }
 
-Gradients linear_backward(In grad, In x, In weight, In bias, In kept, Activation activation,
-                          const Flags& wanted) {
+Gradients linear_backward(In grad, In x, In weight, In bias, In kept,
+                          const ActivationFunction& activation, const Flags& wanted) {
   const auto d = steps::linear_backward(grad, x, weight, kept, activation,
                                         {wanted.at(0), wanted.at(1), wanted.at(2)}, bias);
   return gradients({d.x, d.weight, d.bias});
 }
 
-Tensors mlp_forward(In x, In w1, In b1, In w2, In b2, Activation activation, In residual) {
+Tensors mlp_forward(In x, In w1, In b1, In w2, In b2, const ActivationFunction& activation,
+                    In residual) {
   const auto step = steps::mlp_forward(x, w1, b1, w2, b2, activation, residual);
   return outputs({step.output, step.hidden, step.kept});
 }
 
 Gradients mlp_backward(In grad, In x, In w1, In b1, In w2, In /*b2*/, In hidden, In kept,
-                       Activation activation, const Flags& wanted) {
+                       const ActivationFunction& activation, const Flags& wanted) {
   const auto d =
       steps::mlp_backward(grad, x, w1, b1, w2, hidden, kept, activation,
                           {wanted.at(0), wanted.at(1), wanted.at(2), wanted.at(3), wanted.at(4)});
   return gradients({d.x, d.w1, d.b1, d.w2, d.b2});
 }
 
-Tensors gated_mlp_forward(In x, In w_gate, In w_up, In w_down, Activation activation, In residual) {
+Tensors gated_mlp_forward(In x, In w_gate, In w_up, In w_down, const ActivationFunction& activation,
+                          In residual) {
   const auto step = steps::gated_mlp_forward(x, w_gate, w_up, w_down, activation, residual);
   return outputs({step.output, step.gate, step.up});
 }
 
 Gradients gated_mlp_backward(In grad, In x, In w_gate, In w_up, In w_down, In gate, In up,
-                             Activation activation, const Flags& wanted) {
+                             const ActivationFunction& activation, const Flags& wanted) {
   const auto d =
       steps::gated_mlp_backward(grad, x, w_gate, w_up, w_down, gate, up, activation,
                                 {wanted.at(0), wanted.at(1), wanted.at(2), wanted.at(3)});

@@ -8,13 +8,14 @@ namespace tenfuse::python {
 namespace {
 
 Tensor gemm_with(const Tensor& a, const Tensor& b, Scalar alpha, Scalar beta, const Tensor& c,
-                 const Tensor& bias, Activation activation, const Tensor& residual,
+                 const Tensor& bias, const ActivationFunction& activation, const Tensor& residual,
                  std::optional<DType> out_dtype, const Tensor& out) {
   return gemm(a, b, {alpha, beta, c, bias, activation, residual, out_dtype, out});
 }
 
 std::tuple<Tensor, Tensor, Tensor> gradients(const Tensor& grad, const Tensor& a, const Tensor& b,
-                                             const Tensor& bias, Activation activation) {
+                                             const Tensor& bias,
+                                             const ActivationFunction& activation) {
   const auto [d_a, d_b, d_bias] = matmul_bias_activation_bwd(grad, a, b, bias, activation);
   return {d_a, d_b, d_bias};
 }
@@ -32,7 +33,8 @@ void bind_matmul(nb::module_& module) {
   define(module, "matmul_bias_activation", &matmul_bias_activation, "a"_a, "b"_a, "bias"_a,
          "activation"_a,
          "`activation(a @ b + bias)`, in one kernel. `activation` is \"none\", \"relu\", \"gelu\"\n"
-         "(the erf form), \"gelu_tanh\", \"silu\", \"sigmoid\" or \"tanh\".");
+         "(the erf form), \"gelu_tanh\", \"silu\", \"sigmoid\" or \"tanh\"; or, here and\n"
+         "wherever an activation is taken, a function of one element, as for `fused_map`.");
   define(module, "matmul_bias_residual", &matmul_bias_residual, "a"_a, "b"_a, "bias"_a,
          "residual"_a, "`a @ b + bias + residual`, in one kernel.");
   define(module, "matmul_bias_activation_bwd", &gradients, "grad"_a, "a"_a, "b"_a, "bias"_a,
@@ -50,11 +52,13 @@ void bind_matmul(nb::module_& module) {
   define(module, "mlp", &mlp, "x"_a, "w1"_a, "b1"_a.none(), "w2"_a, "b2"_a.none(), "activation"_a,
          "residual"_a = nb::none(), "recompute"_a = false,
          "`linear(linear(x, w1, b1, activation), w2, b2) + residual`, fused across the layers in\n"
-         "backward. With `recompute`, nothing of the hidden size is kept for backward.");
+         "backward. With `recompute`, nothing of the hidden size is kept for backward.\n"
+         "Weights of a wider dtype than `x` are rounded to it for the call.");
   define(module, "gated_mlp", &gated_mlp, "x"_a, "w_gate"_a, "w_up"_a, "w_down"_a,
          "activation"_a = "silu", "residual"_a = nb::none(), "recompute"_a = false,
          "`linear(activation(linear(x, w_gate)) * linear(x, w_up), w_down) + residual`: SwiGLU,\n"
-         "or GeGLU with \"gelu\". With `recompute`, nothing of the hidden size is kept.");
+         "or GeGLU with \"gelu\". With `recompute`, nothing of the hidden size is kept.\n"
+         "Weights of a wider dtype than `x` are rounded to it for the call.");
 }
 
 }  // namespace tenfuse::python

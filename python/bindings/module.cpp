@@ -19,6 +19,7 @@ NB_MODULE(_core, module) {
   bind_sets(module, tensor);
   bind_layers(module);
   bind_transformer(module);
+  bind_rotary(module);
   bind_attention(module);
   bind_matmul(module);
   bind_convolution(module);

@@ -7,17 +7,18 @@ all operands but one.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from tenfuse import _core
 from tenfuse._core import Tensor
 from tenfuse._dtype import dtype_name
 from tenfuse._errors import InvalidArgument
 from tenfuse._expr import Expr, record
+from tenfuse._fused import Epilogue, traced_activation
 from tenfuse.scalar_op import ACTIVATIONS
 
 if TYPE_CHECKING:
-    from tenfuse._hints import DTypeLike
+    from tenfuse._hints import Activation, DTypeLike
 
 __all__ = [
     "abs",
@@ -58,6 +59,7 @@ __all__ = [
 ]
 
 T = TypeVar("T", Tensor, Expr)
+A = TypeVar("A", bound="Activation")
 
 
 def unary(op: str, x: T) -> T:
@@ -78,18 +80,22 @@ def checked_operand(op: str, x: T) -> T:
     return x if isinstance(x, Expr) else _core._as_tensor(op, x)
 
 
-def checked_activation(op: str, activation: str) -> str:
-    """`activation`, if it names one."""
-    if activation not in ACTIVATIONS:
+def checked_activation(op: str, activation: A) -> A:
+    """`activation`, if it names one or is a function."""
+    if not (callable(activation) or isinstance(activation, Epilogue) or activation in ACTIVATIONS):
         raise InvalidArgument(
             f"{op}: there is no activation {activation!r}; use one of {', '.join(ACTIVATIONS)}"
         )
     return activation
 
 
-def activate(activation: str, x: T) -> T:
-    """The activation of that name, as in `linear`; "none" gives `x`."""
-    return x if checked_activation("activate", activation) == "none" else unary(activation, x)
+def activate(activation: Activation, x: T) -> T:
+    """The activation of that name, or that function, as in `linear`; "none" gives `x`."""
+    if isinstance(checked_activation("activate", activation), str):
+        return x if activation == "none" else unary(str(activation), x)
+    if isinstance(x, Expr) and callable(activation):
+        return cast(T, activation(x))
+    return cast(T, traced_activation("activate", activation)._native.map([cast(Any, x)])[0])
 
 
 def composite(op: str, *operands: T | float) -> T:

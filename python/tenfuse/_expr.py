@@ -30,6 +30,17 @@ _NUMPY_OPERATORS = {
     **{op: op for op in ("less", "less_equal", "greater", "greater_equal")},
 }
 
+# Methods such as `x.float()`.
+_CONVERSIONS = {
+    "double": "float64",
+    "float": "float32",
+    "half": "float16",
+    "bfloat16": "bfloat16",
+    "long": "int64",
+    "int": "int32",
+    "bool": "bool",
+}
+
 # PyTorch's names for the elementwise functions, which `tenfuse.torch` fills in. They serve as
 # `torch.tanh(x)` and as `x.tanh()`.
 TORCH_SPELLINGS: dict[str, Callable[..., Expr]] = {}
@@ -205,6 +216,14 @@ class Expr:
         """Rounds to `dtype`."""
         return record("astype", self, dtype=dtype_name("astype", dtype))
 
+    def detach(self) -> Expr:
+        """The same value, through which no gradient passes."""
+        return record("detach", self)
+
+    def masked_fill(self, mask: Expr, value: Expr | float) -> Expr:
+        """`value` where `mask` is true, and this elsewhere."""
+        return record("where", mask, value, self)
+
     def __repr__(self) -> str:
         return f"<tenfuse.Expr: {self._trace.steps[self._index]}>"
 
@@ -234,6 +253,8 @@ class Expr:
     __rmatmul__ = __matmul__
 
     def __getattr__(self, name: str) -> Callable[..., Expr]:
+        if name in _CONVERSIONS:
+            return lambda: self.astype(_CONVERSIONS[name])
         if name in TORCH_SPELLINGS:
             function = TORCH_SPELLINGS[name]
             if name == "where":  # The one method whose object is not the function's first argument.

@@ -137,6 +137,19 @@ def traced(op: str, fn: Callable[..., Any] | Epilogue, operands: int, after_gemm
     return fn
 
 
+def traced_activation(op: str, fn: Any) -> Epilogue:
+    """A function that stands for an activation, as an Epilogue."""
+    if not callable(fn) and not isinstance(fn, Epilogue):
+        raise TypeError(f"{op}: expected a name or a function, got {type(fn).__name__}")
+    epilogue = fn if isinstance(fn, Epilogue) else Epilogue(fn, 1)
+    if (epilogue.arity, epilogue.result_count) != (1, 1):
+        raise InvalidArgument(
+            f"{op}: an activation takes one value and returns one; this one takes "
+            f"{epilogue.arity} and returns {epilogue.result_count}"
+        )
+    return epilogue
+
+
 def fused_matmul(
     a: TensorLike, b: TensorLike, fn: Callable[..., Any] | Epilogue, *operands: Operand
 ) -> Any:

@@ -38,7 +38,8 @@ BatchNorm::BatchNorm(int axes, int64_t num_features, const BatchNormLayerOptions
 
 Tensor BatchNorm::forward(const Tensor& x) const { return forward(x, Activation::None); }
 
-Tensor BatchNorm::forward(const Tensor& x, Activation activation, const Tensor& skip) const {
+Tensor BatchNorm::forward(const Tensor& x, const ActivationFunction& activation,
+                          const Tensor& skip) const {
   const UsingTensors in_use;
   check_defined(layer_name(axes_), {x});
   if (x.ndim() != axes_ + 2 && (axes_ != 1 || x.ndim() != 2)) {

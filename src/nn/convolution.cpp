@@ -61,7 +61,7 @@ Tensor Conv<SpatialAxes>::forward(const Tensor& x) const {
 }
 
 template <int SpatialAxes>
-Tensor Conv<SpatialAxes>::forward(const Tensor& x, Activation activation,
+Tensor Conv<SpatialAxes>::forward(const Tensor& x, const ActivationFunction& activation,
                                   const Tensor& skip) const {
   const UsingTensors in_use;
   check_defined(kLayer<SpatialAxes>, {x});

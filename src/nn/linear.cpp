@@ -26,7 +26,7 @@ Linear::Linear(int64_t in_features, int64_t out_features, const LinearOptions& o
 
 Tensor Linear::forward(const Tensor& x) const { return forward(x, activation_); }
 
-Tensor Linear::forward(const Tensor& x, Activation activation) const {
+Tensor Linear::forward(const Tensor& x, const ActivationFunction& activation) const {
   const UsingTensors in_use;
   check_defined("Linear", {x});
   return linear(x, narrowed(weight_, x), narrowed(bias_, x), activation);

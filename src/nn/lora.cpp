@@ -33,7 +33,7 @@ LoRALinear::LoRALinear(const Linear& base, int64_t rank, std::optional<double> a
   base.set_requires_grad(false);
 }
 
-Tensor LoRALinear::apply(const Tensor& x, Activation activation) const {
+Tensor LoRALinear::apply(const Tensor& x, const ActivationFunction& activation) const {
   const UsingTensors in_use;
   check_defined("LoRALinear", {x});
   const Tensor low = gemm(x, matrix_transpose(narrowed(lora_a_, x)), {.alpha = scaling_});

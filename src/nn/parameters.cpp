@@ -31,10 +31,4 @@ Tensor uniform_parameter(const char* layer, const Shape& shape, int64_t fan_in, 
   return values.astype(dtype);
 }
 
-Tensor narrowed(const Tensor& parameter, const Tensor& x) {
-  const bool narrower = parameter.defined() && x.defined() && is_floating(x.dtype()) &&
-                        itemsize(x.dtype()) < itemsize(parameter.dtype());
-  return narrower ? parameter.astype(x.dtype()) : parameter;
-}
-
 }  // namespace tenfuse::nn

@@ -2,6 +2,7 @@
 
 // What layers with weights share.
 
+#include "ops/core/narrowed.hpp"
 #include "tenfuse/ops/random.hpp"
 
 namespace tenfuse::nn {
@@ -10,9 +11,5 @@ namespace tenfuse::nn {
 /// DTypeMismatch in the name of `layer` unless `dtype` is floating.
 Tensor uniform_parameter(const char* layer, const Shape& shape, int64_t fan_in, DType dtype,
                          Device device, const Generator& generator);
-
-/// `parameter` rounded to the dtype of `x` if that is a narrower floating one, else as it is. It
-/// may be undefined.
-Tensor narrowed(const Tensor& parameter, const Tensor& x);
 
 }  // namespace tenfuse::nn

@@ -78,7 +78,7 @@ TEST_F(Errors, Mlps) {
   EXPECT_FAILS(ShapeMismatch, mlp(a, w, bias, w, {}, Activation::Relu), "mlp: ", "[4, 3]");
   EXPECT_FAILS(ShapeMismatch, mlp(a, w, bias, b, bias, Activation::Relu), "mlp: ", "bias");
   EXPECT_FAILS(ShapeMismatch, gated_mlp(a, w, ones({1, 3}), b), "gated_mlp: ", "[1, 3]");
-  EXPECT_FAILS(DTypeMismatch, gated_mlp(a, w, w, b.astype(DType::Float64)), "gated_mlp: ");
+  EXPECT_FAILS(DTypeMismatch, gated_mlp(a, w, w, b.astype(DType::Float16)), "gated_mlp: ");
   EXPECT_FAILS(DTypeMismatch, gated_mlp(whole, whole, whole, whole), "gated_mlp: ");
 }
 

@@ -39,6 +39,15 @@ def plain_gated_mlp(x, w_gate, w_up, w_down):
     return F.linear(gate(F.linear(x, w_gate), F.linear(x, w_up)), w_down) + x
 
 
+def quick_gelu(z):
+    return z * torch.sigmoid(1.702 * z)
+
+
+def plain_rotary(x, cos, sin):
+    a, b = x.chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+
 X, W1, B1, W2, B2, Y = (2, 4, 16), (24, 16), (24,), (16, 24), (16,), (2, 4, 24)
 OPS = {
     "linear": Op(
@@ -56,6 +65,12 @@ OPS = {
     "gated_mlp": Op(
         lambda x, *w: tt.gated_mlp(x, *w, residual=x), plain_gated_mlp, [X, W1, W1, W2]
     ),
+    "mlp_function": Op(
+        lambda x, w1, w2: tt.mlp(x, w1, None, w2, None, quick_gelu),
+        lambda x, w1, w2: F.linear(quick_gelu(F.linear(x, w1)), w2),
+        [X, W1, W2],
+    ),
+    "rotary_embedding": Op(tt.rotary_embedding, plain_rotary, [X, (4, 8), (4, 8)]),
     "softmax": Op(lambda x: tt.softmax(x, dim=1), lambda x: x.softmax(1), [X]),
     "fused_matmul": Op(
         lambda a, b, *rest: tt.fused_matmul(a, b, layer_scale, *rest),

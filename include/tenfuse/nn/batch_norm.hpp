@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "tenfuse/nn/module.hpp"
+#include "tenfuse/ops/activation.hpp"
 
 namespace tenfuse::nn {
 
@@ -24,7 +25,8 @@ class TENFUSE_API BatchNorm : public Module {
  public:
   Tensor forward(const Tensor& x) const override;
   /// `activation(forward(x) + skip)` in the same kernel.
-  Tensor forward(const Tensor& x, Activation activation, const Tensor& skip = {}) const;
+  Tensor forward(const Tensor& x, const ActivationFunction& activation,
+                 const Tensor& skip = {}) const;
   std::optional<Tensor> forward_fused(const Tensor& x, Activation activation) const override;
 
   /// Each is [num_features], or undefined.

@@ -4,6 +4,7 @@
 
 #include "tenfuse/nn/batch_norm.hpp"
 #include "tenfuse/nn/module.hpp"
+#include "tenfuse/ops/activation.hpp"
 #include "tenfuse/ops/random.hpp"
 #include "tenfuse/ops/windows.hpp"
 
@@ -17,7 +18,7 @@ struct ConvOptions {
   int64_t groups = 1;
   bool bias = true;
   /// Runs in the GEMM's kernel.
-  Activation activation = Activation::None;
+  ActivationFunction activation{};
   DType dtype = DType::Float32;
   Device device{};
 };
@@ -32,7 +33,8 @@ class TENFUSE_API Conv : public Module {
 
   Tensor forward(const Tensor& x) const override;
   /// The layer with another activation than its own, and `skip` added before that.
-  Tensor forward(const Tensor& x, Activation activation, const Tensor& skip = {}) const;
+  Tensor forward(const Tensor& x, const ActivationFunction& activation,
+                 const Tensor& skip = {}) const;
   std::optional<Tensor> forward_fused(const Tensor& x, Activation activation) const override;
 
   /// [out_channels, in_channels / groups, kernel_size...].

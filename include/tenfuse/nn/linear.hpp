@@ -1,6 +1,7 @@
 #pragma once
 
 #include "tenfuse/nn/module.hpp"
+#include "tenfuse/ops/activation.hpp"
 #include "tenfuse/ops/random.hpp"
 
 namespace tenfuse::nn {
@@ -8,7 +9,7 @@ namespace tenfuse::nn {
 struct LinearOptions {
   bool bias = true;
   /// Runs in the GEMM's kernel.
-  Activation activation = Activation::None;
+  ActivationFunction activation{};
   DType dtype = DType::Float32;
   Device device{};
 };
@@ -24,19 +25,19 @@ class TENFUSE_API Linear : public Module {
 
   Tensor forward(const Tensor& x) const override;
   /// The layer with another activation than its own.
-  Tensor forward(const Tensor& x, Activation activation) const;
+  Tensor forward(const Tensor& x, const ActivationFunction& activation) const;
   std::optional<Tensor> forward_fused(const Tensor& x, Activation activation) const override;
 
   /// [out_features, in_features].
   const Tensor& weight() const { return weight_; }
   /// [out_features], or undefined.
   const Tensor& bias() const { return bias_; }
-  Activation activation() const { return activation_; }
+  const ActivationFunction& activation() const { return activation_; }
 
  private:
   Tensor weight_;
   Tensor bias_;
-  Activation activation_;
+  ActivationFunction activation_;
 };
 
 }  // namespace tenfuse::nn

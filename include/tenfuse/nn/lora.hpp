@@ -27,7 +27,7 @@ class TENFUSE_API LoRALinear : public Module {
   const Tensor& lora_b() const { return lora_b_; }
 
  private:
-  Tensor apply(const Tensor& x, Activation activation) const;
+  Tensor apply(const Tensor& x, const ActivationFunction& activation) const;
 
   Linear base_;
   Tensor lora_a_;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tenfuse/scalar_op.hpp"
+#include "tenfuse/ops/activation.hpp"
 #include "tenfuse/tensor.hpp"
 
 namespace tenfuse {
@@ -12,7 +12,7 @@ struct BatchNormOptions {
   /// The batch's share in the new running statistics.
   double momentum = 0.1;
   double eps = 1e-5;
-  Activation activation = Activation::None;
+  ActivationFunction activation{};
   /// Added before the activation, as in a ResNet. It has the shape of `x`.
   Tensor skip{};
 };

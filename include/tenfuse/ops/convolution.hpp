@@ -7,8 +7,8 @@
 
 #include <cstdint>
 
+#include "tenfuse/ops/activation.hpp"
 #include "tenfuse/ops/windows.hpp"
-#include "tenfuse/scalar_op.hpp"
 #include "tenfuse/tensor.hpp"
 
 namespace tenfuse {
@@ -20,7 +20,7 @@ struct ConvolutionOptions {
   WindowPadding padding = 0;
   PerAxis dilation = 1;
   int64_t groups = 1;
-  Activation activation = Activation::None;
+  ActivationFunction activation{};
   /// Added before the activation, as in a ResNet. It broadcasts to the result.
   Tensor skip{};
   /// Added after the activation, as in `gemm`. It broadcasts to the result.

@@ -7,13 +7,14 @@
 #include <span>
 #include <vector>
 
+#include "tenfuse/ops/activation.hpp"
 #include "tenfuse/ops/fused.hpp"
-#include "tenfuse/scalar_op.hpp"
 #include "tenfuse/tensor.hpp"
 
 namespace tenfuse::steps {
 
 /// Whether an activation's backward reads its output (ReLU, sigmoid, tanh) rather than its input.
+/// That of a function reads its input.
 TENFUSE_API bool backward_reads_output(Activation activation);
 
 struct LinearForward {
@@ -36,13 +37,14 @@ struct LinearGradients {
 };
 
 TENFUSE_API LinearForward linear_forward(const Tensor& x, const Tensor& weight, const Tensor& bias,
-                                         Activation activation, const Tensor& residual);
+                                         const ActivationFunction& activation,
+                                         const Tensor& residual);
 /// `kept` is the forward step's, or its output where that is the value. `bias` gives its gradient
 /// a shape and a dtype; they default to [N] and that of `x`.
 TENFUSE_API LinearGradients linear_backward(const Tensor& grad, const Tensor& x,
                                             const Tensor& weight, const Tensor& kept,
-                                            Activation activation, LinearWanted wanted,
-                                            const Tensor& bias = {});
+                                            const ActivationFunction& activation,
+                                            LinearWanted wanted, const Tensor& bias = {});
 
 struct MlpForward {
   Tensor output;
@@ -68,12 +70,13 @@ struct MlpGradients {
 };
 
 TENFUSE_API MlpForward mlp_forward(const Tensor& x, const Tensor& w1, const Tensor& b1,
-                                   const Tensor& w2, const Tensor& b2, Activation activation,
-                                   const Tensor& residual);
+                                   const Tensor& w2, const Tensor& b2,
+                                   const ActivationFunction& activation, const Tensor& residual);
 /// With `hidden` undefined, it and `kept` are computed again.
 TENFUSE_API MlpGradients mlp_backward(const Tensor& grad, const Tensor& x, const Tensor& w1,
                                       const Tensor& b1, const Tensor& w2, const Tensor& hidden,
-                                      const Tensor& kept, Activation activation, MlpWanted wanted);
+                                      const Tensor& kept, const ActivationFunction& activation,
+                                      MlpWanted wanted);
 
 struct GatedMlpForward {
   Tensor output;
@@ -98,12 +101,14 @@ struct GatedMlpGradients {
 
 TENFUSE_API GatedMlpForward gated_mlp_forward(const Tensor& x, const Tensor& w_gate,
                                               const Tensor& w_up, const Tensor& w_down,
-                                              Activation activation, const Tensor& residual);
+                                              const ActivationFunction& activation,
+                                              const Tensor& residual);
 /// With `gate` undefined, it and `up` are computed again.
 TENFUSE_API GatedMlpGradients gated_mlp_backward(const Tensor& grad, const Tensor& x,
                                                  const Tensor& w_gate, const Tensor& w_up,
                                                  const Tensor& w_down, const Tensor& gate,
-                                                 const Tensor& up, Activation activation,
+                                                 const Tensor& up,
+                                                 const ActivationFunction& activation,
                                                  GatedMlpWanted wanted);
 
 /// One call of an Epilogue: `fused_matmul`, or `fused_map` if `a` and `b` are undefined.

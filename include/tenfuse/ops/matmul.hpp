@@ -9,7 +9,7 @@
 
 #include <optional>
 
-#include "tenfuse/scalar_op.hpp"
+#include "tenfuse/ops/activation.hpp"
 #include "tenfuse/tensor.hpp"
 
 namespace tenfuse {
@@ -21,7 +21,7 @@ struct GemmOptions {
   Tensor c{};
   /// [N].
   Tensor bias{};
-  Activation activation = Activation::None;
+  ActivationFunction activation{};
   Tensor residual{};
   /// An integer GEMM needs a floating one for any activation but ReLU.
   std::optional<DType> out_dtype{};
@@ -42,7 +42,7 @@ TENFUSE_API Tensor matmul_at(const Tensor& a, const Tensor& b);
 TENFUSE_API Tensor matmul_bias(const Tensor& a, const Tensor& b, const Tensor& bias);
 /// `activation(a @ b + bias)`.
 TENFUSE_API Tensor matmul_bias_activation(const Tensor& a, const Tensor& b, const Tensor& bias,
-                                          Activation activation);
+                                          const ActivationFunction& activation);
 /// `a @ b + bias + residual`.
 TENFUSE_API Tensor matmul_bias_residual(const Tensor& a, const Tensor& b, const Tensor& bias,
                                         const Tensor& residual);
@@ -58,10 +58,11 @@ struct MatmulGradients {
 /// `grad * activation'` as that GEMM's epilogue.
 TENFUSE_API MatmulGradients matmul_bias_activation_bwd(const Tensor& grad, const Tensor& a,
                                                        const Tensor& b, const Tensor& bias,
-                                                       Activation activation);
+                                                       const ActivationFunction& activation);
 
 /// `activation(x @ weightᵀ + bias) + residual`, where `weight` is [N, K] as in PyTorch.
 TENFUSE_API Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias = {},
-                          Activation activation = Activation::None, const Tensor& residual = {});
+                          const ActivationFunction& activation = Activation::None,
+                          const Tensor& residual = {});
 
 }  // namespace tenfuse

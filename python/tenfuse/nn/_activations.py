@@ -1,8 +1,15 @@
 """Activations as layers."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 from tenfuse._core import Tensor
 from tenfuse._elementwise import activate, checked_activation
 from tenfuse.nn._module import Module
+
+if TYPE_CHECKING:
+    from tenfuse._hints import Activation
 
 __all__ = ["GELU", "Activate", "ReLU", "SiLU", "Sigmoid", "Tanh"]
 
@@ -10,7 +17,7 @@ __all__ = ["GELU", "Activate", "ReLU", "SiLU", "Sigmoid", "Tanh"]
 class Activate(Module):
     """An activation as a layer."""
 
-    def __init__(self, activation: str) -> None:
+    def __init__(self, activation: Activation) -> None:
         self.activation = checked_activation("Activate", activation)
 
     def forward(self, x: Tensor) -> Tensor:

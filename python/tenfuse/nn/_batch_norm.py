@@ -11,7 +11,7 @@ from tenfuse._errors import ShapeMismatch
 from tenfuse.nn._module import Module
 
 if TYPE_CHECKING:
-    from tenfuse._hints import DTypeLike
+    from tenfuse._hints import Activation, DTypeLike
 
 __all__ = ["BatchNorm", "BatchNorm1d", "BatchNorm2d"]
 
@@ -47,7 +47,9 @@ class BatchNorm(Module):
         self.running_var = filled(1) if track_running_stats else None
         self.num_batches_tracked = _core.full((), 0, device=device) if track_running_stats else None
 
-    def forward(self, x: Tensor, activation: str = "none", skip: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, activation: Activation = "none", skip: Tensor | None = None
+    ) -> Tensor:
         """`activation(batch_norm(x) + skip)`, with both in the kernel that normalises."""
         if self._ranks and x.ndim not in self._ranks:
             name = type(self).__name__
@@ -65,7 +67,7 @@ class BatchNorm(Module):
             count += 1
         return y
 
-    def forward_fused(self, x: Tensor, activation: str) -> Tensor:
+    def forward_fused(self, x: Tensor, activation: Activation) -> Tensor:
         return self.forward(x, activation)
 
     def __repr__(self) -> str:

@@ -17,7 +17,7 @@ from tenfuse.nn._module import Module
 from tenfuse.nn._parameters import narrowed
 
 if TYPE_CHECKING:
-    from tenfuse._hints import DTypeLike, PerAxis, WindowPadding
+    from tenfuse._hints import Activation, DTypeLike, PerAxis, WindowPadding
 
 __all__ = [
     "Conv",
@@ -73,7 +73,7 @@ class Conv(Module):
         groups: int = 1,
         bias: bool = True,
         *,
-        activation: str = "none",
+        activation: Activation = "none",
         dtype: DTypeLike = "float32",
         device: str | None = None,
         generator: Generator | None = None,
@@ -87,7 +87,7 @@ class Conv(Module):
         self.bias = uniform((out_channels,), bound) if bias else None
 
     def forward(
-        self, x: Tensor, activation: str | None = None, skip: Tensor | None = None
+        self, x: Tensor, activation: Activation | None = None, skip: Tensor | None = None
     ) -> Tensor:
         """The layer, with another `activation` if one is given, and `skip` added before that."""
         convolve = _core.conv1d if self._axes == 1 else _core.conv2d
@@ -97,7 +97,7 @@ class Conv(Module):
             x, weight, bias, *windows, activation=activation or self.activation, skip=skip
         )
 
-    def forward_fused(self, x: Tensor, activation: str) -> Tensor | None:
+    def forward_fused(self, x: Tensor, activation: Activation) -> Tensor | None:
         return self.forward(x, activation) if self.activation == "none" else None
 
     def __repr__(self) -> str:

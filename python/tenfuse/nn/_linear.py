@@ -13,7 +13,7 @@ from tenfuse.nn._module import Module
 from tenfuse.nn._parameters import narrowed
 
 if TYPE_CHECKING:
-    from tenfuse._hints import DTypeLike
+    from tenfuse._hints import Activation, DTypeLike
 
 __all__ = ["Linear"]
 
@@ -32,7 +32,7 @@ class Linear(Module):
         out_features: int,
         bias: bool = True,
         *,
-        activation: str = "none",
+        activation: Activation = "none",
         dtype: DTypeLike = "float32",
         device: str | None = None,
         generator: Generator | None = None,
@@ -46,12 +46,12 @@ class Linear(Module):
         self.weight = uniform((out_features, in_features), bound)
         self.bias = uniform((out_features,), bound) if bias else None
 
-    def forward(self, x: Tensor, activation: str | None = None) -> Tensor:
+    def forward(self, x: Tensor, activation: Activation | None = None) -> Tensor:
         """The layer, with another `activation` than its own if one is given."""
         weight, bias = narrowed(self.weight, x), narrowed(self.bias, x)
         return _core.linear(x, weight, bias, activation or self.activation)
 
-    def forward_fused(self, x: Tensor, activation: str) -> Tensor | None:
+    def forward_fused(self, x: Tensor, activation: Activation) -> Tensor | None:
         return self.forward(x, activation) if self.activation == "none" else None
 
     def __repr__(self) -> str:

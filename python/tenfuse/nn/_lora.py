@@ -1,6 +1,9 @@
 """Low-rank adaptation of a Linear."""
 
+from __future__ import annotations
+
 import math
+from typing import TYPE_CHECKING
 
 from tenfuse import _core
 from tenfuse._autograd import no_grad
@@ -9,6 +12,9 @@ from tenfuse._errors import InvalidArgument
 from tenfuse.nn._linear import Linear
 from tenfuse.nn._module import Module
 from tenfuse.nn._parameters import narrowed
+
+if TYPE_CHECKING:
+    from tenfuse._hints import Activation
 
 __all__ = ["LoRALinear"]
 
@@ -68,7 +74,7 @@ class LoRALinear(Module):
         )
         return _core._read_only(weight)
 
-    def forward(self, x: Tensor, activation: str | None = None) -> Tensor:
+    def forward(self, x: Tensor, activation: Activation | None = None) -> Tensor:
         """The layer, with another `activation` than its own if one is given."""
         activation = activation or self.activation
         low = _core.gemm(x, narrowed(self.lora_A, x).mT, alpha=self.scaling)
@@ -79,7 +85,7 @@ class LoRALinear(Module):
             return _core.linear(x, weight, bias, residual=update)
         return _core.gemm(x, weight.mT, beta=1, c=update, bias=bias, activation=activation)
 
-    def forward_fused(self, x: Tensor, activation: str) -> Tensor | None:
+    def forward_fused(self, x: Tensor, activation: Activation) -> Tensor | None:
         return self.forward(x, activation) if self.activation == "none" else None
 
     def merge(self) -> Linear:

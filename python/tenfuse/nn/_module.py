@@ -12,7 +12,7 @@ from tenfuse._errors import InvalidArgument
 from tenfuse.nn._state import StateHolder, flattened
 
 if TYPE_CHECKING:
-    from tenfuse._hints import DTypeLike, TensorLike
+    from tenfuse._hints import Activation, DTypeLike, TensorLike
 
 __all__ = ["IncompatibleKeys", "Module"]
 
@@ -46,7 +46,7 @@ class Module(StateHolder):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} does not define forward")
 
-    def forward_fused(self, x: Tensor, activation: str) -> Tensor | None:
+    def forward_fused(self, x: Tensor, activation: Activation) -> Tensor | None:
         """`activation(self(x))` with the activation in the layer's own kernel, or None.
 
         Sequential asks this of a layer that an activation follows, unless `forward` or

@@ -9,7 +9,15 @@ from tenfuse.torch import _spellings
 from tenfuse.torch._attention import fused_attention, scaled_dot_product_attention
 from tenfuse.torch._block_mask import BlockMask, create_block_mask
 from tenfuse.torch._bridge import run
-from tenfuse.torch._functional import fused_map, fused_matmul, gated_mlp, linear, mlp, softmax
+from tenfuse.torch._functional import (
+    fused_map,
+    fused_matmul,
+    gated_mlp,
+    linear,
+    mlp,
+    rotary_embedding,
+    softmax,
+)
 from tenfuse.torch._fusing import explain, fuse_modules, unfuse_modules
 from tenfuse.torch._modules import Linear
 
@@ -26,6 +34,7 @@ __all__ = [
     "gated_mlp",
     "linear",
     "mlp",
+    "rotary_embedding",
     "run",
     "scaled_dot_product_attention",
     "softmax",

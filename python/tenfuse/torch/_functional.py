@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -11,10 +11,13 @@ from torch import Tensor
 from tenfuse import Epilogue
 from tenfuse._elementwise import checked_activation
 from tenfuse._expr import python_number
-from tenfuse._fused import traced
+from tenfuse._fused import traced, traced_activation
 from tenfuse.torch import _layers
 from tenfuse.torch._layers import Layer, Values
 from tenfuse.torch._tape import apply
+
+if TYPE_CHECKING:
+    from tenfuse._hints import Activation
 
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -32,6 +35,20 @@ def _autocast_dtype(x: Tensor) -> torch.dtype | None:
 
 def _cast(x: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     return x.to(dtype) if x is not None and x.dtype in _AUTOCAST_DTYPES else x
+
+
+def _narrowed(weight: Tensor, x: Tensor) -> Tensor:
+    """A master weight, rounded to the dtype of a narrower `x`. Autocast has a dtype of its own."""
+    is_wider = weight.dtype.itemsize > x.dtype.itemsize and weight.is_floating_point()
+    if is_wider and x.is_floating_point() and _autocast_dtype(x) is None:
+        return weight.to(x.dtype)
+    return weight
+
+
+def _activation(op: str, activation: Activation) -> str | Epilogue:
+    if isinstance(checked_activation(op, activation), str):
+        return str(activation)
+    return traced_activation(op, activation)
 
 
 def _only_result(layer: Layer, inputs: Values) -> Tensor:
@@ -52,15 +69,16 @@ def linear(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    activation: str = "none",
+    activation: Activation = "none",
     residual: Tensor | None = None,
 ) -> Tensor:
     """`activation(x @ weight.T + bias) + residual` in one kernel.
 
-    `activation` is "none", "relu", "gelu" (the erf form), "gelu_tanh", "silu", "sigmoid" or "tanh".
+    `activation` is "none", "relu", "gelu" (the erf form), "gelu_tanh", "silu", "sigmoid" or "tanh";
+    or, here and below, a function of one element, as for `fused_map`.
     """
     _check("linear", (x, weight), (bias, residual))
-    layer = _layers.Linear(checked_activation("linear", activation))
+    layer = _layers.Linear(_activation("linear", activation))
     return _dense(layer, (x, weight, bias), residual)
 
 
@@ -70,7 +88,7 @@ def mlp(
     b1: Tensor | None,
     w2: Tensor,
     b2: Tensor | None,
-    activation: str,
+    activation: Activation,
     residual: Tensor | None = None,
     recompute: bool = False,
 ) -> Tensor:
@@ -79,8 +97,8 @@ def mlp(
     With `recompute`, nothing of the hidden size is kept for backward, which computes it again.
     """
     _check("mlp", (x, w1, w2), (b1, b2, residual))
-    layer = _layers.Mlp(checked_activation("mlp", activation), recompute)
-    return _dense(layer, (x, w1, b1, w2, b2), residual)
+    layer = _layers.Mlp(_activation("mlp", activation), recompute)
+    return _dense(layer, (x, _narrowed(w1, x), b1, _narrowed(w2, x), b2), residual)
 
 
 def gated_mlp(
@@ -88,7 +106,7 @@ def gated_mlp(
     w_gate: Tensor,
     w_up: Tensor,
     w_down: Tensor,
-    activation: str = "silu",
+    activation: Activation = "silu",
     residual: Tensor | None = None,
     recompute: bool = False,
 ) -> Tensor:
@@ -97,8 +115,21 @@ def gated_mlp(
     This is SwiGLU, or GeGLU with "gelu". With `recompute`, nothing of the hidden size is kept.
     """
     _check("gated_mlp", (x, w_gate, w_up, w_down), (residual,))
-    layer = _layers.GatedMlp(checked_activation("gated_mlp", activation), recompute)
-    return _dense(layer, (x, w_gate, w_up, w_down), residual)
+    layer = _layers.GatedMlp(_activation("gated_mlp", activation), recompute)
+    return _dense(layer, (x, *[_narrowed(w, x) for w in (w_gate, w_up, w_down)]), residual)
+
+
+def rotary_embedding(
+    x: Tensor, cos: Tensor, sin: Tensor, *, rotary_dim: int | None = None, interleaved: bool = False
+) -> Tensor:
+    """Turns the first R = `rotary_dim` features of `x`, [..., L, D], or all, in one pass.
+
+    Each pair (a, b) becomes `(a * cos - b * sin, b * cos + a * sin)`. The pairs are (i, i + R/2),
+    or (2i, 2i + 1) if `interleaved`. `cos` and `sin` end in [L, R/2], and have two axes or as many
+    as `x`. The result has the dtype of `x`, and its order of axes in memory.
+    """
+    _check("rotary_embedding", (x, cos, sin))
+    return _only_result(_layers.Rotary(rotary_dim, interleaved), (x, cos, sin))
 
 
 def softmax(x: Tensor, axis: int = -1, *, dim: int | None = None) -> Tensor:

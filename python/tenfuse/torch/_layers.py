@@ -75,16 +75,19 @@ class Dense(Layer):
     has_residual = True
     kept_count: ClassVar[int] = 2
 
-    def __init__(self, activation: str, recompute: bool = False) -> None:
+    def __init__(self, activation: str | tn.Epilogue, recompute: bool = False) -> None:
         self.activation = activation
         self.recompute = recompute
 
     def settings(self) -> tuple[str, Sequence[float]]:
-        return self.activation, [self.recompute]
+        if isinstance(self.activation, str):
+            return self.activation, [self.recompute]
+        return self.activation._text, [self.recompute, *self.activation._numbers]
 
     @classmethod
     def restored(cls, text: str, numbers: Sequence[float]) -> Layer:
-        return cls(text, bool(numbers[0]))
+        is_named = text in tn.scalar_op.ACTIVATIONS
+        return cls(text if is_named else tn.Epilogue._restored(text, numbers[1:]), bool(numbers[0]))
 
     def results(self, inputs: Values) -> Values:
         return [getattr(tn, self.name)(*inputs[:-1], self.activation, inputs[-1])]
@@ -173,6 +176,51 @@ class Softmax(Layer):
         return inputs[0].shape, ()
 
 
+class Rotary(Layer):
+    """Inputs: x, cos and sin."""
+
+    name = "rotary_embedding"
+    has_differentiable_backward = True
+
+    def __init__(self, rotary_dim: int | None, interleaved: bool) -> None:
+        self.rotary_dim, self.interleaved = rotary_dim, interleaved
+        self.strides: Sequence[int] | None = None
+        """Those of x, once `forward` has run."""
+
+    def settings(self) -> tuple[str, Sequence[float]]:
+        return "", [self.interleaved, *([] if self.rotary_dim is None else [self.rotary_dim])]
+
+    @classmethod
+    def restored(cls, text: str, numbers: Sequence[float]) -> Layer:
+        return cls(int(numbers[1]) if len(numbers) > 1 else None, bool(numbers[0]))
+
+    def results(self, inputs: Values) -> Values:
+        x, cos, sin = inputs
+        return [
+            tn.rotary_embedding(
+                x, cos, sin, rotary_dim=self.rotary_dim, interleaved=self.interleaved
+            )
+        ]
+
+    def forward(self, inputs: Values, wanted: Flags) -> Values:
+        self.strides = inputs[0].strides
+        return self.results(inputs)
+
+    def fakes(self, inputs: Values, wanted: Flags) -> list[torch.Tensor]:
+        return [inputs[0].new_empty(inputs[0].shape)]
+
+    def saved(self, inputs: Values, outputs: Values, wanted: Flags) -> Values:
+        # Only the angles' gradients read x. Else one element stands for its shape and dtype.
+        x, cos, sin = inputs
+        return [x if any(wanted[1:]) else x.new_empty(()).expand(x.shape), cos, sin]
+
+    def backward(self, grads: Values, inputs: Values, saved: Values, wanted: Flags) -> Values:
+        x, cos, sin = inputs
+        options = self.rotary_dim, self.interleaved, self.strides or grads[0].strides
+        found = _core._rotary_backward(grads[0], x if any(wanted[1:]) else None, cos, sin, *options)
+        return [each if flag else None for each, flag in zip(found, wanted, strict=True)]
+
+
 class Fused(Layer):
     """Inputs: a and b, which are None where there is no GEMM, then the operands."""
 
@@ -234,4 +282,4 @@ def _identity(x: tn.Tensor) -> tuple[Any, ...]:
     return x.data_ptr(), x.dtype, x.shape, x.strides
 
 
-LAYERS: tuple[type[Layer], ...] = (Linear, Mlp, GatedMlp, Softmax, Fused)
+LAYERS: tuple[type[Layer], ...] = (Linear, Mlp, GatedMlp, Softmax, Rotary, Fused)

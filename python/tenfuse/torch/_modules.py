@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor, nn
 
 from tenfuse._elementwise import checked_activation
 from tenfuse.torch._functional import linear
+
+if TYPE_CHECKING:
+    from tenfuse._hints import Activation
 
 
 class Linear(nn.Linear):
@@ -20,7 +25,7 @@ class Linear(nn.Linear):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         *,
-        activation: str = "none",
+        activation: Activation = "none",
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
         self.activation = checked_activation("Linear", activation)

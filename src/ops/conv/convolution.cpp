@@ -32,10 +32,15 @@ class Convolution {
 
   /// `activation(sums + bias + skip) + residual`.
   Tensor forward(const Tensor& x, const Tensor& filters, Finish finish = {},
-                 Activation activation = Activation::None) const {
-    const BuiltinEpilogue epilogue{x.dtype(), activation, finish.bias.defined(),
+                 const ActivationFunction& activation = Activation::None) const {
+    const BuiltinEpilogue epilogue{x.dtype(), activation.form(), finish.bias.defined(),
                                    finish.skip.defined(), finish.residual.defined()};
-    const std::vector<Operand> operands = {Tensor(), finish.bias, finish.skip, finish.residual};
+    if (!activation.numbers().empty()) {
+      finish.numbers.assign(BuiltinEpilogue::FirstNumber - BuiltinEpilogue::Alpha, 0);
+      finish.numbers.insert(finish.numbers.end(), activation.numbers().begin(),
+                            activation.numbers().end());
+    }
+    const std::vector<Operand> operands = finish.operands();
     const Shape shape = {x.shape()[0], geometry_.rows.count, geometry_.columns.count,
                          geometry_.groups * filters.shape()[1]};
     const ProgramCall call{op_,      program_for(epilogue.formula(), operands, x.dtype()),

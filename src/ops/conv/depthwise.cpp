@@ -14,9 +14,9 @@
 namespace tenfuse::windows {
 namespace {
 
-/// The sum so far and the three terms of a Finish come first. Each tap then takes two operands.
-constexpr int kFirstTap = 4;
-constexpr int64_t kTapsPerKernel = (kMaxInputs - kFirstTap) / 2;
+/// The sum so far and the three terms of a Finish are tensors, and each tap takes two more.
+constexpr int kFinishTensors = 4;
+constexpr int64_t kTapsPerKernel = (kMaxInputs - kFinishTensors) / 2;
 constexpr int64_t kSumsPerKernel = 9;
 
 /// Channel `index` of each group.
@@ -47,8 +47,9 @@ std::vector<Tile> tiles_of(const Tensor& x, const Geometry& geometry) {
 
 const Formula& sum_of_taps(const Finish::Key& finish, int64_t count, bool continues) {
   const auto make = [](const Finish::Key& finish, int64_t count, bool continues) {
-    const auto term = [](int tap) {
-      return Expr::operand(kFirstTap + 2 * tap) * Expr::operand(kFirstTap + 2 * tap + 1);
+    const auto term = [&](int tap) {
+      const int first = finish.first_free + 2 * tap;
+      return Expr::operand(first) * Expr::operand(first + 1);
     };
     Expr sum = continues ? Expr::operand(0) + term(0) : term(0);
     for (int tap = 1; tap < count; ++tap) sum = sum + term(tap);
@@ -72,7 +73,7 @@ void add_up_taps(const std::vector<Tensor>& targets, const std::vector<Tensor>& 
   for (int64_t first = 0; first < total; first += each) {
     const int64_t count = std::min(each, total - first);
     const bool is_last = first + count == total;
-    std::vector<Operand> operands = {partial[0], finish.bias, finish.skip, finish.residual};
+    std::vector<Operand> operands = (is_last ? finish : Finish()).operands(partial[0]);
     for (int64_t tap = first; tap < first + count; ++tap)
       operands.insert(operands.end(), {taps[tap], select(weights, 0, tap)});
     const Formula& formula =
@@ -123,8 +124,7 @@ void depthwise_into(const std::vector<Tensor>& outputs, const Tensor& x, const T
       };
       std::vector<Tensor> targets(outputs.size());
       std::ranges::transform(outputs, targets.begin(), part);
-      add_up_taps(targets, taps, select(weights, 0, index),
-                  {part(finish.bias), part(finish.skip), part(finish.residual), finish.program});
+      add_up_taps(targets, taps, select(weights, 0, index), finish.on(part));
     }
   }
 }

@@ -21,7 +21,7 @@ bool is_direct(const Tensor& x, const Shape& filters) {
 
 void direct_into(const std::vector<Tensor>& outputs, const Tensor& x, const Tensor& filters,
                  const Geometry& geometry, const Finish& finish) {
-  const std::vector<Operand> operands = {Tensor(), finish.bias, finish.skip, finish.residual};
+  const std::vector<Operand> operands = finish.operands();
   const Program& program = program_for(finish.formula(x.dtype()), operands, x.dtype());
   const std::vector<View> views = gather_views(kOp, program, outputs[0].shape(), operands, outputs);
   dispatch(DirectConvDesc{.program = program,

@@ -89,8 +89,7 @@ void multiply_into(const std::vector<Tensor>& outputs, const Tensor& x, const Te
     const auto part = [&](const Tensor& whole) {
       return whole.defined() ? by_group(tile.of(whole), geometry.groups) : whole;
     };
-    const std::vector<Operand> operands = {Tensor(), part(finish.bias), part(finish.skip),
-                                           part(finish.residual)};
+    const std::vector<Operand> operands = finish.on(part).operands();
     std::vector<Tensor> targets(outputs.size());
     std::ranges::transform(outputs, targets.begin(), part);
     launch_gemm(kOp, program_for(formula, operands, x.dtype()),

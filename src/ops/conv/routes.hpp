@@ -21,6 +21,8 @@ struct Finish {
   struct Key {
     DType dtype;
     std::optional<Program> program;
+    /// The first operand that is not among `Finish::operands`.
+    int first_free;
 
     bool operator==(const Key&) const = default;
     /// Operands 1 to 3 are the bias, the skip and the residual.
@@ -35,10 +37,23 @@ struct Finish {
   Tensor residual{};
   /// Without one, the sums are stored as they are.
   std::optional<Program> program{};
+  /// Its operands after the residual.
+  std::vector<Scalar> numbers{};
 
-  Key key(DType dtype) const { return {dtype, program}; }
   /// For a kernel whose accumulator is the sum.
   const Formula& formula(DType dtype) const;
+  Key key(DType dtype) const { return {dtype, program, static_cast<int>(4 + numbers.size())}; }
+  /// The program's operands, with `first` in the place of the sum.
+  std::vector<Operand> operands(const Tensor& first = {}) const {
+    std::vector<Operand> all = {first, bias, skip, residual};
+    all.insert(all.end(), numbers.begin(), numbers.end());
+    return all;
+  }
+  /// The same epilogue on `part` of each term.
+  template <class Part>
+  Finish on(const Part& part) const {
+    return {part(bias), part(skip), part(residual), program, numbers};
+  }
 };
 
 /// The outputs of `finish` for the sum over each window, as contiguous images.

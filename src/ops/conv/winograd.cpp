@@ -99,7 +99,8 @@ Tensor multiply(const Tensor& v, const Tensor& u) {
 void write_squares(const std::vector<Tensor>& outputs, const Tensor& sums, const Tile& tile,
                    const Finish& finish) {
   const auto make = [](const Finish::Key& key, bool is_left) {
-    const Expr a = Expr::operand(4), b = Expr::operand(5), c = Expr::operand(6);
+    const auto term = [&](int index) { return Expr::operand(key.first_free + index); };
+    const Expr a = term(0), b = term(1), c = term(2);
     return key.results(is_left ? a + b + c : a - b - c);
   };
   // An odd size leaves the last squares with one row or column.
@@ -115,8 +116,7 @@ void write_squares(const std::vector<Tensor>& outputs, const Tensor& sums, const
       };
       const Tensor row = along(along(select(sums, 0, i), 2, {0, corners.rows.count}), 3,
                                {0, corners.columns.count});
-      std::vector<Operand> terms = {Tensor(), part(finish.bias), part(finish.skip),
-                                    part(finish.residual)};
+      std::vector<Operand> terms = finish.on(part).operands();
       for (const int column : {j, j + 1, j + 2}) terms.emplace_back(select(row, 0, column));
       std::vector<Tensor> targets(outputs.size());
       std::ranges::transform(outputs, targets.begin(), part);

@@ -29,14 +29,17 @@ const Formula& BuiltinEpilogue::formula() const {
     if (has.alpha) z = alpha * z;
     if (has.c) z = z + (has.beta ? beta * c : c);
     if (has.bias) z = z + bias;
-    const Expr activated = activate(has.activation, z);
-    return Result{has.residual ? activated + residual : activated, has.dtype};
+    const Expr activated = activate(has.activation, z, has.dtype, FirstNumber);
+    Results results = {{has.residual ? activated + residual : activated, has.dtype}};
+    if (has.keeps_preactivation)
+      results.push_back({preactivation(has.activation, z, has.dtype), has.dtype});
+    return results;
   };
   return cached_formula(make, *this);
 }
 
 ProgramCall builtin_call(const char* op, const Tensor& a, const Tensor& b,
-                         const GemmOptions& options) {
+                         const GemmOptions& options, bool keeps_preactivation) {
   const Shape shape = check_matmul(op, a, b);
   const DType dtype = options.out_dtype.value_or(options.out.defined() ? options.out.dtype()
                                                                        : matmul_dtype(a.dtype()));
@@ -52,7 +55,8 @@ ProgramCall builtin_call(const char* op, const Tensor& a, const Tensor& b,
   check_term("residual", options.residual);
   check_term("c", options.c);
   if (integer && options.activation != Activation::None && options.activation != Activation::Relu) {
-    needs_floating_result(op, name(options.activation));
+    const std::optional<Activation> named = options.activation.named();
+    needs_floating_result(op, named ? name(*named) : "a function as the activation");
   }
   const bool reads_c = options.beta.to_double() != 0;
   if (reads_c && !options.c.defined()) {
@@ -63,19 +67,22 @@ ProgramCall builtin_call(const char* op, const Tensor& a, const Tensor& b,
   // through 1.0 keeps its kernel.
   const BuiltinEpilogue epilogue{
       .dtype = dtype,
-      .activation = options.activation,
+      .activation = options.activation.form(),
       .bias = options.bias.defined(),
       .c = reads_c,
       .residual = options.residual.defined(),
       .alpha = is_floating(options.alpha.dtype()) || options.alpha.to_int64() != 1,
       .beta = reads_c,
-      .converts = !is_floating(a.dtype()) && is_floating(dtype)};
+      .converts = !is_floating(a.dtype()) && is_floating(dtype),
+      .keeps_preactivation = keeps_preactivation};
   std::vector<Operand> operands = {Tensor(),
                                    options.bias,
                                    options.c,
                                    options.residual,
                                    as_scale(op, options.alpha, integer),
                                    as_scale(op, options.beta, integer)};
+  const std::vector<Scalar>& numbers = options.activation.numbers();
+  operands.insert(operands.end(), numbers.begin(), numbers.end());
   const Program& program = program_for(epilogue.formula(), operands, matmul_dtype(a.dtype()));
   return {op,
           program,

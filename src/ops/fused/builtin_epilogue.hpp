@@ -1,5 +1,6 @@
 #pragma once
 
+#include "expr/activation.hpp"
 #include "ops/core/fused_pair.hpp"
 #include "tenfuse/ops/matmul.hpp"
 
@@ -7,11 +8,11 @@ namespace tenfuse {
 
 /// `activation(alpha * acc + beta * c + bias) + residual` as `dtype`, with the terms that it has.
 struct BuiltinEpilogue {
-  /// Its operands.
-  enum Slot : uint8_t { Accumulator, Bias, C, Residual, Alpha, Beta };
+  /// Its operands. Those of the activation follow.
+  enum Slot : uint8_t { Accumulator, Bias, C, Residual, Alpha, Beta, FirstNumber };
 
   DType dtype;
-  Activation activation;
+  ActivationForm activation;
   bool bias = false;
   bool c = false;
   bool residual = false;
@@ -19,6 +20,8 @@ struct BuiltinEpilogue {
   bool beta = false;
   /// Whether an integer accumulator becomes a float first.
   bool converts = false;
+  /// Whether what the activation is given is a second result.
+  bool keeps_preactivation = false;
 
   bool operator==(const BuiltinEpilogue&) const = default;
   const Formula& formula() const;
@@ -26,6 +29,6 @@ struct BuiltinEpilogue {
 
 /// Validates `options` against `a @ b`, but for `out`, which only gives the default dtype.
 ProgramCall builtin_call(const char* op, const Tensor& a, const Tensor& b,
-                         const GemmOptions& options);
+                         const GemmOptions& options, bool keeps_preactivation = false);
 
 }  // namespace tenfuse

@@ -19,10 +19,13 @@ Tensor transposed_weight(const char* op, const char* name, const Tensor& x, cons
 
 LinearStep::LinearStep(const char* op, const char* name, const Tensor& x, const Tensor& weight,
                        const GemmOptions& terms)
-    : call_(builtin_call(op, x, transposed_weight(op, name, x, weight), terms)) {}
+    : call_(builtin_call(op, x, transposed_weight(op, name, x, weight), terms)) {
+  if (!terms.activation.named()) keeping_.emplace(builtin_call(op, x, call_.b, terms, true));
+}
 
 steps::LinearForward LinearStep::forward(bool keep) const {
-  const std::vector<Tensor> outputs = apply_call(call_, bit(call_.a_index(), keep));
+  const std::vector<Tensor> outputs =
+      keep && keeping_ ? apply_call(*keeping_) : apply_call(call_, bit(call_.a_index(), keep));
   return {outputs[0], keep && outputs.size() > 1 ? outputs[1] : Tensor()};
 }
 
@@ -33,13 +36,18 @@ steps::LinearGradients LinearStep::backward(const Tensor& grad, const Tensor& ke
   const int weight = call_.b_index();
   const Mask mask =
       bit(x, wanted.x) | bit(weight, wanted.weight) | bit(BuiltinEpilogue::Bias, wanted.bias);
-  const SavedForBackward plan = call_.plan(mask);
+  const SavedForBackward plan = keeping_ ? reading_second_result(*keeping_) : call_.plan(mask);
   std::vector<Tensor> outputs(plan.forward.outputs().size());
   if (plan.outputs != 0) outputs.back() = kept;
   const autograd::Gradients d =
-      tenfuse::backward(call_, plan, std::move(outputs), {grad}, mask, gemm);
+      tenfuse::backward(keeping_ ? *keeping_ : call_, plan, std::move(outputs), {grad}, mask, gemm);
   return {d[x], d[weight].defined() ? matrix_transpose(d[weight]) : Tensor(),
           d[BuiltinEpilogue::Bias]};
+}
+
+SavedForBackward reading_second_result(const ProgramCall& call, Mask operands) {
+  return {
+      .forward = call.program, .differentiable = bit(0), .operands = operands, .outputs = bit(1)};
 }
 
 Tensor bias_for_backward(const Tensor& bias, bool wanted, const Tensor& x, const Tensor& weight) {
@@ -50,8 +58,8 @@ Tensor bias_for_backward(const Tensor& bias, bool wanted, const Tensor& x, const
   return {std::move(none), matmul_dtype(x.dtype()), {weight.shape()[-2]}, {0}};
 }
 
-Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias, Activation activation,
-              const Tensor& residual) {
+Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias,
+              const ActivationFunction& activation, const Tensor& residual) {
   if (weight.defined() && weight.ndim() == 1) {
     const auto column = [](const Tensor& term) {
       return term.defined() ? expand_dims(term, -1) : term;
@@ -71,7 +79,7 @@ bool steps::backward_reads_output(Activation activation) {
 }
 
 steps::LinearForward steps::linear_forward(const Tensor& x, const Tensor& weight,
-                                           const Tensor& bias, Activation activation,
+                                           const Tensor& bias, const ActivationFunction& activation,
                                            const Tensor& residual) {
   const GemmOptions terms{.bias = bias, .activation = activation, .residual = residual};
   return LinearStep("linear", "weight", x, weight, terms).forward(true);
@@ -79,8 +87,8 @@ steps::LinearForward steps::linear_forward(const Tensor& x, const Tensor& weight
 
 steps::LinearGradients steps::linear_backward(const Tensor& grad, const Tensor& x,
                                               const Tensor& weight, const Tensor& kept,
-                                              Activation activation, LinearWanted wanted,
-                                              const Tensor& bias) {
+                                              const ActivationFunction& activation,
+                                              LinearWanted wanted, const Tensor& bias) {
   check_defined("linear", {grad});
   const GemmOptions terms{.bias = bias_for_backward(bias, wanted.bias, x, weight),
                           .activation = activation};

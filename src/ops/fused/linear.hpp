@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "ops/core/fused_pair.hpp"
 #include "tenfuse/ops/layer_steps.hpp"
 #include "tenfuse/ops/matmul.hpp"
@@ -24,7 +26,13 @@ class LinearStep {
 
  private:
   ProgramCall call_;
+  /// For a function as the activation: the call that also gives its input. Backward then reads the
+  /// same thing whatever the function, and whether or not there was a residual.
+  std::optional<ProgramCall> keeping_;
 };
+
+/// The plan of a call whose second result is all that backward reads beside these `operands`.
+SavedForBackward reading_second_result(const ProgramCall& call, Mask operands = 0);
 
 /// `bias`, or if it is wanted and not at hand, a stand-in for it: backward never reads a bias.
 Tensor bias_for_backward(const Tensor& bias, bool wanted, const Tensor& x, const Tensor& weight);

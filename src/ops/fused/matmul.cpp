@@ -62,7 +62,7 @@ Tensor matmul_bias(const Tensor& a, const Tensor& b, const Tensor& bias) {
 }
 
 Tensor matmul_bias_activation(const Tensor& a, const Tensor& b, const Tensor& bias,
-                              Activation activation) {
+                              const ActivationFunction& activation) {
   return builtin_gemm("matmul_bias_activation", a, b, {.bias = bias, .activation = activation});
 }
 
@@ -72,7 +72,8 @@ Tensor matmul_bias_residual(const Tensor& a, const Tensor& b, const Tensor& bias
 }
 
 MatmulGradients matmul_bias_activation_bwd(const Tensor& grad, const Tensor& a, const Tensor& b,
-                                           const Tensor& bias, Activation activation) {
+                                           const Tensor& bias,
+                                           const ActivationFunction& activation) {
   constexpr const char* kOp = "matmul_bias_activation_bwd";
   check_defined(kOp, {grad, bias});
   check_floating(kOp, a);

@@ -3,7 +3,9 @@
 
 #include "tenfuse/ops/mlp.hpp"
 
+#include "expr/activation.hpp"
 #include "ops/core/apply_gemm.hpp"
+#include "ops/core/narrowed.hpp"
 #include "ops/core/sum_to.hpp"
 #include "ops/fused/linear.hpp"
 #include "tenfuse/ops/copy.hpp"
@@ -40,34 +42,40 @@ Tensor as_rows(const char* op, const char* name, const Tensor& value, const Tens
 }
 
 steps::MlpForward run_mlp(const Tensor& x, const Tensor& w1, const Tensor& b1, const Tensor& w2,
-                          const Tensor& b2, Activation activation, const Tensor& residual,
-                          bool keep) {
+                          const Tensor& b2, const ActivationFunction& activation,
+                          const Tensor& residual, bool keep) {
   const auto [hidden, kept] =
       layer("mlp", "w1", x, w1, {.bias = b1, .activation = activation}).forward(keep);
   return {layer("mlp", "w2", hidden, w2, {.bias = b2, .residual = residual}).forward().output,
           hidden, kept};
 }
 
-/// The hidden activation, as the epilogue of the up projection.
-ProgramCall gating(const Tensor& x, const Tensor& w_up, const Tensor& gate, Activation activation) {
-  const auto make = [](Activation kind) {
-    return activate(kind, Expr::operand(1)) * Expr::operand(0);
-  };
-  return gemm_call(kGated, x, transposed_weight(kGated, "w_up", x, w_up),
-                   cached_formula(make, activation), {gate});
-}
-
 constexpr int kUp = 0;
 constexpr int kGate = 1;
 
+/// The hidden activation, as the epilogue of the up projection, and with `keep` that projection
+/// too.
+ProgramCall gating(const Tensor& x, const Tensor& w_up, const Tensor& gate,
+                   const ActivationFunction& activation, bool keep) {
+  const auto make = [](const ActivationForm& form, DType dtype, bool keep) {
+    const auto [up, gate] = operands<2>();
+    Results results = {{activate(form, gate, dtype, kGate + 1) * up, dtype}};
+    if (keep) results.push_back({up, dtype});
+    return results;
+  };
+  std::vector<Operand> operands = {gate};
+  operands.insert(operands.end(), activation.numbers().begin(), activation.numbers().end());
+  return gemm_call(kGated, x, transposed_weight(kGated, "w_up", x, w_up),
+                   cached_formula(make, activation.form(), gate.dtype(), keep), operands);
+}
+
 steps::GatedMlpForward run_gated(const Tensor& x, const Tensor& w_gate, const Tensor& w_up,
-                                 const Tensor& w_down, Activation activation,
+                                 const Tensor& w_down, const ActivationFunction& activation,
                                  const Tensor& residual, bool keep) {
   check_floating(kGated, x);
   const Tensor gate = layer(kGated, "w_gate", x, w_gate).forward().output;
   check_alike(kGated, "w_up", w_up, w_gate);
-  const std::vector<Tensor> hidden =
-      apply_call(gating(x, w_up, gate, activation), keep ? bit(kUp) | bit(kGate) : 0);
+  const std::vector<Tensor> hidden = apply_call(gating(x, w_up, gate, activation, keep));
   return {layer(kGated, "w_down", hidden[0], w_down, {.residual = residual}).forward().output, gate,
           keep ? hidden.at(1) : Tensor()};
 }
@@ -89,13 +97,14 @@ Tensor unless_recording(const Tensor& kept) { return is_grad_enabled() ? Tensor(
 namespace steps {
 
 MlpForward mlp_forward(const Tensor& x, const Tensor& w1, const Tensor& b1, const Tensor& w2,
-                       const Tensor& b2, Activation activation, const Tensor& residual) {
+                       const Tensor& b2, const ActivationFunction& activation,
+                       const Tensor& residual) {
   return run_mlp(x, w1, b1, w2, b2, activation, residual, true);
 }
 
 MlpGradients mlp_backward(const Tensor& grad, const Tensor& x, const Tensor& w1, const Tensor& b1,
                           const Tensor& w2, const Tensor& hidden, const Tensor& kept,
-                          Activation activation, MlpWanted wanted) {
+                          const ActivationFunction& activation, MlpWanted wanted) {
   const auto rows = [&](const char* name, const Tensor& value) {
     return as_rows("mlp", name, value, x);
   };
@@ -111,22 +120,23 @@ MlpGradients mlp_backward(const Tensor& grad, const Tensor& x, const Tensor& w1,
   const LinearGradients above =
       layer("mlp", "w2", middle.output, w2, {.bias = bias_for_backward({}, wanted.b2, x, w2)})
           .backward(d_y, {}, {false, wanted.w2, wanted.b2});
-  const bool reads_hidden = !middle.kept.defined() && backward_reads_output(activation);
+  const bool reads_hidden =
+      !middle.kept.defined() && activation.named() && backward_reads_output(*activation.named());
   const LinearGradients below = first.backward({}, reads_hidden ? middle.output : middle.kept,
                                                {wanted.x, wanted.w1, wanted.b1}, {d_y, w2});
-  return {wanted.x ? reshape(below.x, x.shape()) : Tensor(), below.weight, below.bias, above.weight,
-          above.bias};
+  return {below.x.defined() ? reshape(below.x, x.shape()) : Tensor(), below.weight, below.bias,
+          above.weight, above.bias};
 }
 
 GatedMlpForward gated_mlp_forward(const Tensor& x, const Tensor& w_gate, const Tensor& w_up,
-                                  const Tensor& w_down, Activation activation,
+                                  const Tensor& w_down, const ActivationFunction& activation,
                                   const Tensor& residual) {
   return run_gated(x, w_gate, w_up, w_down, activation, residual, true);
 }
 
 GatedMlpGradients gated_mlp_backward(const Tensor& grad, const Tensor& x, const Tensor& w_gate,
                                      const Tensor& w_up, const Tensor& w_down, const Tensor& gate,
-                                     const Tensor& up, Activation activation,
+                                     const Tensor& up, const ActivationFunction& activation,
                                      GatedMlpWanted wanted) {
   const auto rows = [&](const char* name, const Tensor& value) {
     return as_rows(kGated, name, value, x);
@@ -136,15 +146,16 @@ GatedMlpGradients gated_mlp_backward(const Tensor& grad, const Tensor& x, const 
   const Tensor input = rows("the input", x);
   const LinearStep gate_layer = layer(kGated, "w_gate", input, w_gate);
   check_alike(kGated, "w_up", w_up, w_gate);
-  const ProgramCall call = gating(
-      input, w_up, gate.defined() ? rows("gate", gate) : gate_layer.forward().output, activation);
+  const ProgramCall call =
+      gating(input, w_up, gate.defined() ? rows("gate", gate) : gate_layer.forward().output,
+             activation, true);
   const Tensor up_values =
       gate.defined() ? rows("up", up) : layer(kGated, "w_up", input, w_up).forward().output;
 
   const Mask mask =
       bit(kUp, wanted.x) | bit(kGate, wanted.x || wanted.w_gate) | bit(call.b_index(), wanted.w_up);
-  const Gradients d = backward(call, call.plan(bit(kUp) | bit(kGate)), {{}, up_values}, {}, mask,
-                               {.a = d_y, .b = w_down, .repeats_result = wanted.w_down});
+  const Gradients d = backward(call, reading_second_result(call, bit(kGate)), {{}, up_values}, {},
+                               mask, {.a = d_y, .b = w_down, .repeats_result = wanted.w_down});
   GatedMlpGradients gradients;
   if (wanted.w_up) gradients.w_up = matrix_transpose(d[call.b_index()]);
   if (wanted.w_down) {
@@ -160,8 +171,11 @@ GatedMlpGradients gated_mlp_backward(const Tensor& grad, const Tensor& x, const 
 
 }  // namespace steps
 
-Tensor mlp(const Tensor& x, const Tensor& w1, const Tensor& b1, const Tensor& w2, const Tensor& b2,
-           Activation activation, const Tensor& residual, bool recompute) {
+namespace {
+
+Tensor recorded_mlp(const Tensor& x, const Tensor& w1, const Tensor& b1, const Tensor& w2,
+                    const Tensor& b2, const ActivationFunction& activation, const Tensor& residual,
+                    bool recompute) {
   const std::vector<Tensor> inputs = {x, w1, b1, w2, b2, residual};
   if (autograd::any_tracked(inputs)) check_floating("mlp", x);
   const bool keep = autograd::any_tracked(inputs) && !recompute;
@@ -182,8 +196,9 @@ Tensor mlp(const Tensor& x, const Tensor& w1, const Tensor& b1, const Tensor& w2
                           gradient);
 }
 
-Tensor gated_mlp(const Tensor& x, const Tensor& w_gate, const Tensor& w_up, const Tensor& w_down,
-                 Activation activation, const Tensor& residual, bool recompute) {
+Tensor recorded_gated_mlp(const Tensor& x, const Tensor& w_gate, const Tensor& w_up,
+                          const Tensor& w_down, const ActivationFunction& activation,
+                          const Tensor& residual, bool recompute) {
   const std::vector<Tensor> inputs = {x, w_gate, w_up, w_down, residual};
   const bool keep = autograd::any_tracked(inputs) && !recompute;
   const steps::GatedMlpForward forward = [&] {
@@ -200,6 +215,19 @@ Tensor gated_mlp(const Tensor& x, const Tensor& w_gate, const Tensor& w_up, cons
   return autograd::record(kGated, forward.output, inputs,
                           {x, w_gate, w_up, w_down, keep ? forward.gate : Tensor(), forward.up},
                           gradient);
+}
+
+}  // namespace
+
+Tensor mlp(const Tensor& x, const Tensor& w1, const Tensor& b1, const Tensor& w2, const Tensor& b2,
+           const ActivationFunction& activation, const Tensor& residual, bool recompute) {
+  return recorded_mlp(x, narrowed(w1, x), b1, narrowed(w2, x), b2, activation, residual, recompute);
+}
+
+Tensor gated_mlp(const Tensor& x, const Tensor& w_gate, const Tensor& w_up, const Tensor& w_down,
+                 const ActivationFunction& activation, const Tensor& residual, bool recompute) {
+  return recorded_gated_mlp(x, narrowed(w_gate, x), narrowed(w_up, x), narrowed(w_down, x),
+                            activation, residual, recompute);
 }
 
 }  // namespace tenfuse

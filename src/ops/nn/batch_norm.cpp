@@ -1,5 +1,6 @@
 #include "tenfuse/ops/batch_norm.hpp"
 
+#include "expr/activation.hpp"
 #include "expr/op_table.hpp"
 #include "ops/array/moments.hpp"
 #include "ops/core/apply_map.hpp"
@@ -109,10 +110,11 @@ Affine affine_of(const Moments& moments, double eps, const Tensor& weight, const
   return {results[0], has_rest ? Operand(results[1]) : or_number(bias, 0)};
 }
 
-/// All that the formulas depend on. Their operands are x, origin, scale, shift and skip.
+/// All that the formulas depend on. Their operands are x, origin, scale, shift and skip, and then
+/// the numbers of the activation.
 struct Terms {
   DType dtype;
-  Activation activation;
+  ActivationForm activation;
   bool shift;
   bool skip;
 
@@ -128,7 +130,8 @@ struct Terms {
 
 Tensor normalize(const Terms& terms, Operands operands) {
   const auto make = [](const Terms& terms) {
-    return Result{activate(terms.activation, terms.before_activation()), terms.dtype};
+    return Result{activate(terms.activation, terms.before_activation(), terms.dtype, 5),
+                  terms.dtype};
   };
   return apply_map(kOp, cached_formula(make, terms), operands)[0];
 }
@@ -139,10 +142,10 @@ const Formula& sums_formula(const Terms& terms, ReduceAxis sum) {
   const auto make = [](const Terms& terms, ReduceAxis sum) {
     const DType wide = compute_type(terms.dtype);
     const Expr z = terms.before_activation();
-    const Expr dz =
-        activation_gradient(terms.activation, Expr::operand(5), z, activate(terms.activation, z));
+    const Activation named = terms.activation.named;
+    const Expr dz = activation_gradient(named, Expr::operand(5), z, activate(named, z));
     Results results = {{dz, wide, sum}, {dz * Terms::centered(), wide, sum}};
-    if (terms.activation != Activation::None) results.push_back({dz, terms.dtype});
+    if (named != Activation::None) results.push_back({dz, terms.dtype});
     return results;
   };
   return cached_formula(make, terms, sum);
@@ -239,14 +242,17 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
   check_arguments(x, running_mean, running_var, weight, bias, options);
   const Channels channels(x);
   const bool measures = options.training && x.size() > 0;
-  const Terms terms = {x.dtype(), options.activation, measures || bias.defined(),
+  const Terms terms = {x.dtype(), options.activation.form(), measures || bias.defined(),
                        options.skip.defined()};
   const Tensor values = channels.enter(x), skip = channels.enter(options.skip);
   const Tensor gain = channels.spread(weight), shift = channels.spread(bias);
   const auto normalized = [&](const Moments& moments) {
     const Affine affine = affine_of(moments, options.eps, gain, shift);
-    return normalize(terms,
-                     {values, moments.origin, affine.scale, affine.shift, or_number(skip, 0)});
+    std::vector<Operand> operands = {values, moments.origin, affine.scale, affine.shift,
+                                     or_number(skip, 0)};
+    const std::vector<Scalar>& numbers = options.activation.numbers();
+    operands.insert(operands.end(), numbers.begin(), numbers.end());
+    return normalize(terms, operands);
   };
   const DType wide = compute_type(x.dtype());
   if (!measures) {
@@ -260,17 +266,23 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
   }
 
   Moments moments;
-  Tensor y;
-  {
-    const auto guard = no_grad();
+  const auto train = [&] {
     moments = moments_of(values, channels);
-    y = normalized(moments);
+    Tensor result = normalized(moments);
     if (running_mean.defined() && !is_repeating()) {
+      const auto guard = no_grad();
       const auto count = static_cast<double>(channels.values());
       move_towards(running_mean, moments.origin, 1, options.momentum);
       move_towards(running_var, moments.variance, count / (count - 1), options.momentum);
     }
-  }
+    return result;
+  };
+  // A function's gradient is derived, through the moments.
+  if (!options.activation.named()) return channels.leave(train());
+  const Tensor y = [&] {
+    const auto guard = no_grad();
+    return train();
+  }();
   const Tensor kept_skip = options.activation != Activation::None ? skip : Tensor();
   return channels.leave(autograd::record(
       kOp, y, {values, gain, shift, skip},

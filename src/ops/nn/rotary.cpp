@@ -1,0 +1,146 @@
+#include "tenfuse/ops/rotary.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <numeric>
+
+#include "core/layout.hpp"
+#include "ops/core/apply_map.hpp"
+#include "ops/core/sum_to.hpp"
+#include "tenfuse/ops/copy.hpp"
+#include "tenfuse/ops/creation.hpp"
+#include "tenfuse/ops/elementwise.hpp"
+#include "tenfuse/ops/views.hpp"
+
+namespace tenfuse {
+namespace {
+
+using autograd::Backward;
+using autograd::Gradients;
+
+constexpr const char* kOp = "rotary_embedding";
+
+struct Rotation {
+  int64_t features;
+  bool interleaved;
+  /// Whether it turns by the opposite angles, as the gradient does.
+  bool back = false;
+
+  /// The first and the second member of each pair.
+  std::array<Tensor, 2> pairs(const Tensor& x) const {
+    if (interleaved) return {slice(x, -1, 0, features, 2), slice(x, -1, 1, features, 2)};
+    return {slice(x, -1, 0, features / 2), slice(x, -1, features / 2, features)};
+  }
+  Rotation inverse() const { return {features, interleaved, !back}; }
+};
+
+Rotation checked(const Tensor& x, const Tensor& cos, const Tensor& sin,
+                 const RotaryOptions& options) {
+  for (const Tensor* each : {&x, &cos, &sin}) check_floating(kOp, *each);
+  common_device(kOp, {x, cos, sin});
+  if (x.ndim() < 2) fail<ShapeMismatch>(kOp, "x is ", x.shape(), "; it must be [..., L, D]");
+  const int64_t features = options.rotary_dim.value_or(x.shape()[-1]);
+  if (features < 0 || features > x.shape()[-1] || features % 2 != 0) {
+    fail<InvalidArgument>(kOp, features, " features are to turn, and x is ", x.shape(),
+                          "; rotary_dim must be even, and at most ", x.shape()[-1]);
+  }
+  Shape angles = x.shape();
+  angles[-1] = features / 2;
+  const bool has_rank = cos.ndim() == 2 || cos.ndim() == x.ndim();
+  if (!has_rank || cos.shape()[-2] != angles[-2] || cos.shape()[-1] != angles[-1] ||
+      !broadcasts_to(cos.shape(), angles)) {
+    fail<ShapeMismatch>(kOp, "cos is ", cos.shape(), ", and x is ", x.shape(), "; cos must be [",
+                        angles[-2], ", ", angles[-1], "], or ", angles,
+                        " with 1 for any size before those two");
+  }
+  check_same_shape(kOp, "sin", sin, cos.shape());
+  return {features, options.interleaved};
+}
+
+/// A dense tensor like `x` whose features are last in memory, and whose other axes are in the order
+/// of `strides`. Heads that are a view of a projection then go back into one with no copy.
+Tensor empty_in_order(const Tensor& x, const Strides& strides) {
+  Shape order = Shape::filled(x.ndim(), 0);
+  std::iota(order.begin(), order.end(), 0);
+  if (std::ranges::count(strides, 0) == 0) {
+    std::stable_sort(order.begin(), order.end() - 1, [&](int64_t a, int64_t b) {
+      return std::abs(strides[a]) > std::abs(strides[b]);
+    });
+  }
+  Shape shape = order, places = order;
+  for (int64_t place = 0; place < order.size(); ++place) {
+    shape[place] = x.shape()[order[place]];
+    places[order[place]] = place;
+  }
+  return permute_dims(empty(shape, {x.dtype(), x.device()}), places);
+}
+
+Tensor turned(const Tensor& x, const Tensor& cos, const Tensor& sin, Rotation rotation,
+              const Strides& layout) {
+  const auto guard = no_grad();
+  const auto make = [](DType dtype, bool back) {
+    const auto [a, b, cos, given_sin] = operands<4>();
+    const Expr sin = back ? -given_sin : given_sin;
+    return Results{{a * cos - b * sin, dtype}, {b * cos + a * sin, dtype}};
+  };
+  const Tensor y = empty_in_order(x, layout);
+  const auto [a, b] = rotation.pairs(x);
+  const std::vector<Operand> inputs = {a, b, cos, sin};
+  launch_map(kOp, program_for(cached_formula(make, x.dtype(), rotation.back), inputs), a.shape(),
+             inputs, rotation.pairs(y));
+  if (rotation.features < x.shape()[-1])
+    assign(slice(y, -1, rotation.features, {}), slice(x, -1, rotation.features, {}));
+  return y.detach();
+}
+
+std::array<Tensor, 2> angle_gradients(const Tensor& grad, const Tensor& x, const Tensor& cos,
+                                      const Tensor& sin, Rotation rotation) {
+  if (!x.defined()) return {};
+  const auto make = [](DType dtype, bool back) {
+    const auto [a, b, d_a, d_b] = operands<4>();
+    const Expr d_sin = d_b * a - d_a * b;
+    return Results{{d_a * a + d_b * b, dtype}, {back ? -d_sin : d_sin, dtype}};
+  };
+  const auto [a, b] = rotation.pairs(x);
+  const auto [d_a, d_b] = rotation.pairs(grad);
+  const std::vector<Tensor> terms = apply_map(
+      kOp, cached_formula(make, compute_type(x.dtype()), rotation.back), {a, b, d_a, d_b});
+  return {sum_to(terms[0], cos.shape()).astype(cos.dtype()),
+          sum_to(terms[1], sin.shape()).astype(sin.dtype())};
+}
+
+Tensor rotate(const Tensor& x, const Tensor& cos, const Tensor& sin, Rotation rotation,
+              const Strides& layout) {
+  const auto gradient = [rotation, strides = x.strides()](const Backward& backward) {
+    const Tensor &grad = backward.grad(), &cos = backward.saved[1], &sin = backward.saved[2];
+    const auto [d_cos, d_sin] = angle_gradients(grad, backward.saved[0], cos, sin, rotation);
+    return Gradients{
+        backward.wants[0] ? rotate(grad, cos, sin, rotation.inverse(), strides) : Tensor(), d_cos,
+        d_sin};
+  };
+  return autograd::record(kOp, turned(x, cos, sin, rotation, layout), {x, cos, sin},
+                          {autograd::any_tracked({cos, sin}) ? x : Tensor(), cos, sin}, gradient);
+}
+
+}  // namespace
+
+Tensor rotary_embedding(const Tensor& x, const Tensor& cos, const Tensor& sin,
+                        const RotaryOptions& options) {
+  const Rotation rotation = checked(x, cos, sin, options);
+  return rotate(x, cos, sin, rotation, x.strides());
+}
+
+steps::RotaryGradients steps::rotary_backward(const Tensor& grad, const Tensor& x,
+                                              const Tensor& cos, const Tensor& sin,
+                                              const RotaryOptions& options,
+                                              const Strides& strides) {
+  const Rotation rotation = checked(grad, cos, sin, options);
+  if (x.defined()) check_alike(kOp, "x", x, grad);
+  if (strides.size() != grad.ndim())
+    fail<ShapeMismatch>(kOp, "grad is ", grad.shape(), ", and the strides are ", strides);
+  const auto [d_cos, d_sin] = angle_gradients(grad, x, cos, sin, rotation);
+  return {rotate(grad, cos, sin, rotation.inverse(), strides), d_cos, d_sin};
+}
+
+}  // namespace tenfuse
