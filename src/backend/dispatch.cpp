@@ -9,6 +9,8 @@
 #include "tenfuse/attention_descriptors.hpp"
 #include "tenfuse/conv_descriptors.hpp"
 #include "tenfuse/error.hpp"
+#include "tenfuse/map_list_descriptor.hpp"
+#include "tenfuse/norm_gradients_descriptor.hpp"
 
 namespace tenfuse {
 namespace {
@@ -66,6 +68,11 @@ void map_views(NormDesc& desc, ViewMapper& map) {
 void map_views(NormBackwardDesc& desc, ViewMapper& map) {
   map(desc.result, desc.grad, desc.input, desc.weight, desc.statistics);
 }
+void map_views(NormGradientsDesc& desc, ViewMapper& map) {
+  map_views(desc.backward, map);
+  map(desc.d_weight, desc.addend);
+  map.write(desc.d_bias);
+}
 void map_views(ScanDesc& desc, ViewMapper& map) { map(desc.output, desc.input); }
 void map_views(ArgsortDesc& desc, ViewMapper& map) { map(desc.indices, desc.input); }
 void map_views(DirectConvDesc& desc, ViewMapper& map) {
@@ -97,8 +104,7 @@ void map_views(AttentionBackwardDesc& desc, ViewMapper& map) {
 }
 
 template <class Desc>
-void announce(const Desc& desc) {
-  counters.launches.fetch_add(1, std::memory_order_relaxed);
+void show_views(const Desc& desc) {
   if (observer == nullptr) return;
   ViewMapper show([](const View& view, Access access) {
     (*observer)(view, access);
@@ -106,6 +112,12 @@ void announce(const Desc& desc) {
   });
   Desc copy = desc;
   map_views(copy, show);
+}
+
+template <class Desc>
+void announce(const Desc& desc) {
+  counters.launches.fetch_add(1, std::memory_order_relaxed);
+  show_views(desc);
 }
 
 /// Runs the kernel on the CPU, on copies of the bytes that its views span. Outputs are copied in
@@ -170,6 +182,9 @@ void dispatch(const IndexSelectDesc& desc) { run(&Backend::index_select, desc, d
 void dispatch(const IndexAddDesc& desc) { run(&Backend::index_add, desc, desc.target); }
 void dispatch(const NormDesc& desc) { run(&Backend::norm, desc, desc.output); }
 void dispatch(const NormBackwardDesc& desc) { run(&Backend::norm_backward, desc, desc.result); }
+void dispatch(const NormGradientsDesc& desc) {
+  run(&Backend::norm_gradients, desc, desc.backward.result);
+}
 void dispatch(const ScanDesc& desc) { run(&Backend::scan, desc, desc.output); }
 void dispatch(const ArgsortDesc& desc) { run(&Backend::argsort, desc, desc.indices); }
 void dispatch(const AttentionDesc& desc) { run(&Backend::attention, desc, desc.output); }
@@ -179,6 +194,16 @@ void dispatch(const AttentionBackwardDesc& desc) {
 void dispatch(const DirectConvDesc& desc) { run(&Backend::direct_conv, desc, desc.outputs[0]); }
 void dispatch(const DirectConvWgradDesc& desc) {
   run(&Backend::direct_conv_wgrad, desc, desc.d_filters);
+}
+
+void dispatch(const MapListDesc& desc) {
+  for (const MapDesc& each : desc.maps) show_views(each);
+  try {
+    backend_for(desc.maps[0].outputs[0].storage->device()).map_list(desc);
+    counters.launches.fetch_add(1, std::memory_order_relaxed);
+  } catch (const NotImplemented&) {
+    for (const MapDesc& each : desc.maps) dispatch(each);
+  }
 }
 
 void dispatch(const PreparedGemm& kernel, const GemmDesc& desc) {

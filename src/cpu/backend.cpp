@@ -4,6 +4,7 @@
 #include "core/fail.hpp"
 #include "cpu/gemm/gemm.hpp"
 #include "cpu/hardware.hpp"
+#include "cpu/map_list.hpp"
 #include "cpu/operations.hpp"
 #include "cpu/provider.hpp"
 #include "platform/memory.hpp"
@@ -25,6 +26,7 @@ class CpuBackend final : public Backend {
   }
 
   void map(const MapDesc& desc) override { cpu::map(desc); }
+  void map_list(const MapListDesc& desc) override { cpu::map_list(desc); }
   void gemm(const GemmDesc& desc) override { cpu::gemm(desc); }
   void reduce(const ReduceDesc& desc) override { cpu::reduce(desc); }
   void argmax(const ArgmaxDesc& desc) override { cpu::argmax(desc); }

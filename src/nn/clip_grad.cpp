@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "ops/core/apply_map.hpp"
+#include "ops/core/map_list.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/elementwise.hpp"
@@ -28,28 +28,26 @@ std::vector<Tensor> gradients_of(const char* op, const std::vector<Tensor>& para
   return gradients;
 }
 
-Tensor as_matrix(const Tensor& x) { return reshape(x, {x.ndim() > 1 ? x.shape()[0] : 1, -1}); }
-
-/// The sum of |x|^power over the matrices. One kernel for each leaves its rows' sums in a shared
-/// buffer, so the powers are never stored.
-Tensor sum_of_powers(const char* op, const std::vector<Tensor>& matrices, double power,
+/// The sum of |x|^power over the tensors. The powers are summed as they are made, and never stored.
+Tensor sum_of_powers(const char* op, const std::vector<Tensor>& tensors, double power,
                      const TensorOptions& options) {
   const auto make = [](DType dtype, bool squares) {
     const auto [x, exponent] = operands<2>();
     const Expr wide = x.astype(dtype);
     return Result{squares ? wide * wide : pow(abs(wide), exponent), dtype, ReduceAxis::Columns};
   };
-  int64_t rows = 0;
-  for (const Tensor& x : matrices) rows += x.shape()[0];
-  const Tensor sums = empty({rows, 1}, options);
+  int64_t count = 0;
+  for (const Tensor& x : tensors) count += MapList::sum_count(x);
+  const Tensor sums = empty({count}, options);
   const Formula& formula = cached_formula(make, sums.dtype(), power == 2);
+  MapList maps(op);
   int64_t first = 0;
-  for (const Tensor& x : matrices) {
-    const std::vector<Operand> inputs = {x.to(options.device), power};
-    const Tensor part = slice(sums, 0, first, first + x.shape()[0]);
-    launch_map(op, program_for(formula, inputs), x.shape(), inputs, {&part, 1});
-    first += x.shape()[0];
+  for (const Tensor& x : tensors) {
+    const int64_t last = first + MapList::sum_count(x);
+    maps.add_sums(formula, x.to(options.device), {power}, slice(sums, 0, first, last));
+    first = last;
   }
+  maps.run();
   return sum(sums);
 }
 
@@ -59,19 +57,19 @@ Tensor total_norm(const char* op, const std::vector<Tensor>& tensors, double nor
   }
   const auto guard = no_grad();
   TensorOptions options{.dtype = DType::Float32};
-  std::vector<Tensor> matrices;
+  std::vector<Tensor> filled;
   for (const Tensor& x : tensors) {
     check_floating(op, x);
     if (x.dtype() == DType::Float64) options.dtype = DType::Float64;
-    if (x.size() > 0) matrices.push_back(as_matrix(x));
+    if (x.size() > 0) filled.push_back(x);
   }
   if (!tensors.empty()) options.device = tensors[0].device();
   if (std::isinf(norm_type)) {
     Tensor largest = zeros({}, options);
-    for (const Tensor& x : matrices) largest = maximum(largest, max(abs(x)).to(options.device));
+    for (const Tensor& x : filled) largest = maximum(largest, max(abs(x)).to(options.device));
     return largest;
   }
-  const Tensor total = sum_of_powers(op, matrices, norm_type, options);
+  const Tensor total = sum_of_powers(op, filled, norm_type, options);
   return norm_type == 2 ? sqrt(total) : pow(total, 1 / norm_type);
 }
 
@@ -84,11 +82,17 @@ Tensor get_total_norm(const std::vector<Tensor>& tensors, double norm_type) {
 Tensor clip_grad_norm_(const std::vector<Tensor>& parameters, double max_norm, double norm_type) {
   constexpr const char* kOp = "clip_grad_norm_";
   check_limit(kOp, "max_norm", max_norm);
-  std::vector<Tensor> gradients = gradients_of(kOp, parameters);
+  const std::vector<Tensor> gradients = gradients_of(kOp, parameters);
   Tensor norm = total_norm(kOp, gradients, norm_type);
   const Tensor factor = minimum(max_norm / (norm + 1e-6), 1);
-  for (Tensor& grad : gradients)
-    grad *= factor.astype(compute_type(grad.dtype())).to(grad.device());
+  const auto make = [](DType dtype) {
+    const auto [grad, factor] = operands<2>();
+    return Result{grad * factor.astype(compute_type(dtype)), dtype};
+  };
+  MapList maps(kOp);
+  for (const Tensor& grad : gradients)
+    maps.add(cached_formula(make, grad.dtype()), {grad, factor.to(grad.device())}, {grad});
+  maps.run();
   return norm;
 }
 
@@ -99,8 +103,10 @@ void clip_grad_value_(const std::vector<Tensor>& parameters, double clip_value) 
     const auto [grad, limit] = operands<2>();
     return Result{clip(grad, -limit, limit), dtype};
   };
+  MapList maps(kOp);
   for (const Tensor& grad : gradients_of(kOp, parameters))
-    write_map(kOp, cached_formula(make, grad.dtype()), {grad, clip_value}, {grad});
+    maps.add(cached_formula(make, grad.dtype()), {grad, clip_value}, {grad});
+  maps.run();
 }
 
 }  // namespace tenfuse::nn

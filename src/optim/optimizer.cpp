@@ -1,10 +1,11 @@
 // An optimizer's step. For each device and dtype, one upload and one small kernel count the step
-// and give every parameter its coefficients; then one kernel updates each parameter.
+// and give every parameter its coefficients; then a list of maps updates them all.
 
 #include <map>
 
 #include "core/tensor_lock.hpp"
 #include "ops/core/apply_map.hpp"
+#include "ops/core/map_list.hpp"
 #include "ops/core/replay.hpp"
 #include "optim/optimizer_state.hpp"
 #include "tenfuse/ops/creation.hpp"
@@ -164,8 +165,8 @@ Results updating(const Form& form) {
   return results;
 }
 
-void update(State& state, size_t index, const std::vector<Tensor>& moments,
-            const std::vector<Tensor>& coefficients, const Tensor& condition) {
+void add_update(MapList& updates, State& state, size_t index, const std::vector<Tensor>& moments,
+                const std::vector<Tensor>& coefficients, const Tensor& condition) {
   const Tensor& parameter = state.parameters[index];
   const Rule& rule = state.rule_of(index);
   std::vector<Tensor> targets = {parameter};
@@ -184,7 +185,7 @@ void update(State& state, size_t index, const std::vector<Tensor>& moments,
                   .settings = rule.settings.size(),
                   .conditional = condition.defined()};
   const auto make = [](const Form& key) { return updating(key); };
-  write_map(state.name, cached_formula(make, form), operands, targets);
+  updates.add(cached_formula(make, form), operands, targets);
 }
 
 void take_step(State& state, const Tensor& condition) {
@@ -205,8 +206,10 @@ void take_step(State& state, const Tensor& condition) {
     const Batch batch{kind.first, kind.second, std::move(indices)};
     const Tensor local = condition.defined() ? condition.to(batch.device) : condition;
     const std::vector<Tensor> coefficients = count_step(state, batch, local);
+    MapList updates(state.name);
     for (const size_t index : batch.indices)
-      update(state, index, moments[index], coefficients, local);
+      add_update(updates, state, index, moments[index], coefficients, local);
+    updates.run();
   }
 }
 

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <vector>
+
+#include "autograd/tape.hpp"
+#include "ops/core/launch.hpp"
+
+namespace tenfuse {
+
+/// Collects maps, as of an optimizer's step over all parameters, and runs those of one formula
+/// together. Nothing is recorded.
+class MapList {
+ public:
+  explicit MapList(const char* op) : op_(op) {}
+
+  /// As `write_map`, once `run` is called. `formula` must live until then.
+  void add(const Formula& formula, Operands operands, autograd::TensorList targets);
+  /// For a formula whose one result is summed along `ReduceAxis::Columns`: sums of it over runs of
+  /// the elements of `x`, which is operand 0, go to `sums`. That is a vector of `sum_count(x)`.
+  /// `numbers` are the other operands.
+  void add_sums(const Formula& formula, const Tensor& x, Operands numbers, const Tensor& sums);
+  static int64_t sum_count(const Tensor& x);
+
+  /// Maps whose memory overlaps, or is not contiguous, run one at a time.
+  void run() const;
+
+ private:
+  struct Map {
+    const Formula* formula;
+    const Program* program;
+    Shape shape;
+    std::vector<Operand> operands;
+    std::vector<Tensor> targets;
+  };
+  struct Batch;
+
+  void run_alone(const Map& map) const;
+  void run_together(const Batch& batch) const;
+
+  const char* op_;
+  std::vector<Map> maps_;
+};
+
+}  // namespace tenfuse
