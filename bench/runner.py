@@ -103,7 +103,6 @@ def rows(table: Table, settings: Settings, rounds: int) -> Iterator[Row | WrongR
     for case in table.cases:
         torch.manual_seed(0)
         inputs = case.make_inputs()
-        notes = case.notes() if case.notes else {}
         try:
             _check(case, inputs, settings, timing.uses_graphs(table, settings))
         except WrongResult as error:
@@ -116,6 +115,7 @@ def rows(table: Table, settings: Settings, rounds: int) -> Iterator[Row | WrongR
             for name, times in turns.items()
         )
         peers = [other.name for other in case.others if other.is_peer]
+        notes = case.notes() if case.notes else {}
         yield Row(case.label, seconds, spread, peers, case.flops, case.bytes, notes)
         if settings.on_gpu:
             torch.cuda.empty_cache()

@@ -14,6 +14,7 @@ from suites import (
     host,
     language,
     layers,
+    llama_step,
     models,
     recipes,
     scaling,
@@ -48,5 +49,6 @@ SUITES: dict[str, Callable[[Settings], Iterable[Table]]] = {
     "everyday": everyday.operations,
     "gpt2-train": language.training,
     "gpt2-generate": language.generation,
+    "llama": llama_step.training,
 }
 DEFAULT_SUITES = ("forward", "backward", "softmax")

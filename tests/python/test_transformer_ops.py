@@ -51,6 +51,29 @@ def test_norms(name, device, rng):
         check(*(with_shape(getattr(m, name), shape) for m in (tn, F)), values, device, rng)
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype", "shape", "count"),
+    [
+        ("rms_norm", "bfloat16", (3, 7, 576), 1),
+        ("rms_norm", "float32", (1, 128), 0),
+        ("layer_norm", "float32", (19, 260), 2),
+        ("layer_norm", "float16", (2, 4, 2048), 2),
+    ],
+)
+def test_norms_of_wide_rows_on_a_residual_stream(name, dtype, shape, count, device):
+    values = [randn(shape, dtype) + 1, *(randn(shape[-1:], dtype) for _ in range(count))]
+    ours = [tn.from_dlpack(x, device=device).requires_grad_() for x in values]
+    theirs = [x.double().requires_grad_() for x in values]
+    seed = randn(shape, dtype)
+    y = getattr(tn, name)(ours[0], shape[-1:], *ours[1:], eps=1e-5) + ours[0]
+    expected = getattr(F, name)(theirs[0], shape[-1:], *theirs[1:], eps=1e-5) + theirs[0]
+    found = tn.grad(y, ours, tn.from_dlpack(seed, device=device))
+    for each, wanted in zip(
+        found, torch.autograd.grad(expected, theirs, seed.double()), strict=True
+    ):
+        assert_close(each, wanted)
+
+
 @pytest.mark.parametrize("name", ["layer_norm", "rms_norm"])
 def test_norms_have_second_derivatives(name, device):
     values = [randn([3, 7]), randn([7]), randn([7])][: 3 if name == "layer_norm" else 2]

@@ -1,0 +1,140 @@
+"""A Llama-style model, with the names of `transformers`. Q, K and V are one weight."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import Any
+
+import tenfuse as tn
+from tenfuse import Tensor, nn
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    hidden_act: str = "silu"
+    rms_norm_eps: float = 1e-6
+    attention_bias: bool = False
+    attention_dropout: float = 0.0
+    tie_word_embeddings: bool = False
+    pad_token_id: int | None = None
+    rope_theta: float = 10000.0
+    rope_scaling: dict[str, Any] | None = None
+    """Llama 3's, for long texts."""
+
+    @property
+    def qkv_heads(self) -> list[int]:
+        return [self.num_attention_heads, self.num_key_value_heads, self.num_key_value_heads]
+
+
+def rotary_tables(config: Config, length: int, device: str) -> tuple[Tensor, Tensor]:
+    """The cosines and sines [length, head_dim / 2], in float32."""
+    exponents = tn.arange(0, config.head_dim, 2, dtype="float32", device=device) / config.head_dim
+    rates = 1 / config.rope_theta**exponents
+    if (scaling := config.rope_scaling) is not None:
+        # Pairs that turn seldom within the original length are slowed by the factor.
+        turns = rates * (scaling["original_max_position_embeddings"] / (2 * math.pi))
+        low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
+        kept = tn.clip((turns - low) / (high - low), 0, 1)
+        rates = rates * (kept + (1 - kept) / scaling["factor"])
+    angles = tn.arange(length, dtype="float32", device=device)[:, None] * rates
+    return tn.cos(angles), tn.sin(angles)
+
+
+class Attention(nn.Module):
+    def __init__(self, config: Config, **options: Any) -> None:
+        self.config = config
+        width, size, bias = config.hidden_size, config.head_dim, config.attention_bias
+        self.qkv_proj = nn.Linear(width, sum(config.qkv_heads) * size, bias, **options)
+        self.o_proj = nn.Linear(config.num_attention_heads * size, width, bias, **options)
+
+    def forward(self, x: Tensor, tables: tuple[Tensor, Tensor], residual: Tensor) -> Tensor:
+        batch, length, _ = x.shape
+        heads = tn.reshape(self.qkv_proj(x), (batch, length, -1, self.config.head_dim))
+        query, key, value = tn.split(heads, self.config.qkv_heads, axis=2)
+        y = tn.scaled_dot_product_attention(
+            tn.rotary_embedding(tn.transpose(query, 1, 2), *tables),
+            tn.rotary_embedding(tn.transpose(key, 1, 2), *tables),
+            # Backward keeps the values. As a view they would keep all of the projection.
+            tn.transpose(tn.contiguous(value), 1, 2),
+            dropout_p=self.config.attention_dropout if self.training else 0,
+            is_causal=True,
+            enable_gqa=True,
+        )
+        y = tn.reshape(tn.transpose(y, 1, 2), (batch, length, -1))
+        return tn.linear(y, self.o_proj.weight.astype(y.dtype), self.o_proj.bias, residual=residual)
+
+
+class FeedForward(nn.Module):
+    def __init__(self, config: Config, **options: Any) -> None:
+        width, inner = config.hidden_size, config.intermediate_size
+        self.activation = config.hidden_act
+        self.gate_proj = nn.Linear(width, inner, False, **options)
+        self.up_proj = nn.Linear(width, inner, False, **options)
+        self.down_proj = nn.Linear(inner, width, False, **options)
+
+    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
+        weights = self.gate_proj.weight, self.up_proj.weight, self.down_proj.weight
+        return tn.gated_mlp(x, *weights, self.activation, residual)
+
+
+class Block(nn.Module):
+    def __init__(self, config: Config, **options: Any) -> None:
+        width, eps = config.hidden_size, config.rms_norm_eps
+        self.input_layernorm = nn.RMSNorm(width, eps, **options)
+        self.self_attn = Attention(config, **options)
+        self.post_attention_layernorm = nn.RMSNorm(width, eps, **options)
+        self.mlp = FeedForward(config, **options)
+
+    def forward(self, x: Tensor, tables: tuple[Tensor, Tensor]) -> Tensor:
+        x = self.self_attn.forward(self.input_layernorm(x), tables, residual=x)
+        return self.mlp.forward(self.post_attention_layernorm(x), residual=x)
+
+
+class Llama(nn.Module):
+    """It computes in `dtype`. With `master_weights`, the parameters are at least float32."""
+
+    def __init__(
+        self,
+        config: Config,
+        device: str = "cpu",
+        dtype: str = "float32",
+        master_weights: bool = False,
+    ) -> None:
+        self.config, self.device, self.dtype = config, device, dtype
+        stored = tn.compute_type(dtype) if master_weights else dtype
+        options: dict[str, Any] = {"device": device, "dtype": stored}
+        words, width = config.vocab_size, config.hidden_size
+        self.embed_tokens = nn.Embedding(words, width, config.pad_token_id, **options)
+        self.layers = [Block(config, **options) for _ in range(config.num_hidden_layers)]
+        self.norm = nn.RMSNorm(width, config.rms_norm_eps, **options)
+        is_tied = config.tie_word_embeddings
+        self.lm_head = None if is_tied else nn.Linear(width, words, False, **options)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        """The logits [batch, length, vocab_size] of the token after each of `ids`."""
+        return tn.linear(self._hidden(ids), self._head())
+
+    def loss(self, ids: Tensor, targets: Tensor) -> Tensor:
+        """The mean cross-entropy of `targets`, which are shaped as `ids`; -100 does not count."""
+        return tn.cross_entropy(tn.flatten(self.forward(ids), 0, 1), tn.flatten(targets))
+
+    def _hidden(self, ids: Tensor) -> Tensor:
+        if ids.ndim != 2:
+            raise tn.ShapeMismatch(f"the ids are {list(ids.shape)}; they must be [batch, length]")
+        tables = rotary_tables(self.config, ids.shape[1], self.device)
+        x = self.embed_tokens.forward(ids).astype(self.dtype)
+        for block in self.layers:
+            x = block.forward(x, tables)
+        return self.norm.forward(x)
+
+    def _head(self) -> Tensor:
+        layer = self.embed_tokens if self.lm_head is None else self.lm_head
+        return layer.weight.astype(self.dtype)
