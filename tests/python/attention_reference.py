@@ -1,8 +1,11 @@
 """Attention in PyTorch's float64, with the scores written out, and its comparison with tenfuse."""
 
 import math
+from functools import partial
 
 import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tenfuse as tn
 from reference import as_torch, assert_close, name_of, randn, strided
@@ -42,15 +45,31 @@ def causal(b, h, q, k):
     return q >= k
 
 
-def assert_near(actual, expected, dtype, factor=1):
-    """Close in every element, and in the norm, which sees errors that are small beside 1."""
+def assert_near(actual, expected, dtype, factor=1, peer=None):
+    """Close in every element, and in the norm, which sees errors that are small beside 1.
+
+    With few keys a gradient's terms may cancel, and leave the rounding of the output. The norm may
+    then be twice as far off as that of `peer()`, the answer of PyTorch's fused kernel.
+    """
     assert_close(actual, expected, dtype, factor)
     actual, expected = as_torch(actual).double(), as_torch(expected)
     finite = expected.isfinite()
     error, norm = (actual - expected)[finite].norm(), expected[finite].norm()
     # Where a query sees one key, the true gradients are 0, and ours the rounding of terms near 1.
     floor = math.sqrt(expected.numel()) * (1 if norm < 1e-9 else 0.02)
-    assert error <= factor * RELATIVE[dtype] * max(norm, floor)
+    limit = factor * RELATIVE[dtype] * max(norm, floor)
+    if peer and error > limit:
+        limit = 2 * (peer() - expected.cpu()).norm()
+    assert error <= limit
+
+
+def pytorchs_kernel(query, key, value, **options):
+    """It takes one width, so the narrower is padded with zeros."""
+    options["scale"] = options["scale"] or query.shape[-1] ** -0.5
+    width = max(query.shape[-1], value.shape[-1])
+    padded = [F.pad(x, (0, width - x.shape[-1])) for x in (query, key, value)]
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return F.scaled_dot_product_attention(*padded, **options)[..., : value.shape[-1]]
 
 
 def operands(dtype, batch, heads, groups, queries, keys, width, value_width=None):
@@ -75,10 +94,11 @@ def laid_out(x, device, rng):
     return view.detach()
 
 
-def compare(ours, theirs, values, device, rng, factor=1):
+def compare(ours, theirs, values, device, rng, factor=1, peer=None):
     """Holds `ours` to `theirs` in results and gradients, and to itself bit for bit.
 
-    Each takes the tensors and gives a tuple. The first tensor's dtype sets the tolerance.
+    Each takes the tensors and gives a tuple. The first tensor's dtype sets the tolerance. `peer`
+    gives PyTorch's one result in that dtype.
     """
     dtype, home = name_of(values[0].dtype), "cuda" if device == "cuda" else "cpu"
     home = home if torch.cuda.is_available() else "cpu"
@@ -103,9 +123,14 @@ def compare(ours, theirs, values, device, rng, factor=1):
         total = sum((y * g).sum() for y, g in zip(results, seeds, strict=True))
         return [*results, *tn.grad(total, leaves)]
 
+    def run_peer(index):
+        narrow = [x.detach().requires_grad_() for x in values]
+        y = peer(*narrow)
+        return [y, *torch.autograd.grad(y, narrow, as_torch(seeds[0]))][index]
+
     found = run()
-    for actual, reference in zip(found, [*expected, *wanted], strict=True):
-        assert_near(actual, reference, dtype, factor)
+    for index, (actual, reference) in enumerate(zip(found, [*expected, *wanted], strict=True)):
+        assert_near(actual, reference, dtype, factor, peer and partial(run_peer, index))
     for leaf, gradient in zip(leaves, found[len(expected) :], strict=True):
         assert gradient.dtype == leaf.dtype
     for first, second in zip(found, run(), strict=True):

@@ -18,6 +18,7 @@ from attention_reference import (
     compare,
     compare_fused,
     operands,
+    pytorchs_kernel,
 )
 from conftest import FULL, SEED
 from reference import as_torch, assert_close, floats_on, randn
@@ -97,15 +98,16 @@ def test_plain_attention(dtype, width, value_width, is_causal, device, rng):
     need(device, dtype)
     for size in sizes(device, rng, on_cpu=2):
         scale = rng.choice([None, 0.07])
+        options = {"is_causal": is_causal, "scale": scale, "enable_gqa": True}
 
-        def ours(*tensors, scale=scale):
-            options = {"is_causal": is_causal, "scale": scale, "enable_gqa": True}
+        def ours(*tensors, options=options):
             return (tn.scaled_dot_product_attention(*tensors, **options),)
 
         def theirs(*tensors, scale=scale):
             return attention(*tensors, None, causal if is_causal else None, scale=scale)[:1]
 
-        compare(ours, theirs, operands(dtype, *size, width, value_width), device, rng)
+        values = operands(dtype, *size, width, value_width)
+        compare(ours, theirs, values, device, rng, peer=partial(pytorchs_kernel, **options))
 
 
 @pytest.mark.parametrize("additive", [False, True])
