@@ -24,8 +24,7 @@ else()
   set(tenfuse_origin $ORIGIN)
 endif()
 
-# The libraries that tenfuse opens at run time have a folder of their own, so that they replace
-# nobody else's copy.
+# The libraries that come with tenfuse have a folder of their own, and replace nobody else's copy.
 set(tenfuse_plugin_folder ${CMAKE_INSTALL_LIBDIR}/tenfuse)
 
 function(tenfuse_install_plugin target)
@@ -39,6 +38,8 @@ endfunction()
 function(tenfuse_install_package)
   install(TARGETS tenfuse EXPORT tenfuse INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}
           LIBRARY COMPONENT ${tenfuse_runtime} NAMELINK_COMPONENT development)
+  install(PROGRAMS ${TENFUSE_MINIZ_LIBRARY} DESTINATION ${tenfuse_plugin_folder}
+          COMPONENT ${tenfuse_runtime})
   if(TENFUSE_WGPU_LIBRARY)
     install(PROGRAMS ${TENFUSE_WGPU_LIBRARY} DESTINATION ${tenfuse_plugin_folder}
             COMPONENT ${tenfuse_runtime})

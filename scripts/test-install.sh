@@ -48,7 +48,7 @@ files = {str(path) for path in importlib.metadata.files("tenfuse")}
 assert {"tenfuse/py.typed", "tenfuse/_core.pyi"} <= files
 licensed = {path.split("/")[2] for path in files if path.startswith("tenfuse/licenses/")}
 assert licensed == {
-    "LICENSE", "cli11", "dlpack", "libhwy", "nanobind", "nlohmann_json", "robin-map",
+    "LICENSE", "cli11", "dlpack", "libhwy", "miniz", "nanobind", "nlohmann_json", "robin-map",
     "webgpu-headers", "wgpu-native",
 }, licensed
 installed = {each.name for each in importlib.metadata.distributions()}

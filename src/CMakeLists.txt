@@ -17,7 +17,7 @@ tenfuse_add_layer(ops/conv USES ops/fused)
 tenfuse_add_layer(nn USES ops/nn)
 tenfuse_add_layer(optim USES nn)
 tenfuse_add_layer(distributed USES ops/core)
-tenfuse_add_layer(io USES ops/core PRIVATE tenfuse_json ZLIB::ZLIB)
+tenfuse_add_layer(io USES ops/core PRIVATE tenfuse_json tenfuse_miniz ZLIB::ZLIB)
 
 # The one layer that knows which backends are built in.
 if(TENFUSE_BUILD_GPU)
@@ -35,6 +35,9 @@ add_library(tenfuse::tenfuse ALIAS tenfuse)
 target_link_libraries(tenfuse PRIVATE ${layers} Threads::Threads)
 target_include_directories(tenfuse PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_compile_features(tenfuse PUBLIC cxx_std_20)
+# For miniz. A path that the install rewrote would be padded with entries for the current folder.
+set_property(TARGET tenfuse APPEND PROPERTY INSTALL_RPATH ${tenfuse_origin}/tenfuse)
+set_target_properties(tenfuse PROPERTIES BUILD_WITH_INSTALL_RPATH ON)
 # Before 1.0, each minor version has its own ABI. A wheel cannot hold the links.
 if(NOT SKBUILD)
   set_target_properties(tenfuse PROPERTIES VERSION ${PROJECT_VERSION}

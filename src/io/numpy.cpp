@@ -53,7 +53,7 @@ void check_members(const std::vector<zip::Member>& members, const LoadOptions& o
   for (const zip::Member& member : members) {
     if (!is_utf8(member.name))
       reject("the name of its member ", in_quotes(member.name), " is not UTF-8");
-    if (member.is_deflated() && (decompressed += member.bytes) > options.max_decompressed_bytes) {
+    if (member.is_deflated && (decompressed += member.bytes) > options.max_decompressed_bytes) {
       reject("it expands to more than ", options.max_decompressed_bytes,
              " bytes; raise max_decompressed_bytes if that is expected");
     }
@@ -79,16 +79,16 @@ void write_npy(const std::string& path, const Tensor& tensor) {
 }
 
 FileContents read_npz(const platform::InputFile& file, Device device, const LoadOptions& options) {
-  const std::vector<zip::Member> members = zip::list_members(file);
-  check_members(members, options);
+  zip::Reader reader(file);
+  check_members(reader.members(), options);
   FileContents contents;
   std::set<std::string> names;
-  for (const zip::Member& member : members) {
+  for (const zip::Member& member : reader.members()) {
     std::string name = member.name;
     if (has_ending(name, kNpyEnding)) name.resize(name.size() - kNpyEnding.size());
     if (!names.insert(name).second) reject("it holds ", in_quotes(name), " twice");
     within("its member " + in_quotes(member.name), [&] {
-      zip::MemberReader reader(file, member);
+      reader.open(member);
       const auto read = [&](void* data, int64_t bytes) { reader.read(data, bytes); };
       try {
         contents.tensors.emplace_back(name, read_one(read, member.bytes, options).to(device));
@@ -96,7 +96,7 @@ FileContents read_npz(const platform::InputFile& file, Device device, const Load
         contents.left_out[name] = why.what();
       }
       // The checksum tells a member of another kind from a damaged one.
-      reader.finish();
+      reader.close();
     });
   }
   return contents;
@@ -106,8 +106,8 @@ void write_npz(const std::string& path, const NamedTensors& tensors, bool compre
   platform::AtomicFile file("save", path);
   zip::Writer archive(file, compress);
   for (const auto& [name, tensor] : tensors) {
-    archive.add(name + std::string(kNpyEnding),
-                {npy::format_header(tensor.dtype(), tensor.shape()), HostBytes(tensor).view()});
+    archive.add(name + std::string(kNpyEnding), npy::format_header(tensor.dtype(), tensor.shape()),
+                HostBytes(tensor).view());
   }
   archive.finish();
   file.commit();

@@ -39,7 +39,8 @@ function(tenfuse_fuzzer name)
   add_custom_command(
     OUTPUT ${program}
     COMMAND ${TENFUSE_CLANG} ${sanitizers} ${target} ${ARGN} $<TARGET_FILE:tenfuse>
-            ${ZLIB_LIBRARIES} -Wl,-rpath,$<TARGET_FILE_DIR:tenfuse> -o ${program}
+            ${ZLIB_LIBRARIES} ${TENFUSE_MINIZ_LIBRARY}
+            -Wl,-rpath,$<TARGET_FILE_DIR:tenfuse>:$<TARGET_FILE_DIR:tenfuse>/tenfuse -o ${program}
     DEPENDS ${target} ${ARGN} tenfuse VERBATIM)
   set_property(DIRECTORY APPEND PROPERTY fuzzers ${program})
 endfunction()

@@ -92,6 +92,7 @@ def test_the_installed_command_finds_the_same_devices(prefix, build_folder):
     [
         ("libhwy", "Apache"),
         ("nlohmann_json", "Niels Lohmann"),
+        ("miniz", "RAD Game Tools"),
         ("cli11", "University of Cincinnati"),
         ("wgpu-native", "gfx-rs"),
         ("webgpu-headers", "BSD 3-Clause"),
@@ -102,11 +103,12 @@ def test_the_install_has_the_licence_of_each_dependency(prefix, project, words):
     assert any(words in path.read_text() for path in folder.iterdir())
 
 
-def test_the_library_has_a_soname_and_needs_only_the_systems_libraries(library):
+def test_the_library_has_a_soname_and_needs_only_miniz_and_the_systems_libraries(library):
     section = run("readelf", "--dynamic", library)
     assert f"soname: [libtenfuse.so.{MINOR_VERSION}]" in section
     needed = set(re.findall(r"Shared library: \[(?:lib|(?=ld))([a-z_+]+)", section))
-    assert {"c", "stdc++"} <= needed <= {"c", "dl", "gcc_s", "ld", "m", "pthread", "stdc++", "z"}
+    assert needed - {"dl", "gcc_s", "ld", "m", "pthread"} == {"c", "miniz", "stdc++", "z"}
+    assert f"{library.parent}/tenfuse/libminiz" in run("ldd", library)
 
 
 def test_only_names_of_the_public_headers_are_exported(library):

@@ -81,6 +81,17 @@ def test_npz_agrees_both_ways(tmp_path, device, compress):
             assert_same(tn.load(tmp_path / "ours.npz")[name], array)
 
 
+def test_the_names_in_an_npz(tmp_path):
+    names = ["x" * 600 + "a", "x" * 600 + "b", "c:\\d", "../e"]
+    tn.save(tmp_path / "ours.npz", dict.fromkeys(names, tn.ones(1)))
+    assert list(tn.load(tmp_path / "ours.npz")) == list(np.load(tmp_path / "ours.npz")) == names
+    np.savez(tmp_path / "theirs.npz", **{"/x": sample((2,))})
+    loaded = tn.load(tmp_path / "theirs.npz")
+    assert list(loaded) == ["/x"]
+    with pytest.raises(tn.InvalidArgument, match="not start with /"):
+        tn.save(tmp_path / "ours.npz", loaded)
+
+
 def test_an_empty_npz_agrees_both_ways(tmp_path):
     np.savez(tmp_path / "theirs.npz")
     tn.save(tmp_path / "ours.npz", {})
@@ -239,6 +250,9 @@ def test_a_damaged_npz_is_refused_before_any_large_allocation(tmp_path):
         at = data.rindex(b"PK\1\2") + offset
         return data[:at] + struct.pack("<I", value) + data[at + 4 :]
 
+    def with_count(data, count):
+        return data[:-14] + struct.pack("<HH", count, count) + data[-10:]
+
     member = ("x.npy", npy(header(), b"1234"))
     zeros = ("x.npy", npy(header(shape="(1000000,)"), bytes(4_000_000)))
     for data, cause in [
@@ -247,6 +261,10 @@ def test_a_damaged_npz_is_refused_before_any_large_allocation(tmp_path):
         (with_entry(archive([member, member]), 42, 0), "overlaps"),
         (with_entry(archive([member]), 8, 1), "encrypted"),
         (archive([member, member]), "twice"),
+        (with_count(archive([member, ("y.npy", member[1])]), 1), "lists more"),
+        (with_count(archive([member]), 0), "lists more"),
+        (archive([member]).replace(b"x.npy", b"y.npy", 1), "not where it says"),
+        (with_entry(archive([member]), 28, 1), "not where it says"),
         (archive([member], zipfile.ZIP_BZIP2), "compression method 12"),
         (archive([("notes.txt", b"")]), "no .npy file in it"),
         (archive([member]).replace(b"x.npy", b"\xff.npy"), "UTF-8"),
