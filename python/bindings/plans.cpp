@@ -63,31 +63,21 @@ void run_pointers(GemmPlan plan, uintptr_t a, uintptr_t b, const std::vector<uin
   without_gil([&] { plan.run(pointers); });
 }
 
+/// Binds the values up to `last` under the library's names for them.
+template <class Enum>
+nb::enum_<Enum> bind_enum(nb::module_& module, const char* title, Enum last, const char* doc) {
+  nb::enum_<Enum> bound(module, title, doc);
+  for (int i = 0; i <= static_cast<int>(last); ++i) bound.value(name(Enum(i)).data(), Enum(i));
+  return bound;
+}
+
 void bind_enums(nb::module_& module) {
-  nb::enum_<LayoutSku>(
-      module, "LayoutSku",
-      "Row-major (r) or column-major (c) for A, B and the output. `linear` is Rcr.")
-      .value("Rrr", LayoutSku::Rrr)
-      .value("Rcr", LayoutSku::Rcr)
-      .value("Crr", LayoutSku::Crr)
-      .value("Ccr", LayoutSku::Ccr);
-  nb::enum_<ArchSku>(module, "ArchSku",
-                     "A family of CUDA kernels. Each runs on newer GPUs too, but for Sm90a.")
-      .value("Sm80", ArchSku::Sm80)
-      .value("Sm89", ArchSku::Sm89)
-      .value("Sm90a", ArchSku::Sm90a);
+  bind_enum(module, "LayoutSku", LayoutSku::Ccr,
+            "Row-major (r) or column-major (c) for A, B and the output. `linear` is Rcr.");
+  bind_enum(module, "ArchSku", ArchSku::Sm90a,
+            "A family of CUDA kernels. Each runs on newer GPUs too, but for Sm90a.");
   using Kind = EpilogueKind;
-  nb::enum_<Kind::Value>(module, "EpilogueKind", "What follows the GEMM.")
-      .value("Identity", Kind::Identity)
-      .value("Bias", Kind::Bias)
-      .value("BiasRelu", Kind::BiasRelu)
-      .value("BiasGelu", Kind::BiasGelu)
-      .value("BiasGeluTanh", Kind::BiasGeluTanh)
-      .value("BiasSilu", Kind::BiasSilu)
-      .value("BiasSigmoid", Kind::BiasSigmoid)
-      .value("BiasTanh", Kind::BiasTanh)
-      .value("BiasResidual", Kind::BiasResidual)
-      .value("Custom", Kind::Custom)
+  bind_enum(module, "EpilogueKind", Kind::Custom, "What follows the GEMM.")
       .def(
           "requires_bias", [](Kind::Value kind) { return Kind(kind).requires_bias(); },
           "Whether a run takes a bias.")

@@ -6,6 +6,7 @@
 #include <filesystem>
 #include <mutex>
 
+#include "core/fail.hpp"
 #include "tenfuse/runtime.hpp"
 
 namespace tenfuse {
@@ -36,6 +37,12 @@ std::optional<SharedLibrary> SharedLibrary::open(const std::string& name, std::s
 }
 
 void* SharedLibrary::symbol(const char* name) const { return dlsym(handle_, name); }
+
+void* EntryPoints::address(const char* name) const {
+  void* found = library.symbol(name);
+  if (found == nullptr) fail<BackendUnavailable>(op, title, " lacks ", name, advice);
+  return found;
+}
 
 std::string library_file_name(const std::string& name, const std::string& version) {
   const std::string suffix = version.empty() ? "" : "." + version;

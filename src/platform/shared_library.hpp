@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <type_traits>
 #include <vector>
 
 namespace tenfuse::platform {
@@ -24,6 +25,23 @@ class SharedLibrary {
   explicit SharedLibrary(void* handle) : handle_(handle) {}
   void* handle_;
 };
+
+/// Looks up the functions of a library. For one that it lacks, throws BackendUnavailable as
+/// "`title` lacks NAME`advice`".
+struct EntryPoints {
+  SharedLibrary library;
+  const char* op;
+  std::string title;
+  const char* advice = "";
+
+  void* address(const char* name) const;
+};
+
+/// Declares a member of a table of functions, and looks it up in the table's `entry_points`.
+// NOLINTNEXTLINE(bugprone-macro-parentheses)
+#define TENFUSE_ENTRY_POINT(symbol, name, ...) \
+  std::add_pointer_t<__VA_ARGS__> name =       \
+      reinterpret_cast<decltype(name)>(entry_points.address(symbol))
 
 /// "libNAME.so[.VERSION]", or "libNAME[.VERSION].dylib".
 std::string library_file_name(const std::string& name, const std::string& version = "");

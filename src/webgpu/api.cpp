@@ -29,25 +29,18 @@ Api open_api(const std::string& file) {
   const auto library = platform::SharedLibrary::open(file, &error);
   if (!library) fail<BackendUnavailable>("webgpu", error, kAdvice);
 
-  const auto find = [&](const char* name) {
-    void* symbol = library->symbol(name);
-    if (symbol == nullptr) fail<BackendUnavailable>("webgpu", file, " lacks ", name, kAdvice);
-    return symbol;
-  };
-  const uint32_t major = reinterpret_cast<uint32_t (*)()>(find("wgpuGetVersion"))() >> 24;
+  const platform::EntryPoints entry_points{*library, "webgpu", file, kAdvice};
+  const uint32_t major =
+      reinterpret_cast<uint32_t (*)()>(entry_points.address("wgpuGetVersion"))() >> 24;
   if (major != kMajorVersion) {
     fail<BackendUnavailable>("webgpu", file, " is version ", major, kAdvice);
   }
   DriverWatch::install(*library);
-  Api table;
-#define TENFUSE_LOAD(name) table.name = reinterpret_cast<decltype(table.name)>(find("wgpu" #name));
-  TENFUSE_WGPU_FUNCTIONS(TENFUSE_LOAD)
-#undef TENFUSE_LOAD
-  return table;
+  return {entry_points};
 }
 
 const Api& api() {
-  static const Api table = open_api(find_library());
+  static const Api& table = *new Api(open_api(find_library()));
   return table;
 }
 

@@ -7,54 +7,56 @@
 #include <string_view>
 #include <type_traits>
 
+#include "platform/shared_library.hpp"
+
 namespace tenfuse::webgpu {
 
-#define TENFUSE_WGPU_FUNCTIONS(X)         \
-  X(AdapterGetInfo)                       \
-  X(AdapterGetLimits)                     \
-  X(AdapterInfoFreeMembers)               \
-  X(AdapterRequestDevice)                 \
-  X(BindGroupLayoutRelease)               \
-  X(BindGroupRelease)                     \
-  X(BufferGetConstMappedRange)            \
-  X(BufferMapAsync)                       \
-  X(BufferRelease)                        \
-  X(BufferUnmap)                          \
-  X(CommandBufferRelease)                 \
-  X(CommandEncoderBeginComputePass)       \
-  X(CommandEncoderCopyBufferToBuffer)     \
-  X(CommandEncoderFinish)                 \
-  X(CommandEncoderRelease)                \
-  X(ComputePassEncoderDispatchWorkgroups) \
-  X(ComputePassEncoderEnd)                \
-  X(ComputePassEncoderRelease)            \
-  X(ComputePassEncoderSetBindGroup)       \
-  X(ComputePassEncoderSetPipeline)        \
-  X(ComputePipelineRelease)               \
-  X(CreateInstance)                       \
-  X(DeviceCreateBindGroup)                \
-  X(DeviceCreateBindGroupLayout)          \
-  X(DeviceCreateBuffer)                   \
-  X(DeviceCreateCommandEncoder)           \
-  X(DeviceCreateComputePipeline)          \
-  X(DeviceCreatePipelineLayout)           \
-  X(DeviceCreateShaderModule)             \
-  X(DeviceDestroy)                        \
-  X(DeviceGetQueue)                       \
-  X(DevicePoll)                           \
-  X(InstanceEnumerateAdapters)            \
-  X(PipelineLayoutRelease)                \
-  X(QueueSubmitForIndex)                  \
-  X(QueueWriteBuffer)                     \
-  X(ShaderModuleRelease)
+#define ENTRY(name) TENFUSE_ENTRY_POINT("wgpu" #name, name, decltype(wgpu##name))
 
 /// The entry points of wgpu-native, without their `wgpu` prefix.
 struct Api {
-  // NOLINTNEXTLINE(bugprone-macro-parentheses)
-#define TENFUSE_DECLARE(name) decltype(&wgpu##name) name = nullptr;
-  TENFUSE_WGPU_FUNCTIONS(TENFUSE_DECLARE)
-#undef TENFUSE_DECLARE
+  platform::EntryPoints entry_points;
+
+  ENTRY(AdapterGetInfo);
+  ENTRY(AdapterGetLimits);
+  ENTRY(AdapterInfoFreeMembers);
+  ENTRY(AdapterRequestDevice);
+  ENTRY(BindGroupLayoutRelease);
+  ENTRY(BindGroupRelease);
+  ENTRY(BufferGetConstMappedRange);
+  ENTRY(BufferMapAsync);
+  ENTRY(BufferRelease);
+  ENTRY(BufferUnmap);
+  ENTRY(CommandBufferRelease);
+  ENTRY(CommandEncoderBeginComputePass);
+  ENTRY(CommandEncoderCopyBufferToBuffer);
+  ENTRY(CommandEncoderFinish);
+  ENTRY(CommandEncoderRelease);
+  ENTRY(ComputePassEncoderDispatchWorkgroups);
+  ENTRY(ComputePassEncoderEnd);
+  ENTRY(ComputePassEncoderRelease);
+  ENTRY(ComputePassEncoderSetBindGroup);
+  ENTRY(ComputePassEncoderSetPipeline);
+  ENTRY(ComputePipelineRelease);
+  ENTRY(CreateInstance);
+  ENTRY(DeviceCreateBindGroup);
+  ENTRY(DeviceCreateBindGroupLayout);
+  ENTRY(DeviceCreateBuffer);
+  ENTRY(DeviceCreateCommandEncoder);
+  ENTRY(DeviceCreateComputePipeline);
+  ENTRY(DeviceCreatePipelineLayout);
+  ENTRY(DeviceCreateShaderModule);
+  ENTRY(DeviceDestroy);
+  ENTRY(DeviceGetQueue);
+  ENTRY(DevicePoll);
+  ENTRY(InstanceEnumerateAdapters);
+  ENTRY(PipelineLayoutRelease);
+  ENTRY(QueueSubmitForIndex);
+  ENTRY(QueueWriteBuffer);
+  ENTRY(ShaderModuleRelease);
 };
+
+#undef ENTRY
 
 /// Opens `file`, and checks its version. Throws BackendUnavailable.
 Api open_api(const std::string& file);

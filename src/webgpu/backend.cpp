@@ -141,7 +141,7 @@ double WebGpuBackend::measure_peak_flops(DType dtype) {
   const int64_t threads = 8 * adapter_.hardware.busy_threads();
   const Scratch sink = runner_.scratch(DType::Float32, {threads});
   const auto describe = [&](const Box& box) {
-    Launch launch{.files = {"peak.wgsl"},
+    Launch launch{.files = {"peak.wgsl", "per_place.wgsl"},
                   .arguments = {{"rounds", rounds}},
                   .operands = {{"sink", slice(sink.view, box), Role::Write}},
                   .grid = box.shape};

@@ -167,7 +167,7 @@ class GemmLauncher {
     if (kernel_.tile) {
       use_tile(launch, *kernel_.tile, kernel_, may_pack(box));
     } else {
-      launch.files = {"gemm_direct.wgsl"};
+      launch.files = {"gemm_direct.wgsl", "per_place.wgsl"};
       launch.one_thread_per_place();
     }
   }

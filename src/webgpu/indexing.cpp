@@ -50,7 +50,7 @@ Launch Indexer::describe(const char* op, const View& table, const View& indices,
   // With no rows every index is bad, so any buffer can stand in for the table, which has none.
   const View rows = extent > 0 ? slice(table, box.on_axes({0, 3, 2}))
                                : View{selected.storage, 0, table.dtype, {1}, {0}};
-  Launch launch = {.files = {"indices.wgsl"},
+  Launch launch = {.files = {"indices.wgsl", nullptr, "per_place.wgsl"},
                    .settings = {{.name = "index_type", .text = type_suffix(indices.dtype)},
                                 {.name = "value_type", .text = type_suffix(table.dtype)}},
                    .arguments = {{"index_count", box.shape[1]},

@@ -51,7 +51,7 @@ struct Function {
 /// dtypes and packing. The files fix which settings and arguments there are, and their order.
 struct Launch {
   /// Names in kernels/, as literals. All but the first are optional.
-  std::array<const char*, 3> files{};
+  std::array<const char*, 4> files{};
   /// Without a program, `apply` copies the accumulator, of this type, to "out0". Without either
   /// there is no `apply`.
   std::optional<DType> accumulator{};
@@ -71,7 +71,7 @@ struct Launch {
   /// See `Dispatch::work`.
   int64_t work = 0;
 
-  /// Gives each place of `grid` a thread of its own, and passes their count as `args.items`.
+  /// Gives each place of `grid` a thread of its own, for per_place.wgsl.
   void one_thread_per_place();
   /// Sets the words `width` and `wide`.
   void set_width(int width);

@@ -49,7 +49,7 @@ void map(Runner& runner, const MapDesc& desc, DType accumulator) {
   const ProgramOperands operands(runner, desc, band, ceil_div(desc.shape[0], band), step);
 
   const auto describe = [&](const Box& box) {
-    Launch launch{.files = {"map.wgsl"},
+    Launch launch{.files = {"map.wgsl", "per_place.wgsl"},
                   .accumulator = accumulator,
                   .settings = {{"sums_columns", step > 0}},
                   .arguments = {{"band_rows", band},

@@ -22,7 +22,7 @@ void convert(Runner& runner, const View& source, const View& target, bool makes_
              bool descending = false) {
   runner.run(target.shape, {}, [&](const Box& box) {
     Launch launch{
-        .files = {"sort_convert.wgsl"},
+        .files = {"sort_convert.wgsl", "per_place.wgsl"},
         .settings = {{"makes_keys", makes_keys},
                      {.name = "value", .text = type_suffix(source.dtype)}},
         .arguments = {{"descending", descending}},
@@ -95,6 +95,7 @@ class Network {
         return slice(view, box);
       };
       Launch launch = describe("sort_exchange.wgsl", box);
+      launch.files[2] = "per_place.wgsl";
       launch.operands = {{"lower_keys", side(keys_, false), Role::Write},
                          {"upper_keys", side(keys_, true), Role::Write},
                          {"lower_positions", side(positions_, false), Role::Write},

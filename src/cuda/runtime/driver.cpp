@@ -26,70 +26,6 @@ platform::SharedLibrary open_library() {
                            "); on a machine with an NVIDIA GPU, install driver 525 or later");
 }
 
-Driver bind_entry_points(const platform::SharedLibrary& library) {
-  Driver api{};
-  const auto bind = [&]<class Pointer>(Pointer& pointer, const char* symbol) {
-    pointer = reinterpret_cast<Pointer>(library.symbol(symbol));
-    if (pointer == nullptr) {
-      fail<BackendUnavailable>("cuda", "the NVIDIA driver lacks ", symbol,
-                               "; install driver 525 or later");
-    }
-  };
-#define BIND(name) bind(api.name, #name)
-#define BIND_V2(name) bind(api.name, #name "_v2")
-  BIND(cuInit);
-  BIND(cuDriverGetVersion);
-  BIND(cuGetErrorName);
-  BIND(cuGetErrorString);
-  BIND(cuDeviceGetCount);
-  BIND(cuDeviceGet);
-  BIND(cuDeviceGetName);
-  BIND(cuDeviceGetAttribute);
-  BIND_V2(cuDeviceTotalMem);
-  BIND(cuDevicePrimaryCtxRetain);
-  BIND(cuCtxGetCurrent);
-  BIND(cuCtxSetCurrent);
-  BIND(cuCtxGetDevice);
-  BIND_V2(cuMemAlloc);
-  BIND_V2(cuMemFree);
-  BIND(cuPointerGetAttributes);
-  BIND(cuMemHostAlloc);
-  BIND_V2(cuMemcpyHtoDAsync);
-  BIND_V2(cuMemcpyDtoHAsync);
-  BIND(cuMemsetD32Async);
-  BIND(cuModuleLoadData);
-  BIND(cuModuleGetFunction);
-  BIND(cuFuncGetAttribute);
-  BIND(cuFuncSetAttribute);
-  BIND(cuOccupancyMaxActiveBlocksPerMultiprocessor);
-  BIND(cuOccupancyMaxActiveClusters);
-  BIND(cuLaunchKernelEx);
-  BIND(cuTensorMapEncodeTiled);
-  BIND(cuStreamCreate);
-  BIND_V2(cuStreamDestroy);
-  BIND(cuStreamGetCtx);
-  BIND(cuStreamSynchronize);
-  BIND(cuStreamWaitEvent);
-  BIND(cuEventCreate);
-  BIND_V2(cuEventDestroy);
-  BIND(cuEventRecord);
-  BIND(cuEventSynchronize);
-  BIND(cuEventElapsedTime);
-  BIND_V2(cuStreamBeginCapture);
-  BIND(cuStreamEndCapture);
-  BIND_V2(cuStreamGetCaptureInfo);
-  BIND(cuThreadExchangeStreamCaptureMode);
-  BIND(cuGraphInstantiateWithFlags);
-  BIND(cuGraphLaunch);
-  BIND(cuGraphDestroy);
-  BIND(cuGraphExecDestroy);
-  BIND(cuUserObjectCreate);
-  BIND(cuGraphRetainUserObject);
-#undef BIND
-#undef BIND_V2
-  return api;
-}
-
 std::string describe(const Driver& api, Status status) {
   const char* name = nullptr;
   const char* text = nullptr;
@@ -101,7 +37,7 @@ std::string describe(const Driver& api, Status status) {
 }
 
 Driver start_driver() {
-  const Driver api = bind_entry_points(open_library());
+  Driver api{{open_library(), "cuda", "the NVIDIA driver", "; install driver 525 or later"}};
   if (const Status status = api.cuInit(0); status != Status::Success) {
     fail<BackendUnavailable>("cuda", "the NVIDIA driver did not start: ", describe(api, status));
   }
@@ -118,7 +54,7 @@ const Driver& driver() {
     fail<BackendUnavailable>("cuda", "a forked child cannot use the GPU once its parent has; ",
                              "start the process afresh (in Python, by the \"spawn\" method)");
   }
-  static const Driver api = start_driver();
+  static const Driver& api = *new Driver(start_driver());
   return api;
 }
 

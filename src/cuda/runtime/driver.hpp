@@ -7,6 +7,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "platform/shared_library.hpp"
+
 namespace tenfuse::cuda {
 
 using ContextHandle = struct ContextTag*;
@@ -96,76 +98,80 @@ struct alignas(64) TensorMap {
   enum class Fill : int { Zero };
 };
 
+#define ENTRY(name, ...) TENFUSE_ENTRY_POINT(#name, name, Status(__VA_ARGS__))
+#define ENTRY_V2(name, ...) TENFUSE_ENTRY_POINT(#name "_v2", name, Status(__VA_ARGS__))
+
 /// The driver's entry points under their own names. Device addresses are `void*`.
 struct Driver {
-  Status (*cuInit)(unsigned flags);
-  Status (*cuDriverGetVersion)(int* version);
-  Status (*cuGetErrorName)(Status status, const char** name);
-  Status (*cuGetErrorString)(Status status, const char** text);
+  platform::EntryPoints entry_points;
 
-  Status (*cuDeviceGetCount)(int* count);
-  Status (*cuDeviceGet)(int* device, int index);
-  Status (*cuDeviceGetName)(char* name, int capacity, int device);
-  Status (*cuDeviceGetAttribute)(int* value, DeviceAttribute attribute, int device);
-  Status (*cuDeviceTotalMem)(size_t* bytes, int device);
-  Status (*cuDevicePrimaryCtxRetain)(ContextHandle* context, int device);
-  Status (*cuCtxGetCurrent)(ContextHandle* context);
-  Status (*cuCtxSetCurrent)(ContextHandle context);
-  Status (*cuCtxGetDevice)(int* device);
+  ENTRY(cuInit, unsigned flags);
+  ENTRY(cuDriverGetVersion, int* version);
+  ENTRY(cuGetErrorName, Status status, const char** name);
+  ENTRY(cuGetErrorString, Status status, const char** text);
 
-  Status (*cuMemAlloc)(void** address, size_t bytes);
-  Status (*cuMemFree)(void* address);
-  Status (*cuPointerGetAttributes)(unsigned count, PointerAttribute* attributes, void** values,
-                                   const void* address);
-  Status (*cuMemHostAlloc)(void** address, size_t bytes, unsigned flags);
-  Status (*cuMemcpyHtoDAsync)(void* target, const void* source, size_t bytes, Stream stream);
-  Status (*cuMemcpyDtoHAsync)(void* target, const void* source, size_t bytes, Stream stream);
-  Status (*cuMemsetD32Async)(void* target, unsigned value, size_t words, Stream stream);
+  ENTRY(cuDeviceGetCount, int* count);
+  ENTRY(cuDeviceGet, int* device, int index);
+  ENTRY(cuDeviceGetName, char* name, int capacity, int device);
+  ENTRY(cuDeviceGetAttribute, int* value, DeviceAttribute attribute, int device);
+  ENTRY_V2(cuDeviceTotalMem, size_t* bytes, int device);
+  ENTRY(cuDevicePrimaryCtxRetain, ContextHandle* context, int device);
+  ENTRY(cuCtxGetCurrent, ContextHandle* context);
+  ENTRY(cuCtxSetCurrent, ContextHandle context);
+  ENTRY(cuCtxGetDevice, int* device);
 
-  Status (*cuModuleLoadData)(Module* module, const void* image);
-  Status (*cuModuleGetFunction)(Function* function, Module module, const char* name);
-  Status (*cuFuncGetAttribute)(int* value, FunctionAttribute attribute, Function function);
-  Status (*cuFuncSetAttribute)(Function function, FunctionAttribute attribute, int value);
-  Status (*cuOccupancyMaxActiveBlocksPerMultiprocessor)(int* blocks, Function function, int threads,
-                                                        size_t shared_bytes);
-  Status (*cuOccupancyMaxActiveClusters)(int* clusters, Function function,
-                                         const LaunchConfig* config);
-  Status (*cuLaunchKernelEx)(const LaunchConfig* config, Function function,
-                             const void* const* arguments, void** extra);
-  Status (*cuTensorMapEncodeTiled)(TensorMap* map, TensorMap::Type type, uint32_t rank,
-                                   void* address, const uint64_t* sizes,
-                                   const uint64_t* byte_strides, const uint32_t* box,
-                                   const uint32_t* element_strides,
-                                   TensorMap::Interleave interleave, TensorMap::Swizzle swizzle,
-                                   TensorMap::L2Promotion promotion, TensorMap::Fill fill);
+  ENTRY_V2(cuMemAlloc, void** address, size_t bytes);
+  ENTRY_V2(cuMemFree, void* address);
+  ENTRY(cuPointerGetAttributes, unsigned count, PointerAttribute* attributes, void** values,
+        const void* address);
+  ENTRY(cuMemHostAlloc, void** address, size_t bytes, unsigned flags);
+  ENTRY_V2(cuMemcpyHtoDAsync, void* target, const void* source, size_t bytes, Stream stream);
+  ENTRY_V2(cuMemcpyDtoHAsync, void* target, const void* source, size_t bytes, Stream stream);
+  ENTRY(cuMemsetD32Async, void* target, unsigned value, size_t words, Stream stream);
 
-  Status (*cuStreamCreate)(Stream* stream, unsigned flags);
-  Status (*cuStreamDestroy)(Stream stream);
-  Status (*cuStreamGetCtx)(Stream stream, ContextHandle* context);
-  Status (*cuStreamSynchronize)(Stream stream);
-  Status (*cuStreamWaitEvent)(Stream stream, Event event, unsigned flags);
-  Status (*cuEventCreate)(Event* event, unsigned flags);
-  Status (*cuEventDestroy)(Event event);
-  Status (*cuEventRecord)(Event event, Stream stream);
-  Status (*cuEventSynchronize)(Event event);
-  Status (*cuEventElapsedTime)(float* milliseconds, Event start, Event end);
+  ENTRY(cuModuleLoadData, Module* module, const void* image);
+  ENTRY(cuModuleGetFunction, Function* function, Module module, const char* name);
+  ENTRY(cuFuncGetAttribute, int* value, FunctionAttribute attribute, Function function);
+  ENTRY(cuFuncSetAttribute, Function function, FunctionAttribute attribute, int value);
+  ENTRY(cuOccupancyMaxActiveBlocksPerMultiprocessor, int* blocks, Function function, int threads,
+        size_t shared_bytes);
+  ENTRY(cuOccupancyMaxActiveClusters, int* clusters, Function function, const LaunchConfig* config);
+  ENTRY(cuLaunchKernelEx, const LaunchConfig* config, Function function,
+        const void* const* arguments, void** extra);
+  ENTRY(cuTensorMapEncodeTiled, TensorMap* map, TensorMap::Type type, uint32_t rank, void* address,
+        const uint64_t* sizes, const uint64_t* byte_strides, const uint32_t* box,
+        const uint32_t* element_strides, TensorMap::Interleave interleave,
+        TensorMap::Swizzle swizzle, TensorMap::L2Promotion promotion, TensorMap::Fill fill);
 
-  Status (*cuStreamBeginCapture)(Stream stream, CaptureMode mode);
-  Status (*cuStreamEndCapture)(Stream stream, GraphHandle* graph);
-  Status (*cuStreamGetCaptureInfo)(Stream stream, CaptureStatus* status, uint64_t* id,
-                                   GraphHandle* graph, void* dependencies,
-                                   size_t* dependency_count);
-  Status (*cuThreadExchangeStreamCaptureMode)(CaptureMode* mode);
-  Status (*cuGraphInstantiateWithFlags)(GraphExecutable* executable, GraphHandle graph,
-                                        unsigned long long flags);
-  Status (*cuGraphLaunch)(GraphExecutable executable, Stream stream);
-  Status (*cuGraphDestroy)(GraphHandle graph);
-  Status (*cuGraphExecDestroy)(GraphExecutable executable);
-  Status (*cuUserObjectCreate)(UserObject* object, void* data, void (*destroy)(void* data),
-                               unsigned references, unsigned flags);
-  Status (*cuGraphRetainUserObject)(GraphHandle graph, UserObject object, unsigned references,
-                                    unsigned flags);
+  ENTRY(cuStreamCreate, Stream* stream, unsigned flags);
+  ENTRY_V2(cuStreamDestroy, Stream stream);
+  ENTRY(cuStreamGetCtx, Stream stream, ContextHandle* context);
+  ENTRY(cuStreamSynchronize, Stream stream);
+  ENTRY(cuStreamWaitEvent, Stream stream, Event event, unsigned flags);
+  ENTRY(cuEventCreate, Event* event, unsigned flags);
+  ENTRY_V2(cuEventDestroy, Event event);
+  ENTRY(cuEventRecord, Event event, Stream stream);
+  ENTRY(cuEventSynchronize, Event event);
+  ENTRY(cuEventElapsedTime, float* milliseconds, Event start, Event end);
+
+  ENTRY_V2(cuStreamBeginCapture, Stream stream, CaptureMode mode);
+  ENTRY(cuStreamEndCapture, Stream stream, GraphHandle* graph);
+  ENTRY_V2(cuStreamGetCaptureInfo, Stream stream, CaptureStatus* status, uint64_t* id,
+           GraphHandle* graph, void* dependencies, size_t* dependency_count);
+  ENTRY(cuThreadExchangeStreamCaptureMode, CaptureMode* mode);
+  ENTRY(cuGraphInstantiateWithFlags, GraphExecutable* executable, GraphHandle graph,
+        unsigned long long flags);
+  ENTRY(cuGraphLaunch, GraphExecutable executable, Stream stream);
+  ENTRY(cuGraphDestroy, GraphHandle graph);
+  ENTRY(cuGraphExecDestroy, GraphExecutable executable);
+  ENTRY(cuUserObjectCreate, UserObject* object, void* data, void (*destroy)(void* data),
+        unsigned references, unsigned flags);
+  ENTRY(cuGraphRetainUserObject, GraphHandle graph, UserObject object, unsigned references,
+        unsigned flags);
 };
+
+#undef ENTRY
+#undef ENTRY_V2
 
 /// Opens and initialises the driver on first use. Throws BackendUnavailable with what to install,
 /// and in the child of a process that had started it.

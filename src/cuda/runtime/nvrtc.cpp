@@ -52,29 +52,6 @@ void load_builtins(const Nvrtc& api) {
   }
 }
 
-Nvrtc bind_entry_points(const SharedLibrary& library) {
-  Nvrtc api{};
-  const auto bind = [&]<class Pointer>(Pointer& pointer, const char* symbol) {
-    pointer = reinterpret_cast<Pointer>(library.symbol(symbol));
-    if (pointer == nullptr) fail<BackendUnavailable>("cuda", "NVRTC lacks ", symbol);
-  };
-#define BIND(name) bind(api.name, #name)
-  BIND(nvrtcVersion);
-  BIND(nvrtcGetNumSupportedArchs);
-  BIND(nvrtcGetSupportedArchs);
-  BIND(nvrtcGetErrorString);
-  BIND(nvrtcCreateProgram);
-  BIND(nvrtcDestroyProgram);
-  BIND(nvrtcCompileProgram);
-  BIND(nvrtcGetProgramLogSize);
-  BIND(nvrtcGetProgramLog);
-  BIND(nvrtcGetCUBINSize);
-  BIND(nvrtcGetCUBIN);
-#undef BIND
-  api.nvrtcVersion(&api.major, &api.minor);
-  return api;
-}
-
 Nvrtc open_nvrtc() {
   const int newest = newest_usable_major();
   std::string passed_over;
@@ -83,7 +60,8 @@ Nvrtc open_nvrtc() {
       const auto library =
           SharedLibrary::open(prefix + library_file_name("nvrtc", std::to_string(major)));
       if (!library) continue;
-      const Nvrtc api = bind_entry_points(*library);
+      Nvrtc api{{*library, "cuda", "NVRTC"}};
+      api.nvrtcVersion(&api.major, &api.minor);
       if (std::pair(api.major, api.minor) >= kOldestNvrtc) {
         load_builtins(api);
         return api;
@@ -107,7 +85,7 @@ std::string how_to_install_nvrtc() {
 }
 
 const Nvrtc& nvrtc() {
-  static const Nvrtc api = open_nvrtc();
+  static const Nvrtc& api = *new Nvrtc(open_nvrtc());
   return api;
 }
 

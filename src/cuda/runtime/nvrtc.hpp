@@ -6,32 +6,39 @@
 #include <string>
 #include <utility>
 
+#include "platform/shared_library.hpp"
+
 namespace tenfuse::cuda {
 
 /// Major and minor version. 12.0 lacks `st.async`. pyproject.toml names the same one.
 inline constexpr std::pair kOldestNvrtc(12, 1);
 
+#define ENTRY(name, ...) TENFUSE_ENTRY_POINT(#name, name, __VA_ARGS__)
+
 /// NVRTC's entry points under their own names. They return 0 for success.
 struct Nvrtc {
   using Program = struct ProgramTag*;
 
-  int major;
-  int minor;
+  platform::EntryPoints entry_points;
+  int major = 0;
+  int minor = 0;
 
-  int (*nvrtcVersion)(int* major, int* minor);
-  int (*nvrtcGetNumSupportedArchs)(int* count);
-  int (*nvrtcGetSupportedArchs)(int* compute_capabilities);
-  const char* (*nvrtcGetErrorString)(int result);
-  int (*nvrtcCreateProgram)(Program* program, const char* source, const char* name,
-                            int header_count, const char* const* headers,
-                            const char* const* header_names);
-  int (*nvrtcDestroyProgram)(Program* program);
-  int (*nvrtcCompileProgram)(Program program, int option_count, const char* const* options);
-  int (*nvrtcGetProgramLogSize)(Program program, size_t* bytes);
-  int (*nvrtcGetProgramLog)(Program program, char* log);
-  int (*nvrtcGetCUBINSize)(Program program, size_t* bytes);
-  int (*nvrtcGetCUBIN)(Program program, char* cubin);
+  ENTRY(nvrtcVersion, int(int* major, int* minor));
+  ENTRY(nvrtcGetNumSupportedArchs, int(int* count));
+  ENTRY(nvrtcGetSupportedArchs, int(int* compute_capabilities));
+  ENTRY(nvrtcGetErrorString, const char*(int result));
+  ENTRY(nvrtcCreateProgram,
+        int(Program* program, const char* source, const char* name, int header_count,
+            const char* const* headers, const char* const* header_names));
+  ENTRY(nvrtcDestroyProgram, int(Program* program));
+  ENTRY(nvrtcCompileProgram, int(Program program, int option_count, const char* const* options));
+  ENTRY(nvrtcGetProgramLogSize, int(Program program, size_t* bytes));
+  ENTRY(nvrtcGetProgramLog, int(Program program, char* log));
+  ENTRY(nvrtcGetCUBINSize, int(Program program, size_t* bytes));
+  ENTRY(nvrtcGetCUBIN, int(Program program, char* cubin));
 };
+
+#undef ENTRY
 
 /// Opens NVRTC on first use. Throws BackendUnavailable with what to install.
 const Nvrtc& nvrtc();

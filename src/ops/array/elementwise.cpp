@@ -39,6 +39,11 @@ Tensor compose(const char* op, Function /*function*/, const Given&... given) {
   return apply_map(op, formula, {given...})[0];
 }
 
+/// Runs the overload of `name` that takes Exprs.
+#define TENFUSE_COMPOSE(name, ...) \
+  compose(                         \
+      #name, [](auto... in) { return name(in...); }, __VA_ARGS__)
+
 }  // namespace
 
 Tensor unary(UnaryOp op, const Tensor& x) {
@@ -86,60 +91,33 @@ Tensor& binary_in_place(BinaryOp op, Tensor& a, const Operand& b) {
 Tensor where(const Tensor& condition, const Operand& a, const Operand& b) {
   check_defined("where", {condition});
   check_same_dtype("where", "the condition", condition, DType::Bool);
-  return compose(
-      "where", [](auto... in) { return where(in...); }, condition, a, b);
+  return TENFUSE_COMPOSE(where, condition, a, b);
 }
 
 Tensor clip(const Tensor& x, const Operand& low, const Operand& high) {
-  return compose(
-      "clip", [](auto... in) { return clip(in...); }, x, low, high);
+  return TENFUSE_COMPOSE(clip, x, low, high);
 }
 
-Tensor tan(const Tensor& x) {
-  return compose(
-      "tan", [](auto... in) { return tan(in...); }, x);
-}
-Tensor rsqrt(const Tensor& x) {
-  return compose(
-      "rsqrt", [](auto... in) { return rsqrt(in...); }, x);
-}
-Tensor isinf(const Tensor& x) {
-  return compose(
-      "isinf", [](auto... in) { return isinf(in...); }, x);
-}
-Tensor signbit(const Tensor& x) {
-  return compose(
-      "signbit", [](auto... in) { return signbit(in...); }, x);
-}
-Tensor imag(const Tensor& x) {
-  return compose(
-      "imag", [](auto... in) { return imag(in...); }, x);
-}
+Tensor tan(const Tensor& x) { return TENFUSE_COMPOSE(tan, x); }
+Tensor rsqrt(const Tensor& x) { return TENFUSE_COMPOSE(rsqrt, x); }
+Tensor isinf(const Tensor& x) { return TENFUSE_COMPOSE(isinf, x); }
+Tensor signbit(const Tensor& x) { return TENFUSE_COMPOSE(signbit, x); }
+Tensor imag(const Tensor& x) { return TENFUSE_COMPOSE(imag, x); }
 
 Tensor logical_and(const Operand& a, const Operand& b) {
-  return compose(
-      "logical_and", [](auto... in) { return logical_and(in...); }, a, b);
+  return TENFUSE_COMPOSE(logical_and, a, b);
 }
-Tensor logical_or(const Operand& a, const Operand& b) {
-  return compose(
-      "logical_or", [](auto... in) { return logical_or(in...); }, a, b);
-}
+Tensor logical_or(const Operand& a, const Operand& b) { return TENFUSE_COMPOSE(logical_or, a, b); }
 Tensor logical_xor(const Operand& a, const Operand& b) {
-  return compose(
-      "logical_xor", [](auto... in) { return logical_xor(in...); }, a, b);
+  return TENFUSE_COMPOSE(logical_xor, a, b);
 }
 
 Tensor softplus(const Tensor& x, const Operand& beta, const Operand& threshold) {
-  return compose(
-      "softplus", [](auto... in) { return softplus(in...); }, x, beta, threshold);
+  return TENFUSE_COMPOSE(softplus, x, beta, threshold);
 }
 Tensor leaky_relu(const Tensor& x, const Operand& negative_slope) {
-  return compose(
-      "leaky_relu", [](auto... in) { return leaky_relu(in...); }, x, negative_slope);
+  return TENFUSE_COMPOSE(leaky_relu, x, negative_slope);
 }
-Tensor elu(const Tensor& x, const Operand& alpha) {
-  return compose(
-      "elu", [](auto... in) { return elu(in...); }, x, alpha);
-}
+Tensor elu(const Tensor& x, const Operand& alpha) { return TENFUSE_COMPOSE(elu, x, alpha); }
 
 }  // namespace tenfuse

@@ -27,7 +27,7 @@ Scratch resolve_ranges(Runner& runner, Indexer& indexer, const AttentionDesc& de
   Scratch ranges = runner.scratch(DType::Int32, {batch, 4});
   runner.run({batch}, {}, [&](const Box& box) {
     const View part = slice(ranges.view, {{box.origin[0], 0}, {box.shape[0], 4}});
-    Launch launch{.files = {"attention_ranges.wgsl"},
+    Launch launch{.files = {"attention_ranges.wgsl", "per_place.wgsl"},
                   .arguments = {{"keys", desc.key.shape[2]}},
                   .operands = {{"ranges", part, Role::Write, true}},
                   .grid = {box.shape[0], 1}};
@@ -58,7 +58,7 @@ Scratch summarize_queries(Runner& runner, const AttentionBackwardDesc& desc) {
   Scratch summaries = runner.scratch(DType::Float32, {queries[0], queries[1], queries[2], 4});
   runner.run(queries, {}, [&](const Box& box) {
     const bool has_grad_lse = desc.grad_lse.storage != nullptr;
-    Launch launch{.files = {"attention_summary.wgsl"},
+    Launch launch{.files = {"attention_summary.wgsl", "per_place.wgsl"},
                   .settings = {{"has_grad_lse", has_grad_lse}},
                   .arguments = {{"width", output.shape[3]}},
                   .grid = box.shape,

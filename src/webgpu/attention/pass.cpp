@@ -178,7 +178,7 @@ class PassRunner {
     shape.erase(5);
     runner_.run(shape, {splits(), 1, 1, 1, 1}, [&](const Box& box) {
       Launch launch{
-          .files = {"attention_merge.wgsl"},
+          .files = {"attention_merge.wgsl", "per_place.wgsl"},
           .settings = {{"weighted", is_forward()}, {"has_statistics", exists(pass_.statistics)}},
           .arguments = {{"splits", splits()}},
           .operands = {{"partials", result_in(partials, box)},

@@ -20,12 +20,7 @@ fn share(statistics: vec2<f32>, largest: f32) -> f32 {
 }
 #end
 
-@compute @workgroup_size($threads)
-fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(num_workgroups) count: vec3<u32>,
-        @builtin(local_invocation_index) thread: u32) {
-  let index = workgroup_index(id, count) * $threads + thread;
-  if index >= args.items { return; }
-  let at = unravel(index);
+fn run_place(at: Place) {
   var sum = 0.0;
 #if weighted
   var largest = statistics_of(at, 0u).x;

@@ -5,12 +5,7 @@ fn clamped(x: Int64, low: i32, high: i32) -> i32 {
   return i32_from_i64(minimum_i64(maximum_i64(x, i64_from_i32(low)), i64_from_i32(high)));
 }
 
-@compute @workgroup_size($threads)
-fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(num_workgroups) count: vec3<u32>,
-        @builtin(local_invocation_index) thread: u32) {
-  let index = workgroup_index(id, count) * $threads + thread;
-  if index >= args.items { return; }
-  let at = unravel(index);
+fn run_place(at: Place) {
   let keys = i32(args.keys);
   var range = vec4(0, keys, 0, 0);
 #if kv_start_type

@@ -1,12 +1,7 @@
 // A thread gathers what backward needs of one query. Its weights are exp(score - shift) times the
 // inverse of their sum, and delta is sum(grad * output) - grad_lse.
 
-@compute @workgroup_size($threads)
-fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(num_workgroups) count: vec3<u32>,
-        @builtin(local_invocation_index) thread: u32) {
-  let index = workgroup_index(id, count) * $threads + thread;
-  if index >= args.items { return; }
-  let at = unravel(index);
+fn run_place(at: Place) {
   let spacing = vec4(1u, 0u, 0u, 0u);
   var products = Quad_f32();
   for (var run = Run(at, spacing, 0u); run.at[0].x < args.width; run.at[0].x += 4u) {

@@ -1,12 +1,7 @@
 // One thread per element of the output, for matrices too small to fill a tile. The axes are those
 // of gemm_tiled.wgsl.
 
-@compute @workgroup_size($threads)
-fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(num_workgroups) count: vec3<u32>,
-        @builtin(local_invocation_index) thread: u32) {
-  let index = workgroup_index(id, count) * $threads + thread;
-  if index >= args.items { return; }
-  let at = unravel(index);
+fn run_place(at: Place) {
   let first = at[0].z * args.chunk;
   var a_at = at;
   a_at[0].x = first;

@@ -4,7 +4,7 @@
 #if sorted
 // The indices are sorted, and `positions` says where each came from. There is a thread for each,
 // and that of the first of equal ones adds for them all.
-fn add_from(first: Place) {
+fn run_place(first: Place) {
   let row = row_in_window(first);
   var j = first[0].y;
   if row == NOT_HERE { return; }
@@ -19,7 +19,7 @@ fn add_from(first: Place) {
 }
 #else
 // There is a thread for each line.
-fn add_from(first: Place) {
+fn run_place(first: Place) {
   for (var j = 0u; j < args.index_count; j++) {
     let at = on_row(first, j);
     let row = row_in_window(at);
@@ -29,10 +29,3 @@ fn add_from(first: Place) {
   }
 }
 #end
-
-@compute @workgroup_size($threads)
-fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(num_workgroups) count: vec3<u32>,
-        @builtin(local_invocation_index) thread: u32) {
-  let index = workgroup_index(id, count) * $threads + thread;
-  if index < args.items { add_from(unravel(index)); }
-}

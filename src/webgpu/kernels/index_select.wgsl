@@ -1,11 +1,7 @@
 // A thread copies one element, or four neighbours that share an index.
 
-@compute @workgroup_size($threads)
-fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(num_workgroups) count: vec3<u32>,
-        @builtin(local_invocation_index) thread: u32) {
-  let index = workgroup_index(id, count) * $threads + thread;
-  if index >= args.items { return; }
-  var at = unravel(index);
+fn run_place(place: Place) {
+  var at = place;
   at[0].x *= $width;
   let row = row_in_window(at);
   if row == NOT_HERE { return; }

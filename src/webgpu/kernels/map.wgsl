@@ -1,12 +1,8 @@
 // A thread applies the program to `width` neighbours; with a sum over rows, in each of a band of
 // rows; and if it `sums_columns`, at every `column_step` of its row.
 
-@compute @workgroup_size($threads)
-fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(num_workgroups) count: vec3<u32>,
-        @builtin(local_invocation_index) thread: u32) {
-  let index = workgroup_index(id, count) * $threads + thread;
-  if index >= args.items { return; }
-  var at = unravel(index);
+fn run_place(place: Place) {
+  var at = place;
   at[0].x *= $width;
 #if sums
   let band = at;

@@ -1,10 +1,7 @@
 // `rounds` times 256 multiply-adds per thread, in 16 independent chains, on no memory.
 
-@compute @workgroup_size($threads)
-fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(num_workgroups) count: vec3<u32>,
-        @builtin(local_invocation_index) thread: u32) {
-  let index = workgroup_index(id, count) * $threads + thread;
-  if index >= args.items { return; }
+fn run_place(at: Place) {
+  let index = at[0].x;
   let factor = 1.0 / f32(index + 2u);
 #for chain in 4
   var chain$chain = vec4(0.1, 0.2, 0.3, 0.4) + $chain * factor;

@@ -80,11 +80,7 @@ fn merge_lanes(own: State, thread: u32, lane: u32) -> State {
   return lane_states[thread - (lane << args.lane_shift)];
 }
 
-@compute @workgroup_size($threads)
-fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(num_workgroups) count: vec3<u32>,
-        @builtin(local_invocation_index) thread: u32) {
-  let lane = lane_of(thread);
-  let item = item_of(workgroup_index(id, count), thread);
+fn run_lane(item: u32, thread: u32, lane: u32) {
   let chunk = unravel(item);
   var share = share_of(chunk, lane);
   // A thread with no item stays for the barriers.

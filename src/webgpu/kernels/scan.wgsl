@@ -37,11 +37,7 @@ fn scan_lanes(own: Value, thread: u32, lane: u32) {
   workgroupBarrier();
 }
 
-@compute @workgroup_size($threads)
-fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(num_workgroups) count: vec3<u32>,
-        @builtin(local_invocation_index) thread: u32) {
-  let lane = lane_of(thread);
-  let item = item_of(workgroup_index(id, count), thread);
+fn run_lane(item: u32, thread: u32, lane: u32) {
   let chunk = unravel(item);
   let first = chunk[0].y * args.chunk + lane * args.span;
   var end = min(first + args.span, min(args.extent, (chunk[0].y + 1u) * args.chunk));

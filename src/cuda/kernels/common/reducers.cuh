@@ -58,8 +58,9 @@ struct alignas(16) Indexed {
   int64 index;
 };
 
-template <class T>
-__forceinline__ Indexed<T> widen(Indexed<T> x) {
+// The state of any reducer is wide already.
+template <template <class> class State, class T>
+__forceinline__ State<T> widen(State<T> x) {
   return x;
 }
 
@@ -92,11 +93,6 @@ struct alignas(2 * sizeof(T)) Exponentials {
   T top;
   T sum;
 };
-
-template <class T>
-__forceinline__ Exponentials<T> widen(Exponentials<T> x) {
-  return x;
-}
 
 template <class T, Accuracy kAccuracy = Accuracy::Full>
 struct ExponentialsOf {
@@ -133,11 +129,6 @@ struct Moments {
   // The sum of the squared distances from the mean.
   T squares;
 };
-
-template <class T>
-__forceinline__ Moments<T> widen(Moments<T> x) {
-  return x;
-}
 
 // Chan's update, in which nothing cancels however far the mean is from 0.
 template <class T>
