@@ -227,6 +227,11 @@ def _same(first: list[Any], second: list[Any]) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
+def _settings(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A constructor's arguments after `params`, in its signature's order."""
+    return {k: v for k, v in arguments.items() if k not in ("self", "params", "__class__")}
+
+
 class SGD(Optimizer):
     """Stochastic gradient descent, with momentum if asked."""
 
@@ -241,16 +246,7 @@ class SGD(Optimizer):
         *,
         maximize: bool = False,
     ) -> None:
-        super().__init__(
-            _core._SGD,
-            params,
-            lr=lr,
-            momentum=momentum,
-            dampening=dampening,
-            weight_decay=weight_decay,
-            nesterov=nesterov,
-            maximize=maximize,
-        )
+        super().__init__(_core._SGD, params, **_settings(locals()))
 
 
 class Adam(Optimizer):
@@ -268,17 +264,7 @@ class Adam(Optimizer):
         maximize: bool = False,
         decoupled_weight_decay: bool = False,
     ) -> None:
-        super().__init__(
-            _core._Adam,
-            params,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            amsgrad=amsgrad,
-            maximize=maximize,
-            decoupled_weight_decay=decoupled_weight_decay,
-        )
+        super().__init__(_core._Adam, params, **_settings(locals()))
 
 
 class AdamW(Optimizer):
@@ -295,16 +281,7 @@ class AdamW(Optimizer):
         *,
         maximize: bool = False,
     ) -> None:
-        super().__init__(
-            _core._AdamW,
-            params,
-            lr=lr,
-            betas=betas,
-            eps=eps,
-            weight_decay=weight_decay,
-            amsgrad=amsgrad,
-            maximize=maximize,
-        )
+        super().__init__(_core._AdamW, params, **_settings(locals()))
 
 
 class RMSprop(Optimizer):
@@ -322,14 +299,4 @@ class RMSprop(Optimizer):
         *,
         maximize: bool = False,
     ) -> None:
-        super().__init__(
-            _core._RMSprop,
-            params,
-            lr=lr,
-            alpha=alpha,
-            eps=eps,
-            weight_decay=weight_decay,
-            momentum=momentum,
-            centered=centered,
-            maximize=maximize,
-        )
+        super().__init__(_core._RMSprop, params, **_settings(locals()))

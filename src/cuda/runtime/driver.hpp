@@ -35,11 +35,7 @@ enum class DeviceAttribute : int {
   SharedBytesPerBlockOptIn = 97,
 };
 
-enum class FunctionAttribute : int {
-  StaticSharedBytes = 1,
-  MaxDynamicSharedBytes = 8,
-  NonPortableClusterSizeAllowed = 14,
-};
+enum class FunctionAttribute : int { StaticSharedBytes = 1, MaxDynamicSharedBytes = 8 };
 
 enum class PointerAttribute : int { MemoryType = 2 };
 
@@ -78,20 +74,7 @@ struct LaunchConfig {
 struct alignas(64) TensorMap {
   std::array<uint64_t, 16> opaque;
 
-  enum class Type : int {
-    UInt8,
-    UInt16,
-    UInt32,
-    Int32,
-    UInt64,
-    Int64,
-    Float16,
-    Float32,
-    Float64,
-    BFloat16,
-    Float32Ftz,
-    TFloat32,
-  };
+  enum class Type : int { UInt8, UInt16, UInt32, TFloat32 = 11 };
   enum class Interleave : int { None };
   enum class Swizzle : int { None, Bytes32, Bytes64, Bytes128 };
   enum class L2Promotion : int { None, Bytes64, Bytes128, Bytes256 };
@@ -127,14 +110,11 @@ struct Driver {
   ENTRY(cuMemHostAlloc, void** address, size_t bytes, unsigned flags);
   ENTRY_V2(cuMemcpyHtoDAsync, void* target, const void* source, size_t bytes, Stream stream);
   ENTRY_V2(cuMemcpyDtoHAsync, void* target, const void* source, size_t bytes, Stream stream);
-  ENTRY(cuMemsetD32Async, void* target, unsigned value, size_t words, Stream stream);
 
   ENTRY(cuModuleLoadData, Module* module, const void* image);
   ENTRY(cuModuleGetFunction, Function* function, Module module, const char* name);
   ENTRY(cuFuncGetAttribute, int* value, FunctionAttribute attribute, Function function);
   ENTRY(cuFuncSetAttribute, Function function, FunctionAttribute attribute, int value);
-  ENTRY(cuOccupancyMaxActiveBlocksPerMultiprocessor, int* blocks, Function function, int threads,
-        size_t shared_bytes);
   ENTRY(cuOccupancyMaxActiveClusters, int* clusters, Function function, const LaunchConfig* config);
   ENTRY(cuLaunchKernelEx, const LaunchConfig* config, Function function,
         const void* const* arguments, void** extra);

@@ -184,12 +184,6 @@ Status cuMemcpyHtoDAsync_v2(void* target, const void* source, size_t bytes, Stre
 Status cuMemcpyDtoHAsync_v2(void* target, const void* source, size_t bytes, Stream stream) {
   return copy(target, source, bytes, stream);
 }
-Status cuMemsetD32Async(void* target, unsigned value, size_t words, Stream stream) {
-  return issue(stream, [=] {
-    std::fill_n(static_cast<unsigned*>(target), words, value);
-    return kSuccess;
-  });
-}
 
 Status cuModuleLoadData(Module* module, const void* image) {
   return give(module, new ModuleTag{static_cast<const char*>(image)});
@@ -200,9 +194,6 @@ Status cuModuleGetFunction(const emulator::Kernel** function, Module module, con
 }
 Status cuFuncGetAttribute(int* value, FunctionAttribute, Function) { return give(value, 0); }
 Status cuFuncSetAttribute() { return kSuccess; }
-Status cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Function, int, size_t) {
-  return give(blocks, 1);
-}
 Status cuOccupancyMaxActiveClusters() { return kNotSupported; }
 Status cuTensorMapEncodeTiled() { return kNotSupported; }
 
