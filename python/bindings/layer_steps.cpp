@@ -77,27 +77,28 @@ Gradients rms_norm_backward(In grad, In x, In weight, In statistics, const Flags
 }
 
 using Operands = Given<std::vector<Operand>>;
-constexpr const char* kFused = "fused_matmul";
+constexpr const char* kMatmul = "fused_matmul";
 
 /// Also tells which results backward reads.
-std::tuple<Tensors, Flags> fused_forward(const Epilogue& epilogue, Given<Tensor> a, Given<Tensor> b,
-                                         Operands operands, const Flags& wanted) {
-  const auto list = operands.as(kFused);
-  const steps::FusedCall call{epilogue, a.as(kFused), b.as(kFused), list, wanted};
+std::tuple<Tensors, Flags> epilogue_forward(const Epilogue& epilogue, Given<Tensor> a,
+                                            Given<Tensor> b, Operands operands,
+                                            const Flags& wanted) {
+  const auto list = operands.as(kMatmul);
+  const steps::FusedCall call{epilogue, a.as(kMatmul), b.as(kMatmul), list, wanted};
   const ReleasedGil released;
   auto [results, kept] = steps::fused_forward(call);
   results.insert(results.end(), kept.begin(), kept.end());
   return {results, steps::backward_reads_results(call)};
 }
 
-Gradients fused_backward(const Epilogue& epilogue, Given<Tensors> grads, Given<Tensor> a,
-                         Given<Tensor> b, Operands operands, Given<Tensors> results,
-                         Given<Tensors> kept, const Flags& wanted) {
-  const auto list = operands.as(kFused);
-  const steps::FusedCall call{epilogue, a.as(kFused), b.as(kFused), list, wanted};
-  const steps::FusedForward forward{results.as(kFused), kept.as(kFused)};
+Gradients epilogue_backward(const Epilogue& epilogue, Given<Tensors> grads, Given<Tensor> a,
+                            Given<Tensor> b, Operands operands, Given<Tensors> results,
+                            Given<Tensors> kept, const Flags& wanted) {
+  const auto list = operands.as(kMatmul);
+  const steps::FusedCall call{epilogue, a.as(kMatmul), b.as(kMatmul), list, wanted};
+  const steps::FusedForward forward{results.as(kMatmul), kept.as(kMatmul)};
   return gradients(without_gil(
-      [&, given = grads.as(kFused)] { return steps::fused_backward(call, forward, given); }));
+      [&, given = grads.as(kMatmul)] { return steps::fused_backward(call, forward, given); }));
 }
 
 }  // namespace
@@ -118,9 +119,9 @@ void bind_layer_steps(nb::module_& module) {
   define(module, "_rms_norm_forward", &rms_norm_forward, "x"_a, "weight"_a.none(), "eps"_a);
   define(module, "_rms_norm_backward", &rms_norm_backward, "grad"_a, "x"_a, "weight"_a.none(),
          "statistics"_a, "wanted"_a);
-  module.def("_fused_forward", &fused_forward, "epilogue"_a, "a"_a.none(), "b"_a.none(),
+  module.def("_fused_forward", &epilogue_forward, "epilogue"_a, "a"_a.none(), "b"_a.none(),
              "operands"_a, "wanted"_a);
-  module.def("_fused_backward", &fused_backward, "epilogue"_a, "grads"_a, "a"_a.none(),
+  module.def("_fused_backward", &epilogue_backward, "epilogue"_a, "grads"_a, "a"_a.none(),
              "b"_a.none(), "operands"_a, "results"_a, "kept"_a, "wanted"_a);
 }
 

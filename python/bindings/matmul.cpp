@@ -13,9 +13,9 @@ Tensor gemm_with(const Tensor& a, const Tensor& b, Scalar alpha, Scalar beta, co
   return gemm(a, b, {alpha, beta, c, bias, activation, residual, out_dtype, out});
 }
 
-std::tuple<Tensor, Tensor, Tensor> gradients(const Tensor& grad, const Tensor& a, const Tensor& b,
-                                             const Tensor& bias,
-                                             const ActivationFunction& activation) {
+std::tuple<Tensor, Tensor, Tensor> matmul_gradients(const Tensor& grad, const Tensor& a,
+                                                    const Tensor& b, const Tensor& bias,
+                                                    const ActivationFunction& activation) {
   const auto [d_a, d_b, d_bias] = matmul_bias_activation_bwd(grad, a, b, bias, activation);
   return {d_a, d_b, d_bias};
 }
@@ -37,7 +37,7 @@ void bind_matmul(nb::module_& module) {
          "wherever an activation is taken, a function of one element, as for `fused_map`.");
   define(module, "matmul_bias_residual", &matmul_bias_residual, "a"_a, "b"_a, "bias"_a,
          "residual"_a, "`a @ b + bias + residual`, in one kernel.");
-  define(module, "matmul_bias_activation_bwd", &gradients, "grad"_a, "a"_a, "b"_a, "bias"_a,
+  define(module, "matmul_bias_activation_bwd", &matmul_gradients, "grad"_a, "a"_a, "b"_a, "bias"_a,
          "activation"_a,
          "`(d_a, d_b, d_bias)` of `matmul_bias_activation`, each shaped as its input. It\n"
          "recomputes the pre-activation, with `grad * activation'` as that GEMM's epilogue.");

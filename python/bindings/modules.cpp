@@ -12,9 +12,9 @@ namespace tenfuse::python {
 namespace {
 
 /// Stands for a module written in Python, so that its tensors get the library's own rules.
-class Tensors : public nn::Module {
+class TensorHolder : public nn::Module {
  public:
-  explicit Tensors(nn::NamedTensors named) : named_(std::move(named)) {}
+  explicit TensorHolder(nn::NamedTensors named) : named_(std::move(named)) {}
   nn::NamedTensors named_parameters() const override { return named_; }
 
  private:
@@ -25,7 +25,7 @@ std::pair<std::vector<std::string>, std::vector<std::string>> load_state_dict(
     nn::NamedTensors tensors, const GivenState& given, bool strict) {
   const std::map<std::string, Tensor> state = state_in(given);
   auto [missing, unexpected] =
-      without_gil([&] { return Tensors(std::move(tensors)).load_state_dict(state, strict); });
+      without_gil([&] { return TensorHolder(std::move(tensors)).load_state_dict(state, strict); });
   return {std::move(missing), std::move(unexpected)};
 }
 
@@ -41,7 +41,7 @@ std::tuple<Tensor, std::optional<Tensor>> linear_parameters(int64_t in_features,
 /// Other threads read tensors under the GIL, or in ops that run without it. Both are held off.
 template <class Target>
 void move_or_convert(nn::NamedTensors named, Given<Target> given) {
-  const Tensors tensors(std::move(named));
+  const TensorHolder tensors(std::move(named));
   const Target target = given.as("to");
   without_gil([&] {
     binding::while_tensors_are_unused([&] {

@@ -8,11 +8,11 @@
 namespace tenfuse::python {
 namespace {
 
-constexpr const char* kOp = "GemmPlan";
+constexpr const char* kPlanOp = "GemmPlan";
 
 template <class T>
 T field(nb::handle object, const char* name) {
-  return convert<T>(kOp, object.attr(name));
+  return convert<T>(kPlanOp, object.attr(name));
 }
 
 /// A member of the enum, or its name in any case.
@@ -40,13 +40,13 @@ GemmDescriptor descriptor_in(nb::handle given) {
                             .layout = member<LayoutSku>(given.attr("layout")),
                             .epilogue = member<EpilogueKind::Value>(given.attr("epilogue")),
                             .device = field<Device>(given, "device")};
-  for (nb::handle spec : items_of(kOp, given.attr("operands"))) {
+  for (nb::handle spec : items_of(kPlanOp, given.attr("operands"))) {
     descriptor.operands.push_back({field<Shape>(spec, "shape"), field<DType>(spec, "dtype")});
   }
   return descriptor;
 }
 
-void construct(GemmPlan* self, nb::handle given, const Epilogue* custom, nb::handle wishes) {
+void construct_plan(GemmPlan* self, nb::handle given, const Epilogue* custom, nb::handle wishes) {
   GemmDescriptor descriptor = descriptor_in(given);
   if (custom != nullptr) descriptor.custom = *custom;
   GemmPreference preference{.allow_tf32 = field<bool>(wishes, "allow_tf32")};
@@ -98,7 +98,7 @@ void bind_plans(nb::module_& module) {
       });
   // Each call works on a copy of the handle, which `pack_weight` in another thread may replace.
   nb::class_<GemmPlan>(module, "_GemmPlan")
-      .def("__init__", &construct, "descriptor"_a, "custom"_a.none(), "preference"_a)
+      .def("__init__", &construct_plan, "descriptor"_a, "custom"_a.none(), "preference"_a)
       .def("sku",
            [](const GemmPlan& plan) {
              const GemmSku sku = plan.sku();
@@ -108,15 +108,14 @@ void bind_plans(nb::module_& module) {
       .def("pack_weight",
            [](GemmPlan& plan, Given<Tensor> b) {
              GemmPlan packed = plan;
-             without_gil([&, b = b.as(kOp)] { packed.pack_weight(b); });
+             without_gil([&, b = b.as(kPlanOp)] { packed.pack_weight(b); });
              plan = packed;
            })
       .def(
           "run",
           [](GemmPlan plan, Given<Tensor> a, Given<Tensor> b, Given<std::vector<Tensor>> operands) {
-            return without_gil([&, a = a.as(kOp), b = b.as(kOp), list = operands.as(kOp)] {
-              return plan.run(a, b, list);
-            });
+            return without_gil([&, a = a.as(kPlanOp), b = b.as(kPlanOp),
+                                list = operands.as(kPlanOp)] { return plan.run(a, b, list); });
           },
           "a"_a, "b"_a.none(), "operands"_a)
       .def("run_pointers", &run_pointers);

@@ -10,7 +10,7 @@
 namespace tenfuse::python {
 namespace {
 
-constexpr const char* kOp = "index";
+constexpr const char* kIndexOp = "index";
 
 bool is_list(nb::handle object) {
   return PyList_Check(object.ptr()) || PyTuple_Check(object.ptr()) || PyRange_Check(object.ptr());
@@ -18,7 +18,7 @@ bool is_list(nb::handle object) {
 
 int64_t integer_in(nb::handle entry) {
   if (!PyIndex_Check(entry.ptr()))
-    wrong_type(kOp, "an integer, a slice, None, ..., or an array of integers or bools", entry);
+    wrong_type(kIndexOp, "an integer, a slice, None, ..., or an array of integers or bools", entry);
   // Clamps, so that a huge integer is out of range like any other.
   const Py_ssize_t value = PyNumber_AsSsize_t(entry.ptr(), nullptr);
   if (value == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
@@ -43,7 +43,8 @@ Subscript entry_in(nb::handle entry) {
             ? *given
             : nb::cast<Tensor>(package_attribute("_interchange", "index_array")(entry));
     if (array.ndim() > 0 || !is_integer(array.dtype())) return array;
-  } else if (const auto number = number_in(kOp, entry); number && number->dtype() == DType::Bool) {
+  } else if (const auto number = number_in(kIndexOp, entry);
+             number && number->dtype() == DType::Bool) {
     return full({}, *number);
   }
   return integer_in(entry);
@@ -79,7 +80,7 @@ Tensor read_entries(Tensor x, nb::handle key) {
 
 nb::typed<nb::object, Tensor> read_at(nb::handle_t<Tensor> self, nb::handle key) {
   if (is_traced(key)) return package_attribute("_expr", "index_captured")(self, key);
-  return nb::cast(read_entries(convert<Tensor>(kOp, self), key));
+  return nb::cast(read_entries(convert<Tensor>(kIndexOp, self), key));
 }
 
 void assign_at(Tensor x, nb::handle key, nb::handle value) {

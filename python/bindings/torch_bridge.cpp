@@ -14,7 +14,7 @@
 namespace tenfuse::python {
 namespace {
 
-constexpr const char* kOp = "tenfuse.torch";
+constexpr const char* kBridge = "tenfuse.torch";
 
 /// PyTorch's objects and the names of its methods, looked up once: a call costs microseconds.
 struct Torch {
@@ -161,7 +161,7 @@ class Call {
     if (tensor.attr(torch().is_neg)().ptr() == Py_True) tensor = tensor.attr("resolve_neg")();
     const Device device = device_of(tensor);
     const DType dtype = dtype_of_tensor(tensor);
-    const auto shape = convert<Shape>(kOp, tensor.attr(torch().shape));
+    const auto shape = convert<Shape>(kBridge, tensor.attr(torch().shape));
     void* address = shape.numel() == 0 ? nullptr : address_of(tensor);
     // Autograd gives such a tensor, which has no memory, for a gradient that it knows to be zero.
     if (address == nullptr && tensor.attr("_is_zerotensor")().ptr() == Py_True)
@@ -175,7 +175,7 @@ class Call {
     if (shape.numel() == 0) return empty(shape, {.dtype = dtype, .device = device});
     if (address == nullptr)
       throw InvalidArgument("tenfuse.torch: a tensor's memory has been freed");
-    const auto strides = convert<Strides>(kOp, tensor.attr(torch().stride)());
+    const auto strides = convert<Strides>(kBridge, tensor.attr(torch().stride)());
     Tensor view = from_memory(address, dtype, shape, strides, device, holding(tensor, nullptr));
     borrowed_.emplace_back(tensor, view.storage());
     return view;
@@ -232,7 +232,7 @@ nb::object run(const nb::callable& function, const nb::args& arguments) {
 }  // namespace
 
 void bind_torch_bridge(nb::module_& module) {
-  module.def("_find_openmp", [](Given<Path> library) { find_openmp(library.as(kOp).text); });
+  module.def("_find_openmp", [](Given<Path> library) { find_openmp(library.as(kBridge).text); });
   module.def("_run_on_torch", &run,
              nb::sig("def _run_on_torch(function: collections.abc.Callable[..., typing.Any], /, "
                      "*arguments: typing.Any) -> typing.Any"));

@@ -19,7 +19,7 @@
 namespace tenfuse::cpu {
 namespace {
 
-constexpr int64_t kTaskElements = 4096;
+constexpr int64_t kSortTaskElements = 4096;
 /// For each element of a full sort.
 constexpr double kSortCycles = 30;
 /// Below this many entries per byte of the key, clearing the radix sort's counts costs too much.
@@ -179,8 +179,8 @@ void select_in_dense_lines(const ArgsortDesc& desc) {
       write_indices(best.sorted(), wanted, indices.at(line, 0));
     }
   };
-  for_each_cell(desc, ceil_div(kTaskElements, length), 1, Best::room(wanted) * int64_t{sizeof(E)},
-                work);
+  for_each_cell(desc, ceil_div(kSortTaskElements, length), 1,
+                Best::room(wanted) * int64_t{sizeof(E)}, work);
 }
 
 /// Neighbouring lines go through a tile together, so that a cache line or a page is fetched once,
@@ -250,8 +250,8 @@ void sort_lines(const ArgsortDesc& desc) {
                     indices.at(line, 0));
     }
   };
-  for_each_cell(desc, ceil_div(kTaskElements, length), kSortCycles, 2 * length * int64_t{sizeof(E)},
-                work);
+  for_each_cell(desc, ceil_div(kSortTaskElements, length), kSortCycles,
+                2 * length * int64_t{sizeof(E)}, work);
 }
 
 template <class T>

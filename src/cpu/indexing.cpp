@@ -13,7 +13,7 @@ namespace {
 
 /// A plane for each outer index, and a row for each index along the middle axis.
 constexpr Planes kPlanes = {.row_axis = 1, .column_axis = 2};
-constexpr int64_t kTaskElements = 16384;
+constexpr int64_t kIndexTaskElements = 16384;
 
 /// It takes values, since a reference would keep the caller's out of registers.
 [[noreturn, gnu::cold, gnu::noinline]] void refuse(const char* op, int64_t index, int64_t extent) {
@@ -111,7 +111,7 @@ void for_each_cell(const char* op, const View& indexed, const View& indices, con
 }  // namespace
 
 void index_select(const IndexSelectDesc& desc) {
-  const Extent cell = {ceil_div(kTaskElements, desc.output.shape[2]), kTaskElements};
+  const Extent cell = {ceil_div(kIndexTaskElements, desc.output.shape[2]), kIndexTaskElements};
   for_each_cell(desc.op, desc.input, desc.indices, desc.output, cell, select);
 }
 

@@ -12,7 +12,7 @@ namespace {
 
 constexpr int64_t kMostTasks = 256;
 /// The most cells along an axis that is summed; each has a set of totals.
-constexpr int64_t kMostSummedCells = 32;
+constexpr int64_t kMostCellsPerSum = 32;
 
 /// The axis other than `except` along which some input is dense, if any.
 std::optional<int64_t> dense_axis(const MapDesc& desc, int64_t except) {
@@ -50,9 +50,9 @@ Extent choose_cell(const BoundProgram& bound, Extent whole, int64_t planes) {
   cell.rows = round_up(ceil_div(elements, std::min(cell.columns, whole.columns)), kChunk);
   for (const ProgramOutput& output : bound.kinds) {
     if (output.axis == ReduceAxis::Rows) {
-      cell.rows = std::max({cell.rows, 4 * kChunk, ceil_div(whole.rows, kMostSummedCells)});
+      cell.rows = std::max({cell.rows, 4 * kChunk, ceil_div(whole.rows, kMostCellsPerSum)});
     } else if (output.axis == ReduceAxis::Columns) {
-      cell.columns = std::max(cell.columns, round_up(whole.columns / kMostSummedCells + 1, 1024));
+      cell.columns = std::max(cell.columns, round_up(whole.columns / kMostCellsPerSum + 1, 1024));
     }
   }
   return cell;

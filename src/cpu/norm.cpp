@@ -11,7 +11,7 @@
 namespace tenfuse::cpu {
 namespace {
 
-constexpr int64_t kTaskElements = 16384;
+constexpr int64_t kNormTaskElements = 16384;
 
 /// A view of one axis is one row.
 Matrix matrix_of(const View& view) {
@@ -37,7 +37,7 @@ void run(NormKernel kernel, NormRows all) {
   make_dense(all.weight, {1, columns}, vectors[0]);
   make_dense(all.bias, {1, columns}, vectors[1]);
 
-  const int64_t task_rows = std::min(rows, ceil_div(kTaskElements, columns));
+  const int64_t task_rows = std::min(rows, ceil_div(kNormTaskElements, columns));
   const Grid grid(1, all.extent, {task_rows, columns});
   const double row_cycles = 0.25 * static_cast<double>(row_bytes) + 100;
   const int workers = workers_for(row_cycles * static_cast<double>(rows), grid.size());

@@ -14,7 +14,7 @@ namespace {
 constexpr int64_t kLinesAcross = 512;
 /// Of the others, enough are walked together to hide an addition's latency.
 constexpr int64_t kLinesAlong = 4;
-constexpr int64_t kTaskElements = 16384;
+constexpr int64_t kScanTaskElements = 16384;
 
 // Each line is combined from its first element to its last, in a `Total`: a double, or an unsigned
 // integer, which wraps.
@@ -56,7 +56,7 @@ void scan_lines(const ScanDesc& desc) {
   const bool across = whole.rows >= 8 && planes.matrix(desc.input, 0).has_dense_columns() &&
                       planes.matrix(desc.output, 0).has_dense_columns();
   const int64_t lines =
-      across ? kLinesAcross : round_up(ceil_div(kTaskElements, whole.columns), kLinesAlong);
+      across ? kLinesAcross : round_up(ceil_div(kScanTaskElements, whole.columns), kLinesAlong);
   const Grid grid(planes.count(shape), whole, {lines, whole.columns});
   const auto cycles = static_cast<double>(shape.numel());
   parallel_for(grid.size(), workers_for(cycles, grid.size()), [&](int64_t index, int /*worker*/) {

@@ -14,7 +14,7 @@ namespace {
 
 /// A shorter line spends more time on its ends than on its elements.
 constexpr int64_t kShortestRow = 64;
-constexpr int64_t kMostTasks = 128;
+constexpr int64_t kMostSoftmaxTasks = 128;
 /// Lines that would need a buffer of more elements are read twice instead, in pieces.
 constexpr int64_t kLargestBuffer = 1 << 18;
 constexpr int64_t kPieceElements = 4096;
@@ -105,7 +105,7 @@ void run(const SoftmaxKernels& kernels, std::span<const View* const> inputs, con
 
   const double line_cycles = cycles_per_byte * static_cast<double>(whole.columns * itemsize(type));
   const int64_t lines = std::max(static_cast<int64_t>(kCyclesPerShare / 2.0 / line_cycles) + 1,
-                                 plane_count * whole.rows / kMostTasks);
+                                 plane_count * whole.rows / kMostSoftmaxTasks);
   const Grid grid(plane_count, whole, {round_up(lines, width), whole.columns});
   const int workers =
       workers_for(line_cycles * static_cast<double>(plane_count * whole.rows), grid.size());

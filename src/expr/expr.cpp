@@ -11,7 +11,7 @@
 namespace tenfuse {
 namespace {
 
-using Kind = ExprNode::Kind;
+using NodeKind = ExprNode::Kind;
 
 // Bounds the recursion of every walk, and leaves room for the derivatives of the largest
 // expression.
@@ -40,35 +40,35 @@ Expr make_expr(ExprNode node) {
 /// `condition`, or that `bound` is NaN. A plain number is spared the test.
 Expr or_nan(const Expr& condition, const Expr& bound) {
   const ExprNode& node = bound.node();
-  if (node.kind == Kind::Constant && !std::isnan(node.constant.to_double())) return condition;
+  if (node.kind == NodeKind::Constant && !std::isnan(node.constant.to_double())) return condition;
   return condition + not_equal(bound, bound);
 }
 
 }  // namespace
 
-Expr::Expr(Scalar constant) : Expr(make_expr({.kind = Kind::Constant, .constant = constant})) {}
+Expr::Expr(Scalar constant) : Expr(make_expr({.kind = NodeKind::Constant, .constant = constant})) {}
 
 Expr Expr::operand(int index) {
   if (index < 0) fail<InvalidArgument>("expression", "operand ", index, " is negative");
-  return make_expr({.kind = Kind::Operand, .operand = index});
+  return make_expr({.kind = NodeKind::Operand, .operand = index});
 }
 
 Expr Expr::astype(DType dtype) const {
-  return make_expr({.kind = Kind::Cast, .dtype = dtype, .arguments = {*this}});
+  return make_expr({.kind = NodeKind::Cast, .dtype = dtype, .arguments = {*this}});
 }
 
-Expr Expr::detach() const { return make_expr({.kind = Kind::Detach, .arguments = {*this}}); }
+Expr Expr::detach() const { return make_expr({.kind = NodeKind::Detach, .arguments = {*this}}); }
 
 Expr unary(UnaryOp op, const Expr& x) {
-  return make_expr({.kind = Kind::Unary, .unary = op, .arguments = {x}});
+  return make_expr({.kind = NodeKind::Unary, .unary = op, .arguments = {x}});
 }
 
 Expr binary(BinaryOp op, const Expr& a, const Expr& b) {
-  return make_expr({.kind = Kind::Binary, .binary = op, .arguments = {a, b}});
+  return make_expr({.kind = NodeKind::Binary, .binary = op, .arguments = {a, b}});
 }
 
 Expr where(const Expr& condition, const Expr& a, const Expr& b) {
-  return make_expr({.kind = Kind::Select, .arguments = {condition, a, b}});
+  return make_expr({.kind = NodeKind::Select, .arguments = {condition, a, b}});
 }
 
 // Not maximum and minimum, which would halve the gradient at a bound.
@@ -79,7 +79,7 @@ Expr clip(const Expr& x, const Expr& low, const Expr& high) {
 
 Expr random_uniform(const Expr& key, const Expr& counter, DType dtype) {
   const DType type = dtype == DType::Float64 ? dtype : DType::Float32;
-  return make_expr({.kind = Kind::Random, .dtype = type, .arguments = {key, counter}});
+  return make_expr({.kind = NodeKind::Random, .dtype = type, .arguments = {key, counter}});
 }
 
 void for_each_node(std::span<const Expr> roots, const std::function<void(const ExprNode&)>& visit) {
@@ -96,9 +96,9 @@ std::optional<int> small_exponent(const Scalar& exponent) {
 }
 
 std::optional<int> small_exponent(const ExprNode& node) {
-  if (node.kind != Kind::Binary || node.binary != BinaryOp::Pow) return std::nullopt;
+  if (node.kind != NodeKind::Binary || node.binary != BinaryOp::Pow) return std::nullopt;
   const ExprNode& exponent = node.arguments[1].node();
-  return exponent.kind == Kind::Constant ? small_exponent(exponent.constant) : std::nullopt;
+  return exponent.kind == NodeKind::Constant ? small_exponent(exponent.constant) : std::nullopt;
 }
 
 Expr with_arguments(const ExprNode& node, std::vector<Expr> arguments) {
@@ -113,7 +113,7 @@ Expr substitute(const Expr& root, int operand, const Expr& replacement) {
     std::vector<Expr> arguments;
     arguments.reserve(node.arguments.size());
     for (const Expr& argument : node.arguments) arguments.push_back(rewritten.at(&argument.node()));
-    const bool matches = node.kind == Kind::Operand && node.operand == operand;
+    const bool matches = node.kind == NodeKind::Operand && node.operand == operand;
     rewritten.emplace(&node, matches ? replacement : with_arguments(node, std::move(arguments)));
   });
   return rewritten.at(&root.node());
@@ -123,7 +123,7 @@ std::vector<Expr> hoist_constants(std::span<const Expr> roots, int first_operand
                                   std::vector<Scalar>& numbers) {
   std::unordered_map<const ExprNode*, Expr> rewritten;
   for_each_node(roots, [&](const ExprNode& node) {
-    if (node.kind == Kind::Constant) {
+    if (node.kind == NodeKind::Constant) {
       rewritten.emplace(&node, Expr::operand(first_operand + static_cast<int>(numbers.size())));
       numbers.push_back(node.constant);
       return;

@@ -9,7 +9,7 @@
 namespace tenfuse::test {
 namespace {
 
-constexpr Draw kIndices = {.dtype = DType::Int64};
+constexpr Draw kPositions = {.dtype = DType::Int64};
 
 DTypes compute_types() { return {DType::Float64, DType::Float32, DType::Int64, DType::Int32}; }
 
@@ -159,8 +159,8 @@ TEST_P(CumulativeSum, PassesOnNaNAndInfinityAndNothingBeforeThem) {
 TEST_P(CumulativeSum, OfIntegersCarriesPast32BitsAndWrapsAtItsOwnWidth) {
   const std::vector<double> values(3, 0x1p31 - 1);
   EXPECT_TRUE(
-      has_values(cumulative_sum(tensor(values, kIndices)), {0x1p31 - 1, 0x1p32 - 2, 0x3p31 - 3}));
-  EXPECT_TRUE(has_values(cumulative_sum(tensor(values, kIndices), 0, DType::Int32),
+      has_values(cumulative_sum(tensor(values, kPositions)), {0x1p31 - 1, 0x1p32 - 2, 0x3p31 - 3}));
+  EXPECT_TRUE(has_values(cumulative_sum(tensor(values, kPositions), 0, DType::Int32),
                          {0x1p31 - 1, -2, 0x1p31 - 3}));
 }
 

@@ -90,14 +90,14 @@ class CappedWindow {
   mutable std::vector<View> score_views_, mask_views_;
 };
 
-struct Target {
+struct AttentionTarget {
   const Hardware* gpu;
   AttentionProblem problem;
 };
 
 // A spill slows a main loop by more than any tuning wins back, and so does ptxas when it finds that
 // it must wait for each `wgmma` in turn.
-void expect_compile_cleanly(const std::vector<Target>& targets) {
+void expect_compile_cleanly(const std::vector<AttentionTarget>& targets) {
   std::vector<std::pair<std::string, const Hardware*>> sources;
   for (const auto& [gpu, problem] : targets) {
     for (const AttentionPass pass : passes_of(problem)) {
@@ -131,7 +131,7 @@ TEST_F(AttentionCompile, EveryFamilyAndWidthKeepsToItsRegisters) {
   if (!platform::environment_variable("TENFUSE_TEST_FULL")) {
     GTEST_SKIP() << "takes a minute; for make test-full";
   }
-  std::vector<Target> targets;
+  std::vector<AttentionTarget> targets;
   for (const int64_t width : {32, 80, 128, 192, 256}) {
     targets.push_back({&kH100, {BFloat16, width, width, 4096}});
     targets.push_back({&kA100, {Float16, width, width, 4096}});

@@ -10,7 +10,7 @@
 namespace tenfuse::reference {
 namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
+constexpr double kInfinite = std::numeric_limits<double>::infinity();
 
 struct Format {
   int exponent_bits;
@@ -53,7 +53,7 @@ double narrow_value(uint32_t bits, const Format& format) {
   const double sign = bits >> format.magnitude_bits() != 0 ? -1 : 1;
   bits &= format.nan();
   if (bits > format.overflow()) return std::nan("");
-  if (format.has_infinity && bits == format.infinity()) return sign * kInfinity;
+  if (format.has_infinity && bits == format.infinity()) return sign * kInfinite;
   const int field = std::max(static_cast<int>(bits >> format.fraction_bits), 1);
   const uint32_t steps = bits - ((field - 1) << format.fraction_bits);
   return sign * steps * power_of_two(field - format.bias() - format.fraction_bits);

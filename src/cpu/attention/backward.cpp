@@ -23,7 +23,7 @@
 namespace tenfuse::cpu {
 namespace {
 
-constexpr int64_t kLongestRun = 4;
+constexpr int64_t kLongestBackwardRun = 4;
 /// The tasks wanted in a round; and those for which it pays to pack a tile for a single block.
 constexpr int64_t kWantedTasks = 32;
 constexpr int64_t kLeastTasks = 16;
@@ -125,7 +125,7 @@ class BackwardRun {
       narrow_d_scores_ = take_a(arena, kernel_, {rows, kAttentionBlock});
       band_room_ = take_b(arena, kernel_, {rows, kAttentionBlock});
     }
-    for (int64_t i = 0; i < std::min(kLongestRun, tiling.tiles()); ++i) {
+    for (int64_t i = 0; i < std::min(kLongestBackwardRun, tiling.tiles()); ++i) {
       run_[i].queries = take_a(arena, scores_.query_kernel(), {rows, tiling.width});
       run_[i].grads = take_a(arena, kernel_, {rows, tiling.value_width});
       run_[i].transposed_queries = take_a(arena, kernel_, {tiling.width, rows});
@@ -142,7 +142,8 @@ class BackwardRun {
       sums.d_value.clear();
     }
     for (std::span<const int64_t> rest = task.tiles; !rest.empty();) {
-      const std::span run = std::span(run_).first(std::min<size_t>(kLongestRun, rest.size()));
+      const std::span run =
+          std::span(run_).first(std::min<size_t>(kLongestBackwardRun, rest.size()));
       for (LoadedTile& loaded : run) {
         loaded.tile = tiling_.tile(task.plane, rest.front());
         loaded.sums = gradients.of_tile(task.slot, rest.front());
@@ -318,7 +319,7 @@ class BackwardRun {
   float* factors_;
   std::byte* band_room_ = nullptr;
   Matrix d_weights_, narrow_weights_, narrow_d_scores_, wide_grad_, wide_output_;
-  std::array<LoadedTile, kLongestRun> run_;
+  std::array<LoadedTile, kLongestBackwardRun> run_;
   /// The block's keys, and its values transposed.
   Panels keys_, values_;
 };

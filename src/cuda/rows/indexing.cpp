@@ -11,7 +11,7 @@ namespace tenfuse::cuda {
 namespace {
 
 // About what the largest GPU holds at once. Every further one would only read the indices again.
-constexpr int64_t kEnoughBlocks = 256;
+constexpr int64_t kResidentBlocks = 256;
 constexpr int64_t kWarps = arguments::kThreads / 32;
 // A thread's loop over this many indices is as short as one batch of an owner's.
 constexpr int64_t kFewIndices = 8;
@@ -83,9 +83,9 @@ void launch_index_add(Context& context, const IndexFaults& faults, const IndexAd
   const int64_t strips = shape.outer * ceil_div(shape.inner, columns);
   const int64_t useful_groups = std::min(rows, shape.extent / kFewIndices) / kWarps;
   const int64_t groups =
-      power_of_two_above(std::min(kEnoughBlocks / strips / 2 + 1, useful_groups));
+      power_of_two_above(std::min(kResidentBlocks / strips / 2 + 1, useful_groups));
   const bool by_line =
-      shape.extent <= kFewIndices || (columns == 1 && strips >= kEnoughBlocks * kWarps);
+      shape.extent <= kFewIndices || (columns == 1 && strips >= kResidentBlocks * kWarps);
 
   const arguments::IndexAddArguments add{.outer = shape.outer,
                                          .count = shape.extent,

@@ -11,7 +11,6 @@ using arguments::kThreads;
 
 namespace {
 
-constexpr int64_t kWarp = 32;
 // More than the largest GPU holds at once, so that the last wave matters little.
 constexpr int64_t kEnoughBlocks = 2048;
 // A second launch costs about as much as this many rounds of loads.

@@ -11,6 +11,8 @@
 
 namespace tenfuse::cuda {
 
+inline constexpr int64_t kWarp = 32;
+
 /// The widest load.
 inline constexpr int64_t kPackBytes = 16;
 

@@ -26,7 +26,6 @@ constexpr int64_t kSmallestClusterBlock = 256;
 // A multiprocessor holds two of these, so that one loads while the other waits for its sums.
 constexpr int64_t kUsualBlock = 512;
 constexpr int64_t kLargestBlock = 1024;
-constexpr int64_t kWarp = 32;
 
 bool is_norm(RowOp op) { return op == RowOp::LayerNorm || op == RowOp::RmsNorm; }
 

@@ -24,7 +24,7 @@ IntegerInfo limits_of() {
   return {8 * sizeof(T), std::numeric_limits<T>::max(), std::numeric_limits<T>::min()};
 }
 
-ValueType type_of(const Operand& operand) {
+ValueType value_type_of(const Operand& operand) {
   if (const Tensor* x = tensor_of(operand))
     return {x->dtype(), x->ndim() == 0 ? Strength::ZeroDim : Strength::Tensor};
   const DType dtype = operand.number().dtype();
@@ -81,7 +81,8 @@ DType result_type(const std::vector<Operand>& operands) {
   for (const Strength strength : {Strength::Number, Strength::ZeroDim, Strength::Tensor}) {
     ValueType group = {DType::Bool, strength};
     for (const Operand& operand : operands) {
-      if (type_of(operand).strength == strength) group = promote(group, type_of(operand));
+      if (value_type_of(operand).strength == strength)
+        group = promote(group, value_type_of(operand));
     }
     result = promote(result, group);
   }

@@ -16,7 +16,7 @@
 namespace tenfuse {
 namespace {
 
-constexpr const char* kOp = "pad";
+constexpr const char* kPad = "pad";
 constexpr int64_t kWidest = int64_t{1} << 59;
 
 /// What is added at the two ends of each axis.
@@ -42,7 +42,7 @@ Tensor empty_padded(const Tensor& x, const Margins& margins) {
 }
 
 Tensor pad_with_constant(const Tensor& x, const Margins& margins, Scalar value) {
-  check_in_range(kOp, value, x.dtype());
+  check_in_range(kPad, value, x.dtype());
   const Tensor y = empty_padded(x, margins);
   Tensor rest = y;
   for (int64_t axis = 0; axis < x.ndim(); ++axis) {
@@ -53,7 +53,7 @@ Tensor pad_with_constant(const Tensor& x, const Margins& margins, Scalar value) 
     rest = slice(rest, axis, first, last);
   }
   assign(rest, x.detach());
-  return autograd::record(kOp, y, {x}, {}, [margins](const autograd::Backward& backward) {
+  return autograd::record(kPad, y, {x}, {}, [margins](const autograd::Backward& backward) {
     return autograd::Gradients{inside(backward.grad(), margins)};
   });
 }
@@ -98,7 +98,7 @@ std::vector<Repeat> repeats_in(const Tensor& y, Tensor core, const Margins& marg
     if (before + after == 0) continue;
     const int64_t size = core.shape()[axis];
     if (size == 0) {
-      fail<InvalidArgument>(kOp, "axis ", axis,
+      fail<InvalidArgument>(kPad, "axis ", axis,
                             " has no entries to repeat; only a constant can pad it");
     }
     const Tensor band = inside(y, unfilled);
@@ -120,7 +120,7 @@ Tensor fold_margins(const Tensor& y, const Margins& margins, PadMode mode) {
     auto& [copy, original] = left.back();
     original += sum_to(copy, original.shape());
   }
-  return autograd::record(kOp, core, {y}, {}, [margins, mode](const autograd::Backward& backward) {
+  return autograd::record(kPad, core, {y}, {}, [margins, mode](const autograd::Backward& backward) {
     return autograd::Gradients{pad_with_entries(backward.grad(), margins, mode)};
   });
 }
@@ -130,7 +130,7 @@ Tensor pad_with_entries(const Tensor& x, const Margins& margins, PadMode mode) {
   assign(inside(y, margins), x.detach());
   for (const auto& [copy, original] : repeats_in(y, x.detach(), margins, mode))
     assign(copy, original);
-  return autograd::record(kOp, y, {x}, {}, [margins, mode](const autograd::Backward& backward) {
+  return autograd::record(kPad, y, {x}, {}, [margins, mode](const autograd::Backward& backward) {
     return autograd::Gradients{fold_margins(backward.grad(), margins, mode)};
   });
 }
@@ -138,13 +138,13 @@ Tensor pad_with_entries(const Tensor& x, const Margins& margins, PadMode mode) {
 }  // namespace
 
 Tensor pad(const Tensor& x, const std::vector<int64_t>& widths, PadMode mode, Scalar value) {
-  check_defined(kOp, {x});
+  check_defined(kPad, {x});
   if (widths.size() % 2 != 0 || std::ssize(widths) > 2 * x.ndim()) {
-    fail<InvalidArgument>(kOp, "there are ", widths.size(), " widths for a tensor of shape ",
+    fail<InvalidArgument>(kPad, "there are ", widths.size(), " widths for a tensor of shape ",
                           x.shape(), "; give two for each of its last axes, the last axis first");
   }
   if (mode != PadMode::Constant && value.to_double() != 0)
-    fail<InvalidArgument>(kOp, "only the constant mode takes a value");
+    fail<InvalidArgument>(kPad, "only the constant mode takes a value");
 
   const Shape none = Shape::filled(x.ndim(), 0);
   Margins added{none, none};
@@ -154,7 +154,7 @@ Tensor pad(const Tensor& x, const std::vector<int64_t>& widths, PadMode mode, Sc
     const int64_t width = widths[i];
     const int64_t left = x.shape()[axis] - cropped.before[axis];
     if (width < -left || width > kWidest) {
-      fail<InvalidArgument>(kOp, "a width of ", width, " is out of range for axis ", axis, " of ",
+      fail<InvalidArgument>(kPad, "a width of ", width, " is out of range for axis ", axis, " of ",
                             x.shape(), "; it can crop at most ", left, " entries");
     }
     Margins& margins = width < 0 ? cropped : added;

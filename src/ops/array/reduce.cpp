@@ -66,7 +66,7 @@ Tensor extreme_gradient(const char* op, const Backward& backward, const Reduced&
 
 /// The product of the other elements. Zeros are kept out of the quotient, and those among the
 /// others are counted: one alone stays a factor, so that the second derivative sees it.
-Tensor product_gradient(const Backward& backward, const Reduced& reduced) {
+Tensor prod_gradient(const Backward& backward, const Reduced& reduced) {
   const Formula& split = cached_formula([] {
     const Expr x = Expr::operand(0);
     return Results{{x == 0}, {where(x == 0, x, 0)}, {where(x == 0, 1, x)}};
@@ -100,7 +100,7 @@ Tensor reduce(ReduceOp op, const Tensor& x, const Axes& axis, bool keepdims) {
   if (op == ReduceOp::Prod) {
     return autograd::record(label, reduce_values(op, x, reduced, keepdims, dtype), {x}, {x},
                             [reduced](const Backward& backward) {
-                              return Gradients{product_gradient(backward, reduced)};
+                              return Gradients{prod_gradient(backward, reduced)};
                             });
   }
   if (op == ReduceOp::Sum) {

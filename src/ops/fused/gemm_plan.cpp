@@ -105,14 +105,14 @@ Shape matrix_shape(const GemmDescriptor& problem, int64_t rows, int64_t columns)
 }
 
 /// A descriptor's arguments and program.
-struct Problem {
+struct PlanProblem {
   GemmDescriptor descriptor;
   Slot a;
   Slot b;
   Slot out;
   std::vector<Slot> operands;
 
-  explicit Problem(const GemmDescriptor& problem)
+  explicit PlanProblem(const GemmDescriptor& problem)
       : descriptor(problem),
         a{"a", matrix_shape(problem, problem.m, problem.k), problem.dtype, problem.device,
           problem.layout == LayoutSku::Crr || problem.layout == LayoutSku::Ccr},
@@ -202,14 +202,14 @@ GemmDescriptor at_least_one(GemmDescriptor descriptor) {
 }  // namespace
 
 struct GemmPlan::State {
-  Problem problem;
+  PlanProblem problem;
   GemmPreference preference;
   Tensor weight{};
   /// Null if the backend prepares none. Each run is then an ordinary GEMM.
   std::shared_ptr<const PreparedGemm> kernel{};
 
   void prepare() {
-    const Problem runnable(at_least_one(problem.descriptor));
+    const PlanProblem runnable(at_least_one(problem.descriptor));
     Arguments arguments = runnable.stand_ins();
     const bool packs = weight.defined() && problem.out.bytes() > 0;
     if (packs) arguments.b = weight;
@@ -235,7 +235,7 @@ GemmPlan::GemmPlan(GemmDescriptor descriptor, GemmPreference preference) {
                           " is a CUDA architecture, and cannot serve on ", descriptor.device);
   }
   preference.allow_tf32 |= get_allow_tf32();
-  State state{Problem(checked(std::move(descriptor))), preference};
+  State state{PlanProblem(checked(std::move(descriptor))), preference};
   state.prepare();
   state_ = std::make_shared<const State>(std::move(state));
 }
@@ -258,7 +258,7 @@ void GemmPlan::pack_weight(const Tensor& b) {
 }
 
 Tensor GemmPlan::run(const Tensor& a, const Tensor& b, std::span<const Tensor> operands) const {
-  const Problem& problem = state_->problem;
+  const PlanProblem& problem = state_->problem;
   if (b.defined() == state_->weight.defined()) {
     fail<InvalidArgument>(kOp, b.defined() ? "the plan has a packed weight; leave b out"
                                            : "b is missing; give it, or call pack_weight");
@@ -276,7 +276,7 @@ Tensor GemmPlan::run(const Tensor& a, const Tensor& b, std::span<const Tensor> o
 }
 
 void GemmPlan::run(const GemmPointers& pointers) const {
-  const Problem& problem = state_->problem;
+  const PlanProblem& problem = state_->problem;
   problem.check_operand_count(pointers.operands.size());
   Arguments arguments{problem.a.at(pointers.a),
                       state_->weight.defined() ? state_->weight : problem.b.at(pointers.b),

@@ -13,7 +13,7 @@
 namespace tenfuse {
 namespace {
 
-constexpr const char* kOp = "cross_entropy";
+constexpr const char* kCrossEntropy = "cross_entropy";
 
 /// A column each, with the classes' axis last.
 struct RowSums {
@@ -42,7 +42,7 @@ autograd::Gradients row_sums_gradient(const autograd::Backward& backward) {
   const Tensor& rows = saved[0];
   const Formula& formula = cached_formula([](auto... key) { return logit_gradient(key...); },
                                           rows.dtype(), grads[2].defined());
-  return apply_map(kOp, formula,
+  return apply_map(kCrossEntropy, formula,
                    {rows, saved[1], positions({rows.shape()[-1]}, rows.device()), saved[2],
                     or_number(saved[3], 1), or_number(grads[0], 0), or_number(grads[1], 0),
                     or_number(grads[2], 0), saved[4]});
@@ -54,7 +54,8 @@ RowSums row_sums(const Tensor& logits, const Targets& targets, const Tensor& wei
   const Tensor rows = with_classes_last(logits), column = expand_dims(classes, -1);
   const DType wide = compute_type(rows.dtype());
   const int64_t axis = logits.ndim() == 1 ? 0 : 1;
-  const Tensor picked = gather_along(kOp, logits.detach(), axis, expand_dims(classes, axis));
+  const Tensor picked =
+      gather_along(kCrossEntropy, logits.detach(), axis, expand_dims(classes, axis));
   RowSums sums = {row_shift(rows), {}, reshape(picked, column.shape()).astype(wide), {}};
   const auto add_up = [&](bool of_powers) {
     const auto make = [](DType dtype, bool powers) {
@@ -62,13 +63,13 @@ RowSums row_sums(const Tensor& logits, const Targets& targets, const Tensor& wei
       return Result{powers ? exp(logit - largest) : factor * (logit - largest), dtype,
                     ReduceAxis::Columns};
     };
-    return apply_map(kOp, cached_formula(make, wide, of_powers),
+    return apply_map(kCrossEntropy, cached_formula(make, wide, of_powers),
                      {rows.detach(), sums.largest, or_number(weight, 1)})[0];
   };
   sums.total = add_up(true);
   if (smooths) sums.spread = add_up(false);
   if (autograd::is_tracked(rows)) {
-    autograd::record_node(kOp, {sums.total, sums.picked, sums.spread}, {rows},
+    autograd::record_node(kCrossEntropy, {sums.total, sums.picked, sums.spread}, {rows},
                           {rows, sums.largest, column, weight, expand_dims(targets.is_ignored, -1)},
                           row_sums_gradient);
   }
@@ -99,25 +100,26 @@ Results terms(DType dtype, Reduction reduction, bool smooths) {
 
 Tensor cross_entropy(const Tensor& logits, const Tensor& target,
                      const CrossEntropyOptions& options) {
-  check_defined(kOp, {logits, target});
-  check_probability(kOp, "label_smoothing", options.label_smoothing);
-  if (is_floating(target.dtype())) return soft_cross_entropy(kOp, logits, target, options);
+  check_defined(kCrossEntropy, {logits, target});
+  check_probability(kCrossEntropy, "label_smoothing", options.label_smoothing);
+  if (is_floating(target.dtype()))
+    return soft_cross_entropy(kCrossEntropy, logits, target, options);
   const auto class_count =
-      static_cast<double>(check_classes(kOp, "logits", logits, target, options.weight));
+      static_cast<double>(check_classes(kCrossEntropy, "logits", logits, target, options.weight));
   const DType dtype = logits.dtype();
   const double smoothing = options.label_smoothing;
   const bool smooths = smoothing > 0, weighs = options.weight.defined();
   const Tensor weight = weighs ? options.weight.astype(compute_type(dtype)) : Tensor();
-  const Targets targets = targets_of(kOp, target, options.ignore_index);
+  const Targets targets = targets_of(kCrossEntropy, target, options.ignore_index);
   const RowSums sums = row_sums(logits, targets, weight, smooths);
 
   const auto flat = [&](const Tensor& x) { return reshape(x, {target.size()}); };
   const std::vector<Tensor> results = apply_map(
-      kOp,
+      kCrossEntropy,
       cached_formula([](auto... key) { return terms(key...); }, dtype, options.reduction, smooths),
       {flat(sums.largest), flat(sums.total), flat(sums.picked),
        smooths ? Operand(flat(sums.spread)) : 0.0, flat(target), options.ignore_index,
-       weighs ? Operand(gather_along(kOp, weight, 0, flat(targets.classes))) : 1.0,
+       weighs ? Operand(gather_along(kCrossEntropy, weight, 0, flat(targets.classes))) : 1.0,
        weighs && smooths ? Operand(sum(weight)) : class_count, 1 - smoothing,
        smoothing / class_count});
   if (options.reduction == Reduction::None) return reshape(results[0], target.shape());

@@ -19,7 +19,7 @@ namespace {
 using autograd::Backward;
 using autograd::Gradients;
 
-constexpr const char* kOp = "rotary_embedding";
+constexpr const char* kRotary = "rotary_embedding";
 
 struct Rotation {
   int64_t features;
@@ -37,12 +37,12 @@ struct Rotation {
 
 Rotation checked(const Tensor& x, const Tensor& cos, const Tensor& sin,
                  const RotaryOptions& options) {
-  for (const Tensor* each : {&x, &cos, &sin}) check_floating(kOp, *each);
-  common_device(kOp, {x, cos, sin});
-  if (x.ndim() < 2) fail<ShapeMismatch>(kOp, "x is ", x.shape(), "; it must be [..., L, D]");
+  for (const Tensor* each : {&x, &cos, &sin}) check_floating(kRotary, *each);
+  common_device(kRotary, {x, cos, sin});
+  if (x.ndim() < 2) fail<ShapeMismatch>(kRotary, "x is ", x.shape(), "; it must be [..., L, D]");
   const int64_t features = options.rotary_dim.value_or(x.shape()[-1]);
   if (features < 0 || features > x.shape()[-1] || features % 2 != 0) {
-    fail<InvalidArgument>(kOp, features, " features are to turn, and x is ", x.shape(),
+    fail<InvalidArgument>(kRotary, features, " features are to turn, and x is ", x.shape(),
                           "; rotary_dim must be even, and at most ", x.shape()[-1]);
   }
   Shape angles = x.shape();
@@ -50,11 +50,11 @@ Rotation checked(const Tensor& x, const Tensor& cos, const Tensor& sin,
   const bool has_rank = cos.ndim() == 2 || cos.ndim() == x.ndim();
   if (!has_rank || cos.shape()[-2] != angles[-2] || cos.shape()[-1] != angles[-1] ||
       !broadcasts_to(cos.shape(), angles)) {
-    fail<ShapeMismatch>(kOp, "cos is ", cos.shape(), ", and x is ", x.shape(), "; cos must be [",
-                        angles[-2], ", ", angles[-1], "], or ", angles,
+    fail<ShapeMismatch>(kRotary, "cos is ", cos.shape(), ", and x is ", x.shape(),
+                        "; cos must be [", angles[-2], ", ", angles[-1], "], or ", angles,
                         " with 1 for any size before those two");
   }
-  check_same_shape(kOp, "sin", sin, cos.shape());
+  check_same_shape(kRotary, "sin", sin, cos.shape());
   return {features, options.interleaved};
 }
 
@@ -87,8 +87,8 @@ Tensor turned(const Tensor& x, const Tensor& cos, const Tensor& sin, Rotation ro
   const Tensor y = empty_in_order(x, layout);
   const auto [a, b] = rotation.pairs(x);
   const std::vector<Operand> inputs = {a, b, cos, sin};
-  launch_map(kOp, program_for(cached_formula(make, x.dtype(), rotation.back), inputs), a.shape(),
-             inputs, rotation.pairs(y));
+  launch_map(kRotary, program_for(cached_formula(make, x.dtype(), rotation.back), inputs),
+             a.shape(), inputs, rotation.pairs(y));
   if (rotation.features < x.shape()[-1])
     assign(slice(y, -1, rotation.features, {}), slice(x, -1, rotation.features, {}));
   return y.detach();
@@ -105,7 +105,7 @@ std::array<Tensor, 2> angle_gradients(const Tensor& grad, const Tensor& x, const
   const auto [a, b] = rotation.pairs(x);
   const auto [d_a, d_b] = rotation.pairs(grad);
   const std::vector<Tensor> terms = apply_map(
-      kOp, cached_formula(make, compute_type(x.dtype()), rotation.back), {a, b, d_a, d_b});
+      kRotary, cached_formula(make, compute_type(x.dtype()), rotation.back), {a, b, d_a, d_b});
   return {sum_to(terms[0], cos.shape()).astype(cos.dtype()),
           sum_to(terms[1], sin.shape()).astype(sin.dtype())};
 }
@@ -119,7 +119,7 @@ Tensor rotate(const Tensor& x, const Tensor& cos, const Tensor& sin, Rotation ro
         backward.wants[0] ? rotate(grad, cos, sin, rotation.inverse(), strides) : Tensor(), d_cos,
         d_sin};
   };
-  return autograd::record(kOp, turned(x, cos, sin, rotation, layout), {x, cos, sin},
+  return autograd::record(kRotary, turned(x, cos, sin, rotation, layout), {x, cos, sin},
                           {autograd::any_tracked({cos, sin}) ? x : Tensor(), cos, sin}, gradient);
 }
 
@@ -136,9 +136,9 @@ steps::RotaryGradients steps::rotary_backward(const Tensor& grad, const Tensor& 
                                               const RotaryOptions& options,
                                               const Strides& strides) {
   const Rotation rotation = checked(grad, cos, sin, options);
-  if (x.defined()) check_alike(kOp, "x", x, grad);
+  if (x.defined()) check_alike(kRotary, "x", x, grad);
   if (strides.size() != grad.ndim())
-    fail<ShapeMismatch>(kOp, "grad is ", grad.shape(), ", and the strides are ", strides);
+    fail<ShapeMismatch>(kRotary, "grad is ", grad.shape(), ", and the strides are ", strides);
   const auto [d_cos, d_sin] = angle_gradients(grad, x, cos, sin, rotation);
   return {rotate(grad, cos, sin, rotation.inverse(), strides), d_cos, d_sin};
 }

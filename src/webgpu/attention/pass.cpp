@@ -17,7 +17,7 @@ namespace {
 // The axes of a pass's boxes. Between these lie batch and group.
 constexpr int64_t kChunks = 0;
 constexpr int64_t kHeads = 3;
-constexpr int64_t kRows = 4;
+constexpr int64_t kOwnRows = 4;
 
 /// The multiply-adds of a launch, for each core: 20 ms on an H100, and well within a driver's two
 /// seconds on a GPU that is far slower.
@@ -28,7 +28,7 @@ constexpr int64_t kWindowSlack = 272;
 
 bool exists(const View& view) { return view.storage != nullptr; }
 
-int64_t bits_of(double number) { return std::bit_cast<uint32_t>(static_cast<float>(number)); }
+int64_t float_bits(double number) { return std::bit_cast<uint32_t>(static_cast<float>(number)); }
 
 struct Span {
   int64_t origin = 0;
@@ -118,7 +118,7 @@ class PassRunner {
     const Hardware& hardware = runner_.hardware();
     while (true) {
       Box tile = {Shape::filled(5, 0), granules()};
-      tile.shape[kRows] = std::min(tile.shape[kRows], problem_.rows);
+      tile.shape[kOwnRows] = std::min(tile.shape[kOwnRows], problem_.rows);
       const Launch launch = describe(tile, {pass_.qk.result, pass_.pv.result, pass_.statistics});
       int64_t bindings = is_forward() && !exists(pass_.statistics) && splits() > 1 ? 1 : 0;
       int64_t largest = 0;
@@ -200,7 +200,7 @@ class PassRunner {
 
   static View result_in(const View& result, Box box) {
     if (result.shape.size() == 5)
-      return rows_of(result, box, {box.origin[kRows], box.shape[kRows]});
+      return rows_of(result, box, {box.origin[kOwnRows], box.shape[kOwnRows]});
     box.origin.push_back(0);
     box.shape.push_back(result.shape[-1]);
     return slice(result, box);
@@ -213,7 +213,7 @@ class PassRunner {
   }
 
   Launch describe(const Box& box, const Results& results) const {
-    const Span rows = {box.origin[kRows], box.shape[kRows]}, columns = columns_in(box);
+    const Span rows = {box.origin[kOwnRows], box.shape[kOwnRows]}, columns = columns_in(box);
     const int64_t threads = kernel_.threads();
     Launch launch{
         .files = {"attention_tile.wgsl", "attention_scores.wgsl",
@@ -240,10 +240,10 @@ class PassRunner {
                       {"causal", desc_.causal},
                       {"qk_width", desc_.query.shape[3]},
                       {"pv_width", desc_.value.shape[3]},
-                      {"scale", bits_of(desc_.scale)},
-                      {"keep_scale", bits_of(desc_.keep ? desc_.keep_scale : 1)},
+                      {"scale", float_bits(desc_.scale)},
+                      {"keep_scale", float_bits(desc_.keep ? desc_.keep_scale : 1)},
                       {"zero", 0}},
-        .grid = box.in_chunks(kHeads, kernel_.heads).in_chunks(kRows, kernel_.tile_rows).shape};
+        .grid = box.in_chunks(kHeads, kernel_.heads).in_chunks(kOwnRows, kernel_.tile_rows).shape};
     launch.grid.push_back(ceil_div(problem_.width, kernel_.part_width()));
     add_sides(launch, box, rows, columns);
     add_results(launch, box, results);

@@ -15,7 +15,7 @@
 namespace tenfuse::attention {
 namespace {
 
-constexpr int64_t kLargestSize = int64_t{1} << 30;
+constexpr int64_t kLargestKernelSize = int64_t{1} << 30;
 
 /// `x` broadcast to `shape`; a view with no storage if it is undefined.
 View view_of(const Tensor& x, const Shape& shape) {
@@ -162,7 +162,7 @@ class Description {
 
 bool has_kernel(const Problem& problem) {
   const auto fits = [](const Tensor& x) {
-    return x.size() > 0 && std::ranges::max(x.shape()) <= kLargestSize;
+    return x.size() > 0 && std::ranges::max(x.shape()) <= kLargestKernelSize;
   };
   return problem.query.dtype() != DType::Float64 && fits(problem.query) && fits(problem.value) &&
          backend_for(problem.query.device())

@@ -17,19 +17,19 @@ namespace {
 using attention::Problem;
 using attention::ScoreFunction;
 
-constexpr const char* kOp = "scaled_dot_product_attention";
+constexpr const char* kSdpa = "scaled_dot_product_attention";
 
 Shape check_inputs(const AttentionInputs& inputs) {
   const auto& [query, key, value, options, seed] = inputs;
   const Shape scores =
-      attention::check_operands(kOp, query, key, value, options.enable_gqa, options.dropout_p);
+      attention::check_operands(kSdpa, query, key, value, options.enable_gqa, options.dropout_p);
   const Tensor& mask = options.attn_mask;
   if (!mask.defined()) return scores;
-  common_device(kOp, {query, mask});
+  common_device(kSdpa, {query, mask});
   if (is_integer(mask.dtype())) {
-    fail<DTypeMismatch>(kOp, "attn_mask is ", mask.dtype(), "; it must be bool or floating");
+    fail<DTypeMismatch>(kSdpa, "attn_mask is ", mask.dtype(), "; it must be bool or floating");
   }
-  check_broadcasts(kOp, "attn_mask", mask, scores);
+  check_broadcasts(kSdpa, "attn_mask", mask, scores);
   return scores;
 }
 
@@ -37,14 +37,14 @@ Shape check_inputs(const AttentionInputs& inputs) {
 bool has_no_effect(const Tensor& mask) { return mask.shape()[-1] == 1; }
 
 Tensor with_zero_gradient(const Tensor& mask) {
-  return autograd::record(kOp, mask.detach(), {mask}, {}, [](const autograd::Backward& backward) {
+  return autograd::record(kSdpa, mask.detach(), {mask}, {}, [](const autograd::Backward& backward) {
     return autograd::Gradients{zeros_like(backward.grad())};
   });
 }
 
 Problem problem_of(const AttentionInputs& inputs, const Shape& scores, const Generator& generator) {
   const auto& [query, key, value, options, seed] = inputs;
-  Problem problem = attention::make_problem(kOp, query, key, value, scores, options.scale,
+  Problem problem = attention::make_problem(kSdpa, query, key, value, scores, options.scale,
                                             options.dropout_p, seed, generator);
   problem.masking.causal = options.is_causal;
   if (!options.attn_mask.defined() || scores.numel() == 0) return problem;
@@ -73,11 +73,11 @@ Problem problem_of_steps(const AttentionInputs& inputs) {
                           key.shape().range(0, 2) == value.shape().range(0, 2) &&
                           key.shape()[0] == scores[0] && (!mask.defined() || mask.ndim() == 4);
   if (!is_regular) {
-    fail<ShapeMismatch>(kOp, "query is ", query.shape(), ", key is ", key.shape(), ", value is ",
+    fail<ShapeMismatch>(kSdpa, "query is ", query.shape(), ", key is ", key.shape(), ", value is ",
                         value.shape(), "; its steps take four axes, and broadcast only the mask");
   }
   if (options.dropout_p > 0 && !seed.defined())
-    fail<InvalidArgument>(kOp, "its steps need a dropout_seed for dropout");
+    fail<InvalidArgument>(kSdpa, "its steps need a dropout_seed for dropout");
   return problem_of(inputs, scores, default_generator());
 }
 
@@ -114,11 +114,11 @@ std::array<Tensor, 4> attention_backward(const AttentionInputs& inputs, const At
   const auto guard = no_grad();
   const Problem problem = problem_of_steps(inputs);
   const Tensor &query = inputs.query, &mask = inputs.options.attn_mask;
-  check_defined(kOp, {grad});
+  check_defined(kSdpa, {grad});
   check_saved(problem, saved, grad);
   const bool is_empty = problem.scores().numel() == 0;
   if (wanted[3] && !(mask.defined() && is_floating(mask.dtype())))
-    fail<InvalidArgument>(kOp, "only a floating attn_mask has a gradient");
+    fail<InvalidArgument>(kSdpa, "only a floating attn_mask has a gradient");
 
   std::array<Tensor, 4> gradients;
   const bool of_mask = wanted[3] && !is_empty && !has_no_effect(mask);

@@ -11,7 +11,7 @@
 namespace tenfuse::attention {
 namespace {
 
-using Kind = Argument::Kind;
+using ArgumentKind = Argument::Kind;
 
 Expr append(std::vector<Argument>& arguments, Argument argument) {
   arguments.push_back(std::move(argument));
@@ -40,17 +40,17 @@ Tensor skewed(const Tensor& x, int64_t rows) {
 
 Expr ScoreFunction::coordinate(int axis) {
   const auto found = std::ranges::find_if(arguments, [&](const Argument& argument) {
-    return argument.kind == Kind::Coordinate && argument.axis == axis;
+    return argument.kind == ArgumentKind::Coordinate && argument.axis == axis;
   });
   if (found != arguments.end()) return Expr::operand(static_cast<int>(found - arguments.begin()));
-  return append(arguments, {.kind = Kind::Coordinate, .axis = axis});
+  return append(arguments, {.kind = ArgumentKind::Coordinate, .axis = axis});
 }
 
 Expr ScoreFunction::number(Scalar number) {
-  return append(arguments, {.kind = Kind::Number, .number = number});
+  return append(arguments, {.kind = ArgumentKind::Number, .number = number});
 }
 
-Expr ScoreFunction::tensor(const Tensor& tensor, Kind kind) {
+Expr ScoreFunction::tensor(const Tensor& tensor, ArgumentKind kind) {
   return append(arguments, {.kind = kind, .tensor = tensor});
 }
 
@@ -60,8 +60,8 @@ Shape ScoreFunction::natural_shape(const Shape& scores) const {
     for (int axis = 0; axis < 4; ++axis) {
       const bool varies = argument.tensor.defined()
                               ? argument.tensor.shape()[axis] > 1 ||
-                                    (argument.kind == Kind::Diagonals && axis >= kQueries)
-                              : argument.kind == Kind::Coordinate && argument.axis == axis;
+                                    (argument.kind == ArgumentKind::Diagonals && axis >= kQueries)
+                              : argument.kind == ArgumentKind::Coordinate && argument.axis == axis;
       if (varies) shape[axis] = scores[axis];
     }
   }
@@ -79,8 +79,8 @@ std::vector<Chunk> chunks_of(const Shape& shape, int64_t elements, int64_t multi
   return chunks;
 }
 
-Tensor part_for(const Chunk& chunk, const Tensor& tensor, Kind kind, int64_t queries) {
-  if (kind == Kind::Diagonals)
+Tensor part_for(const Chunk& chunk, const Tensor& tensor, ArgumentKind kind, int64_t queries) {
+  if (kind == ArgumentKind::Diagonals)
     return range_of(tensor, kKeys, queries - chunk.last, queries - chunk.first + chunk.keys - 1);
   return range_of(range_of(tensor, kQueries, chunk.first, chunk.last), kKeys, 0, chunk.keys);
 }
@@ -116,18 +116,18 @@ Tensor Grid::coordinate(int axis, const Chunk& chunk) {
 std::vector<Operand> Grid::operands(const ScoreFunction& function, const Chunk& chunk) {
   const auto operand = [&](const Argument& argument) -> Operand {
     switch (argument.kind) {
-      case Kind::Score:
+      case ArgumentKind::Score:
         return positions(Shape::filled(4, 1), device_);
-      case Kind::Coordinate:
+      case ArgumentKind::Coordinate:
         return coordinate(argument.axis, chunk);
-      case Kind::Number:
+      case ArgumentKind::Number:
         return argument.number;
-      case Kind::Strided:
-      case Kind::Diagonals:
+      case ArgumentKind::Strided:
+      case ArgumentKind::Diagonals:
         break;
     }
     const Tensor part = part_for(chunk, argument.tensor, argument.kind, shape_[kQueries]);
-    return argument.kind == Kind::Strided ? part : toeplitz(part, chunk.queries());
+    return argument.kind == ArgumentKind::Strided ? part : toeplitz(part, chunk.queries());
   };
   std::vector<Operand> list;
   list.reserve(function.arguments.size());
