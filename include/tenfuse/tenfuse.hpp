@@ -36,6 +36,7 @@
 #include "tenfuse/ops/interpolate.hpp"
 #include "tenfuse/ops/layer_steps.hpp"
 #include "tenfuse/ops/likelihood_loss.hpp"
+#include "tenfuse/ops/linear_cross_entropy.hpp"
 #include "tenfuse/ops/logsumexp.hpp"
 #include "tenfuse/ops/loss.hpp"
 #include "tenfuse/ops/manipulation.hpp"

@@ -21,6 +21,7 @@ void bind_layers(nb::module_& module);
 void bind_rotary(nb::module_& module);
 void bind_transformer(nb::module_& module);
 void bind_attention(nb::module_& module);
+void bind_linear_cross_entropy(nb::module_& module);
 void bind_matmul(nb::module_& module);
 void bind_convolution(nb::module_& module);
 void bind_epilogue(nb::module_& module);

@@ -76,6 +76,11 @@ class Reader {
     for (const UnaryOp each : all<UnaryOp>()) {
       if (name(each) == op) return unary(each, first);
     }
+    for (const ReduceOp each : all<ReduceOp>()) {
+      if (name(each) != op) continue;
+      const int axis = take(words_, ' ') == "-1" ? -1 : -2;
+      return reduce(each, first, axis, words_ == "keepdims");
+    }
     if (const Composite* composite = find_composite(op)) {
       std::vector<Expr> arguments = {first};
       while (arguments.size() < composite->arity) arguments.push_back(pick(values_));

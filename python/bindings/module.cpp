@@ -21,6 +21,7 @@ NB_MODULE(_core, module) {
   bind_transformer(module);
   bind_rotary(module);
   bind_attention(module);
+  bind_linear_cross_entropy(module);
   bind_matmul(module);
   bind_convolution(module);
   bind_epilogue(module);

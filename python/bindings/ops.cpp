@@ -118,7 +118,7 @@ void bind_reductions(nb::module_& module) {
             "The int64 index of the first NaN, else of the first largest; with no axis, in\n"
             "row-major order.");
   define(module, "reduce", &reduce, "op"_a, "x"_a, "axis"_a = nb::none(), "keepdims"_a = false,
-         "`sum`, `max`, `min` or `prod`, by name.");
+         "`sum`, `max`, `min`, `prod` or `logsumexp`, by name.");
 }
 
 void bind_rows(nb::module_& module) {

@@ -21,6 +21,9 @@ _REDUCTIONS = (
     *("std", "var", "norm", "any", "all", "cumsum", "softmax", "log_softmax", "logsumexp"),
 )
 
+# Those that a function may return.
+FUSED_REDUCTIONS = ("sum", "max", "min", "logsumexp")
+
 _NUMPY_OPERATORS = {
     "power": "pow",
     **{op: op for op in ("add", "subtract", "multiply", "divide", "equal", "not_equal")},
@@ -54,6 +57,8 @@ def not_elementwise(op: str) -> TraceError:
     """The error for an op that needs more than one element."""
     if op in _REDUCTIONS:
         advice = "it sees one element at a time, so reduce its result afterwards"
+        if op in FUSED_REDUCTIONS:
+            advice += f", or return tenfuse.{op}(value, axis=-1) from a fused matmul or map"
         if op in ("max", "min"):
             advice += f", or compare two values with tenfuse.{op}imum(a, b)"
         return _misuse(f"reduce with {op}", advice)
@@ -109,6 +114,7 @@ class Trace:
         self.steps: list[str] = []
         self.numbers: list[float] = []
         self.operations = 0
+        self.reduced: list[int] = []
 
     def append(self, step: str) -> Expr:
         self.steps.append(step)
@@ -127,6 +133,16 @@ class Trace:
         """`value` as a row, which only attention's functions have."""
         raise not_elementwise("unsqueeze")
 
+    def reduce(self, op: str, value: Expr, axis: Any, keepdims: bool) -> Expr:
+        """The step for a result that is reduced along one of the last two axes."""
+        if isinstance(axis, (tuple, list)) and len(axis) == 1:
+            axis = axis[0]
+        if type(axis) is not int or axis not in (-1, -2):
+            raise not_elementwise(op)
+        reduced = self.record(op, (value,), f"{axis} {'keepdims' if keepdims else 'drop'}")
+        self.reduced.append(reduced._index)
+        return reduced
+
     def index_of(self, value: Any) -> int:
         """Which step gives `value`; a number gets one now."""
         if not isinstance(value, Expr):
@@ -142,7 +158,13 @@ class Trace:
                 f"have more than {MAX_EXPR_NODES} operations",
                 "split it over several fused_map calls",
             )
-        words = [op, *[str(self.index_of(argument)) for argument in arguments]]
+        indices = [self.index_of(argument) for argument in arguments]
+        if self.reduced and any(index in self.reduced for index in indices):
+            raise _misuse(
+                "compute with a reduced value",
+                "it is complete only after the kernel, so return it, and pass it to a second call",
+            )
+        words = [op, *[str(index) for index in indices]]
         return self.append(" ".join([*words, dtype] if dtype else words))
 
 
@@ -224,6 +246,17 @@ class Expr:
         """`value` where `mask` is true, and this elsewhere."""
         return record("where", mask, value, self)
 
+    def _reduced(
+        self,
+        op: str,
+        axis: Any = None,
+        keepdims: bool = False,
+        *,
+        dim: Any = None,
+        keepdim: bool = False,
+    ) -> Expr:
+        return self._trace.reduce(op, self, axis if dim is None else dim, keepdims or keepdim)
+
     def __repr__(self) -> str:
         return f"<tenfuse.Expr: {self._trace.steps[self._index]}>"
 
@@ -260,6 +293,8 @@ class Expr:
             if name == "where":  # The one method whose object is not the function's first argument.
                 return lambda condition, other: function(condition, self, other)
             return lambda *rest, **keywords: function(self, *rest, **keywords)
+        if name in FUSED_REDUCTIONS:
+            return lambda *rest, **keywords: self._reduced(name, *rest, **keywords)
         if name in _REDUCTIONS:
             raise not_elementwise(name)
         raise AttributeError(f"a value in a fused function is one element, and has no {name!r}")

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from tenfuse import _core
 from tenfuse._core import MAX_FUSED_OPERANDS, MAX_FUSED_RESULTS
 from tenfuse._errors import InvalidArgument, TraceError
-from tenfuse._expr import Trace
+from tenfuse._expr import FUSED_REDUCTIONS, Trace
 
 if TYPE_CHECKING:
     from tenfuse._hints import Operand, TensorLike
@@ -44,7 +44,8 @@ class Epilogue:
     """An elementwise function, traced once.
 
     `fn` takes one value per operand, the accumulator first if it follows a matmul, and returns a
-    value or a tuple of them. `arity` defaults to the number of its required parameters.
+    value or a tuple of them. A result may be a value's `sum`, `max`, `min` or `logsumexp` along
+    axis -1 or -2. `arity` defaults to the number of its required parameters.
 
     Numbers that it captures are fixed now: pass one that changes as an operand. No number ever
     causes a recompile, but for a small integer exponent. Printing an Epilogue shows its forward
@@ -102,6 +103,16 @@ class Epilogue:
     def source(self, device: str = "cpu") -> str:
         """The code that the device's backend generates for float32 operands."""
         return self._native.source(device)
+
+    def _result_shape(self, index: int, shape: Sequence[Any]) -> tuple[Any, ...]:
+        """That of result `index`, where the function runs over `shape`."""
+        steps = self._text.split(";")
+        op, *words = steps[int(steps[-1].split()[index + 1])].split()
+        sizes = list(shape)
+        if op in FUSED_REDUCTIONS:
+            axis = len(sizes) + int(words[1])
+            sizes[axis : axis + 1] = [1] if words[2] == "keepdims" else []
+        return tuple(sizes)
 
     def _shaped(self, results: Sequence[Any]) -> Any:
         return tuple(results) if self._returns_tuple else results[0]

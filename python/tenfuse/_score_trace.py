@@ -64,6 +64,9 @@ class ScoreTrace(Trace):
     def unsqueeze(self, value: Expr, dim: int) -> Row:
         return Row([value])
 
+    def reduce(self, op: str, value: Expr, axis: Any, keepdims: bool) -> Expr:
+        raise not_elementwise(op)
+
     def _check_takes(self, function: Callable[..., Any], parameters: Sequence[str]) -> None:
         import inspect
 

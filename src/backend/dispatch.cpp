@@ -50,7 +50,9 @@ class ViewMapper {
 
 // Each descriptor's views: what it writes, and then what it reads.
 void map_views(MapDesc& desc, ViewMapper& map) { map(desc.outputs, desc.inputs); }
-void map_views(GemmDesc& desc, ViewMapper& map) { map(desc.outputs, desc.a, desc.b, desc.inputs); }
+void map_views(GemmDesc& desc, ViewMapper& map) {
+  map(desc.outputs, desc.a, desc.b, desc.inputs, desc.live_m, desc.live_k);
+}
 void map_views(ReduceDesc& desc, ViewMapper& map) { map(desc.output, desc.input); }
 void map_views(ArgmaxDesc& desc, ViewMapper& map) { map(desc.output, desc.input); }
 void map_views(SoftmaxDesc& desc, ViewMapper& map) { map(desc.output, desc.input); }

@@ -1,6 +1,7 @@
 #include <cstring>
 
 #include "backend/caching_allocator.hpp"
+#include "backend/live_sizes.hpp"
 #include "core/fail.hpp"
 #include "cpu/gemm/gemm.hpp"
 #include "cpu/hardware.hpp"
@@ -27,7 +28,10 @@ class CpuBackend final : public Backend {
 
   void map(const MapDesc& desc) override { cpu::map(desc); }
   void map_list(const MapListDesc& desc) override { cpu::map_list(desc); }
-  void gemm(const GemmDesc& desc) override { cpu::gemm(desc); }
+  void gemm(const GemmDesc& desc) override {
+    if (has_live_sizes(desc)) return run_live_part(*this, desc, cpu::gemm);
+    cpu::gemm(desc);
+  }
   void reduce(const ReduceDesc& desc) override { cpu::reduce(desc); }
   void argmax(const ArgmaxDesc& desc) override { cpu::argmax(desc); }
   void softmax(const SoftmaxDesc& desc) override { cpu::softmax(desc); }

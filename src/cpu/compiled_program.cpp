@@ -150,7 +150,6 @@ double cycles_of(const Instruction& instruction) {
 }
 
 CompiledProgram lower_and_schedule(const Program& source) {
-  require_sums(source, {ReduceAxis::Rows, ReduceAxis::Columns});
   CompiledProgram program;
   Lowering lowering(source);
   for (const ProgramOutput& output : source.outputs()) {

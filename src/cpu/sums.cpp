@@ -35,7 +35,7 @@ Sums::Sums(const Program& program, std::span<const View> outputs, Extent whole, 
     const auto [cells, length] = totals_extent(output);
     totals_[output] = Scratch(cells, length * kTotalBytes);
     for (int64_t index = 0; index < cells; ++index) {
-      start_totals(ReduceOp::Sum, kinds_[output].dtype, totals_[output][index], length);
+      start_totals(kinds_[output].op, kinds_[output].dtype, totals_[output][index], length);
     }
   }
 }
@@ -47,7 +47,7 @@ Extent Sums::totals_extent(int output) const {
 }
 
 void Sums::add(int output, const Matrix& values, const Region& region) const {
-  const FoldKernels fold = fold_kernels(ReduceOp::Sum, values.dtype);
+  const FoldKernels fold = fold_kernels(kinds_[output].op, values.dtype);
   const Scratch& totals = totals_[output];
   if (kinds_[output].axis == ReduceAxis::Rows) {
     fold.down(values, region.extent, totals[region.row / cell_.rows] + region.column * kTotalBytes);
@@ -63,7 +63,7 @@ void Sums::finish() const {
     const auto [cells, length] = totals_extent(output);
     const DType dtype = kinds_[output].dtype;
     const Scratch& totals = totals_[output];
-    const FoldKernel add_row = fold_kernels(ReduceOp::Sum, total_type(dtype)).down;
+    const FoldKernel add_row = fold_kernels(kinds_[output].op, total_type(dtype)).down;
     for (int64_t index = 1; index < cells; ++index) {
       add_row(Matrix::dense(totals[index], total_type(dtype), length), {1, length}, totals[0]);
     }

@@ -14,7 +14,7 @@ void start_totals(ReduceOp op, DType dtype, void* totals, int64_t count);
 /// Narrows such totals into the first row of `target`.
 void store_totals(const void* totals, const Matrix& target, int64_t count);
 
-/// The summed outputs of one call.
+/// The reduced outputs of one call.
 ///
 /// The iteration space is cut into cells of a size that does not depend on the thread count. Each
 /// row and each column of a cell has a total of its own, which one thread at a time adds to, in

@@ -101,6 +101,8 @@ void barrier() {
 
 void all_reduce(const Tensor& tensor, ReduceOp op) {
   check_target("all_reduce", tensor);
+  if (op == ReduceOp::LogSumExp)
+    fail<InvalidArgument>("all_reduce", "it reduces by sum, max, min or prod, not by logsumexp");
   together("all_reduce", Collective::AllReduce, digest(static_cast<int64_t>(op), {tensor}),
            [&](Transport& transport) { combine(transport, tensor, op); });
 }

@@ -19,6 +19,13 @@ bool is_commutative(BinaryOp op) {
          op == BinaryOp::NotEqual;
 }
 
+DType default_dtype(const Result& result, DType of_terms) {
+  if (result.axis == ReduceAxis::None) return of_terms;
+  if (is_floating(of_terms)) return compute_type(of_terms);
+  if (result.op == ReduceOp::LogSumExp) return DType::Float32;
+  return result.op == ReduceOp::Sum || result.op == ReduceOp::Prod ? DType::Int64 : of_terms;
+}
+
 /// Turns expressions into instructions. Each method returns an instruction's index.
 class Compiler {
  public:
@@ -28,7 +35,7 @@ class Compiler {
   Program compile(std::span<const Result> results) {
     std::vector<ProgramOutput> outputs;
     for (const Result& result : results) {
-      const DType dtype = result.dtype.value_or(typing_(result.value).dtype);
+      const DType dtype = result.dtype.value_or(default_dtype(result, typing_(result.value).dtype));
       int index = cast(result.value, result.axis == ReduceAxis::None ? dtype : compute_type(dtype));
       if (result.axis == ReduceAxis::None && dtype != DType::Bool)
         index = leave_to_the_store(index, dtype);

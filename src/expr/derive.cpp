@@ -1,6 +1,7 @@
 #include "expr/derive.hpp"
 
 #include <algorithm>
+#include <limits>
 #include <map>
 
 #include "core/fail.hpp"
@@ -44,8 +45,17 @@ std::vector<Expr> argument_gradients(const Instruction& step, int index, const E
   return {a, b};
 }
 
+/// The gradient of an output's `term`. That of an extreme arrives already shared among its ties.
+Expr term_gradient(const ProgramOutput& output, const Expr& term, const Expr& result,
+                   const Expr& g) {
+  if (output.op != ReduceOp::LogSumExp) return g;
+  // A line that is all masked has no gradient.
+  return g * exp(term - where(result == -std::numeric_limits<double>::infinity(), 0, result));
+}
+
 /// The reverse sweep: each wanted operand's gradient, in terms of `values`, which stand for the
 /// instructions, and of the given outputs' gradients, which are operands from `first_gradient` on.
+/// The outputs themselves are the operands before those.
 Gradients sweep(const Program& program, const std::vector<Expr>& values, int first_gradient,
                 Mask given, Mask wanted) {
   const std::span<const Instruction> steps = program.instructions();
@@ -57,8 +67,12 @@ Gradients sweep(const Program& program, const std::vector<Expr>& values, int fir
     adjoints[index] = adjoints[index] ? *adjoints[index] + term : term;
   };
   for (int i = 0; i < std::ssize(program.outputs()); ++i) {
-    if (contains(given, i))
-      add_to(program.outputs()[i].instruction, Expr::operand(first_gradient + i));
+    if (!contains(given, i)) continue;
+    const ProgramOutput& output = program.outputs()[i];
+    const auto result = static_cast<int>(first_gradient - std::ssize(program.outputs()) + i);
+    add_to(output.instruction,
+           term_gradient(output, values[output.instruction], Expr::operand(result),
+                         Expr::operand(first_gradient + i)));
   }
   Gradients gradients;
   for (int i = count_of(program) - 1; i >= 0; --i) {
@@ -80,7 +94,9 @@ Flags read_by_rules(const Program& program, Mask given, Mask wanted) {
   placeholders.reserve(count);
   for (int i = 0; i < count; ++i) placeholders.push_back(Expr::operand(i));
   std::vector<Expr> roots;
-  for (const auto& [operand, gradient] : sweep(program, placeholders, count, given, wanted)) {
+  const auto first_gradient = static_cast<int>(count + program.outputs().size());
+  for (const auto& [operand, gradient] :
+       sweep(program, placeholders, first_gradient, given, wanted)) {
     roots.push_back(gradient);
   }
   Flags read(count);
@@ -149,20 +165,32 @@ Plan make_plan(const Program& program, Mask wanted, std::optional<DType> saved_d
   const Flags carries = carries_gradient(program, wanted);
   Mask readable = 0;
   Flags stored(count_of(program));
+  // The gradient of an extreme or a log-sum-exp would magnify the rounding of a stored value, and a
+  // call that stores no matrix must not start to.
+  bool recomputes = std::ranges::all_of(program.outputs(), &ProgramOutput::is_reduced);
+  bool has_extreme = false;
   for (int i = 0; i < std::ssize(program.outputs()); ++i) {
     const ProgramOutput& output = program.outputs()[i];
-    if (carries[output.instruction] && output.op != ReduceOp::Sum) {
+    if (!carries[output.instruction] || !is_floating(output.dtype)) continue;
+    if (output.op == ReduceOp::Prod)
       fail<NotImplemented>(name(output.op), "an output that is reduced by it has no gradient");
-    }
-    if (carries[output.instruction] && is_floating(output.dtype)) plan.differentiable |= bit(i);
+    plan.differentiable |= bit(i);
+    plan.outputs |= bit(i, output.op == ReduceOp::LogSumExp);
+    recomputes = recomputes || output.op != ReduceOp::Sum;
+    has_extreme = has_extreme || output.op == ReduceOp::Max || output.op == ReduceOp::Min;
+  }
+  for (int i = 0; i < std::ssize(program.outputs()) && !recomputes; ++i) {
+    const ProgramOutput& output = program.outputs()[i];
     if (holds_its_value(program, output, saved_dtype) && !stored[output.instruction]) {
       readable |= bit(i);
       stored[output.instruction] = true;
     }
   }
-  const Flags read = read_by_rules(program, plan.differentiable, wanted);
+  // An extreme's ties are found by running the program again.
+  const Flags read = has_extreme ? Flags(count_of(program), true)
+                                 : read_by_rules(program, plan.differentiable, wanted);
 
-  if (needs_accumulator(program, read, stored)) {
+  if (!recomputes && needs_accumulator(program, read, stored)) {
     int last = savable_count(program);
     do {
       stored.assign(stored.size(), false);
@@ -214,7 +242,9 @@ std::vector<Expr> backward_values(const Program& program, Mask kept_outputs) {
   for (const Instruction& step : program.instructions()) {
     Expr value = recompute(program, step, values);
     for (int i = 0; i < std::ssize(program.outputs()); ++i) {
-      if (contains(kept_outputs, i) && program.outputs()[i].instruction == std::ssize(values)) {
+      const ProgramOutput& output = program.outputs()[i];
+      if (contains(kept_outputs, i) && !output.is_reduced() &&
+          output.instruction == std::ssize(values)) {
         value = Expr::operand(program.data().operand_count + i);
       }
     }
@@ -301,7 +331,7 @@ SavedForBackward plan_saved(const Program& program, Mask wanted, std::optional<D
 }
 
 std::map<int, Expr> slopes(const Program& program, Mask wanted) {
-  const int seed = program.data().operand_count;
+  const auto seed = static_cast<int>(program.data().operand_count + program.outputs().size());
   Gradients gradients = sweep(program, backward_values(program, 0), seed, bit(0), wanted);
   for (auto& [operand, gradient] : gradients) gradient = substitute(gradient, seed, 1.0);
   return gradients;

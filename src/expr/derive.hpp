@@ -27,7 +27,7 @@ struct SavedForBackward {
   Program forward;
   /// The outputs that have a gradient.
   Mask differentiable = 0;
-  /// The tensors that backward reads.
+  /// The tensors that backward reads. If the accumulator is among them, its GEMM is run again.
   Mask operands = 0;
   Mask outputs = 0;
 };

@@ -7,6 +7,7 @@
 #include "expr/node.hpp"
 #include "expr/slopes.hpp"
 #include "tenfuse/ops/elementwise.hpp"
+#include "tenfuse/ops/fused.hpp"
 
 namespace tenfuse {
 namespace {
@@ -28,6 +29,11 @@ void visit_once(const ExprNode& node, std::unordered_set<const ExprNode*>& seen,
 
 Expr make_expr(ExprNode node) {
   for (const Expr& argument : node.arguments) {
+    if (argument.node().kind == Kind::Reduce) {
+      fail<InvalidArgument>(name(argument.node().reduction),
+                            "a reduced value is complete only after the kernel, so the function "
+                            "cannot use it; return it, and pass it to a second call");
+    }
     node.depth = std::max(node.depth, argument.node().depth + 1);
   }
   if (node.depth > kMaxDepth) {
@@ -80,6 +86,18 @@ Expr clip(const Expr& x, const Expr& low, const Expr& high) {
 Expr random_uniform(const Expr& key, const Expr& counter, DType dtype) {
   const DType type = dtype == DType::Float64 ? dtype : DType::Float32;
   return make_expr({.kind = NodeKind::Random, .dtype = type, .arguments = {key, counter}});
+}
+
+Expr reduce(ReduceOp op, const Expr& x, int64_t axis, bool keepdims) {
+  if (op == ReduceOp::Prod)
+    fail<InvalidArgument>(name(op), "a fused function reduces by sum, max, min or logsumexp");
+  if (axis != -1 && axis != -2)
+    fail<InvalidArgument>(name(op), "a fused function reduces along axis -1 or -2, not ", axis);
+  return make_expr({.kind = Kind::Reduce,
+                    .arguments = {x},
+                    .reduction = op,
+                    .axis = static_cast<int>(axis),
+                    .keepdims = keepdims});
 }
 
 void for_each_node(std::span<const Expr> roots, const std::function<void(const ExprNode&)>& visit) {

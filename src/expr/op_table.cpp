@@ -237,6 +237,8 @@ constexpr ReduceRow kReduceRows[] = {
     {ReduceOp::Max, "max", -std::numeric_limits<double>::infinity(), BinaryOp::Maximum},
     {ReduceOp::Min, "min", std::numeric_limits<double>::infinity(), BinaryOp::Minimum},
     {ReduceOp::Prod, "prod", 1, BinaryOp::Multiply},
+    {ReduceOp::LogSumExp, "logsumexp", -std::numeric_limits<double>::infinity(),
+     BinaryOp::LogAddExp},
 };
 
 struct ActivationRow {

@@ -5,6 +5,7 @@
 #include "core/bounded_cache.hpp"
 #include "core/fail.hpp"
 #include "core/fork_safe_mutex.hpp"
+#include "expr/outputs.hpp"
 #include "expr/program_data.hpp"
 
 namespace tenfuse {
@@ -127,6 +128,12 @@ Program with_output(const Program& program, ProgramOutput output) {
   return intern(std::move(text));
 }
 
+Program with_outputs(const Program& program, std::vector<ProgramOutput> outputs) {
+  ProgramText text = static_cast<const ProgramText&>(program.data());
+  text.outputs = std::move(outputs);
+  return intern(std::move(text));
+}
+
 int operand_of(const Program& program, const Instruction& instruction) {
   if (instruction.kind == Kind::Scalar) return program.scalars()[instruction.slot].operand;
   return instruction.kind == Kind::Input ? program.inputs()[instruction.slot].operand : -1;
@@ -146,15 +153,6 @@ bool fits_a_kernel(const Program& program) {
 
 bool has_reduction(const Program& program) {
   return std::ranges::any_of(program.outputs(), &ProgramOutput::is_reduced);
-}
-
-void require_sums(const Program& program, std::initializer_list<ReduceAxis> axes) {
-  for (const ProgramOutput& output : program.outputs()) {
-    if (!output.is_reduced()) continue;
-    if (output.op == ReduceOp::Sum && std::ranges::count(axes, output.axis) > 0) continue;
-    fail<NotImplemented>(name(output.op), "this kernel cannot reduce an output by it over ",
-                         output.axis == ReduceAxis::Rows ? "rows" : "columns");
-  }
 }
 
 }  // namespace tenfuse

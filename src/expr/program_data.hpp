@@ -1,6 +1,5 @@
 #pragma once
 
-#include <initializer_list>
 #include <memory>
 #include <tuple>
 #include <vector>
@@ -96,7 +95,5 @@ bool fits_a_kernel(const Program& program);
 
 /// Whether any output is reduced.
 bool has_reduction(const Program& program);
-/// Throws NotImplemented unless every reduced output is a sum, along one of `axes`.
-void require_sums(const Program& program, std::initializer_list<ReduceAxis> axes);
 
 }  // namespace tenfuse

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 
+#include "backend/live_sizes.hpp"
 #include "core/fail.hpp"
 #include "webgpu/attention/attention.hpp"
 #include "webgpu/codegen.hpp"
@@ -90,7 +91,11 @@ void WebGpuBackend::download(Storage& source, int64_t byte_offset, void* target,
 }
 
 void WebGpuBackend::map(const MapDesc& desc) { webgpu::map(runner_, desc); }
-void WebGpuBackend::gemm(const GemmDesc& desc) { SelectedGemm(runner_, desc).run(desc); }
+void WebGpuBackend::gemm(const GemmDesc& desc) {
+  const auto run = [&](const GemmDesc& part) { SelectedGemm(runner_, part).run(part); };
+  if (has_live_sizes(desc)) return run_live_part(*this, desc, run);
+  run(desc);
+}
 void WebGpuBackend::reduce(const ReduceDesc& desc) { webgpu::reduce(runner_, desc); }
 void WebGpuBackend::argmax(const ArgmaxDesc& desc) { webgpu::argmax(runner_, desc); }
 void WebGpuBackend::softmax(const SoftmaxDesc& desc) { webgpu::softmax(runner_, desc); }

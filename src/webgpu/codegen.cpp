@@ -143,7 +143,25 @@ std::string evaluate_source(const Program& program, const std::string& prefix) {
   return concat(text, "  return ", prefix, "Results(", results, ");\n}\n");
 }
 
+const char* combining_function(ReduceOp op) {
+  switch (op) {
+    case ReduceOp::Sum:
+      return "add";
+    case ReduceOp::Prod:
+      return "multiply";
+    case ReduceOp::Max:
+      return "maximum";
+    case ReduceOp::LogSumExp:
+      return "logaddexp";
+    case ReduceOp::Min:
+      break;
+  }
+  return "minimum";
+}
+
 bool needs_more_ops(const Program& program) {
+  if (std::ranges::count(program.outputs(), ReduceOp::LogSumExp, &ProgramOutput::op) > 0)
+    return true;
   return std::ranges::any_of(program.instructions(), [](const Instruction& step) {
     return (step.kind == Instruction::Kind::Unary && step.unary >= UnaryOp::Expm1) ||
            (step.kind == Instruction::Kind::Binary && step.binary >= BinaryOp::Atan2);

@@ -14,6 +14,9 @@ const char* type_suffix(DType dtype);
 /// What `rank_of_*` in numbers.wgsl makes of a value of `dtype`.
 DType rank_type(DType dtype);
 
+/// The WGSL function, less its type's suffix, that combines two terms of a reduction.
+const char* combining_function(ReduceOp op);
+
 /// The names that generated code gives to a program's tensors and numbers.
 std::string input_name(size_t slot);
 std::string output_name(size_t slot);

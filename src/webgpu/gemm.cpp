@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/arithmetic.hpp"
-#include "expr/program_data.hpp"
 #include "webgpu/codegen.hpp"
 #include "webgpu/map.hpp"
 #include "webgpu/program_operands.hpp"
@@ -50,6 +49,22 @@ std::vector<View> entries(std::span<const View> views, int64_t index) {
     view.strides.erase(0);
   }
   return result;
+}
+
+/// Each view's `count` rows from `first`.
+std::vector<View> rows_of(std::span<const View> views, int64_t first, int64_t count) {
+  std::vector<View> result(views.begin(), views.end());
+  for (View& view : result) view = slice(view, {{first, 0}, {count, view.shape[1]}});
+  return result;
+}
+
+/// The terms of a reduction along the columns pass through scratch memory, so they come in strips.
+int64_t strip_rows(const GemmDesc& desc) {
+  constexpr int64_t kTerms = 1 << 23;
+  constexpr int64_t kLeastRows = 128;
+  if (!has_sum(desc.program, ReduceAxis::Columns) || has_sum(desc.program, ReduceAxis::Rows))
+    return desc.m();
+  return round_up(ceil_div(kTerms, desc.n()), kLeastRows);
 }
 
 /// How the tiled kernel copies one of its operands.
@@ -224,7 +239,6 @@ class GemmLauncher {
 }  // namespace
 
 GemmProblem problem_of(const GemmDesc& desc, const Hardware& hardware) {
-  require_sums(desc.program, {ReduceAxis::Rows});
   return {.batch = desc.batch_shape().numel(),
           .m = desc.m(),
           .n = desc.n(),
@@ -236,6 +250,16 @@ GemmProblem problem_of(const GemmDesc& desc, const Hardware& hardware) {
 }
 
 void gemm(Runner& runner, const GemmDesc& desc, const GemmKernel& kernel) {
+  if (const int64_t strip = strip_rows(desc); strip < desc.m()) {
+    for (int64_t first = 0; first < desc.m(); first += strip) {
+      const int64_t count = std::min(strip, desc.m() - first);
+      const std::vector<View> inputs = rows_of(desc.inputs, first, count);
+      const std::vector<View> outputs = rows_of(desc.outputs, first, count);
+      const View a = rows_of({&desc.a, 1}, first, count)[0];
+      gemm(runner, {desc.program, a, desc.b, inputs, desc.scalars, outputs}, kernel);
+    }
+    return;
+  }
   if (desc.a.shape.size() < kMaxRank) return GemmLauncher(runner, desc, kernel).run();
   // A Shape has no room for the axis of k.
   for (int64_t index = 0; index < desc.a.shape[0]; ++index) {

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/arithmetic.hpp"
-#include "expr/program_data.hpp"
 #include "webgpu/program_operands.hpp"
 
 namespace tenfuse::webgpu {
@@ -42,7 +41,6 @@ int64_t column_step(const MapDesc& desc, const Hardware& hardware) {
 }  // namespace
 
 void map(Runner& runner, const MapDesc& desc, DType accumulator) {
-  require_sums(desc.program, {ReduceAxis::Rows, ReduceAxis::Columns});
   const bool sums_rows = has_sum(desc.program, ReduceAxis::Rows);
   const int64_t band = sums_rows ? band_rows(desc, runner.hardware()) : 1;
   const int64_t step = column_step(desc, runner.hardware());

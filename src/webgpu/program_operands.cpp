@@ -81,7 +81,7 @@ void ProgramOperands::add_up_sums() const {
     const int64_t axis = sum == ReduceAxis::Rows ? 0 : 1;
     View total = desc_.outputs[slot];
     total.shape[axis] = 1;
-    reduce(runner_, {.op = ReduceOp::Sum,
+    reduce(runner_, {.op = desc_.program.outputs()[slot].op,
                      .input = rows_along(partial_sums_[slot].view, axis),
                      .output = rows_along(total, axis)});
   }

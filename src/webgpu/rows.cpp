@@ -194,22 +194,6 @@ Scalar identity_of(ReduceOp op, bool is_real) {
   return is_real ? real : Scalar(real.to_int64());
 }
 
-const char* combining_function(ReduceOp op) {
-  switch (op) {
-    case ReduceOp::Sum:
-      return "add";
-    case ReduceOp::Prod:
-      return "multiply";
-    case ReduceOp::Max:
-      return "maximum";
-    case ReduceOp::LogSumExp:
-      return "logaddexp";
-    case ReduceOp::Min:
-      break;
-  }
-  return "minimum";
-}
-
 /// A view of [rows, extent] or [extent], as [rows, extent, 1].
 View over_rows(View view, const Shape& shape) {
   view.strides = {view.shape.size() == 2 ? view.strides[0] : 0, view.strides[-1], 0};
@@ -249,14 +233,15 @@ void reduce(Runner& runner, const ReduceDesc& desc) {
   const bool is_real = is_floating(desc.input.dtype);
   const DType total = is_real ? DType::Float32 : DType::Int64;
   const auto [low, high] = scalar_words(identity_of(desc.op, is_real), total);
-  run_fold(runner, {.file = "fold_reduce.wgsl",
-                    .settings = {{.name = "combine", .text = combining_function(desc.op)},
-                                 {.name = "total", .text = type_suffix(total)},
-                                 {.name = "input_type", .text = type_suffix(desc.input.dtype)},
-                                 {.name = "output_type", .text = type_suffix(desc.output.dtype)}},
-                    .arguments = {{"identity_low", low}, {"identity_high", high}},
-                    .inputs = {{"input", desc.input}},
-                    .output = desc.output});
+  run_fold(runner,
+           {.file = desc.op == ReduceOp::LogSumExp ? "fold_logsumexp.wgsl" : "fold_reduce.wgsl",
+            .settings = {{.name = "combine", .text = combining_function(desc.op)},
+                         {.name = "total", .text = type_suffix(total)},
+                         {.name = "input_type", .text = type_suffix(desc.input.dtype)},
+                         {.name = "output_type", .text = type_suffix(desc.output.dtype)}},
+            .arguments = {{"identity_low", low}, {"identity_high", high}},
+            .inputs = {{"input", desc.input}},
+            .output = desc.output});
 }
 
 void argmax(Runner& runner, const ArgmaxDesc& desc) {

@@ -76,9 +76,22 @@ void add_operands(const Launch& launch, const std::vector<Access>& access, Scope
   }
 }
 
-void add_output(size_t slot, DType dtype, bool is_summed, Scope& scope) {
-  scope.lists[is_summed ? "sums" : "outputs"].push_back(
-      {.words = {{"name", output_name(slot)}, {"type", type_suffix(dtype)}}});
+std::string identity_text(const ProgramOutput& output) {
+  const DType type = compute_type(output.dtype);
+  const Scalar real = identity(output.op);
+  int64_t element = 0;
+  real.store(&element, type);
+  const auto [low, high] = scalar_words(Scalar::load(&element, type), type);
+  if (type == DType::Int64) return concat("Int64(", low, "u, ", high, "u)");
+  return concat(type == DType::Int32 ? "bitcast<i32>(" : "from_bits(", low, "u)");
+}
+
+void add_output(size_t slot, const ProgramOutput& output, bool is_running, Scope& scope) {
+  scope.lists[is_running ? "sums" : "outputs"].push_back(
+      {.words = {{"name", output_name(slot)},
+                 {"type", type_suffix(output.dtype)},
+                 {"combine", combining_function(output.op)},
+                 {"identity", identity_text(output)}}});
 }
 
 /// An input that is no operand of the launch is the accumulator that `apply` is given.
@@ -105,8 +118,8 @@ void add_arguments(const Launch& launch, const std::string& prefix, const Progra
 void add_program(const Launch& launch, const Program& program, Scope& scope) {
   add_arguments(launch, "", program, scope);
   for (size_t slot = 0; slot < program.outputs().size(); ++slot) {
-    add_output(slot, program.outputs()[slot].dtype,
-               program.outputs()[slot].axis == launch.running_sum, scope);
+    add_output(slot, program.outputs()[slot], program.outputs()[slot].axis == launch.running_sum,
+               scope);
   }
 }
 
@@ -115,7 +128,7 @@ std::string add_evaluate(const Launch& launch, DType accumulator, Scope& scope) 
   scope.words["accumulator"] = type_suffix(accumulator);
   if (!launch.program) {
     add_input(launch, "", 0, scope);
-    add_output(0, accumulator, false, scope);
+    add_output(0, {.dtype = accumulator}, false, scope);
     return identity_source(accumulator);
   }
   add_program(launch, *launch.program, scope);

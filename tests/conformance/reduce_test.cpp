@@ -93,7 +93,7 @@ TEST_P(Reduce, GradientMatchesDifferences) {
 
 CONFORMANCE_SUITE(IntegerReduce,
                   cases({DType::Int64, DType::Int32, DType::Int8, DType::UInt8, DType::Bool},
-                        all<ReduceOp>()));
+                        all<ReduceOp>().first(4)));
 
 TEST_P(IntegerReduce, IsExact) {
   expect_reductions(*this, variant<ReduceOp>(),

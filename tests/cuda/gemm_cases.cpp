@@ -19,12 +19,13 @@ const cuda::Hardware kRtx5090 {"RTX 5090", 120, 170,  99 << 10, 100 << 10, 96 <<
 
 namespace {
 
-enum class Form : uint8_t { Row, Column, Matrix, Transposed, Position, Summed };
+enum class Form : uint8_t { Row, Column, Matrix, Transposed, Position, OverRows, OverColumns };
 
 struct SlotCase {
   Form form;
   /// Defaults to the dtype of a layer around the GEMM.
   std::optional<DType> dtype{};
+  ReduceOp op = ReduceOp::Sum;
 };
 
 struct Slots {
@@ -39,11 +40,17 @@ Slots slots_of(EpilogueCase epilogue) {
     case EpilogueCase::Layer:
       return {{{Row}}, {{Matrix}, {Matrix}}};
     case EpilogueCase::Gradient:
-      return {{{Matrix}}, {{Matrix}, {Summed}}};
+      return {{{Matrix}}, {{Matrix}, {OverRows}}};
     case EpilogueCase::Gate:
       return {{{Matrix}, {Matrix}}, {{Matrix}, {Matrix}, {Matrix}}};
     case EpilogueCase::Inference:
       return {{{Row}, {Column}}, {{Matrix}}};
+    case EpilogueCase::Statistics:
+      return {{{Row}},
+              {{Matrix},
+               {OverColumns, DType::Float32},
+               {OverColumns, DType::Float32, ReduceOp::LogSumExp},
+               {OverRows, DType::Float32, ReduceOp::Max}}};
     case EpilogueCase::Mixed:
       break;
   }
@@ -69,6 +76,8 @@ std::vector<Value> evaluate(EpilogueCase epilogue, const std::vector<Value>& x) 
     }
     case EpilogueCase::Inference:
       return {unary(UnaryOp::Silu, x[0] * x[2] + x[1])};
+    case EpilogueCase::Statistics:
+      return std::vector<Value>(4, x[0] + x[1]);
     case EpilogueCase::Mixed:
       break;
   }
@@ -87,8 +96,9 @@ Shape matrix_shape(Shape batch, int64_t rows, int64_t columns) {
 }
 
 Shape shape_of(Form form, const GemmCase& gemm) {
-  if (form == Form::Row || form == Form::Summed) return {gemm.n};
-  return matrix_shape(gemm.batch, gemm.m, form == Form::Column ? 1 : gemm.n);
+  if (form == Form::Row || form == Form::OverRows) return {gemm.n};
+  return matrix_shape(gemm.batch, gemm.m,
+                      form == Form::Column || form == Form::OverColumns ? 1 : gemm.n);
 }
 
 Layout layout_of(Form form) {
@@ -161,7 +171,7 @@ GemmInstance::GemmInstance(const GemmCase& gemm, Device device) : case_(gemm) {
   const Slots slots = slots_of(gemm.epilogue);
   std::vector<OperandType> types = {{OperandType::Kind::Accumulator, compute_type(gemm.dtype)}};
   std::vector<Expr> arguments = {Expr::operand(0)};
-  for (const auto& [form, dtype] : slots.operands) {
+  for (const auto& [form, dtype, op] : slots.operands) {
     operands_.push_back(draw(shape_of(form, gemm), dtype.value_or(usual), layout_of(form)));
     arguments.push_back(Expr::operand(static_cast<int>(types.size())));
     types.push_back(form == Form::Position
@@ -170,9 +180,11 @@ GemmInstance::GemmInstance(const GemmCase& gemm, Device device) : case_(gemm) {
   }
   Results results;
   for (const Expr& value : evaluate(gemm.epilogue, arguments)) {
-    const auto [form, dtype] = slots.outputs[results.size()];
-    results.push_back(
-        {value, dtype.value_or(usual), form == Form::Summed ? ReduceAxis::Rows : ReduceAxis::None});
+    const auto [form, dtype, op] = slots.outputs[results.size()];
+    const ReduceAxis axis = form == Form::OverRows      ? ReduceAxis::Rows
+                            : form == Form::OverColumns ? ReduceAxis::Columns
+                                                        : ReduceAxis::None;
+    results.push_back({value, dtype.value_or(usual), axis, op});
     outputs_.push_back(draw(shape_of(form, gemm), dtype.value_or(usual), layout_of(form)));
   }
   program_ = compile(results, types);
@@ -217,7 +229,9 @@ AssertionResult GemmInstance::outputs_are_right() {
     }
     expected_ = evaluate(case_.epilogue, arguments);
     for (size_t slot = 0; slot < outputs_.size(); ++slot) {
-      if (slots.outputs[slot].form == Form::Summed) expected_[slot] = sum(expected_[slot], {0});
+      const auto [form, dtype, op] = slots.outputs[slot];
+      if (form == Form::OverRows) expected_[slot] = reduce(op, expected_[slot], {0});
+      if (form == Form::OverColumns) expected_[slot] = reduce(op, expected_[slot], {1}, true);
     }
   }
   for (size_t slot = 0; slot < outputs_.size(); ++slot) {

@@ -26,6 +26,8 @@ enum class EpilogueCase : uint8_t {
   Mixed,
   /// A row, a column and SiLU, into one output.
   Inference,
+  /// A row in; a matrix, each row's sum and log-sum-exp, and each column's largest out.
+  Statistics,
 };
 
 struct GemmCase {

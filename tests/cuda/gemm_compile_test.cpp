@@ -42,6 +42,7 @@ std::vector<Target> targets() {
       {&kH100, {BFloat16, Rcr, Layer, 8192, 3072, 768}},
       {&kH100, {BFloat16, Rcr, Layer, 8192, 768, 3072}},
       {&kH100, {BFloat16, Rcr, Inference, 8192, 3072, 768}},
+      {&kH100, {BFloat16, Rcr, Statistics, 8192, 3072, 768}},
       {&kH100, {Float16, Rcr, Bare, 4096, 4096, 4096}},
       {&kH100, {BFloat16, Rrr, Gradient, 8192, 3072, 768}},
       {&kH100, {BFloat16, Rrr, Gate, 8192, 5632, 2048}},

@@ -83,6 +83,40 @@ TEST_P(GpuGemmKernels, EveryTilingMatchesFloat64) {
   }
 }
 
+using GpuLiveSizes = NeedsGpu;
+
+TEST_F(GpuLiveSizes, AreHeededByEveryTiling) {
+  const GemmCase gemm = {DType::BFloat16, Crr, Bare, 520, 392, 577};
+  GemmInstance instance(gemm, kGpu);
+  const Tensor sizes = asarray({0, 256}, {.dtype = DType::Int32, .device = kGpu});
+  const auto size_at = [&](int index) {
+    return View{sizes.storage().get(), 4 * index, DType::Int32};
+  };
+  const auto tensor_of = [](const View& view) {
+    return Tensor(view.storage->shared_from_this(), view.dtype, view.shape, view.strides,
+                  view.byte_offset);
+  };
+  for (const bool limits_k : {false, true}) {
+    GemmDesc desc = instance.desc();
+    (limits_k ? desc.live_k : desc.live_m) = size_at(1);
+    const int64_t m = limits_k ? gemm.m : 256, k = limits_k ? 256 : gemm.k;
+    const Array expected =
+        reference::matmul(host(slice(slice(tensor_of(desc.a), 0, 0, m), 1, 0, k)),
+                          host(slice(tensor_of(desc.b), 0, 0, k)));
+    for (const GemmConfig& config : configs_of({ArchSku::Sm90a, gemm, true, 3}, desc)) {
+      instance.poison_outputs();
+      launch(desc, config);
+      EXPECT_TRUE(matches(slice(instance.outputs()[0], 0, 0, m), expected)) << config;
+      if (limits_k) continue;
+      GemmDesc skipped = desc;
+      skipped.live_m = size_at(0);
+      instance.poison_outputs();
+      launch(skipped, config);
+      EXPECT_TRUE(std::isnan(host(instance.outputs()[0]).values[0])) << config;
+    }
+  }
+}
+
 // Just past and just short of a multiple of every tile, for one stage and for several laps of the
 // ring. Sizes that are no multiple of 16 bytes take the narrow copies.
 std::vector<Variant> variants() {
@@ -93,6 +127,8 @@ std::vector<Variant> variants() {
   return {
       {k90, {BFloat16, Rcr, Layer, 513, 520, 584}},
       {k90, {BFloat16, Rrr, Gradient, 511, 376, 520}},
+      {k90, {BFloat16, Rcr, Statistics, 513, 520, 584}, true, 2},
+      {k90, {Float16, Rcr, Statistics, 130, 259, 72}, true, 5},
       {k90, {BFloat16, Crr, Bare, 520, 392, 577}},
       {k90, {Float16, Ccr, Gate, 264, 504, 56}, true, 2},
       {k90, {Float16, Rcr, Mixed, 257, 272, 72, {2, 3}}, true, 4},
@@ -107,6 +143,7 @@ std::vector<Variant> variants() {
       {k90, {Int8, Rcr, Bare, 129, 264, 1040}, true, 10},
       {k90, {UInt8, Rcr, Bare, 129, 264, 144}, true, 10},
       {k80, {BFloat16, Rcr, Layer, 129, 264, 584}},
+      {k80, {BFloat16, Rcr, Statistics, 129, 267, 584}},
       {k80, {BFloat16, Rrr, Gradient, 255, 248, 520}},
       {k80, {Float16, Crr, Gate, 136, 264, 63}},
       {k80, {Float16, Ccr, Mixed, 136, 144, 72, {2, 3, 2}}, true, 2},

@@ -41,7 +41,7 @@ TEST(Program, ListsTheAccumulatorAmongItsInputsUnrounded) {
   }
 }
 
-TEST(Program, EveryBackendRefusesAReductionThatItLacks) {
+TEST(Program, EveryBackendReducesAlongEitherAxis) {
   for (const Device device : {Device("cpu"), Device("cuda"), Device("webgpu")}) {
     try {
       backend_for(device);
@@ -59,14 +59,8 @@ TEST(Program, EveryBackendRefusesAReductionThatItLacks) {
       return outputs[0].to_vector();
     };
     EXPECT_THAT(gemm(ReduceAxis::Rows, ReduceOp::Sum), testing::ElementsAre(16, 16, 16, 16));
-    EXPECT_THROW(gemm(ReduceAxis::Columns, ReduceOp::Sum), NotImplemented) << device;
-    EXPECT_THROW(gemm(ReduceAxis::Rows, ReduceOp::Max), NotImplemented) << device;
-
-    const Formula largest(Result{Expr::operand(0), {}, ReduceAxis::Columns, ReduceOp::Max});
-    const Program& program = program_for(largest, operands);
-    EXPECT_THROW(launch_map("test", program, x.shape(), operands,
-                            allocate_outputs(program, x.shape(), device)),
-                 NotImplemented);
+    EXPECT_THAT(gemm(ReduceAxis::Columns, ReduceOp::Prod), testing::Each(256)) << device;
+    EXPECT_THAT(gemm(ReduceAxis::Rows, ReduceOp::Max), testing::Each(4)) << device;
   }
 }
 

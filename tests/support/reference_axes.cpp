@@ -109,6 +109,19 @@ Array extreme(BinaryOp op, const Array& x, const Shape& shape, const std::vector
   return y;
 }
 
+Array log_sum_exp(const Array& x, const Shape& shape, const std::vector<int64_t>& places) {
+  Array y = extreme(BinaryOp::Maximum, x, shape, places);
+  std::vector<double> sums(y.size());
+  for (int64_t i = 0; i < x.size(); ++i)
+    sums[places[i]] += std::exp(x.values[i] - y.values[places[i]]);
+  for (int64_t i = 0; i < y.size(); ++i) {
+    if (!std::isfinite(y.values[i])) continue;
+    y.errors[i] += x.epsilon() * (4 + 2 * std::abs(y.values[i]) + 4 * std::log(sums[i]));
+    y.values[i] += std::log(sums[i]);
+  }
+  return y;
+}
+
 Array shifted_to_zero(const Array& x, int64_t axis) {
   return x - reduce(ReduceOp::Max, x, {axis}, true);
 }
@@ -176,6 +189,7 @@ Array reduce(ReduceOp op, const Array& x, const Shape& axes, bool keepdims) {
   const Shape& shape = keepdims ? kept : dropped;
   const std::vector<int64_t> places = offsets(x.shape, broadcast_strides(kept, x.shape));
   if (op == ReduceOp::Sum) return add_up(x, shape, places);
+  if (op == ReduceOp::LogSumExp) return log_sum_exp(x, shape, places);
   if (op == ReduceOp::Prod) return multiply_up(x, shape, places);
   return extreme(op == ReduceOp::Max ? BinaryOp::Maximum : BinaryOp::Minimum, x, shape, places);
 }

@@ -19,6 +19,23 @@ namespace tenfuse {
 inline constexpr int kMaxFusedOperands = 8;
 inline constexpr int kMaxFusedResults = 4;
 
+/// As a result of a fused function: `x` reduced along `axis`, which is -1 or -2, by any op but
+/// Prod. Half precision reduces to float32, and ties in an extreme share the gradient. Using it in
+/// another expression throws InvalidArgument.
+TENFUSE_API Expr reduce(ReduceOp op, const Expr& x, int64_t axis, bool keepdims = false);
+inline Expr sum(const Expr& x, int64_t axis, bool keepdims = false) {
+  return reduce(ReduceOp::Sum, x, axis, keepdims);
+}
+inline Expr max(const Expr& x, int64_t axis, bool keepdims = false) {
+  return reduce(ReduceOp::Max, x, axis, keepdims);
+}
+inline Expr min(const Expr& x, int64_t axis, bool keepdims = false) {
+  return reduce(ReduceOp::Min, x, axis, keepdims);
+}
+inline Expr logsumexp(const Expr& x, int64_t axis, bool keepdims = false) {
+  return reduce(ReduceOp::LogSumExp, x, axis, keepdims);
+}
+
 namespace detail {
 
 struct EpilogueState;

@@ -19,6 +19,7 @@ from tenfuse.torch._functional import (
     softmax,
 )
 from tenfuse.torch._fusing import explain, fuse_modules, unfuse_modules
+from tenfuse.torch._loss import linear_cross_entropy
 from tenfuse.torch._modules import Linear
 
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "fused_matmul",
     "gated_mlp",
     "linear",
+    "linear_cross_entropy",
     "mlp",
     "rotary_embedding",
     "run",

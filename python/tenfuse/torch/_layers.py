@@ -40,6 +40,10 @@ class Layer:
     def restored(cls, text: str, numbers: Sequence[float]) -> Layer:
         raise NotImplementedError
 
+    def output_shape(self, index: int, inputs: Values, wanted: Flags) -> Shape:
+        result, kept = self.shapes(inputs)
+        return result if index < self.result_count else kept
+
     def results(self, inputs: Values) -> Values:
         """The op by tenfuse's public function, which keeps nothing for PyTorch."""
         raise NotImplementedError
@@ -271,6 +275,10 @@ class Fused(Layer):
         shapes = [x.shape for x in operands if torch.is_tensor(x)]
         shape = torch.broadcast_shapes(*shapes) if a is None else _matmul_shape(a, b)
         return shape, shape
+
+    def output_shape(self, index: int, inputs: Values, wanted: Flags) -> Shape:
+        shape = self.shapes(inputs)[0]
+        return self.epilogue._result_shape(index, shape) if index < self.result_count else shape
 
 
 def _matmul_shape(a: torch.Tensor, b: torch.Tensor) -> Shape:

@@ -91,12 +91,9 @@ def register(kind: type[Layer]) -> Any:
         if (fakes := layer.fakes(inputs, wanted)) is not None:
             return fakes
         outputs = forward_step(layer, stand_ins(inputs), wanted)
-        result, kept = layer.shapes(inputs)
         like = next((x for x in given[0] if x.device.type != "cpu"), given[0][0])
         return [
-            like.new_empty(
-                result if i < layer.result_count else kept, dtype=getattr(torch, y.dtype)
-            )
+            like.new_empty(layer.output_shape(i, inputs, wanted), dtype=getattr(torch, y.dtype))
             for i, y in enumerate(outputs)
         ]
 

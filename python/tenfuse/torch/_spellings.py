@@ -92,11 +92,19 @@ def _with_inplace(function: Callable[..., Expr]) -> Callable[..., Expr]:
     return spelling
 
 
+def _reduction(op: str) -> Callable[..., Expr]:
+    return lambda x, *rest, **keywords: x._reduced(op, *rest, **keywords)
+
+
 def register() -> None:
     TORCH_SPELLINGS.update(
         {name: getattr(tn, name) for name in _SAME_NAME}
         | {arc + name: getattr(tn, f"a{name}") for arc in ("a", "arc") for name in _INVERSES}
         | {name: partial(_to, dtype=dtype) for name, dtype in _CASTS.items()},
+        sum=_reduction("sum"),
+        amax=_reduction("max"),
+        amin=_reduction("min"),
+        logsumexp=_reduction("logsumexp"),
         neg=tn.negative,
         sub=tn.subtract,
         mul=tn.multiply,

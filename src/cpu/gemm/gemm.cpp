@@ -8,29 +8,34 @@
 #include "cpu/grid.hpp"
 #include "cpu/hardware.hpp"
 #include "cpu/thread_pool.hpp"
-#include "expr/program_data.hpp"
 
 namespace tenfuse::cpu {
 namespace {
 
 constexpr int64_t kPage = 4096;
 
+/// Only a plain fold down the rows gives the same bits however the columns are cut.
+bool depends_on_cuts(const ProgramOutput& output) {
+  return output.axis == ReduceAxis::Columns || output.op == ReduceOp::LogSumExp;
+}
+
 Method method_for(const GemmDesc& desc) {
-  require_sums(desc.program, {ReduceAxis::Rows});
   const CompiledProgram& program = compiled(desc.program);
   const Shape batch = desc.batch_shape();
-  const Problem problem = {.dtype = desc.a.dtype,
-                           .batch = batch.numel(),
-                           .last_batch = batch.empty() ? 1 : batch[-1],
-                           .m = desc.m(),
-                           .n = desc.n(),
-                           .k = desc.k(),
-                           .a_along_k = desc.a.strides[-1] == 1 || desc.k() <= 1,
-                           .b_along_k = desc.b.strides[-2] == 1 || desc.k() <= 1,
-                           .a_aliases = desc.a.strides[-2] * itemsize(desc.a.dtype) % kPage == 0,
-                           .b_aliases = desc.b.strides[-1] * itemsize(desc.b.dtype) % kPage == 0,
-                           .has_sums = program.has_sums,
-                           .epilogue_cycles = program.cycles};
+  const Problem problem = {
+      .dtype = desc.a.dtype,
+      .batch = batch.numel(),
+      .last_batch = batch.empty() ? 1 : batch[-1],
+      .m = desc.m(),
+      .n = desc.n(),
+      .k = desc.k(),
+      .a_along_k = desc.a.strides[-1] == 1 || desc.k() <= 1,
+      .b_along_k = desc.b.strides[-2] == 1 || desc.k() <= 1,
+      .a_aliases = desc.a.strides[-2] * itemsize(desc.a.dtype) % kPage == 0,
+      .b_aliases = desc.b.strides[-1] * itemsize(desc.b.dtype) % kPage == 0,
+      .has_sums = program.has_sums,
+      .epilogue_cycles = program.cycles,
+      .has_fixed_columns = std::ranges::any_of(desc.program.outputs(), depends_on_cuts)};
   return choose_method(problem, machine_for(problem.dtype));
 }
 
@@ -56,7 +61,7 @@ class Launch {
     const Extent whole = {problem_.m, problem_.n};
     std::optional<Sums> sums;
     if (problem_.has_sums) {
-      const Extent cell = {method_.splits > 1 ? whole.rows : blocking.cell.rows, whole.columns};
+      const Extent cell = method_.splits > 1 ? Extent{whole.rows, kChunk} : blocking.cell;
       bound_.sums = &sums.emplace(desc_.program, desc_.outputs, whole, cell);
     }
     if (method_.splits > 1) {

@@ -253,7 +253,8 @@ Blocking choose_blocking(const Method& method, int threads) {
     const int64_t wanted = ceil_div(kWantedSummedCells, ceil_div(problem.n, kSummedCellSide));
     const int64_t rows = std::max(ceil_div(problem.m, kMostBlockRows),
                                   std::min(wanted, ceil_div(problem.m, kSummedCellSide)));
-    cell = cell_for(method, std::min(rows, kMostSummedCells), threads);
+    cell = cell_for(method, std::min(rows, kMostSummedCells),
+                    problem.has_fixed_columns ? kWantedSummedCells : threads);
   }
   return {cell, even_pieces(cell.rows, kMostBlockRows, method.kernel->rows),
           choose_strip(method, cell)};

@@ -27,6 +27,8 @@ struct Problem {
   bool has_sums = false;
   /// The epilogue's, for each element.
   double epilogue_cycles = 0;
+  /// Whether the sums need cells whose width does not depend on the thread count either.
+  bool has_fixed_columns = false;
 
   /// The transposed GEMM, `bᵀ @ aᵀ`.
   Problem swapped() const {

@@ -1,6 +1,10 @@
 // Sums, products, extremes and their positions, as plain loops that the compiler vectorises. Floats
 // are folded in float64, so that no sum of float32 values needs a tree to stay accurate.
 
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
 #include "cpu/kernels/kernels.hpp"
 #include "cpu/kernels/targets.hpp"
 
@@ -8,7 +12,8 @@
 #define HWY_TARGET_INCLUDE "cpu/kernels/fold.cpp"
 #include "hwy/foreach_target.h"
 
-#include "cpu/kernels/pack-inl.hpp"
+#include "cpu/kernels/math-inl.hpp"
+#include "cpu/kernels/row-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace tenfuse::cpu::HWY_NAMESPACE {
@@ -74,6 +79,57 @@ void fold_along(const Matrix& values, Extent extent, void* totals) {
   }
 }
 
+/// `total` and `top + log(sum)` as one log-sum-exp. `sum` is of `exp(term - top)`, and means
+/// nothing unless `top`, the largest term or NaN, is finite.
+double with_terms(double total, double top, double sum) {
+  if (!std::isfinite(top)) return combined<ReduceOp::Max>(total, top);
+  if (total > top) return total + std::log1p(sum * std::exp(top - total));
+  return top + std::log(sum + std::exp(total - top));
+}
+
+template <class T>
+HWY_FLATTEN void logsumexp_along(const Matrix& values, Extent extent, void* totals) {
+  using P = WidePack<T>;
+  constexpr T kMasked = -std::numeric_limits<T>::infinity();
+  for (int64_t index = 0; index < extent.rows; ++index) {
+    double top = kMasked;
+    fold_along<ReduceOp::Max, T>(values.at(index, 0), {1, extent.columns}, &top);
+    const Row<T> row(values, extent, index);
+    double sum = 0;
+    for (int64_t i = 0; i < row.size;) {
+      P part = splat<P>(0);
+      for (const int64_t end = std::min(row.size, i + kStepsPerSum * P::kSize); i < end;
+           i += P::kSize) {
+        part = part + exp_of_rounded(row.read(i, kMasked) - static_cast<T>(top));
+      }
+      sum += sum_of_lanes(part);
+    }
+    double& total = static_cast<double*>(totals)[index];
+    total = with_terms(total, top, sum);
+  }
+}
+
+template <class T>
+HWY_FLATTEN void logsumexp_down(const Matrix& values, Extent extent, void* totals) {
+  using P = WidePack<T>;
+  constexpr T kMasked = -std::numeric_limits<T>::infinity();
+  for_each_piece({.extent = extent}, {kStepsPerSum, P::kSize}, [&](const Region& piece) HWY_ATTR {
+    const Matrix block = values.at(piece);
+    const auto [rows, columns] = piece.extent;
+    T tops[P::kSize], sums[P::kSize];
+    std::fill_n(tops, P::kSize, kMasked);
+    for (int64_t row = 0; row < rows; ++row)
+      fold_into<ReduceOp::Max>(tops, block.row<T>(row), columns);
+    const P top = load<P>(tops);
+    P sum = splat<P>(0);
+    for (int64_t row = 0; row < rows; ++row)
+      sum = sum + exp_of_rounded(Row<T>(block, piece.extent, row).read(0, kMasked) - top);
+    store(sum, sums);
+    double* total = static_cast<double*>(totals) + piece.column;
+    for (int64_t i = 0; i < columns; ++i) total[i] = with_terms(total[i], tops[i], sums[i]);
+  });
+}
+
 template <class T>
 void argmax_down(const Matrix& values, Extent extent, int64_t first, void* best_values,
                  int64_t* HWY_RESTRICT index) {
@@ -110,7 +166,8 @@ FoldKernels find_folds(ReduceOp op, DType type) {
     case ReduceOp::Prod:
       return folds_for<ReduceOp::Prod>(type);
     case ReduceOp::LogSumExp:
-      return {};
+      if (type == DType::Float32) return {logsumexp_down<float>, logsumexp_along<float>};
+      return {logsumexp_down<double>, logsumexp_along<double>};
     case ReduceOp::Sum:
       break;
   }

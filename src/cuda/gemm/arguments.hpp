@@ -19,6 +19,8 @@ class GemmArguments {
     int64_t m, n, k;
     int64_t k_span, k_step;
     int64_t batch_count;
+    const void* live_m;
+    const void* live_k;
   };
 
   /// Strides count elements. The batch's are as many as the kernel has axes.

@@ -26,8 +26,8 @@ double real(int64_t count) { return static_cast<double>(count); }
 
 // The instructions that a warp issues for one element in each lane.
 double epilogue_instructions(const EpilogueShape& epilogue) {
-  return epilogue.instructions + 1.7 * epilogue.output_count + 3. * epilogue.count(Access::Summed) +
-         16. * epilogue.count(Access::Strided);
+  return epilogue.instructions + 1.7 * epilogue.output_count +
+         3. * epilogue.count(Access::OverRows) + 16. * epilogue.count(Access::Strided);
 }
 
 // What the epilogue reads and writes for one element.

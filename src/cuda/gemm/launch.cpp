@@ -26,6 +26,14 @@ int64_t shared_bytes_to_spread(const Dim3& grid, const Hardware& hardware) {
   return hardware.shared_bytes_per_multiprocessor / (share + 1);
 }
 
+const void* address_of(const View& live) { return live.storage == nullptr ? nullptr : live.data(); }
+
+/// A reduced output's partial results, as [1, partials, results].
+LineShape partials_of(Access access, const GemmDesc& desc, const Tiling& tiling) {
+  if (access == Access::OverRows) return {1, ceil_div(desc.m(), tiling.epilogue_rows()), desc.n()};
+  return {1, ceil_div(desc.n(), tiling.epilogue_columns()), desc.m()};
+}
+
 }  // namespace
 
 GemmLauncher::GemmLauncher(Context& context, const Program& program, const GemmProblem& problem,
@@ -71,7 +79,8 @@ void GemmLauncher::launch(const GemmDesc& desc) const {
 void GemmLauncher::multiply(const GemmDesc& desc) const {
   if (reduce_) return run_split(*reduce_, desc);
   const GemmProblem& problem = gemm_.source.problem;
-  GemmArguments arguments({problem.m, problem.n, problem.k, problem.k, 0, problem.batch},
+  GemmArguments arguments({problem.m, problem.n, problem.k, problem.k, 0, problem.batch,
+                           address_of(desc.live_m), address_of(desc.live_k)},
                           desc.batch_shape(), gemm_.source.batch_axes());
   arguments.add(desc.a);
   arguments.add(desc.b, true);
@@ -92,21 +101,31 @@ void GemmLauncher::run(const Step& step, const GemmArguments& arguments,
 void GemmLauncher::run_with_epilogue(const Step& step, GemmArguments& arguments,
                                      const GemmDesc& desc) const {
   const std::span<const Slot> outputs = step.source.problem.epilogue.outputs();
-  const int64_t partial_rows = ceil_div(desc.m(), step.source.tiling.epilogue_rows());
-  std::array<std::shared_ptr<Storage>, kMaxOutputs> partial_sums;
+  std::array<std::shared_ptr<Storage>, kMaxOutputs> partials;
   for (const View& input : desc.inputs) arguments.add(input);
   for (size_t slot = 0; slot < outputs.size(); ++slot) {
-    if (outputs[slot].access == Access::Summed) {
-      const int64_t bytes = partial_rows * desc.n() * itemsize(compute_type(outputs[slot].dtype));
-      partial_sums[slot] = allocate_storage(context_->device(), bytes);
-      arguments.add(partial_sums[slot]->handle(), desc.n(), 1);
-    } else {
+    const auto [access, dtype] = outputs[slot];
+    if (access != Access::OverRows && access != Access::OverColumns) {
       arguments.add(desc.outputs[slot]);
+      continue;
     }
+    const LineShape shape = partials_of(access, desc, step.source.tiling);
+    partials[slot] = allocate_storage(context_->device(),
+                                      shape.extent * shape.inner * itemsize(compute_type(dtype)));
+    arguments.add(partials[slot]->handle(), access == Access::OverRows ? shape.inner : 1,
+                  access == Access::OverRows ? 1 : shape.inner);
   }
   run(step, arguments, pack_scalars(desc.program, desc.scalars));
   for (size_t slot = 0; slot < outputs.size(); ++slot) {
-    if (partial_sums[slot]) add_columns(*partial_sums[slot], partial_rows, desc.outputs[slot]);
+    if (!partials[slot]) continue;
+    const auto [access, dtype] = outputs[slot];
+    const LineShape shape = partials_of(access, desc, step.source.tiling);
+    const DType wide = compute_type(dtype);
+    reduce_lines(
+        *context_,
+        {.reducer = reducer_for(desc.program.outputs()[slot].op), .input = wide, .output = dtype},
+        shape, dense_lines(partials[slot]->handle(), shape, itemsize(wide)),
+        desc.outputs[slot].data());
   }
 }
 
@@ -120,27 +139,21 @@ void GemmLauncher::run_split(const Step& reduce, const GemmDesc& desc) const {
       allocate_storage(context_->device(), config_.splits * strides[0] * itemsize(problem.dtype));
 
   const int64_t span = config_.k_span(problem.k);
-  GemmArguments first({problem.m, problem.n, problem.k, span, span, shape.numel()}, shape,
-                      gemm_.source.batch_axes());
+  GemmArguments first({problem.m, problem.n, problem.k, span, span, shape.numel(),
+                       address_of(desc.live_m), nullptr},
+                      shape, gemm_.source.batch_axes());
   first.add(desc.a);
   first.add(desc.b, true);
   first.add(nullptr, 0, 0);  // The accumulator.
   first.add(workspace->handle(), problem.n, 1, strides);
   run(gemm_, first, {});
 
-  GemmArguments second({problem.m, problem.n, config_.splits, 0, strides[0], problem.batch},
+  GemmArguments second({problem.m, problem.n, config_.splits, 0, strides[0], problem.batch,
+                        address_of(desc.live_m), nullptr},
                        desc.batch_shape(), reduce.source.batch_axes());
   second.add(workspace->handle(), problem.n, 1, {strides.begin() + 1, strides.end()});
   second.add(nullptr, 0, 0);
   run_with_epilogue(reduce, second, desc);
-}
-
-void GemmLauncher::add_columns(const Storage& partial_sums, int64_t rows,
-                               const View& output) const {
-  const DType wide = compute_type(output.dtype);
-  const LineShape shape{1, rows, output.shape[-1]};
-  reduce_lines(*context_, {.input = wide, .output = output.dtype}, shape,
-               dense_lines(partial_sums.handle(), shape, itemsize(wide)), output.data());
 }
 
 }  // namespace tenfuse::cuda

@@ -32,7 +32,6 @@ class GemmLauncher {
   void run(const Step& step, const GemmArguments& arguments, const PackedScalars& scalars) const;
   void run_with_epilogue(const Step& step, GemmArguments& arguments, const GemmDesc& desc) const;
   void run_split(const Step& reduce, const GemmDesc& desc) const;
-  void add_columns(const Storage& partial_sums, int64_t rows, const View& output) const;
 
   Context* context_;
   GemmConfig config_;

@@ -82,6 +82,19 @@ Access input_access(const View& view, const ProgramArgument& argument) {
   return argument.source == InputSource::Position ? Access::Strided : matrix_access(view);
 }
 
+Access output_access(const View& view, const ProgramOutput& output) {
+  if (!output.is_reduced()) return matrix_access(view);
+  return output.axis == ReduceAxis::Rows ? Access::OverRows : Access::OverColumns;
+}
+
+// Beyond those of a sum.
+int instructions_to_reduce(const ProgramOutput& output) {
+  if (output.op != ReduceOp::LogSumExp) return 0;
+  const int width = itemsize(output.dtype) == 8 ? 5 : 1;
+  return width * (output.axis == ReduceAxis::Rows ? row_of(BinaryOp::LogAddExp).cost.full
+                                                  : row_of(UnaryOp::Exp).cost.full);
+}
+
 int instructions_of(const Instruction& instruction, bool narrow_outputs) {
   using Kind = Instruction::Kind;
   const int width = itemsize(instruction.type) == 8 ? 5 : 1;
@@ -106,7 +119,6 @@ int instructions_of(const Instruction& instruction, bool narrow_outputs) {
 }
 
 EpilogueShape epilogue_of(const GemmDesc& desc) {
-  require_sums(desc.program, {ReduceAxis::Rows});
   EpilogueShape shape{.input_count = static_cast<uint8_t>(desc.inputs.size()),
                       .output_count = static_cast<uint8_t>(desc.outputs.size())};
   auto slot = shape.storage.begin();
@@ -116,8 +128,8 @@ EpilogueShape epilogue_of(const GemmDesc& desc) {
   }
   view = desc.outputs.begin();
   for (const ProgramOutput& output : desc.program.outputs()) {
-    *slot++ = {output.is_reduced() ? Access::Summed : matrix_access(*view), output.dtype};
-    ++view;
+    *slot++ = {output_access(*view++, output), output.dtype};
+    shape.instructions += instructions_to_reduce(output);
   }
   const bool narrow_outputs = has_only_narrow_outputs(desc.program);
   for (const Instruction& instruction : desc.program.instructions()) {
@@ -154,7 +166,9 @@ GemmProblem describe(const GemmDesc& desc) {
           .b = layout_of(desc.b, kRows, kColumns),
           .a_pitch_alignment = pitch_alignment_of(desc.a, kColumns, kRows),
           .b_pitch_alignment = pitch_alignment_of(desc.b, kRows, kColumns),
-          .epilogue = epilogue_of(desc)};
+          .epilogue = epilogue_of(desc),
+          .has_live_m = desc.live_m.storage != nullptr,
+          .has_live_k = desc.live_k.storage != nullptr};
 }
 
 int64_t copied_pitch(int64_t line_bytes) {

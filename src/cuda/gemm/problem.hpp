@@ -12,11 +12,12 @@ constexpr bool is_float8(DType dtype) { return is_floating(dtype) && itemsize(dt
 
 /// How a kernel reaches an input or an output.
 enum class Access : uint8_t {
-  Row,      ///< An input that is the same in every row.
-  Column,   ///< An input that is the same in every column.
-  Dense,    ///< Rows are contiguous, start and end on 16 bytes, and hold a multiple of 4 elements.
-  Strided,  ///< Anything else, an element at a time.
-  Summed,   ///< An output that is summed over rows.
+  Row,       ///< An input that is the same in every row.
+  Column,    ///< An input that is the same in every column.
+  Dense,     ///< Rows are contiguous, start and end on 16 bytes, and hold a multiple of 4 elements.
+  Strided,   ///< Anything else, an element at a time.
+  OverRows,  ///< An output that is reduced to a row.
+  OverColumns,  ///< An output that is reduced to a column.
   Accumulator,  ///< The input that the kernel has in its registers.
 };
 
@@ -80,11 +81,13 @@ struct GemmProblem {
   uint8_t a_pitch_alignment = kCacheLineBytes;
   uint8_t b_pitch_alignment = kCacheLineBytes;
   EpilogueShape epilogue{};
+  /// See GemmDesc.
+  bool has_live_m = false;
+  bool has_live_k = false;
 
   bool operator==(const GemmProblem&) const = default;
 };
 
-/// Throws NotImplemented for any reduced output but a sum over rows.
 GemmProblem describe(const GemmDesc& desc);
 
 /// Some of A and B.

@@ -97,7 +97,7 @@ GemmKernel kernel_for(const GemmProblem& problem, const Hardware& hardware,
 // Splits that bring the tiles up to one or two for each block that the GPU holds, or half of one.
 void add_splits(GemmKernel kernel, const GemmProblem& problem, const Hardware& hardware,
                 std::vector<GemmConfig>& candidates) {
-  if (kernel == GemmKernel::WarpgroupMma && problem.batch_axes == 2) return;
+  if (problem.has_live_k || (kernel == GemmKernel::WarpgroupMma && problem.batch_axes == 2)) return;
   for (const Tiling& tiling : tilings_for(kernel, split_k(problem, 2), hardware)) {
     const int64_t tiles = tile_count(problem, tiling);
     const int64_t places =

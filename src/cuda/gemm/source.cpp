@@ -35,10 +35,12 @@ std::string_view access_name(Access access) {
       return "Strided";
     case Access::Accumulator:
       return "Accumulator";
-    case Access::Summed:
+    case Access::OverColumns:
+      return "OverColumns";
+    case Access::OverRows:
       break;
   }
-  return "Summed";
+  return "OverRows";
 }
 
 std::string constant(std::string_view name, int64_t value) {
@@ -61,7 +63,8 @@ std::string problem_text(const GemmProblem& problem, int batch_axes) {
   }
   return concat("struct Problem {\n  using Element = ", type_name(problem.dtype), ";\n",
                 layout_text("A", problem.a), layout_text("B", problem.b),
-                constant("kBatchAxes", batch_axes), "  static constexpr Access kAccess[] = {",
+                constant("kBatchAxes", batch_axes), flag("kHasLiveM", problem.has_live_m),
+                flag("kHasLiveK", problem.has_live_k), "  static constexpr Access kAccess[] = {",
                 accesses, "};\n};\n\n");
 }
 
@@ -97,7 +100,7 @@ KernelKey GemmSource::key() const {
           {program ? program->id() : -1, static_cast<int64_t>(problem.dtype), batch_axes(),
            std::bit_cast<int32_t>(problem.a), std::bit_cast<int32_t>(problem.b),
            packed_accesses(problem.epilogue.inputs()), packed_accesses(problem.epilogue.outputs()),
-           shape[0], shape[1], shape[2], shape[3]}};
+           shape[0], shape[1], shape[2], shape[3], 2 * problem.has_live_m + problem.has_live_k}};
 }
 
 std::string GemmSource::text() const {

@@ -28,7 +28,7 @@ int64_t footprint(std::span<const Slot> slots, const Tiling& tiling, int ring_le
     if (slot.access == Access::Dense) total += kConsumerWarps * ring_length * chunk;
     if (slot.access == Access::Row) total += 2 * tiling.columns * widened;
     if (slot.access == Access::Column) total += 2 * tiling.epilogue_rows() * widened;
-    if (slot.access == Access::Summed) total += kConsumerWarps * tiling.columns * widened;
+    if (slot.access == Access::OverRows) total += kConsumerWarps * tiling.columns * widened;
   }
   return total;
 }
@@ -55,6 +55,11 @@ int Tiling::threads() const {
 
 int Tiling::epilogue_rows() const {
   return kernel == GemmKernel::WarpgroupMma && !ping_pong ? rows / 2 : rows;
+}
+
+int Tiling::epilogue_columns() const {
+  constexpr int kColumnsOfAWarp = 128;
+  return kernel == GemmKernel::WarpgroupMma ? columns : std::min<int>(columns, kColumnsOfAWarp);
 }
 
 // For `mma.sync`, a plain load reads 32 bytes of each of 4 lines at once, which padding spreads

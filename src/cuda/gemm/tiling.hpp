@@ -44,8 +44,10 @@ struct Tiling {
 
   int threads() const;
   int cluster_size() const { return cluster_down * cluster_across; }
-  /// The rows that one epilogue covers, and so that a summed output has one partial sum for.
+  /// The rows that one epilogue covers, and so that a reduced output has one partial result for.
   int epilogue_rows() const;
+  /// The columns that such an output has one for.
+  int epilogue_columns() const;
 
   bool operator==(const Tiling&) const = default;
 };

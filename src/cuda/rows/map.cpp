@@ -180,6 +180,7 @@ struct PartialSums {
   std::shared_ptr<Storage> scratch;
   LineShape shape;
   const View* output;
+  ReduceOp op;
 };
 
 void launch_with_sums(Context& context, Function function, const MapDesc& desc, int unroll,
@@ -204,14 +205,15 @@ void launch_with_sums(Context& context, Function function, const MapDesc& desc, 
     map.describe(operand, scratch->handle(),
                  sum == ReduceAxis::Rows ? Strides{0, 1} : Strides{1, 0}, bytes);
     operand.strides[kSplitAxis] = shape.inner * bytes;
-    partials.push_back({std::move(scratch), shape, &desc.outputs[slot]});
+    partials.push_back(
+        {std::move(scratch), shape, &desc.outputs[slot], desc.program.outputs()[slot].op});
   }
 
   context.launch(function, launch_of(teams), map.space, map.operands, map.scalars, teams);
-  for (const auto& [scratch, shape, output] : partials) {
+  for (const auto& [scratch, shape, output, op] : partials) {
     const DType type = compute_type(output->dtype);
-    reduce_lines(context, {.input = type, .output = output->dtype}, shape,
-                 dense_lines(scratch->handle(), shape, itemsize(type)), output->data());
+    reduce_lines(context, {.reducer = reducer_for(op), .input = type, .output = output->dtype},
+                 shape, dense_lines(scratch->handle(), shape, itemsize(type)), output->data());
   }
 }
 
@@ -225,7 +227,6 @@ std::string MapKernel::source() const {
 }
 
 void launch_map(Context& context, const MapDesc& desc) {
-  require_sums(desc.program, {ReduceAxis::Rows, ReduceAxis::Columns});
   const bool sums = has_reduction(desc.program);
   const Grouping grouping = choose_grouping(desc, sums);
   const MapKernel& kernel = grouping.kernel;

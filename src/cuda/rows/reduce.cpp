@@ -22,6 +22,8 @@ std::string_view reducer_name(Reducer reducer) {
       return "MinOf";
     case Reducer::Prod:
       return "ProductOf";
+    case Reducer::LogSumExp:
+      return "LogSumExpOf";
     case Reducer::Argmax:
       return "ArgmaxOf";
     case Reducer::Exponentials:
@@ -34,20 +36,9 @@ std::string_view reducer_name(Reducer reducer) {
   return "SumOf";
 }
 
-Reducer reducer_for(ReduceOp op) {
-  switch (op) {
-    case ReduceOp::Max:
-      return Reducer::Max;
-    case ReduceOp::Min:
-      return Reducer::Min;
-    case ReduceOp::Prod:
-      return Reducer::Prod;
-    case ReduceOp::LogSumExp:
-      fail<NotImplemented>("logsumexp", "CUDA has no such reduction");
-    case ReduceOp::Sum:
-      break;
-  }
-  return Reducer::Sum;
+// Whether its values are structs, though its elements and its result are numbers.
+bool has_inner_structs(Reducer reducer) {
+  return reducer == Reducer::Argmax || reducer == Reducer::LogSumExp;
 }
 
 // The reduction of the values that `first` leaves for each split of a line.
@@ -56,7 +47,7 @@ Reduction next_pass(const Reduction& first) {
   const bool counts = accumulates && !is_floating(first.input);
   return {.reducer = first.reducer,
           .input = counts ? DType::Int64 : compute_type(first.input),
-          .reads_structs = first.reducer == Reducer::Argmax || first.reads_structs,
+          .reads_structs = has_inner_structs(first.reducer) || first.reads_structs,
           .output = first.output};
 }
 
@@ -89,6 +80,22 @@ Function load_kernel(Context& context, const ReduceKernel& kernel) {
 
 }  // namespace
 
+Reducer reducer_for(ReduceOp op) {
+  switch (op) {
+    case ReduceOp::Max:
+      return Reducer::Max;
+    case ReduceOp::Min:
+      return Reducer::Min;
+    case ReduceOp::Prod:
+      return Reducer::Prod;
+    case ReduceOp::LogSumExp:
+      return Reducer::LogSumExp;
+    case ReduceOp::Sum:
+      break;
+  }
+  return Reducer::Sum;
+}
+
 int64_t element_bytes(const Reduction& reduction) {
   if (!reduction.reads_structs) return itemsize(reduction.input);
   if (reduction.reducer == Reducer::Argmax) return 2 * itemsize(DType::Int64);
@@ -96,7 +103,7 @@ int64_t element_bytes(const Reduction& reduction) {
 }
 
 std::string ReduceKernel::source() const {
-  const bool writes_structs = reduction.reads_structs && reduction.reducer != Reducer::Argmax;
+  const bool writes_structs = reduction.reads_structs && !has_inner_structs(reduction.reducer);
   constexpr std::string_view kValue = "Reducer::Value";
   return concat("#include \"common/reducers.cuh\"\n",  //
                 "using Reducer = ", reducer_name(reduction.reducer), "<",

@@ -7,12 +7,14 @@
 namespace tenfuse::cuda {
 
 /// The reducers of kernels/common/reducers.cuh.
-enum class Reducer : uint8_t { Sum, Max, Min, Prod, Argmax, Exponentials, Moments };
+enum class Reducer : uint8_t { Sum, Max, Min, Prod, LogSumExp, Argmax, Exponentials, Moments };
+
+Reducer reducer_for(ReduceOp op);
 
 struct Reduction {
   Reducer reducer = Reducer::Sum;
   DType input = DType::Float32;
-  /// Whether the input holds the structs that Argmax, Exponentials or Moments make of `input`.
+  /// Whether the input holds the structs that the last four make of `input`.
   bool reads_structs = false;
   DType output = DType::Float32;
 };

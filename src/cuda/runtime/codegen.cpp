@@ -11,16 +11,16 @@ namespace {
 
 using Kind = Instruction::Kind;
 
-std::string_view sum_name(ReduceAxis axis) {
+std::string_view reduced_name(ReduceAxis axis) {
   switch (axis) {
     case ReduceAxis::Rows:
-      return "Sum::OverRows";
+      return "Reduced::OverRows";
     case ReduceAxis::Columns:
-      return "Sum::OverColumns";
+      return "Reduced::OverColumns";
     case ReduceAxis::None:
       break;
   }
-  return "Sum::None";
+  return "Reduced::None";
 }
 
 uint64_t bits_as(DType type, const Scalar& value) {
@@ -76,8 +76,25 @@ bool only_feeds_activations(const Program& program, int index) {
          std::ranges::count(program.outputs(), index, &ProgramOutput::instruction) == 0;
 }
 
+// Whether it is an epilogue whose matrices are all narrow. Subnormal powers of two would then take
+// three of their four instructions, and are flushed to zero.
+bool flushes_powers(const Program& program) {
+  const auto is_narrow = [](const ProgramOutput& output) {
+    return !output.is_reduced() && is_floating(output.dtype) && itemsize(output.dtype) <= 2;
+  };
+  const auto narrow = std::ranges::count_if(program.outputs(), is_narrow);
+  const auto reduced = std::ranges::count_if(program.outputs(), &ProgramOutput::is_reduced);
+  return narrow > 0 && narrow + reduced == std::ssize(program.outputs()) &&
+         std::ranges::count(program.inputs(), InputSource::Accumulator, &ProgramArgument::source) >
+             0;
+}
+
 std::string expression(const Program& program, int index, bool approximates) {
   const Instruction& instruction = program.instructions()[index];
+  if (instruction.kind == Kind::Unary && instruction.unary == UnaryOp::Exp2 &&
+      instruction.type == DType::Float32 && flushes_powers(program)) {
+    return concat("exp2_approximate(v", instruction.arguments[0], ")");
+  }
   if (instruction.kind == Kind::Binary && instruction.binary == BinaryOp::Divide &&
       instruction.type == DType::Float32 &&
       (approximates ||
@@ -137,7 +154,8 @@ std::string program_source(const Program& program, bool approximates) {
     return input.source == InputSource::Position ? "Position" : type_name(input.dtype);
   });
   const std::string outputs = join(program.outputs(), [](const ProgramOutput& output) {
-    return concat("Written<", type_name(output.dtype), ", ", sum_name(output.axis), ">");
+    return concat("Written<", type_name(output.dtype), ", ", reduced_name(output.axis),
+                  ", ReduceOp(", static_cast<int>(output.op), ")>");
   });
   std::string body;
   int index = 0;

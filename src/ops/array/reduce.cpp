@@ -18,14 +18,14 @@ namespace {
 using autograd::Backward;
 using autograd::Gradients;
 
-bool accumulates(ReduceOp op) { return op == ReduceOp::Sum || op == ReduceOp::Prod; }
+bool accumulates(ReduceOp op) { return op != ReduceOp::Max && op != ReduceOp::Min; }
 
 /// One kernel for each run of neighbouring reduced axes, innermost first. Nothing is recorded.
 Tensor reduce_values(ReduceOp op, const Tensor& input, const Reduced& reduced, bool keepdims,
                      DType dtype) {
   const Shape result = reduced.shape(keepdims);
   const TensorOptions options{.dtype = dtype, .device = input.device()};
-  if (input.size() == 0) return full(result, op == ReduceOp::Prod ? 1 : 0, options);
+  if (input.size() == 0) return full(result, accumulates(op) ? identity(op) : 0, options);
   Tensor x = input.detach();
   if (reduced.count() == 1) return reshape(dtype == x.dtype() ? clone(x) : x.astype(dtype), result);
   const bool to_one = result.numel() == 1;
@@ -62,6 +62,24 @@ Tensor extreme_gradient(const char* op, const Backward& backward, const Reduced&
   const Shape kept = reduced.shape(true);
   const Tensor tie = apply_map(op, ties, {backward.saved[0], reshape(backward.saved[1], kept)})[0];
   return apply_map(op, share, {tie, reshape(backward.grad(), kept), sum_to(tie, kept)})[0];
+}
+
+/// The softmax, times each result's gradient. A line that is all masked gets none. The shares are
+/// added up again, since the rounding of a large result would scale them all.
+Tensor logsumexp_gradient(const Backward& backward, const Reduced& reduced) {
+  const Tensor& x = backward.saved[0];
+  const Formula& powers = cached_formula([] {
+    const auto [term, total] = operands<2>();
+    return exp(term - where(total == identity(ReduceOp::LogSumExp), 0, total));
+  });
+  const auto share = [](DType dtype) {
+    const auto [power, total, grad] = operands<3>();
+    return Result{power * (grad / where(total == 0, 1, total)), dtype};
+  };
+  const Shape kept = reduced.shape(true);
+  const Tensor all = apply_map("logsumexp", powers, {x, reshape(backward.saved[1], kept)})[0];
+  return apply_map("logsumexp", cached_formula(share, x.dtype()),
+                   {all, sum_to(all, kept), reshape(backward.grad(), kept)})[0];
 }
 
 /// The product of the other elements. Zeros are kept out of the quotient, and those among the
@@ -102,6 +120,15 @@ Tensor reduce(ReduceOp op, const Tensor& x, const Axes& axis, bool keepdims) {
                             [reduced](const Backward& backward) {
                               return Gradients{prod_gradient(backward, reduced)};
                             });
+  }
+  if (op == ReduceOp::LogSumExp) {
+    const Tensor terms = is_floating(x.dtype()) ? x : x.astype(DType::Float32);
+    const Tensor y = reduce_values(op, terms, reduced, keepdims, compute_type(terms.dtype()));
+    return autograd::record(label, y, {terms}, {terms, y},
+                            [reduced](const Backward& backward) {
+                              return Gradients{logsumexp_gradient(backward, reduced)};
+                            })
+        .astype(terms.dtype());
   }
   if (op == ReduceOp::Sum) {
     return autograd::record(

@@ -3,8 +3,10 @@
 #include <algorithm>
 
 #include "core/layout.hpp"
+#include "expr/program_data.hpp"
 #include "ops/core/copy.hpp"
 #include "ops/core/number_range.hpp"
+#include "ops/core/stored_terms.hpp"
 #include "tenfuse/matmul_plan.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/views.hpp"
@@ -126,6 +128,11 @@ void run_gemm(const ProgramCall& call, const Program& program, std::span<const T
   const VectorAxes vectors{call.a.ndim() == 1, call.b.ndim() == 1};
   if (!vectors.row && !vectors.column)
     return launch_gemm(call.op, program, call.a, call.b, call.shape, call.operands, outputs);
+  if (has_reduction(program)) {
+    return reduce_stored_terms(
+        program, call.shape, outputs,
+        [&](const Program& storing, auto targets) { run_gemm(call, storing, targets); });
+  }
   const auto guard = no_grad();
   std::vector<Operand> operands = call.operands;
   for (Operand& operand : operands) {

@@ -15,7 +15,7 @@ DType matmul_dtype(DType dtype);
 Shape check_matmul(const char* op, const Tensor& a, const Tensor& b);
 
 /// Validates. The formula's operand 0 is `a @ b`, and the next are `operands`, which broadcast to
-/// that. A result may be summed over rows if both are matrices.
+/// that.
 ProgramCall gemm_call(const char* op, const Tensor& a, const Tensor& b, const Formula& formula,
                       Operands operands);
 

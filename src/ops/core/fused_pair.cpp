@@ -2,11 +2,14 @@
 
 #include <utility>
 
+#include "expr/outputs.hpp"
 #include "expr/program_data.hpp"
 #include "ops/core/apply_gemm.hpp"
 #include "ops/core/apply_map.hpp"
 #include "ops/core/sum_to.hpp"
+#include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/elementwise.hpp"
+#include "tenfuse/ops/reduce.hpp"
 #include "tenfuse/ops/views.hpp"
 
 namespace tenfuse {
@@ -60,6 +63,13 @@ Mask half_of(Mask set) {
 
 }  // namespace
 
+Shape ProgramCall::shape_of(const ProgramOutput& output) const {
+  if (output.axis == ReduceAxis::Rows && !reduces_each_matrix) return {shape[-1]};
+  Shape own = shape;
+  if (output.is_reduced()) own[output.axis == ReduceAxis::Rows ? -2 : -1] = 1;
+  return own;
+}
+
 Mask ProgramCall::tracked() const {
   return tracked_operands(op, operands) | bit(a_index(), autograd::is_tracked(a)) |
          bit(b_index(), autograd::is_tracked(b));
@@ -70,11 +80,19 @@ SavedForBackward ProgramCall::plan(Mask wanted) const {
 }
 
 std::vector<Tensor> forward(const ProgramCall& call, Mask wanted) {
-  if (!call.a.defined())
+  if (!call.a.defined() && !call.reduces_each_matrix)
     return run_map(call.op, call.program, call.shape, call.device, call.operands);
   const auto run = [&](const Program& program) {
-    std::vector<Tensor> outputs = allocate_outputs(program, call.shape, call.device);
-    run_gemm(call, program, outputs);
+    std::vector<Tensor> outputs;
+    outputs.reserve(program.outputs().size());
+    for (const ProgramOutput& output : program.outputs())
+      outputs.push_back(
+          empty(call.shape_of(output), {.dtype = output.dtype, .device = call.device}));
+    if (call.a.defined()) {
+      run_gemm(call, program, outputs);
+    } else {
+      launch_map(call.op, program, call.shape, call.operands, outputs);
+    }
     return outputs;
   };
   return wanted == 0 ? run(call.program) : run(call.plan(wanted).forward);
@@ -100,8 +118,11 @@ ProgramBackward::ProgramBackward(const ProgramCall& call, SavedForBackward plan,
       slots_[i] = {.shape = x->shape(), .dtype = x->dtype()};
   }
   if (!call.a.defined()) return;
-  if (const Instruction* accumulator = accumulator_of(call.program))
-    slots_[operand_of(call.program, *accumulator)] = {.shape = shape_, .dtype = accumulator->dtype};
+  if (const Instruction* accumulator = accumulator_of(call.program)) {
+    const int operand = operand_of(call.program, *accumulator);
+    slots_[operand] = {.shape = shape_, .dtype = accumulator->dtype};
+    recomputes_ = contains(plan_.operands, operand);
+  }
   if (!through_) through_ = matmul_backward(call.a, call.b);
 }
 
@@ -114,8 +135,8 @@ std::vector<Tensor> ProgramBackward::saved(const ProgramCall& call, std::span<co
   for (int i = 0; i < std::ssize(outputs); ++i)
     saved.push_back(contains(plan_.outputs, i) ? outputs[i] : Tensor());
   if (through_) {
-    saved.push_back(contains(wanted, call.b_index()) ? call.a : Tensor());
-    saved.push_back(contains(wanted, call.a_index()) ? call.b : Tensor());
+    saved.push_back(recomputes_ || contains(wanted, call.b_index()) ? call.a : Tensor());
+    saved.push_back(recomputes_ || contains(wanted, call.a_index()) ? call.b : Tensor());
   }
   return saved;
 }
@@ -139,8 +160,11 @@ void ProgramBackward::record(const ProgramCall& call, const std::vector<Tensor>&
 }
 
 Gradients ProgramBackward::operator()(std::span<const Tensor> saved, std::span<const Tensor> grads,
-                                      Mask wanted, const BackwardGemm& gemm) const {
+                                      Mask wanted, const BackwardGemm& given_gemm) const {
   const auto count = static_cast<int>(slots_.size());
+  const BackwardGemm gemm =
+      recomputes_ ? BackwardGemm{saved.last(2)[0], saved.back(), BackwardGemm::Gives::Accumulator}
+                  : given_gemm;
   std::vector<Operand> operands;
   operands.reserve(count + 2 * grads.size());
   for (int i = 0; i < count + std::ssize(grads); ++i) {
@@ -149,7 +173,12 @@ Gradients ProgramBackward::operator()(std::span<const Tensor> saved, std::span<c
   }
   Mask given = bit(0, gemm.a.defined() && gemm.gives == BackwardGemm::Gives::Gradient);
   for (int i = 0; i < std::ssize(grads); ++i) {
-    operands.emplace_back(grads[i]);
+    const ProgramOutput& output = plan_.forward.outputs()[i];
+    const bool is_extreme = output.op == ReduceOp::Max || output.op == ReduceOp::Min;
+    const std::span<const Operand> own(operands.data(), count);
+    operands.emplace_back(is_extreme && grads[i].defined()
+                              ? shared_among_ties(output, grads[i], own, gemm)
+                              : grads[i]);
     given |= bit(i, grads[i].defined());
   }
   Gradients gradients =
@@ -173,6 +202,22 @@ Gradients ProgramBackward::operator()(std::span<const Tensor> saved, std::span<c
   return gradients;
 }
 
+// Another kernel may round a term otherwise, so these are compared with an extreme of their own.
+Tensor ProgramBackward::shared_among_ties(const ProgramOutput& output, const Tensor& grad,
+                                          Operands operands, const BackwardGemm& gemm) const {
+  const Program program =
+      with_outputs(plan_.forward, {{output.instruction, compute_type(output.dtype)}});
+  const Tensor terms = forward(
+      {op_, program, shape_, device_, {operands.begin(), operands.end()}, gemm.a, gemm.b}, 0)[0];
+  const int64_t axis = output.axis == ReduceAxis::Rows ? -2 : -1;
+  const Formula& ties = cached_formula([] {
+    const Expr term = Expr::operand(0);
+    return (term == Expr::operand(1)) + isnan(term);
+  });
+  const Tensor is_tie = apply_map(op_, ties, {terms, reduce(output.op, terms, axis, true)})[0];
+  return where(is_tie, grad / sum(is_tie, axis, true), 0);
+}
+
 Gradients ProgramBackward::run(std::vector<Operand> operands, Mask given, Mask wanted,
                                const BackwardGemm& gemm) const {
   const auto count = static_cast<int>(slots_.size());
@@ -181,15 +226,18 @@ Gradients ProgramBackward::run(std::vector<Operand> operands, Mask given, Mask w
   for (int i = 0; i < count; ++i) {
     if (!contains(wanted, i)) continue;
     WantedGradient& each = asked.emplace_back(ask_for(i, slots_[i].shape, slots_[i].dtype, shape_));
-    // A GEMM sums only the rows of a matrix.
-    if (gemm.a.defined() &&
+    // A layer's GEMM stores the terms anyway, for the layer below.
+    if (gemm.a.defined() && !recomputes_ &&
         (each.axis != ReduceAxis::Rows || gemm.a.ndim() != 2 || gemm.b.ndim() != 2))
       each = {i, slots_[i].dtype};
   }
   if (gemm.repeats_result) asked.push_back({count, plan_.forward.outputs()[0].dtype});
   std::optional<int> accumulator;
-  if (gemm.a.defined())
+  if (recomputes_) {
+    accumulator = operand_of(plan_.forward, *accumulator_of(plan_.forward));
+  } else if (gemm.a.defined()) {
     accumulator = gemm.gives == BackwardGemm::Gives::Gradient ? first_gradient : 0;
+  }
   const Derivative& derivative = derive(plan_, given, asked, accumulator);
 
   // A higher derivative of a function of many operands has more tensors than one kernel takes.
@@ -236,18 +284,18 @@ Gradients backward(const ProgramCall& call, const SavedForBackward& plan,
   const std::span<const ProgramOutput> expected = plan.forward.outputs();
   outputs.resize(expected.size());
   grads.resize(expected.size());
-  const auto check = [&](const char* name, const Tensor& x, DType dtype) {
+  const auto check = [&](const char* name, const Tensor& x, const ProgramOutput& output) {
     if (!x.defined()) return;
-    check_same_shape(call.op, name, x, call.shape);
-    check_same_dtype(call.op, name, x, dtype);
+    check_same_shape(call.op, name, x, call.shape_of(output));
+    check_same_dtype(call.op, name, x, output.dtype);
     if (x.device() != call.device)
       fail<DeviceMismatch>(call.op, name, " is on ", x.device(), "; it must be on ", call.device);
   };
   for (int i = 0; i < std::ssize(expected); ++i) {
     if (contains(plan.outputs, i) && !outputs[i].defined())
       fail<InvalidArgument>(call.op, "backward reads a tensor that forward kept, and got none");
-    check("grad", grads[i], expected[i].dtype);
-    check("a kept tensor", outputs[i], expected[i].dtype);
+    check("grad", grads[i], expected[i]);
+    check("a kept tensor", outputs[i], expected[i]);
   }
   if (gemm.a.defined() && (check_matmul(call.op, gemm.a, gemm.b) != call.shape ||
                            gemm.a.dtype() != call.a.dtype() || gemm.a.device() != call.device)) {

@@ -28,7 +28,10 @@ struct ProgramCall {
   Tensor b{};
   /// See `plan_saved`.
   std::optional<DType> saved_dtype{};
+  /// Whether a reduction over rows gives a row for each matrix of `shape`, not one for all.
+  bool reduces_each_matrix = false;
 
+  Shape shape_of(const ProgramOutput& output) const;
   int a_index() const { return static_cast<int>(operands.size()); }
   int b_index() const { return a_index() + 1; }
   /// The inputs that the tape wants a gradient of.
@@ -88,12 +91,18 @@ class ProgramBackward {
   autograd::Gradients run(std::vector<Operand> operands, Mask given, Mask wanted,
                           const BackwardGemm& gemm) const;
 
+  /// The gradient of each term of the extreme `output`, from `grad`, which ties share.
+  Tensor shared_among_ties(const ProgramOutput& output, const Tensor& grad, Operands operands,
+                           const BackwardGemm& gemm) const;
+
   const char* op_;
   SavedForBackward plan_;
   Shape shape_;
   Device device_;
   std::vector<Slot> slots_;
   Through through_;
+  /// Whether backward runs the forward GEMM again, since nothing was stored of it.
+  bool recomputes_ = false;
 };
 
 /// Backward for a caller with a tape of its own, whose tensors are checked first. An output that is

@@ -9,6 +9,7 @@
 #include "expr/derive.hpp"
 #include "expr/program_data.hpp"
 #include "ops/core/program_views.hpp"
+#include "ops/core/stored_terms.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/views.hpp"
@@ -133,6 +134,15 @@ void reduce_nothing(const Program& program, std::span<const Tensor> outputs) {
   }
 }
 
+bool reduces_each_matrix(const Program& program, const Shape& shape,
+                         std::span<const Tensor> outputs) {
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (program.outputs()[i].axis == ReduceAxis::Rows && outputs[i].size() != shape[-1])
+      return true;
+  }
+  return false;
+}
+
 Shape with_matrix(Shape shape, int64_t rows, int64_t columns) {
   shape[-2] = rows;
   shape[-1] = columns;
@@ -184,6 +194,11 @@ std::vector<Tensor> allocate_outputs(const Program& program, const Shape& shape,
 void launch_map(const char* op, const Program& program, const Shape& shape, Operands operands,
                 std::span<const Tensor> outputs) {
   if (shape.numel() == 0) return reduce_nothing(program, outputs);
+  if (reduces_each_matrix(program, shape, outputs)) {
+    return reduce_stored_terms(program, shape, outputs, [&](const Program& storing, auto targets) {
+      launch_map(op, storing, shape, operands, targets);
+    });
+  }
   std::vector<View> views = gather_views(op, program, shape, operands, outputs);
   std::vector<Tensor> copies;
   if (has_reduction(program)) {
@@ -240,8 +255,14 @@ void launch_gemm(const char* op, const Program& program, const Tensor& a, const 
                  const Shape& shape, Operands operands, std::span<const Tensor> outputs) {
   if (accumulator_of(program) == nullptr || shape.numel() == 0)
     return launch_map(op, program, shape, operands, outputs);
-  dispatch(GemmArguments(op, program, a, b, shape, operands, outputs)
-               .desc({.allow_tf32 = get_allow_tf32()}));
+  const GemmArguments arguments(op, program, a, b, shape, operands, outputs);
+  const GemmDesc desc = arguments.desc({.allow_tf32 = get_allow_tf32()});
+  const bool is_one_matrix =
+      desc.a.shape.size() == 2 && !reduces_each_matrix(program, shape, outputs);
+  if (is_one_matrix || !has_reduction(program)) return dispatch(desc);
+  reduce_stored_terms(program, shape, outputs, [&](const Program& storing, auto targets) {
+    launch_gemm(op, storing, a, b, shape, operands, targets);
+  });
 }
 
 AxisView::AxisView(const Tensor& x, int64_t first, int64_t last) {

@@ -1,8 +1,11 @@
 #include "tenfuse/ops/fused.hpp"
 
+#include <algorithm>
+
 #include "ops/core/apply_gemm.hpp"
-#include "ops/core/apply_map.hpp"
+#include "ops/core/number_range.hpp"
 #include "ops/fused/epilogue_state.hpp"
+#include "tenfuse/ops/views.hpp"
 
 namespace tenfuse {
 namespace {
@@ -35,11 +38,46 @@ void check_limits(int arity, const std::vector<Expr>& results) {
   }
 }
 
+bool is_reduced(const Expr& result) { return result.node().kind == ExprNode::Kind::Reduce; }
+bool drops_axis(const Expr& result) { return is_reduced(result) && !result.node().keepdims; }
+
+void check_reduced_axis(const ProgramCall& call, const ExprNode& node) {
+  if (call.shape.size() < -node.axis) {
+    fail<InvalidArgument>(call.op, "the function reduces axis ", node.axis, " of ", call.shape,
+                          ", which has none");
+  }
+  const bool is_extreme = node.reduction == ReduceOp::Max || node.reduction == ReduceOp::Min;
+  if (is_extreme && call.shape[node.axis] == 0) {
+    fail<InvalidArgument>(call.op, "axis ", node.axis, " of ", call.shape,
+                          " is empty, and so has no ", name(node.reduction));
+  }
+}
+
+ProgramCall map_call(const char* op, const Formula& formula, std::vector<Operand> operands) {
+  const Device device = common_device(op, operands);
+  const Shape shape = broadcast_shape(op, operands);
+  check_numbers(op, formula, operands);
+  const Program& program = program_for(formula, operands);
+  return {op, program, shape, device, std::move(operands)};
+}
+
+std::vector<Tensor> results_of(const detail::EpilogueState& state, const ProgramCall& call) {
+  std::vector<Tensor> results = apply_call(call);
+  results.resize(state.traced.size());
+  for (size_t i = 0; i < results.size(); ++i) results[i] = state.as_result(i, results[i]);
+  return results;
+}
+
 }  // namespace
 
 Results as_results(const std::vector<Expr>& values) {
   Results results;
-  for (const Expr& value : values) results.push_back({value});
+  for (const Expr& value : values) {
+    const ExprNode& node = value.node();
+    const ReduceAxis axis = node.axis == -1 ? ReduceAxis::Columns : ReduceAxis::Rows;
+    results.push_back(is_reduced(value) ? Result{node.arguments[0], {}, axis, node.reduction}
+                                        : Result{value});
+  }
   return results;
 }
 
@@ -64,6 +102,33 @@ std::vector<Operand> detail::EpilogueState::complete(const char* op, std::span<c
   return all;
 }
 
+ProgramCall detail::EpilogueState::call(const Tensor& a, const Tensor& b,
+                                        std::span<const Operand> given) const {
+  const char* op = a.defined() ? "fused_matmul" : "fused_map";
+  std::vector<Operand> operands = complete(op, given, a.defined());
+  ProgramCall call = a.defined() ? gemm_call(op, a, b, formula, operands)
+                                 : map_call(op, formula, std::move(operands));
+  for (const Expr& result : traced) {
+    if (!is_reduced(result)) continue;
+    check_reduced_axis(call, result.node());
+    call.reduces_each_matrix = true;
+  }
+  return call;
+}
+
+Tensor detail::EpilogueState::as_result(size_t index, const Tensor& output) const {
+  return drops_axis(traced[index]) ? squeeze(output, traced[index].node().axis) : output;
+}
+
+Tensor detail::EpilogueState::as_output(size_t index, const Tensor& result) const {
+  if (!result.defined() || !drops_axis(traced[index])) return result;
+  return expand_dims(result, traced[index].node().axis);
+}
+
+bool detail::EpilogueState::has_reduced_result() const {
+  return std::ranges::any_of(traced, is_reduced);
+}
+
 Epilogue::Epilogue(int arity, const std::vector<Expr>& results) {
   check_limits(arity, results);
   state_ = std::make_shared<const detail::EpilogueState>(arity, results);
@@ -74,12 +139,12 @@ int Epilogue::result_count() const { return static_cast<int>(state_->traced.size
 
 std::vector<Tensor> Epilogue::matmul(const Tensor& a, const Tensor& b,
                                      std::span<const Operand> operands) const {
-  return apply_gemm("fused_matmul", a, b, state_->formula,
-                    state_->complete("fused_matmul", operands, true));
+  check_defined("fused_matmul", {a, b});
+  return results_of(*state_, state_->call(a, b, operands));
 }
 
 std::vector<Tensor> Epilogue::map(std::span<const Operand> operands) const {
-  return apply_map("fused_map", state_->formula, state_->complete("fused_map", operands, false));
+  return results_of(*state_, state_->call({}, {}, operands));
 }
 
 Tensor detail::only_result(const char* op, std::vector<Tensor> results) {

@@ -1,24 +1,16 @@
-#include "ops/core/apply_gemm.hpp"
-#include "ops/core/number_range.hpp"
 #include "ops/fused/epilogue_state.hpp"
 #include "tenfuse/ops/layer_steps.hpp"
 
 namespace tenfuse::steps {
 namespace {
 
-ProgramCall program_call(const FusedCall& call) {
-  const char* op = call.a.defined() ? "fused_matmul" : "fused_map";
-  const Formula& formula = call.epilogue.state().formula;
-  const std::vector<Operand> operands =
-      call.epilogue.state().complete(op, call.operands, call.a.defined());
-  if (call.wanted.size() != call.operands.size() + 2) {
-    fail<InvalidArgument>(op, "wanted has ", call.wanted.size(), " entries; it needs ",
-                          call.operands.size() + 2);
+ProgramCall program_call(const FusedCall& fused) {
+  ProgramCall call = fused.epilogue.state().call(fused.a, fused.b, fused.operands);
+  if (fused.wanted.size() != fused.operands.size() + 2) {
+    fail<InvalidArgument>(call.op, "wanted has ", fused.wanted.size(), " entries; it needs ",
+                          fused.operands.size() + 2);
   }
-  if (call.a.defined()) return gemm_call(op, call.a, call.b, formula, operands);
-  check_numbers(op, formula, operands);
-  return {op, program_for(formula, operands), broadcast_shape(op, operands),
-          common_device(op, operands), operands};
+  return call;
 }
 
 /// The input of `call` that has this index in `FusedCall::wanted`.
@@ -47,7 +39,9 @@ std::vector<bool> backward_reads_results(const FusedCall& fused) {
 
 FusedForward fused_forward(const FusedCall& fused) {
   const ProgramCall call = program_call(fused);
-  const std::vector<Tensor> outputs = forward(call, wanted_of(fused, call));
+  std::vector<Tensor> outputs = forward(call, wanted_of(fused, call));
+  for (int i = 0; i < fused.epilogue.result_count(); ++i)
+    outputs[i] = fused.epilogue.state().as_result(i, outputs[i]);
   const auto first_kept = outputs.begin() + fused.epilogue.result_count();
   return {{outputs.begin(), first_kept}, {first_kept, outputs.end()}};
 }
@@ -60,8 +54,13 @@ std::vector<Tensor> fused_backward(const FusedCall& fused, const FusedForward& f
   const SavedForBackward plan = call.plan(wanted);
   std::vector<Tensor> outputs = forward.results;
   outputs.insert(outputs.end(), forward.kept.begin(), forward.kept.end());
-  if (outputs.size() != plan.forward.outputs().size() || grads.size() != forward.results.size())
+  if (outputs.size() != plan.forward.outputs().size() || grads.size() != forward.results.size() ||
+      std::ssize(grads) != fused.epilogue.result_count())
     fail<InvalidArgument>(call.op, "the results, kept tensors or gradients are not this call's");
+  for (size_t i = 0; i < grads.size(); ++i) {
+    outputs[i] = fused.epilogue.state().as_output(i, outputs[i]);
+    grads[i] = fused.epilogue.state().as_output(i, grads[i]);
+  }
   const autograd::Gradients found =
       backward(call, plan, std::move(outputs), std::move(grads), wanted);
   std::vector<Tensor> gradients(fused.wanted.size());

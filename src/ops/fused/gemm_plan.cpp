@@ -186,6 +186,8 @@ GemmDescriptor checked(GemmDescriptor descriptor) {
     fail<InvalidArgument>(kOp, "the custom function has ", descriptor.custom->result_count(),
                           " results; a plan takes one");
   }
+  if (is_custom && descriptor.custom->state().has_reduced_result())
+    fail<InvalidArgument>(kOp, "a plan writes a matrix; for a reduced result, call fused_matmul");
   return descriptor;
 }
 

@@ -16,6 +16,7 @@ fn run_place(at: Place) {
     a_offset += args.a.strides[0].x;
     b_offset += args.b.strides[0].y;
   }
+  start_sums();
   apply(at, sum);
   store_sums(at);
 }

@@ -176,6 +176,7 @@ fn store_tile(corner: Place, seat: vec2<u32>) {
   for (var column = 0u; column < $quads_n * 4u; column += $width) {
     at[0].x = corner[0].x + (seat.x + column / 4u * THREADS_N) * 4u + column % 4u;
     if at[0].x >= args.n { return; }
+    start_sums();
     for (var row = 0u; row < $quads_m * 4u; row++) {
       at[0].y = corner[0].y + (seat.y + row / 4u * THREADS_M) * 4u + row % 4u;
       if at[0].y >= args.m { break; }

@@ -6,6 +6,7 @@ fn run_place(place: Place) {
   at[0].x *= $width;
 #if sums
   let band = at;
+  start_sums();
 #if sums_columns
   for (; at[0].x < args.columns; at[0].x += args.column_step) { apply(at, Accumulator()); }
 #else

@@ -39,7 +39,7 @@ fn apply(at: Place, accumulator: Accumulator) {
 #end
   );
 #each sums
-  sum_$name[$element] = add_$type(sum_$name[$element], results$element.$name);
+  sum_$name[$element] = ${combine}_$type(sum_$name[$element], results$element.$name);
 #end
 #end
 #each outputs
@@ -48,11 +48,16 @@ fn apply(at: Place, accumulator: Accumulator) {
 #end
 }
 
-// Stores what this thread has summed as partial sums, and starts afresh.
+fn start_sums() {
+#each sums
+  sum_$name = Quad_$type($identity, $identity, $identity, $identity);
+#end
+}
+
+// Stores what this thread has reduced since `start_sums`, as partial results.
 fn store_sums(at: Place) {
 #each sums
   write_$name(run_from(at), sum_$name);
-  sum_$name = Quad_$type();
 #end
 }
 
@@ -78,17 +83,22 @@ fn apply(at: Place, accumulator: Accumulator) {
 #end
   );
 #each sums
-  sum_$name = add_$type(sum_$name, results.$name);
+  sum_$name = ${combine}_$type(sum_$name, results.$name);
 #end
 #each outputs
   put_$name(at, results.$name);
 #end
 }
 
+fn start_sums() {
+#each sums
+  sum_$name = $identity;
+#end
+}
+
 fn store_sums(at: Place) {
 #each sums
   put_$name(at, sum_$name);
-  sum_$name = Value_$type();
 #end
 }
 #end

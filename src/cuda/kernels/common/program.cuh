@@ -21,12 +21,15 @@ struct Position {
 
 __forceinline__ int64 widen(Position position) { return position.offset; }
 
-enum class Sum { None, OverRows, OverColumns };
+enum class Reduced { None, OverRows, OverColumns };
+// As on the host.
+enum class ReduceOp { Sum, Max, Min, Prod, LogSumExp };
 
-template <class T, Sum kHow>
+template <class T, Reduced kOver = Reduced::None, ReduceOp kBy = ReduceOp::Sum>
 struct Written {
   using Type = T;
-  static constexpr Sum kSum = kHow;
+  static constexpr Reduced kReduced = kOver;
+  static constexpr ReduceOp kOp = kBy;
 };
 
 template <class InputList, int kScalarCount, class OutputList>
@@ -45,9 +48,13 @@ struct Signature<List<In...>, kScalarCount, List<Out...>> {
   using Output = typename Nth<kSlot, Out...>::Type::Type;
 
   template <int kSlot>
-  static constexpr Sum kSum = Nth<kSlot, Out...>::Type::kSum;
-  template <Sum kHow>
-  static constexpr bool kHasSum = ((Out::kSum == kHow) || ...);
+  using WrittenAs = typename Nth<kSlot, Out...>::Type;
+  template <int kSlot>
+  static constexpr Reduced kReduced = WrittenAs<kSlot>::kReduced;
+  template <Reduced kOver>
+  static constexpr bool kReduces = ((Out::kReduced == kOver) || ...);
+  template <template <class> class Each>
+  using PerWritten = Tuple<Each<Out>...>;
 
   // An `Each<T>` for every input or output, where T is its type in memory.
   template <template <class> class Each>

@@ -120,6 +120,33 @@ struct ExponentialsOf {
   }
 };
 
+// An infinite element shows in the sum alone.
+template <class T>
+struct LogSumExpOf : ExponentialsOf<T, kSame<T, float> ? Accuracy::Half : Accuracy::Full> {
+  using Value = Exponentials<T>;
+
+  template <int kCount>
+  static __forceinline__ Value of_terms(const Array<T, kCount>& terms) {
+    const T least = LogSumExpOf::identity().top;
+    T top = least;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) top = fmax(top, terms[i]);
+    top = fmin(top, -least);
+    T sum = LogSumExpOf::exp(terms[0] - top);
+#pragma unroll
+    for (int i = 1; i < kCount; ++i) sum += LogSumExpOf::exp(terms[i] - top);
+    return {top, sum};
+  }
+
+  static __forceinline__ Value lift(T element, int64) { return of_terms(Array<T, 1>{element}); }
+  static __forceinline__ Value lift(Value value, int64) { return value; }
+
+  template <class Out>
+  static __forceinline__ Out finish(Value value) {
+    return narrow<Out>(value.top + ::log(value.sum));
+  }
+};
+
 template <class T>
 struct Moments {
   T count;

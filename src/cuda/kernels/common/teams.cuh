@@ -4,7 +4,7 @@
 // The order of combination depends on the team's shape alone.
 
 #include "common/arguments.cuh"
-#include "common/meta.cuh"
+#include "common/warp.cuh"
 
 using namespace tenfuse::cuda::arguments;
 
@@ -44,14 +44,6 @@ struct Member {
     return view.data + outer * view.outer_stride + inner * view.inner_stride;
   }
 };
-
-template <class Value>
-__forceinline__ Value shuffle_xor(const Value& value, int distance) {
-  auto words = bit_cast<Array<uint32, sizeof(Value) / 4>>(value);
-#pragma unroll
-  for (uint32& word : words.items) word = __shfl_xor_sync(~0u, word, distance);
-  return bit_cast<Value>(words);
-}
 
 // Combines the lanes whose indices differ only in the bits from `spacing` up to `span`.
 template <class Reducer, class Value>

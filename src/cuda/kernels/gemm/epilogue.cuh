@@ -22,13 +22,19 @@ struct alignas(sizeof(T) < 4 ? kRun * sizeof(T) : 16) Run {
 __forceinline__ int64 batch_of_block() { return int64(blockIdx.z) * gridDim.y + blockIdx.y; }
 
 __forceinline__ Tile tile_of_block(const Gemm& gemm) {
-  return locate_tile<int64, Tiling::kRows, Tiling::kColumns>(gemm, batch_of_block(), blockIdx.x);
+  return locate_tile<int64, Tiling::kRows, Tiling::kColumns>(gemm, gemm.m, batch_of_block(),
+                                                             blockIdx.x);
 }
 
 class BlockEpilogue {
  public:
   __forceinline__ BlockEpilogue(const Gemm& gemm, const Program::Scalars& scalars, const Tile& tile)
-      : gemm_(gemm), scalars_(scalars), tile_(tile) {}
+      : gemm_(gemm), scalars_(scalars), tile_(tile) {
+    static_for<Program::kOutputs>([&]<int kO>(Index<kO>) {
+#pragma unroll
+      for (int j = 0; j < kRun; ++j) get<kO>(sums_[j]) = Fold<kO>::identity();
+    });
+  }
 
   // `accumulators(row, column)` gives a run of the tile. `scratch` is shared memory, 32 bytes a
   // thread, and is written only after every thread's last call of it.
@@ -36,7 +42,9 @@ class BlockEpilogue {
   __forceinline__ void run(const Accumulators& accumulators, void* scratch) {
     const int rows = min(int64(Tiling::kRows), gemm_.m - tile_.row);
     Array<Array<Program::Inputs, kRun>, kRowsAtOnce> inputs;
-    if (tile_.column + column_ < gemm_.n) {
+    if constexpr (Program::kReduces<Reduced::OverColumns>) {
+      run_in_step(accumulators, rows);
+    } else if (tile_.column + column_ < gemm_.n) {
 #pragma unroll
       for (int i = 0; i < kRowsAtOnce; ++i) read_inputs<true>(0, inputs[i]);
 #pragma unroll 1
@@ -52,7 +60,7 @@ class BlockEpilogue {
       }
     }
     static_for<Program::kOutputs>([&]<int kO>(Index<kO>) {
-      if constexpr (kOutputAccess<kO> == Access::Summed) write_sums<kO>(scratch);
+      if constexpr (kOutputAccess<kO> == Access::OverRows) write_sums<kO>(scratch);
     });
   }
 
@@ -61,6 +69,37 @@ class BlockEpilogue {
   static constexpr int kRowStep = kThreads / kThreadsAcross;
   static constexpr int kRowsAtOnce =
       Tiling::kUnrollEpilogue && Tiling::kRows >= 4 * kRowStep ? 4 : 1;
+
+  // A row's lanes exchange their terms, so none of a warp may leave the loop early.
+  template <class Accumulators>
+  __forceinline__ void run_in_step(const Accumulators& accumulators, int rows) {
+    constexpr int kLanes = kThreadsAcross < kWarpSize ? kThreadsAcross : kWarpSize;
+    const int64 columns = gemm_.n - tile_.column - column_;
+    Array<Program::Inputs, kRun> inputs;
+    read_inputs<true>(0, inputs);
+#pragma unroll 1
+    for (int row = first_row_; row - first_row_ < rows; row += kRowStep) {
+      Array<Program::Outputs, kRun> outputs{};
+      if (row < rows && columns > 0) {
+        read_inputs<false>(row, inputs);
+        outputs = finish_run(row, inputs, accumulators(row, column_));
+      }
+      static_for<Program::kOutputs>([&]<int kO>(Index<kO>) {
+        if constexpr (kOutputAccess<kO> == Access::OverColumns) {
+          using Out = Program::WrittenAs<kO>;
+          Array<Compute<Program::Output<kO>>, kRun> terms;
+#pragma unroll
+          for (int j = 0; j < kRun; ++j) {
+            terms[j] = j < columns ? get<kO>(outputs[j]) : Fold<kO>::identity();
+          }
+          const auto partial = finish_over_lanes<Out, kLanes>(reduce_terms<Out>(terms));
+          if (threadIdx.x % kLanes == 0 && row < rows) {
+            write_partial_of_row<kO, kLanes * kRun>(gemm_, tile_, row, column_, partial);
+          }
+        }
+      });
+    }
+  }
 
   // Either the inputs that are the same in every row, or the others.
   template <bool kRowVectors>
@@ -86,8 +125,9 @@ class BlockEpilogue {
     });
   }
 
-  __forceinline__ void finish_run(int row, const Array<Program::Inputs, kRun>& inputs,
-                                  const Array<Accumulator, kRun>& accumulators) {
+  __forceinline__ Array<Program::Outputs, kRun> finish_run(
+      int row, const Array<Program::Inputs, kRun>& inputs,
+      const Array<Accumulator, kRun>& accumulators) {
     Array<Program::Outputs, kRun> outputs;
 #pragma unroll
     for (int j = 0; j < kRun; ++j) {
@@ -102,15 +142,16 @@ class BlockEpilogue {
       } else {
 #pragma unroll
         for (int j = 0; j < kRun; ++j) {
-          if constexpr (kOutputAccess<kO> == Access::Summed) {
-            get<kO>(sums_[j]) += get<kO>(outputs[j]);
-          } else {
+          if constexpr (kOutputAccess<kO> == Access::OverRows) {
+            get<kO>(sums_[j]) = Fold<kO>::combine(get<kO>(sums_[j]), get<kO>(outputs[j]));
+          } else if constexpr (kOutputAccess<kO> == Access::Strided) {
             write_output<kO>(gemm_, tile_, tile_.row + row, tile_.column + column_ + j,
                              get<kO>(outputs[j]));
           }
         }
       }
     });
+    return outputs;
   }
 
   template <int kSlot>
@@ -122,8 +163,10 @@ class BlockEpilogue {
     for (int j = 0; j < kRun; ++j) sums[threadIdx.x * kRun + j] = get<kSlot>(sums_[j]);
     __syncthreads();
     for (int column = threadIdx.x; column < Tiling::kColumns; column += kThreads) {
-      T sum = 0;
-      for (int row = 0; row < kRowStep; ++row) sum += sums[row * Tiling::kColumns + column];
+      T sum = Fold<kSlot>::identity();
+      for (int row = 0; row < kRowStep; ++row) {
+        sum = Fold<kSlot>::combine(sum, sums[row * Tiling::kColumns + column]);
+      }
       write_partial_sum<kSlot, Tiling::kRows>(gemm_, tile_, column, sum);
     }
   }
@@ -133,5 +176,5 @@ class BlockEpilogue {
   const Tile& tile_;
   const int first_row_ = threadIdx.x / kThreadsAcross;
   const int column_ = threadIdx.x % kThreadsAcross * kRun;
-  Array<Program::Outputs, kRun> sums_{};
+  Array<Program::Outputs, kRun> sums_;
 };

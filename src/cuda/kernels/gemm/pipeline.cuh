@@ -207,6 +207,7 @@ __forceinline__ void compute_tile(const Gemm& gemm, const Program::Scalars& scal
   if (batch_of_block() >= gemm.batch_count) return;
   const Tile tile = tile_of_block(gemm);
   wait_for_earlier_kernels();
+  if (tile.is_skipped(gemm)) return;
 
   Core core;
   accumulate(gemm, tile, shared.stages, core);

@@ -5,7 +5,7 @@
 
 #include "common/program.cuh"
 
-enum class Access { Row, Column, Dense, Strided, Summed, Accumulator };
+enum class Access { Row, Column, Dense, Strided, OverRows, OverColumns, Accumulator };
 
 template <bool kIsKMajor, bool kIsContiguous, int kPieceBytes>
 struct OperandLayout {
@@ -16,8 +16,7 @@ struct OperandLayout {
 
 // The program of split-K's first kernel.
 template <class Element>
-struct StoreAccumulator
-    : Signature<List<Compute<Element>>, 0, List<Written<Compute<Element>, Sum::None>>> {
+struct StoreAccumulator : Signature<List<Compute<Element>>, 0, List<Written<Compute<Element>>>> {
   static __forceinline__ auto run(const Tuple<Compute<Element>>& inputs, const uint64*) {
     return inputs;
   }

@@ -4,7 +4,7 @@
 // ahead of this file: `Program`, `Problem` with the layouts, and `Tiling` with the kernel's shape.
 
 #include "common/grid.cuh"
-#include "common/program.cuh"
+#include "common/reduced_outputs.cuh"
 #include "common/warp.cuh"
 
 using Element = Problem::Element;
@@ -32,9 +32,11 @@ struct Gemm {
   // A split of K is the first batch axis: its entry i covers `k_span` from `i * k_step`.
   int64 k_span, k_step;
   int64 batch_count;
+  // See GemmDesc. Each is there if `Problem` says so, and may be an earlier kernel's result.
+  const int *live_m, *live_k;
   int64 batch_sizes[Problem::kBatchAxes];
-  // A as [m, k], B as [n, k], the inputs, the outputs. For a summed output, the partial sums: a row
-  // for each row of tiles.
+  // A as [m, k], B as [n, k], the inputs, the outputs. For a reduced output, the partial results: a
+  // row for each row of tiles, or a column for each span of columns.
   Operand operands[2 + Program::kInputs + Program::kOutputs];
 
   __forceinline__ const Operand& a() const { return operands[0]; }
@@ -49,6 +51,9 @@ template <int kSlot>
 constexpr Access kInputAccess = Problem::kAccess[kSlot];
 template <int kSlot>
 constexpr Access kOutputAccess = Problem::kAccess[Program::kInputs + kSlot];
+
+template <int kSlot>
+using Fold = FoldOf<Program::WrittenAs<kSlot>>;
 
 // The program's outputs for one element. `inputs` has all but the accumulator.
 __forceinline__ Program::Outputs run_epilogue(Program::Inputs inputs,
@@ -85,7 +90,11 @@ struct TileAt {
     return batch[0] * Integer(gemm.k_step);
   }
   __forceinline__ Integer k_count(const Gemm& gemm) const {
+    if constexpr (Problem::kHasLiveK) return *gemm.live_k;
     return min(Integer(gemm.k_span), Integer(gemm.k) - k_begin(gemm));
+  }
+  __forceinline__ bool is_skipped(const Gemm& gemm) const {
+    return Problem::kHasLiveM && row >= *gemm.live_m;
   }
 };
 
@@ -94,10 +103,10 @@ constexpr uint32 square_band(int rows) { return rows < 128 ? 16 : 2048 / rows; }
 
 // Tiles run down a `band` of rows of tiles before they move right.
 template <class Integer, int kRows, int kColumns>
-__forceinline__ TileAt<Integer> locate_tile(const Gemm& gemm, Integer batch, uint32 index,
-                                            uint32 band = square_band(kRows)) {
+__forceinline__ TileAt<Integer> locate_tile(const Gemm& gemm, int64 rows, Integer batch,
+                                            uint32 index, uint32 band = square_band(kRows)) {
   using Unsigned = Conditional<sizeof(Integer) == 8, uint64, uint32>;
-  const uint32 down = ceil_div<Unsigned>(gemm.m, kRows);
+  const uint32 down = ceil_div<Unsigned>(rows, kRows);
   const uint32 across = ceil_div<Unsigned>(gemm.n, kColumns);
   const uint32 band_tiles = min(band, down) * across;
   const uint32 top = index / band_tiles * band;
@@ -141,11 +150,21 @@ __forceinline__ void write_output(const Gemm& gemm, const Tile& tile, int64 row,
   }
 }
 
-// The sum of one column of an output over the `kRows` rows of a tile.
+// One column of an output, reduced over the `kRows` rows of a tile.
 template <int kSlot, int kRows, class Tile, class Value>
 __forceinline__ void write_partial_sum(const Gemm& gemm, const Tile& tile, int column, Value sum) {
   if (tile.row < gemm.m && tile.column + column < gemm.n) {
     *tile.template address<Value>(gemm.output(kSlot), tile.row / kRows, tile.column + column) = sum;
+  }
+}
+
+// One row of an output, reduced over the span of `kSpan` columns that holds `column`.
+template <int kSlot, int kSpan, class Tile, class Value>
+__forceinline__ void write_partial_of_row(const Gemm& gemm, const Tile& tile, int row, int column,
+                                          Value value) {
+  if (tile.row + row < gemm.m && tile.column + column < gemm.n) {
+    *tile.template address<Value>(gemm.output(kSlot), tile.row + row,
+                                  (tile.column + column) / kSpan) = value;
   }
 }
 

@@ -14,6 +14,7 @@ extern "C" __global__ void __launch_bounds__(kThreads)
   const Tile tile = tile_of_block(gemm);
   let_next_kernel_start();
   wait_for_earlier_kernels();
+  if (tile.is_skipped(gemm)) return;
 
   const auto add_splits = [&](int row, int column) {
     const Accumulator* partial =

@@ -78,11 +78,12 @@ static_assert(!Tiling::kHalvesLastTile ||
               (kRowBlocks == 2 && kInputBytes == 0 && sizeof(LastRows) <= sizeof(Stages)));
 
 // `warp` counts over both consumers.
-__forceinline__ void consume(const Gemm& gemm, const Program::Scalars& scalars,
-                             const TensorMaps& maps, Stages& stages, SharedRest& shared, int warp) {
+__forceinline__ void consume(const Gemm& gemm, const LiveSizes& live,
+                             const Program::Scalars& scalars, const TensorMaps& maps,
+                             Stages& stages, SharedRest& shared, int warp) {
   const int consumer = warp / 4;
   const int first_row = Tiling::kPingPong ? 0 : consumer * kConsumerRows;
-  const Schedule schedule(gemm);
+  const Schedule schedule(gemm, live);
   const int steps = schedule.steps();
   WarpEpilogue epilogue(
       gemm, scalars, maps, warp % 4, &shared.epilogue[warp * kWarpBufferBytes],
@@ -112,7 +113,7 @@ __forceinline__ void consume(const Gemm& gemm, const Program::Scalars& scalars,
 
   wait_for_earlier_kernels();
   for (int turn = Tiling::kPingPong ? consumer : 0;; turn += kConsumers / kConsumersPerTile) {
-    // Every block has a first tile, so the turn before a missing one exists.
+    // A block may have no live tile, and then has no turn before its first either.
     const bool helps = !schedule.has(turn);
     if (helps && !(Tiling::kHalvesLastTile && schedule.has(turn - 1))) break;
     const bool hands_over = Tiling::kPingPong && schedule.has(turn + 1);
@@ -147,12 +148,14 @@ extern "C" __global__ void __launch_bounds__((1 + kConsumers) * kWarpgroupSize, 
     for (const TensorMap& map : maps.maps) ptx::prefetch_tensormap(map);
   }
   initialize_barriers(shared);
+  const LiveSizes live(gemm);
 
   if (warp >= kConsumerWarps) {
     ptx::setmaxnreg_dec<kProducerRegisters>();
-    if (warp == kConsumerWarps && ptx::elect_sync()) produce(gemm, maps, stages, shared.pipeline);
+    if (warp == kConsumerWarps && ptx::elect_sync())
+      produce(gemm, live, maps, stages, shared.pipeline);
   } else {
     ptx::setmaxnreg_inc<kConsumerRegisters>();
-    consume(gemm, scalars, maps, stages, shared, warp);
+    consume(gemm, live, scalars, maps, stages, shared, warp);
   }
 }

@@ -67,10 +67,10 @@ struct Footprint {
 
   constexpr Footprint plus(Access access, int bytes, int widened_bytes) const {
     const int chunk = access == Access::Dense ? kChunkRows * kChunkColumns * bytes : 0;
-    const int values = access == Access::Row      ? Tiling::kColumns
-                       : access == Access::Column ? kConsumerRows
-                       : access == Access::Summed ? 4 * Tiling::kColumns
-                                                  : 0;
+    const int values = access == Access::Row        ? Tiling::kColumns
+                       : access == Access::Column   ? kConsumerRows
+                       : access == Access::OverRows ? 4 * Tiling::kColumns
+                                                    : 0;
     return {buffers + ceil_div(chunk, 1024) * 1024, vectors + values * widened_bytes,
             transferred + chunk};
   }
@@ -145,11 +145,12 @@ class WarpEpilogue {
   // With `halved`, only the first block of rows is this consumer's.
   __forceinline__ void run(const Tile& tile, const Vectors& vectors, TileSums& sums, bool halved) {
     publish_vectors(vectors);
+    RowTotals row_totals{};
     constexpr int kUnrolled = Tiling::kUnrollEpilogue ? kChunks : 1;
 #pragma unroll kUnrolled
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       if (halved && chunk == kChunksAcross) break;
-      finish_chunk(tile, chunk, pick(sums, chunk));
+      finish_chunk(tile, chunk, pick(sums, chunk), row_totals);
     }
     write_column_sums(tile);
   }
@@ -164,6 +165,11 @@ class WarpEpilogue {
   using ChunkSums = Array<Accumulator, 2 * kChunkPairs>;
   template <class T>
   using ColumnSums = Array<Compute<T>, kChunkPairs>;
+  template <class T>
+  using RowTerms = PerRow<Array<Compute<T>, kChunkPairs>>;
+  template <class Out>
+  using RowTotal = PerRow<ReducedValue<Out>>;
+  using RowTotals = Program::PerWritten<RowTotal>;
 
   template <Access kAccess, class Body>
   static __forceinline__ void for_each_input(const Body& body) {
@@ -258,7 +264,8 @@ class WarpEpilogue {
     if (kInputVectorBytes > 0) ptx::barrier_sync(barrier_, kWarpgroupSize);
   }
 
-  __forceinline__ void finish_chunk(const Tile& tile, int chunk, const ChunkSums& sums) {
+  __forceinline__ void finish_chunk(const Tile& tile, int chunk, const ChunkSums& sums,
+                                    RowTotals& row_totals) {
     Program::PerInput<ChunkPairs> inputs;
     if constexpr (kInputBytes > 0) {
       ptx::mbarrier_wait(arrived_[input_cursor_.slot], input_cursor_.parity);
@@ -267,6 +274,7 @@ class WarpEpilogue {
     }
     Program::PerOutput<ChunkPairs> outputs;
     Program::PerOutput<ColumnSums> column_sums;
+    Program::PerOutput<RowTerms> row_terms;
 #pragma unroll
     for (int pair = 0; pair < kChunkPairs; ++pair) {
       const int row = row_of(chunk) + row_of_pair(pair);
@@ -278,9 +286,17 @@ class WarpEpilogue {
                                   sums[2 * pair + i]);
       }
       scatter(tile, results, pair, row, column, outputs, column_sums);
+      for_each_output<Access::OverColumns>([&]<int kO>(Index<kO>) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i)
+          get<kO>(row_terms)[pair % 2][pair / 2 * 2 + i] = get<kO>(results[i]);
+      });
     }
+    for_each_output<Access::OverColumns>([&]<int kO>(Index<kO>) {
+      reduce_along_rows<kO>(tile, chunk, get<kO>(row_terms), get<kO>(row_totals));
+    });
     exchange_buffers(tile, chunk, outputs);
-    for_each_output<Access::Summed>(
+    for_each_output<Access::OverRows>(
         [&]<int kO>(Index<kO>) { add_down_warp<kO>(chunk, get<kO>(column_sums)); });
   }
 
@@ -313,11 +329,11 @@ class WarpEpilogue {
         write_output<kO>(gemm_, tile, tile.row + row, tile.column + column + i,
                          get<kO>(results[i]));
       });
-      for_each_output<Access::Summed>([&]<int kO>(Index<kO>) {
+      for_each_output<Access::OverRows>([&]<int kO>(Index<kO>) {
         auto& sum = get<kO>(column_sums)[pair / 2 * 2 + i];
-        if (pair % 2 == 0) sum = 0;
+        if (pair % 2 == 0) sum = Fold<kO>::identity();
         if (tile.row + row < int(gemm_.m))
-          sum = pair % 2 == 0 ? get<kO>(results[i]) : sum + get<kO>(results[i]);
+          sum = pair % 2 == 0 ? get<kO>(results[i]) : Fold<kO>::combine(sum, get<kO>(results[i]));
       });
     }
   }
@@ -345,6 +361,47 @@ class WarpEpilogue {
     output_cursor_.advance();
   }
 
+  // A quad holds whole rows of the tile, so nothing passes between warps.
+  template <int kSlot, class Terms, class Totals>
+  __forceinline__ void reduce_along_rows(const Tile& tile, int chunk, Terms& terms,
+                                         Totals& totals) const {
+    using Out = Program::WrittenAs<kSlot>;
+    using Reducer = ReducerOf<Out>;
+    // It depends on the row, or ptxas would keep each column's test in a register for the next.
+    const int columns = tile.row + row_of(chunk) < int(gemm_.m) ? int(gemm_.n) - tile.column : 0;
+    const int inside = columns - column_of(chunk) - column_of_pair(0);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      ReducedValue<Out> total = chunk % kChunksAcross == 0 ? Reducer::identity() : totals[row];
+#pragma unroll
+      for (int i = 0; i < kChunkPairs; ++i) {
+        const bool is_inside = i / 2 * 8 + i % 2 < inside;
+        if constexpr (Out::kOp == ReduceOp::LogSumExp) {
+          if (!is_inside) terms[row][i] = Fold<kSlot>::identity();
+        } else if (is_inside) {
+          total = Reducer::combine(total, terms[row][i]);
+        }
+      }
+      if constexpr (Out::kOp == ReduceOp::LogSumExp) {
+        total = Reducer::combine(total, reduce_terms<Out>(terms[row]));
+      }
+      // Else all the terms would stay in registers until the last chunk.
+      auto words = bit_cast<Array<uint32, sizeof(total) / 4>>(total);
+#pragma unroll
+      for (uint32& word : words.items) ptx::pin(word);
+      totals[row] = bit_cast<ReducedValue<Out>>(words);
+    }
+    if (chunk % kChunksAcross != kChunksAcross - 1) return;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const auto partial = finish_over_lanes<Out, 4>(totals[row]);
+      if (lane_id() % 4 == 0) {
+        write_partial_of_row<kSlot, Tiling::kColumns>(gemm_, tile, row_of(chunk) + row_of_pair(row),
+                                                      0, partial);
+      }
+    }
+  }
+
   // Eight lanes hold the same eight columns. In each of three rounds a lane keeps half of its
   // columns and hands the rest to a partner, which leaves it with the whole sum of one.
   template <int kSlot, class Sums>
@@ -358,23 +415,25 @@ class WarpEpilogue {
         for (int i = first; i < first + half; ++i) {
           const bool keeps_upper = (mine & half) != 0;
           const auto handed = keeps_upper ? sums[i] : sums[i + half];
-          sums[i] =
-              (keeps_upper ? sums[i + half] : sums[i]) + __shfl_xor_sync(~0u, handed, 4 * half);
+          sums[i] = Fold<kSlot>::combine(keeps_upper ? sums[i + half] : sums[i],
+                                         __shfl_xor_sync(~0u, handed, 4 * half));
         }
       }
       auto& total =
           warp_sums<kSlot>(warp_)[column_of(chunk) + column_of_pair(first + mine) + mine % 2];
-      total = chunk < kChunksAcross ? sums[first] : total + sums[first];
+      total = chunk < kChunksAcross ? sums[first] : Fold<kSlot>::combine(total, sums[first]);
     }
   }
 
   __forceinline__ void write_column_sums(const Tile& tile) const {
-    if (Program::kHasSum<Sum::OverRows>) ptx::barrier_sync(barrier_, kWarpgroupSize);
-    for_each_output<Access::Summed>([&]<int kO>(Index<kO>) {
+    if (Program::kReduces<Reduced::OverRows>) ptx::barrier_sync(barrier_, kWarpgroupSize);
+    for_each_output<Access::OverRows>([&]<int kO>(Index<kO>) {
       for (int column = threadIdx.x % kWarpgroupSize; column < Tiling::kColumns;
            column += kWarpgroupSize) {
-        const auto sum = (warp_sums<kO>(0)[column] + warp_sums<kO>(1)[column]) +
-                         (warp_sums<kO>(2)[column] + warp_sums<kO>(3)[column]);
+        const auto of_two = [&](int warp) {
+          return Fold<kO>::combine(warp_sums<kO>(warp)[column], warp_sums<kO>(warp + 1)[column]);
+        };
+        const auto sum = Fold<kO>::combine(of_two(0), of_two(2));
         write_partial_sum<kO, kConsumerRows>(gemm_, tile, column, sum);
       }
     });

@@ -48,9 +48,9 @@ using StagePipeline = Pipeline<Tiling::kStages, 4 * kConsumersPerTile, kClusterS
 using StageCursor = StagePipeline::Cursor;
 
 // Run by one thread.
-__forceinline__ void produce(const Gemm& gemm, const TensorMaps& maps, Stages& stages,
-                             StagePipeline& pipeline) {
-  const Schedule schedule(gemm);
+__forceinline__ void produce(const Gemm& gemm, const LiveSizes& live, const TensorMaps& maps,
+                             Stages& stages, StagePipeline& pipeline) {
+  const Schedule schedule(gemm, live);
   StageCursor cursor;
   for (int turn = 0; schedule.has(turn); ++turn) {
     const Tile tile = schedule[turn];

@@ -52,15 +52,35 @@ __forceinline__ ptx::Coordinates coordinates_of(const Operand& operand, const Ti
           operand.batch_strides[0] == 0 ? 0 : tile.batch[0]};
 }
 
+// The rows and the length of K that the kernel works on.
+class LiveSizes {
+ public:
+  // By whole warps.
+  __forceinline__ explicit LiveSizes(const Gemm& gemm) : gemm_(gemm) {
+    if constexpr (Problem::kHasLiveM || Problem::kHasLiveK) wait_for_earlier_kernels();
+    if constexpr (Problem::kHasLiveM) m_ = warp_uniform(*gemm.live_m);
+    if constexpr (Problem::kHasLiveK) k_ = warp_uniform(*gemm.live_k);
+  }
+
+  __forceinline__ int64 m() const { return Problem::kHasLiveM ? m_ : gemm_.m; }
+  __forceinline__ int64 k_span() const { return Problem::kHasLiveK ? k_ : gemm_.k_span; }
+
+ private:
+  const Gemm& gemm_;
+  uint32 m_ = 0;
+  uint32 k_ = 0;
+};
+
 // The tiles of this block. Clusters take turns at patches of neighbouring tiles; at an edge, a
 // block's tile may lie wholly outside the output, and it still loads its share for the others.
 class Schedule {
  public:
   using Scheduler = StaticScheduler<kClusterSize>;
 
-  __forceinline__ explicit Schedule(const Gemm& gemm)
+  __forceinline__ Schedule(const Gemm& gemm, const LiveSizes& live)
       : gemm_(gemm),
-        per_matrix_(ceil_div<uint32>(gemm.m, kPatchRows) *
+        live_(live),
+        per_matrix_(ceil_div<uint32>(live.m(), kPatchRows) *
                     ceil_div<uint32>(gemm.n, kPatchColumns)) {}
 
   __forceinline__ bool has(int turn) const {
@@ -69,14 +89,15 @@ class Schedule {
 
   __forceinline__ Tile operator[](int turn) const {
     Tile tile = locate_tile<int, kPatchRows, kPatchColumns>(
-        gemm_, Scheduler::tile(turn) / per_matrix_, Scheduler::tile(turn) % per_matrix_, band());
+        gemm_, live_.m(), Scheduler::tile(turn) / per_matrix_, Scheduler::tile(turn) % per_matrix_,
+        band());
     tile.row += Scheduler::rank() % Tiling::kClusterDown * Tiling::kRows;
     tile.column += Scheduler::rank() / Tiling::kClusterDown * Tiling::kColumns;
     return tile;
   }
 
   // The stages that each tile takes. The last split of K runs on into zeros.
-  __forceinline__ int steps() const { return ceil_div<uint32>(gemm_.k_span, Tiling::kDepth); }
+  __forceinline__ int steps() const { return ceil_div<uint32>(live_.k_span(), Tiling::kDepth); }
 
  private:
   static constexpr int kPatchRows = Tiling::kRows * Tiling::kClusterDown;
@@ -90,5 +111,6 @@ class Schedule {
   }
 
   const Gemm& gemm_;
+  const LiveSizes& live_;
   const uint32 per_matrix_;
 };

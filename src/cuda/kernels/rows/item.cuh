@@ -97,7 +97,7 @@ __forceinline__ void scatter(const MapSpace& space, const Place& place, char* ad
   }
 }
 
-// Writes the outputs that are not summed.
+// Writes the outputs that are not reduced.
 __forceinline__ void store_outputs(const MapSpace& space, const Operands& operands,
                                    const Place& place, const OutputItems& items) {
   static_for<Program::kOutputs>([&]<int kSlot>(Index<kSlot>) {
@@ -105,7 +105,7 @@ __forceinline__ void store_outputs(const MapSpace& space, const Operands& operan
     constexpr int kOperand = Program::kInputs + kSlot;
     if constexpr (kPacked >> kOperand & 1) {
       store_pack<T, kWidth>(place.addresses[kOperand], get<kSlot>(items));
-    } else if constexpr (Program::kSum<kSlot> == Sum::None) {
+    } else if constexpr (Program::kReduced<kSlot> == Reduced::None) {
       scatter<T>(space, place, place.addresses[kOperand], operands[kOperand].step,
                  get<kSlot>(items));
     }

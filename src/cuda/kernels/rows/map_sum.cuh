@@ -1,12 +1,12 @@
 #pragma once
 
-// A program with sums, over [rows, columns]. A line is a column of items, and its team adds up a
-// split of the rows. The items of a row are added up within a warp.
+// A program with reduced outputs, over [rows, columns]. A line is a column of items, and its team
+// adds up a split of the rows. The items of a row are added up within a warp.
 //
-// A summed output's operand has a third stride, from split to split. If that is 0 there is one
+// A reduced output's operand has a third stride, from split to split. If that is 0 there is one
 // split, and the sum is the result; else it is stored unrounded, for `reduce` to finish.
 
-#include "common/reducers.cuh"
+#include "common/reduced_outputs.cuh"
 #include "rows/item.cuh"
 
 constexpr int kColumnAxis = 0;
@@ -14,20 +14,24 @@ constexpr int kRowAxis = 1;
 constexpr int kSplitAxis = 2;
 
 template <int kSlot>
-using SumFor = SumOf<Compute<Program::Output<kSlot>>>;
+using SumFor = ReducerOf<Program::WrittenAs<kSlot>>;
+template <class Out>
+using ColumnSums = Array<ReducedValue<Out>, kWidth>;
 
 template <int kSlot>
 __forceinline__ void store_row_sum(const MapSpace& space, const Teams& teams, const Member& me,
                                    const MapOperand& output, const Place& place, bool has_row,
                                    const ItemOf<Program::Output<kSlot>>& item) {
-  auto sum = SumFor<kSlot>::identity();
+  using Out = Program::WrittenAs<kSlot>;
+  ItemOf<Program::Output<kSlot>> terms;
 #pragma unroll
   for (int i = 0; i < kWidth; ++i) {
-    if (me.has_line && place.has(space, i)) sum = SumFor<kSlot>::combine(sum, item[i]);
+    terms[i] = me.has_line && place.has(space, i) ? item[i] : FoldOf<Out>::identity();
   }
   const int lanes_log2 = min(teams.spacing_log2, 5);
   const int lanes = 1 << lanes_log2;
-  sum = combine_lanes<SumFor<kSlot>>(sum, 1, lanes);
+  const auto sum = SumFor<kSlot>::template finish<Compute<Program::Output<kSlot>>>(
+      combine_lanes<SumFor<kSlot>>(reduce_terms<Out>(terms), 1, lanes));
   if (!has_row || !me.has_line || (threadIdx.x & (lanes - 1)) != 0) return;
 
   char* address = place.addresses[Program::kInputs + kSlot];
@@ -41,12 +45,15 @@ __forceinline__ void store_row_sum(const MapSpace& space, const Teams& teams, co
 template <int kSlot>
 __forceinline__ void store_column_sums(const MapSpace& space, const Teams& teams, const Member& me,
                                        const MapOperand& output, const Place& place,
-                                       ItemOf<Program::Output<kSlot>> sums) {
+                                       ColumnSums<Program::WrittenAs<kSlot>> values) {
   using T = Program::Output<kSlot>;
-  sums = combine_team<Several<SumFor<kSlot>, kWidth>, kThreads>(teams, sums);
+  values = combine_team<Several<SumFor<kSlot>, kWidth>, kThreads>(teams, values);
   __syncthreads();
   if (!me.has_line || me.rank != 0) return;
 
+  ItemOf<T> sums;
+#pragma unroll
+  for (int i = 0; i < kWidth; ++i) sums[i] = SumFor<kSlot>::template finish<Compute<T>>(values[i]);
   char* address = place.addresses[Program::kInputs + kSlot] + me.split * output.strides[kSplitAxis];
   if (output.strides[kSplitAxis] == 0) {
     scatter<T>(space, place, address, output.step, sums);
@@ -66,7 +73,10 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void map_sum(
   wait_for_earlier_kernels();
   let_next_kernel_start();
 
-  OutputItems sums = {};
+  Program::PerWritten<ColumnSums> sums;
+  static_for<Program::kOutputs>([&]<int kSlot>(Index<kSlot>) {
+    get<kSlot>(sums) = Several<SumFor<kSlot>, kWidth>::identity();
+  });
 #pragma unroll 1
   for (int done = 0; done < rows; done += kUnroll * me.team_size) {
     Place places[kUnroll];
@@ -83,10 +93,14 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void map_sum(
       const OutputItems outputs = evaluate(inputs[i], scalars);
       if (has_row && me.has_line) store_outputs(space, operands, places[i], outputs);
       static_for<Program::kOutputs>([&]<int kSlot>(Index<kSlot>) {
-        if constexpr (Program::kSum<kSlot> == Sum::OverRows) {
-          using Sums = Several<SumFor<kSlot>, kWidth>;
-          if (has_row) get<kSlot>(sums) = Sums::combine(get<kSlot>(sums), get<kSlot>(outputs));
-        } else if constexpr (Program::kSum<kSlot> == Sum::OverColumns) {
+        if constexpr (Program::kReduced<kSlot> == Reduced::OverRows) {
+#pragma unroll
+          for (int j = 0; j < kWidth; ++j) {
+            auto& sum = get<kSlot>(sums)[j];
+            if (has_row)
+              sum = SumFor<kSlot>::combine(sum, SumFor<kSlot>::lift(get<kSlot>(outputs)[j], 0));
+          }
+        } else if constexpr (Program::kReduced<kSlot> == Reduced::OverColumns) {
           store_row_sum<kSlot>(space, teams, me, operands[Program::kInputs + kSlot], places[i],
                                has_row, get<kSlot>(outputs));
         }
@@ -95,7 +109,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void map_sum(
   }
 
   static_for<Program::kOutputs>([&]<int kSlot>(Index<kSlot>) {
-    if constexpr (Program::kSum<kSlot> == Sum::OverRows) {
+    if constexpr (Program::kReduced<kSlot> == Reduced::OverRows) {
       store_column_sums<kSlot>(space, teams, me, operands[Program::kInputs + kSlot], top,
                                get<kSlot>(sums));
     }
