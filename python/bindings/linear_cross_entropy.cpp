@@ -6,6 +6,7 @@
 #include "epilogue.hpp"
 
 namespace tenfuse::python {
+namespace fused_loss {
 namespace {
 
 constexpr const char* kOp = "linear_cross_entropy";
@@ -62,12 +63,14 @@ std::vector<std::optional<Tensor>> backward(Given<Tensor> given_grad, Given<Tens
 }
 
 }  // namespace
+}  // namespace fused_loss
 
 void bind_linear_cross_entropy(nb::module_& module) {
-  module.def("_linear_cross_entropy", &loss, "inputs"_a, "settings"_a);
-  module.def("_linear_cross_entropy_forward", &forward, "inputs"_a, "settings"_a, "wanted"_a);
-  module.def("_linear_cross_entropy_backward", &backward, "grad"_a, "inputs"_a, "settings"_a,
-             "kept"_a, "wanted"_a);
+  module.def("_linear_cross_entropy", &fused_loss::loss, "inputs"_a, "settings"_a);
+  module.def("_linear_cross_entropy_forward", &fused_loss::forward, "inputs"_a, "settings"_a,
+             "wanted"_a);
+  module.def("_linear_cross_entropy_backward", &fused_loss::backward, "grad"_a, "inputs"_a,
+             "settings"_a, "kept"_a, "wanted"_a);
   module.attr("_MOST_KEPT_GRADIENT_BYTES") = steps::kMostKeptGradientBytes;
 }
 

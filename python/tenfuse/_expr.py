@@ -293,7 +293,7 @@ class Expr:
             if name == "where":  # The one method whose object is not the function's first argument.
                 return lambda condition, other: function(condition, self, other)
             return lambda *rest, **keywords: function(self, *rest, **keywords)
-        if name in FUSED_REDUCTIONS:
+        if name in ("sum", "logsumexp"):  # PyTorch's `max` and `min` would give indices too.
             return lambda *rest, **keywords: self._reduced(name, *rest, **keywords)
         if name in _REDUCTIONS:
             raise not_elementwise(name)

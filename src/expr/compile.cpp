@@ -88,9 +88,9 @@ class Compiler {
                    dtype);
       case ExprNode::Kind::Cast:
         return cast(arguments[0], dtype);
-      case ExprNode::Kind::Reduce:  // Typing has refused it.
       case ExprNode::Kind::Detach:
         return detached(arguments[0], dtype);
+      case ExprNode::Kind::Reduce:  // Typing has refused it.
       case ExprNode::Kind::Random:
         break;
     }

@@ -29,7 +29,7 @@ void visit_once(const ExprNode& node, std::unordered_set<const ExprNode*>& seen,
 
 Expr make_expr(ExprNode node) {
   for (const Expr& argument : node.arguments) {
-    if (argument.node().kind == Kind::Reduce) {
+    if (argument.node().kind == NodeKind::Reduce) {
       fail<InvalidArgument>(name(argument.node().reduction),
                             "a reduced value is complete only after the kernel, so the function "
                             "cannot use it; return it, and pass it to a second call");
@@ -93,7 +93,7 @@ Expr reduce(ReduceOp op, const Expr& x, int64_t axis, bool keepdims) {
     fail<InvalidArgument>(name(op), "a fused function reduces by sum, max, min or logsumexp");
   if (axis != -1 && axis != -2)
     fail<InvalidArgument>(name(op), "a fused function reduces along axis -1 or -2, not ", axis);
-  return make_expr({.kind = Kind::Reduce,
+  return make_expr({.kind = NodeKind::Reduce,
                     .arguments = {x},
                     .reduction = op,
                     .axis = static_cast<int>(axis),

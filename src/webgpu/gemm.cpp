@@ -52,7 +52,7 @@ std::vector<View> entries(std::span<const View> views, int64_t index) {
 }
 
 /// Each view's `count` rows from `first`.
-std::vector<View> rows_of(std::span<const View> views, int64_t first, int64_t count) {
+std::vector<View> strip_of(std::span<const View> views, int64_t first, int64_t count) {
   std::vector<View> result(views.begin(), views.end());
   for (View& view : result) view = slice(view, {{first, 0}, {count, view.shape[1]}});
   return result;
@@ -253,9 +253,9 @@ void gemm(Runner& runner, const GemmDesc& desc, const GemmKernel& kernel) {
   if (const int64_t strip = strip_rows(desc); strip < desc.m()) {
     for (int64_t first = 0; first < desc.m(); first += strip) {
       const int64_t count = std::min(strip, desc.m() - first);
-      const std::vector<View> inputs = rows_of(desc.inputs, first, count);
-      const std::vector<View> outputs = rows_of(desc.outputs, first, count);
-      const View a = rows_of({&desc.a, 1}, first, count)[0];
+      const std::vector<View> inputs = strip_of(desc.inputs, first, count);
+      const std::vector<View> outputs = strip_of(desc.outputs, first, count);
+      const View a = strip_of({&desc.a, 1}, first, count)[0];
       gemm(runner, {desc.program, a, desc.b, inputs, desc.scalars, outputs}, kernel);
     }
     return;

@@ -19,7 +19,6 @@
 namespace tenfuse::loss {
 namespace {
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 constexpr int64_t kGranule = GemmDesc::kLiveGranule;
 /// Rows of a matrix are fastest if they start on a cache line and end on a vector.
 constexpr int64_t kLineBytes = 128;

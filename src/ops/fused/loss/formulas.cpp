@@ -1,6 +1,5 @@
 #include "ops/fused/loss/formulas.hpp"
 
-#include <limits>
 #include <memory>
 #include <numbers>
 
@@ -10,8 +9,6 @@
 
 namespace tenfuse::loss {
 namespace {
-
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 std::unique_ptr<const LogitFormulas> make_logit_formulas(const Program& function,
                                                          const LogitKey& key) {

@@ -4,12 +4,15 @@
 // the other classes. So `1 - p` never cancels, and the largest term of each gradient is added in
 // the wide type.
 
-#include "ops/core/check.hpp"
-#include "tenfuse/ops/fused.hpp"
+#include <limits>
+#include <vector>
 
 #include "expr/compile.hpp"
+#include "tenfuse/tensor.hpp"
 
 namespace tenfuse::loss {
+
+inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 /// A formula's operands are a product of `x` and the weight, the logit function's numbers, and then
 /// those listed. `z` is the logit, and `slope` its derivative by the product.

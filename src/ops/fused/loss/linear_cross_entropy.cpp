@@ -13,15 +13,8 @@
 #include "tenfuse/ops/views.hpp"
 
 namespace tenfuse {
+namespace loss {
 namespace {
-
-using loss::Chunk;
-using loss::Gradients;
-using loss::kOp;
-using loss::Problem;
-using loss::Settings;
-using loss::Totals;
-using loss::Wanted;
 
 /// A call's tensors, as the caller has them.
 struct Inputs {
@@ -35,7 +28,7 @@ struct Inputs {
 
 template <class Work>
 void for_each_chunk(const Problem& problem, const Totals& totals, const Work& work) {
-  const int64_t step = loss::rows_per_chunk(problem, totals.gradients[1].defined());
+  const int64_t step = rows_per_chunk(problem, totals.gradients[1].defined());
   for (int64_t first = 0; first < problem.rows(); first += step)
     work(Chunk(problem, first, std::min(step, problem.rows() - first)));
 }
@@ -163,30 +156,31 @@ void check_gets_no_gradient(const Tensor& class_weight) {
 }
 
 }  // namespace
+}  // namespace loss
 
 Tensor linear_cross_entropy(const Tensor& x, const Tensor& weight, const Tensor& target,
                             const LinearCrossEntropyOptions& options) {
-  check_defined(kOp, {x, weight, target});
-  check_gets_no_gradient(options.class_weight);
-  const Settings settings(options);
-  Wanted early = {autograd::is_tracked(x), autograd::is_tracked(weight),
-                  autograd::is_tracked(options.bias)};
+  check_defined(loss::kOp, {x, weight, target});
+  loss::check_gets_no_gradient(options.class_weight);
+  const loss::Settings settings(options);
+  loss::Wanted early = {autograd::is_tracked(x), autograd::is_tracked(weight),
+                        autograd::is_tracked(options.bias)};
   if (early[0] && x.size() > steps::kMostKeptGradientBytes / itemsize(x.dtype())) early = {};
   const std::vector<Tensor> outputs =
-      forward({x, weight, target, options.bias, options.class_weight}, settings, early);
+      loss::forward({x, weight, target, options.bias, options.class_weight}, settings, early);
 
   std::vector<Tensor> saved = {x, weight, target, options.bias, options.class_weight};
   saved.insert(saved.end(), outputs.begin() + 1, outputs.end());
   return autograd::record(
-      kOp, outputs[0], {x, weight, options.bias}, saved,
+      loss::kOp, outputs[0], {x, weight, options.bias}, saved,
       [settings, early](const autograd::Backward& backward) {
         const std::span<const Tensor> all = backward.saved, made = all.subspan(6);
-        const Inputs inputs{all[0], all[1], all[2], all[3], all[4]};
-        const Wanted wanted = {backward.wants[0], backward.wants[1], backward.wants[2]};
-        const Gradients found =
-            is_grad_enabled() ? composite(inputs, settings, backward.grad(), wanted)
-            : made.empty()    ? recomputed(inputs, settings, all[5], backward.grad(), wanted)
-                              : scaled(inputs, made, early, backward.grad(), wanted);
+        const loss::Inputs inputs{all[0], all[1], all[2], all[3], all[4]};
+        const loss::Wanted wanted = {backward.wants[0], backward.wants[1], backward.wants[2]};
+        const loss::Gradients found =
+            is_grad_enabled() ? loss::composite(inputs, settings, backward.grad(), wanted)
+            : made.empty()    ? loss::recomputed(inputs, settings, all[5], backward.grad(), wanted)
+                              : loss::scaled(inputs, made, early, backward.grad(), wanted);
         return autograd::Gradients(found.begin(), found.end());
       });
 }
@@ -195,8 +189,8 @@ std::vector<Tensor> steps::linear_cross_entropy_forward(const Tensor& x, const T
                                                         const Tensor& target,
                                                         const LinearCrossEntropyOptions& options,
                                                         std::array<bool, 3> wanted) {
-  return forward({x, weight, target, options.bias, options.class_weight}, Settings(options),
-                 wanted);
+  return loss::forward({x, weight, target, options.bias, options.class_weight},
+                       loss::Settings(options), wanted);
 }
 
 std::array<Tensor, 3> steps::linear_cross_entropy_backward(const Tensor& grad, const Tensor& x,
@@ -206,14 +200,16 @@ std::array<Tensor, 3> steps::linear_cross_entropy_backward(const Tensor& grad, c
                                                            const std::vector<Tensor>& kept,
                                                            std::array<bool, 3> wanted) {
   const auto guard = no_grad();
-  if (kept.empty()) fail<InvalidArgument>(kOp, "backward reads what forward kept, and got nothing");
-  check_defined(kOp, {grad, x, weight, target, kept[0]});
-  check_same_shape(kOp, "grad", grad,
+  if (kept.empty())
+    fail<InvalidArgument>(loss::kOp, "backward reads what forward kept, and got nothing");
+  check_defined(loss::kOp, {grad, x, weight, target, kept[0]});
+  check_same_shape(loss::kOp, "grad", grad,
                    options.reduction == Reduction::None ? target.shape() : Shape{});
-  check_same_shape(kOp, "a kept tensor", kept[0], target.shape());
-  const Inputs inputs{x, weight, target, options.bias, options.class_weight};
-  if (kept.size() == 1) return recomputed(inputs, Settings(options), kept[0], grad, wanted);
-  return scaled(inputs, std::span(kept).subspan(1), wanted, grad, wanted);
+  check_same_shape(loss::kOp, "a kept tensor", kept[0], target.shape());
+  const loss::Inputs inputs{x, weight, target, options.bias, options.class_weight};
+  if (kept.size() == 1)
+    return loss::recomputed(inputs, loss::Settings(options), kept[0], grad, wanted);
+  return loss::scaled(inputs, std::span(kept).subspan(1), wanted, grad, wanted);
 }
 
 }  // namespace tenfuse

@@ -2,7 +2,9 @@
 
 #include <array>
 
+#include "ops/core/check.hpp"
 #include "ops/fused/loss/formulas.hpp"
+#include "tenfuse/ops/fused.hpp"
 #include "tenfuse/ops/linear_cross_entropy.hpp"
 
 namespace tenfuse::loss {
