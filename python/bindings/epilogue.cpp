@@ -18,7 +18,7 @@ namespace {
 [[noreturn]] void malformed() { throw InvalidArgument("Epilogue: the traced text is malformed"); }
 
 /// Removes and returns the text up to the next `separator`.
-std::string_view take(std::string_view& text, char separator) {
+std::string_view take_word(std::string_view& text, char separator) {
   const std::string_view first = text.substr(0, text.find(separator));
   text.remove_prefix(std::min(text.size(), first.size() + 1));
   return first;
@@ -35,8 +35,8 @@ class Reader {
   std::vector<Expr> read() {
     std::string_view text = traced_.text;
     while (!text.empty()) {
-      words_ = take(text, ';');
-      const std::string_view op = take(words_, ' ');
+      words_ = take_word(text, ';');
+      const std::string_view op = take_word(words_, ' ');
       if (op != "return") {
         values_.push_back(step(op));
         continue;
@@ -51,7 +51,7 @@ class Reader {
  private:
   template <class T>
   T pick(const std::vector<T>& list) {
-    const std::string_view word = take(words_, ' ');
+    const std::string_view word = take_word(words_, ' ');
     size_t index = list.size();
     std::from_chars(word.data(), word.data() + word.size(), index);
     if (index >= list.size()) malformed();
@@ -78,7 +78,7 @@ class Reader {
     }
     for (const ReduceOp each : all<ReduceOp>()) {
       if (name(each) != op) continue;
-      const int axis = take(words_, ' ') == "-1" ? -1 : -2;
+      const int axis = take_word(words_, ' ') == "-1" ? -1 : -2;
       return reduce(each, first, axis, words_ == "keepdims");
     }
     if (const Composite* composite = find_composite(op)) {
