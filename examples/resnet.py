@@ -123,7 +123,7 @@ def model_file(model: str, name: str) -> Path:
 
 def load(model: str, device: str = "cpu") -> tuple[ResNet, dict[str, Any]]:
     """The published network in eval mode, and its config."""
-    config = json.loads(model_file(model, "config.json").read_text())
+    config = json.loads(model_file(model, "config.json").read_bytes())
     architecture = config.get("architecture")
     if architecture not in ARCHITECTURES:
         raise ValueError(f"{model} is a {architecture}; this runs {', '.join(ARCHITECTURES)}")
@@ -152,7 +152,7 @@ def read_picture(path: Path, config: dict[str, Any]) -> tn.Tensor:
 def class_names(config: dict[str, Any], labels: Path | None) -> list[str]:
     """From `labels`, else the config, else timm's list for ImageNet-1k; empty if there is none."""
     if labels:
-        return labels.read_text().splitlines()
+        return labels.read_text("utf-8-sig").splitlines()
     if isinstance(names := config.get("label_names"), list):
         return names
     # Found but not imported, which would import PyTorch.

@@ -46,7 +46,7 @@ class Config:
     @classmethod
     def read(cls, path: Path) -> Config:
         try:
-            given = dict(json.loads(path.read_text()))
+            given = dict(json.loads(path.read_bytes()))
             for key, value in VARIANT.items():
                 if given.get(key, value) != value:
                     raise ValueError(f"{key} must be {json.dumps(value)}")

@@ -54,14 +54,14 @@ def run_generate(folder: Path, arguments: argparse.Namespace) -> None:
 
 
 def run_tokenize(folder: Path, arguments: argparse.Namespace) -> None:
-    print(*load_tokenizer(folder).encode(arguments.text.read_text("utf-8")).ids)
+    print(*load_tokenizer(folder).encode(arguments.text.read_text("utf-8-sig")).ids)
 
 
 def run_finetune(folder: Path, arguments: argparse.Namespace) -> None:
     if arguments.dtype == "float16":
         raise ValueError("gradients underflow in float16; fine-tune in bfloat16")
     tokenizer, output = load_tokenizer(folder), arguments.output
-    tokens = tokenizer.encode(arguments.text.read_text("utf-8")).ids
+    tokens = tokenizer.encode(arguments.text.read_text("utf-8-sig")).ids
     output.mkdir(parents=True, exist_ok=True)
     tn.check_writable(output / "model.safetensors")
     model = GPT2.load(
