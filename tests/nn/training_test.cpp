@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "support/assertions.hpp"
+#include "tenfuse/autograd.hpp"
 #include "tenfuse/backend.hpp"
 #include "tenfuse/capture.hpp"
 #include "tenfuse/error.hpp"
