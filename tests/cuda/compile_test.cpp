@@ -178,7 +178,7 @@ TEST_F(Compile, RefusesAGpuThatNvrtcDoesNotKnow) {
 // A newer NVRTC that is found first would let the other tests pass for the wrong reason.
 TEST_F(Compile, RunsUnderTheOldestNvrtcWhenAskedTo) {
   if (!platform::environment_variable("TENFUSE_TEST_OLDEST_NVRTC")) {
-    GTEST_SKIP() << "for a run with TENFUSE_TEST_OLDEST_NVRTC=1, as docs/cuda.md shows";
+    GTEST_SKIP() << "for scripts/test-oldest-nvrtc.sh";
   }
   EXPECT_EQ(std::pair(cuda::nvrtc().major, cuda::nvrtc().minor), cuda::kOldestNvrtc);
 }

@@ -94,6 +94,17 @@ TEST_F(GemmCompile, TheChosenKernelOfEveryFamilyKeepsToItsRegisters) {
   });
 }
 
+TEST_F(GemmCompile, TheOldestNvrtcOverlapsHoppersWgmmas) {
+  if (!platform::environment_variable("TENFUSE_TEST_OLDEST_NVRTC")) {
+    GTEST_SKIP() << "for scripts/test-oldest-nvrtc.sh";
+  }
+  // Both schedules, and both main loops.
+  const Target some[] = {{&kH100, {BFloat16, Rcr, Layer, 8192, 3072, 768}},
+                         {&kH100, {Float16, Rcr, Bare, 4096, 4096, 4096}},
+                         {&kH100, {Float8E4M3FN, Rcr, Layer, 8192, 8192, 8192}}};
+  in_parallel(std::size(some), [&](size_t i) { compile_target(some[i], false); });
+}
+
 class GemmCompileAll : public NeedsNvrtc, public testing::WithParamInterface<Target> {};
 
 TEST_P(GemmCompileAll, EveryCandidateKeepsToItsRegisters) {
