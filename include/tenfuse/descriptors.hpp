@@ -76,9 +76,9 @@ struct GemmDesc {
 /// is `1 / sqrt(mean((input - mean)²) + eps)`. Unless `centered`, `mean` is taken as 0.
 ///
 /// The four share a dtype: float64, float32, float16 or bfloat16. `weight` and `bias` are [extent],
-/// or have no storage. `statistics`, in that dtype's `compute_type`, is [rows, 3] and gets `origin`,
-/// `scale` and `rest`, or has no storage. `mean` is `origin + rest`, since one number would round
-/// away the spread of large, close values. Outputs are contiguous.
+/// or have no storage. `statistics`, in that dtype's `compute_type`, is [rows, 3] and gets
+/// `origin`, `scale` and `rest`, or has no storage. `mean` is `origin + rest`, since one number
+/// would round away the spread of large, close values. Outputs are contiguous.
 struct NormDesc {
   View input{};
   View weight{};
