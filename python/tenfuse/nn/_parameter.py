@@ -13,7 +13,7 @@ __all__ = ["Parameter"]
 if TYPE_CHECKING:
     from tenfuse._hints import TensorLike
 
-    class Parameter(Tensor):  # type: ignore[misc]
+    class Parameter(Tensor):
         def __init__(self, data: TensorLike, requires_grad: bool = True) -> None: ...
 
 else:

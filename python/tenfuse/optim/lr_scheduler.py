@@ -43,7 +43,7 @@ class LRScheduler:
         rates = asarray([group["lr"] for group in self.optimizer.param_groups], "float64")
         schedule = self._build(self.optimizer._current())
         state = {"last_epoch": self._copied_state["last_epoch"], "last_lrs": rates}
-        schedule.load_state_dict(schedule.state_dict() | state)
+        schedule.load_state_dict({**schedule.state_dict(), **state})
         return schedule
 
     def __getstate__(self) -> dict[str, Any]:
