@@ -110,14 +110,16 @@ void bind_reductions(nb::module_& module) {
     define(module, op, function, "x"_a, "axis"_a = nb::none(), "keepdims"_a = false, doc);
   };
   reduction("mean", &mean, "The mean of a floating tensor; axes are as for `sum`. Empty is NaN.");
-  reduction("max", &max,
+  reduction("max", nb::overload_cast<const Tensor&, const Axes&, bool>(&max),
             "The largest; axes are as for `sum`. NaN wins, and ties share the gradient evenly.\n"
             "An empty axis raises InvalidArgument.");
-  reduction("min", &min, "The smallest; otherwise as `max`.");
+  reduction("min", nb::overload_cast<const Tensor&, const Axes&, bool>(&min),
+            "The smallest; otherwise as `max`.");
   reduction("argmax", &argmax,
             "The int64 index of the first NaN, else of the first largest; with no axis, in\n"
             "row-major order.");
-  define(module, "reduce", &reduce, "op"_a, "x"_a, "axis"_a = nb::none(), "keepdims"_a = false,
+  define(module, "reduce", nb::overload_cast<ReduceOp, const Tensor&, const Axes&, bool>(&reduce),
+         "op"_a, "x"_a, "axis"_a = nb::none(), "keepdims"_a = false,
          "`sum`, `max`, `min`, `prod` or `logsumexp`, by name.");
 }
 

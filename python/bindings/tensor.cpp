@@ -118,8 +118,8 @@ void bind_methods(nb::class_<Tensor>& tensor) {
     define(tensor, op, function, "axis"_a = nb::none(), "keepdims"_a = false, doc);
   };
   reduction("mean", &mean, "See `tenfuse.mean`.");
-  reduction("max", &max, "See `tenfuse.max`.");
-  reduction("min", &min, "See `tenfuse.min`.");
+  reduction("max", nb::overload_cast<const Tensor&, const Axes&, bool>(&max), "See `tenfuse.max`.");
+  reduction("min", nb::overload_cast<const Tensor&, const Axes&, bool>(&min), "See `tenfuse.min`.");
   reduction("argmax", &argmax, "See `tenfuse.argmax`.");
 }
 
