@@ -5,6 +5,7 @@ import torch
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch.nn.attention import flex_attention as flex
 
+import tenfuse as tn
 import tenfuse.torch as tt
 from attention_reference import assert_near, attention, operands
 from conftest import FULL
@@ -71,7 +72,6 @@ SCORES = {
     "generate_mla_rope_score_mod": lambda: latent(64),
     "generate_sandwich_bias": lambda f: f(HEADS, LENGTH, device=torch.get_default_device()),
     "generate_tanh_softcap": lambda f: f(2),
-    "an approximate soft cap": lambda: mods.generate_tanh_softcap(2, approx=True),
 }
 
 
@@ -126,3 +126,12 @@ def test_it_agrees_with_flex_attention(name, torch_device):
         blocks = mask_mod and flex.create_block_mask(mask_mod, *sizes)
         theirs = flex.flex_attention(*[x.detach().float() for x in values], score_mod, blocks)
         assert_near(y.detach(), theirs, dtype, 2)
+
+
+def test_a_backward_of_the_functions_own_is_never_ignored():
+    values = operands("float32", 1, 1, 1, 9, 9, 8)
+    exact, approximate = (mods.generate_tanh_softcap(2, approx) for approx in (False, True))
+    with pytest.raises(tn.TraceError, match="Function"):
+        tt.fused_attention(*values, approximate)
+    with torch.no_grad():
+        assert torch.equal(*(tt.fused_attention(*values, each) for each in (exact, approximate)))
