@@ -114,29 +114,31 @@ def test_any_number_of_threads_gives_the_same_bits(kind):
         tn.set_num_threads(before)
 
 
-def test_a_new_length_number_or_tensor_compiles_nothing(device):
+def test_a_new_length_number_or_tensor_compiles_no_attention_kernel(device):
     if device == "cpu":
         pytest.skip("the CPU has no compiler")
     dtype, width = usual(device)
 
-    def run(batch, queries, keys, cap, window):
+    def compiles(batch, queries, keys, cap, window):
         slopes, ids = on(device, randn([2]), torch.arange(max(queries, keys)) // 77)
         values = operands(dtype, batch, 2, 2, queries, keys, width)
 
-        def call(*tensors):
-            return tn.fused_attention(
-                *tensors,
-                lambda s, b, h, q, k: cap * tn.tanh(s / cap) + slopes[h] * (k - q),
-                lambda b, h, q, k: (q - k < window) & (ids[q] == ids[k]),
-            )
+        def score_mod(s, b, h, q, k):
+            return cap * tn.tanh(s / cap) + slopes[h] * (k - q)
 
-        with_gradients(call, values, randn(values[0].shape, dtype), device)
+        def mask_mod(b, h, q, k):
+            return (q - k < window) & (ids[q] == ids[k])
 
-    run(2, 200, 200, 30.0, 50)
-    before = tn.stats().compiles
+        # Ordinary maps and reductions find the blocks, and a length may need another variant.
+        blocks = tn.create_block_mask(mask_mod, None, None, queries, keys, device)
+        before = tn.stats().compiles
+        seed = randn(values[0].shape, dtype)
+        with_gradients(lambda *x: tn.fused_attention(*x, score_mod, blocks), values, seed, device)
+        return tn.stats().compiles - before
+
+    compiles(2, 200, 200, 30.0, 50)
     for arguments in [(2, 256, 256, 5.5, 7), (3, 131, 333, 1.0, 1), (2, 300, 140, 2.0, 1000)]:
-        run(*arguments)
-    assert tn.stats().compiles == before
+        assert compiles(*arguments) == 0
 
 
 @pytest.mark.parametrize("where", ["score", "mask"])
