@@ -46,8 +46,8 @@ class ScoreTrace(Trace):
         # PyTorch turns gradients off around the forward of a Function.
         if self._is_differentiated and not _torch_records():
             raise TraceError(
-                f"{self.name} computes inside a torch.autograd.Function or torch.no_grad, which its "
-                "derived gradient would ignore; write the formula out"
+                f"{self.name} computes inside a torch.autograd.Function or torch.no_grad, which "
+                "its derived gradient would ignore; write the formula out"
             )
         return super().record(op, arguments, dtype)
 
