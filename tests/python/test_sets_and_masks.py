@@ -113,6 +113,14 @@ def test_numbers_never_wrap_or_round(device):
     assert tn.allclose(large, large) is True and tn.allclose(small, 44) is False
 
 
+@pytest.mark.parametrize("step", [1, 2**55])
+def test_isin_of_many_integers_near_or_far_apart(step, device):
+    x, values = torch.randint(-200, 200, (7, 50)) * step, torch.randint(-90, 150, (99,)) * step
+    x[0, :2] = torch.tensor([-(2**63), 2**63 - 1])
+    found = tn.isin(*(tn.from_dlpack(each, device=device) for each in (x, values)))
+    assert_close(found, torch.isin(x, values))
+
+
 def test_unique_is_numpys(device):
     rng = random.Random(0)
     for trial in range(trials(device, 30)):

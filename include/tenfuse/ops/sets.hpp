@@ -1,7 +1,7 @@
 #pragma once
 
 // A tensor's elements as a set. The two zeros are equal, and NaN equals nothing. Indices and counts
-// are int64. All but `isin` wait for the device, since values decide the size of their results.
+// are int64. They wait for the device, and only `isin` can be part of a captured graph.
 
 #include <cstdint>
 

@@ -6,6 +6,7 @@
 #include "ops/array/indexing.hpp"
 #include "ops/core/apply_map.hpp"
 #include "ops/core/number_range.hpp"
+#include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/elementwise.hpp"
 #include "tenfuse/ops/statistics.hpp"
 #include "tenfuse/ops/views.hpp"
@@ -63,12 +64,11 @@ Tensor one_hot(const Tensor& x, int64_t num_classes) {
     const int64_t most = std::numeric_limits<int32_t>::max();
     num_classes = std::clamp<int64_t>(max(x).item<int64_t>(), 0, most) + 1;
   }
-  check_indices(kOp, x, num_classes);
-  const Formula& formula = cached_formula([] {
-    const auto [given, column] = operands<2>();
-    return Result{given == column, DType::Int64};
-  });
-  return apply_map(kOp, formula, {expand_dims(x, -1), positions({num_classes}, x.device())})[0];
+  Shape shape = x.shape();
+  shape.push_back(num_classes);
+  const Tensor index = expand_dims(x, -1);
+  return scatter_along(kOp, {}, shape, x.ndim(), index,
+                       broadcast_to(ones({}, {DType::Int64, x.device()}), index.shape()));
 }
 
 Tensor isclose(const Operand& a, const Operand& b, double rtol, double atol, bool equal_nan) {

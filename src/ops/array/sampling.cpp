@@ -14,6 +14,7 @@
 #include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/elementwise.hpp"
 #include "tenfuse/ops/manipulation.hpp"
+#include "tenfuse/ops/pad.hpp"
 #include "tenfuse/ops/searching.hpp"
 #include "tenfuse/ops/sorting.hpp"
 #include "tenfuse/ops/statistics.hpp"
@@ -99,10 +100,12 @@ Tensor by_race(const Tensor& rows, int64_t count, const Generator& generator) {
 /// of weight 0 a chance.
 Tensor by_running_sum(const Tensor& rows, int64_t count, const Generator& generator) {
   const Formula& marked = cached_formula([] {
-    const Expr weight = Expr::operand(0);
-    return where(is_weight(weight), weight, std::numeric_limits<double>::quiet_NaN());
+    const auto [least, most] = operands<2>();
+    return where(is_weight(least) & is_weight(most), most,
+                 std::numeric_limits<double>::quiet_NaN());
   });
-  const Tensor largest = max(apply_map(kMultinomial, marked, {rows})[0], 1, true);
+  const Tensor largest =
+      apply_map(kMultinomial, marked, {min(rows, 1, true), max(rows, 1, true)})[0];
   check_marks(largest);
   const int64_t classes = rows.shape()[1];
   const auto width = [](int64_t size) {
@@ -115,18 +118,15 @@ Tensor by_running_sum(const Tensor& rows, int64_t count, const Generator& genera
     return (weight / largest * scale).astype(DType::Int64);
   });
   const Tensor shares = apply_map(kMultinomial, scaled, {rows, largest, std::ldexp(1.0, bits)})[0];
-  const Tensor sums = cumulative_sum(flatten(shares), 0, {}, true);
-  const auto every_row = [&](int64_t first, int64_t last) {
-    return expand_dims(slice(sums, 0, first, last, classes), 1);
-  };
+  const Tensor sums = cumulative_sum(flatten(shares));
+  const Tensor bounds = expand_dims(pad(slice(sums, 0, classes - 1, {}, classes), {1, 0}), 1);
   const Formula& pick = cached_formula([] {
     const Expr start = Expr::operand(3), end = Expr::operand(4);
     return start + integer_below(end - start, kMostDraws);
   });
-  const Tensor picks =
-      draw_elements(kMultinomial, pick, {rows.shape()[0], count}, rows.device(), generator,
-                    {every_row(0, rows.size()), every_row(classes, rows.size() + 1)});
-  return searchsorted(slice(sums, 0, 1, {}), picks, SearchSide::Right) % classes;
+  const Tensor picks = draw_elements(kMultinomial, pick, {rows.shape()[0], count}, rows.device(),
+                                     generator, {slice(bounds, 0, 0, -1), slice(bounds, 0, 1, {})});
+  return searchsorted(sums, picks, SearchSide::Right) % classes;
 }
 
 }  // namespace

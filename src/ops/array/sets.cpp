@@ -4,6 +4,7 @@
 
 #include "ops/array/indexing.hpp"
 #include "ops/core/apply_map.hpp"
+#include "ops/core/replay.hpp"
 #include "tenfuse/dtype_info.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"
@@ -18,7 +19,7 @@ namespace tenfuse {
 namespace {
 
 /// Up to this many values, comparing with each takes fewer passes than a binary search.
-constexpr int64_t kFewValues = 112;
+constexpr int64_t kFewValues = 56;
 constexpr int64_t kValuesPerPass = kMaxInputs - 2;
 /// Additions to one histogram are sequential, so each run of this many numbers gets its own.
 constexpr int64_t kNumbersPerHistogram = 4096;
@@ -75,7 +76,28 @@ Tensor compared_with_each(const char* op, const Tensor& x, const Tensor& values)
   return contiguous(broadcast_to(found, x.shape()));
 }
 
+/// Through a table of the integers from `low` on, whose last entry stands for all others.
+Tensor looked_up(const char* op, const Tensor& x, const Tensor& values, int64_t low, int64_t high) {
+  const Formula& formula = cached_formula([] {
+    const auto [given, low, high] = operands<3>();
+    const Expr value = given.astype(DType::Int64);
+    return where((value >= low) & (value <= high), value - low, high - low + 1);
+  });
+  const auto places = [&](const Tensor& each) {
+    return flatten(apply_map(op, formula, {each, low, high})[0]);
+  };
+  const Tensor marks = broadcast_to(ones({}, {DType::Int32, x.device()}), values.shape());
+  const Tensor table = scatter_along(op, {}, {high - low + 2}, 0, places(values), marks) != 0;
+  return reshape(gather_along(op, table, 0, places(x)), x.shape());
+}
+
 Tensor searched_for(const char* op, const Tensor& x, const Tensor& values) {
+  if (is_integer(x.dtype()) && !is_capturing() && !is_captured_by_host(x.device())) {
+    const auto ends = stack({min(values), max(values)}).to_vector<int64_t>();
+    int64_t span = 0;
+    if (!__builtin_sub_overflow(ends[1], ends[0], &span) && span / 4 < x.size() + values.size())
+      return looked_up(op, x, values, ends[0], ends[1]);
+  }
   const Tensor sorted = sort(values);
   const Tensor place = searchsorted(slice(sorted, 0, 0, -1), flatten(x));
   return reshape(gather_along(op, sorted, 0, place), x.shape()) == x;

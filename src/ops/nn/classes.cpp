@@ -30,9 +30,10 @@ int64_t check_scores(const char* op, const char* name, const Tensor& x, const Te
   return axis;
 }
 
-/// `x` at `classes`, which has size 1 along `axis`. One kernel writes the whole gradient in its own
-/// dtype, where a scatter would fill a wider tensor and convert it.
+/// `x` at `classes`, which has size 1 along `axis`. In half precision one map writes the gradient,
+/// where a scatter would fill a wider tensor and convert it.
 Tensor scores_at(const char* op, const Tensor& x, int64_t axis, const Tensor& classes) {
+  if (x.dtype() == compute_type(x.dtype())) return gather_along(op, x, axis, classes);
   const Shape line = with_size(Shape::filled(x.ndim(), 1), axis, x.shape()[axis]);
   return autograd::record(
       op, gather_along(op, x.detach(), axis, classes), {x}, {classes},
@@ -98,18 +99,20 @@ Tensor soft_cross_entropy(const char* op, const Tensor& logits, const Tensor& ta
     return Result{exp(Expr::operand(0) - Expr::operand(1)), wide, ReduceAxis::Columns};
   };
   const Tensor log_total = log(apply_map(op, cached_formula(powers, wide), {rows, largest})[0]);
-  const auto make = [](DType wide, bool smooths, bool weighs) {
+  const auto make = [](DType wide, bool smooths, bool weighs, bool trains_target) {
     const auto [logit, largest, log_total, given, weight, own_share, even_share] = operands<7>();
     const Expr chance = smooths ? given * own_share + even_share : given;
     const Expr surprise = log_total - (logit - largest);
-    // A class that is masked out, and that the target gives no chance, has no term.
-    const Expr term = chance * where((chance == 0) & isinf(logit), 0, surprise);
+    // A class with no chance has no term, even if it is masked out. The target's gradient needs
+    // the surprise of every other.
+    const Expr is_void = trains_target ? (chance == 0) & isinf(logit) : chance == 0;
+    const Expr term = chance * where(is_void, 0, surprise);
     return Result{weighs ? weight * term : term, wide, ReduceAxis::Columns};
   };
   const double smoothing = options.label_smoothing;
   const bool weighs = options.weight.defined();
   const Tensor losses = apply_map(
-      op, cached_formula(make, wide, smoothing > 0, weighs),
+      op, cached_formula(make, wide, smoothing > 0, weighs, autograd::is_tracked(target)),
       {rows, largest, log_total, with_classes_last(target), weighs ? Operand(options.weight) : 1.0,
        1 - smoothing, smoothing / static_cast<double>(logits.shape()[axis])})[0];
   if (options.reduction == Reduction::None) return squeeze(losses, -1).astype(dtype);

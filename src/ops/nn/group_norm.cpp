@@ -1,11 +1,12 @@
-// Forward reads `x` three times: for the means, for the variances, and to normalise it. Backward
-// reads it twice. Every sum is first taken for each channel of each sample.
+// Forward, the kernel of `layer_norm` finds the moments of row-major groups, and a map applies each
+// channel's weight. Every other sum is a map's, and is first taken for each channel of each sample.
 
 #include "tenfuse/ops/group_norm.hpp"
 
 #include <algorithm>
 #include <utility>
 
+#include "backend/dispatch.hpp"
 #include "ops/array/moments.hpp"
 #include "ops/core/apply_map.hpp"
 #include "ops/core/replay.hpp"
@@ -15,6 +16,7 @@
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/manipulation.hpp"
+#include "tenfuse/ops/norm.hpp"
 #include "tenfuse/ops/views.hpp"
 
 namespace tenfuse {
@@ -23,11 +25,12 @@ namespace {
 /// With fewer elements in a sample, a kernel for each costs more than a transposed copy of all.
 constexpr int64_t kLeastSampleForOwnKernel = 16384;
 
-/// Each is [N, groups, 1], in the `compute_type`. The mean is `origin + rest`.
+/// Each is [N, groups, 1], in the `compute_type`. The mean is `origin + rest`, and `scale` is `1 /
+/// sqrt(variance + eps)`.
 struct GroupMoments {
   Tensor origin;
   Tensor rest;
-  Tensor variance;
+  Tensor scale;
 };
 
 /// Values are [N, C, pixels], or [N, pixels, C] if they stay channels-last. What there is one of
@@ -55,35 +58,43 @@ class Groups {
     return x.defined() ? reshape(x, channels_.range(1, 3)) : x;
   }
 
-  /// Differentiable, through the rest and the variance.
-  GroupMoments moments(const Tensor& x) const {
-    const Tensor origin = mean(channel_sums(first_pass, x.detach())[0], 2, true) / pixels_;
-    const std::vector<Tensor> sums = channel_sums(distances_and_squares, x, origin);
-    const Formula& finish = cached_formula([] {
-      const auto [distances, squares, count] = operands<3>();
-      return Results{{distances / count}, {squares_about_mean(distances, squares, count) / count}};
-    });
-    const std::vector<Tensor> moments =
-        apply_map(op_, finish, {group_sums(sums[0]), group_sums(sums[1]), count()});
-    return {origin, moments[0], moments[1]};
-  }
+  /// Whether a group is a row of `layer_norm`, whose kernels then serve both ways.
+  bool are_rows() const { return !are_last_ && shape_.numel() > 0; }
+  Shape rows() const { return {channels_[0] * channels_[1], channels_[2] * pixels_}; }
 
-  Tensor normalized(const Tensor& x, const GroupMoments& moments, const Tensor& weight,
-                    const Tensor& bias) const {
-    const Formula& of_channels = cached_formula([] {
-      const auto [rest, variance, eps, weight, bias] = operands<5>();
-      const Expr scale = weight / sqrt(variance + eps);
-      return Results{{scale}, {bias - rest * scale}};
-    });
-    const std::vector<Tensor> affine = apply_map(
-        op_, of_channels,
-        {moments.rest, moments.variance, eps_, unless_absent(weight, 1), unless_absent(bias, 0)});
+  /// Nothing is recorded, so call it with gradients off.
+  std::pair<Tensor, GroupMoments> forward(const Tensor& x, const Tensor& weight,
+                                          const Tensor& bias) const {
+    const Tensor y = empty_like(x);
+    const GroupMoments found = are_rows() ? standardize(x, y) : moments(x);
+    const Operand gain = unless_absent(weight, 1), shift = unless_absent(bias, 0);
+    // In half precision, the standardized values are already rounded.
+    if (are_rows() && dtype_ == compute_type(dtype_)) {
+      const auto make = [](DType dtype) {
+        const auto [unit, weight, bias] = operands<3>();
+        return Result{unit * weight + bias, dtype};
+      };
+      const auto column = [&](const Operand& each) {
+        return each.is_tensor() ? reshape(each.tensor(), {shape_[1], 1}) : each;
+      };
+      write_map(op_, cached_formula(make, dtype_), {y, column(gain), column(shift)}, {y});
+      return {y, found};
+    }
+    const auto of_channels = [](DType wide) {
+      const auto [origin, rest, scale, weight, bias] = operands<5>();
+      return Results{
+          {origin, wide}, {weight * scale, wide}, {bias - rest * (weight * scale), wide}};
+    };
+    const std::vector<Tensor> each =
+        apply_map(op_, cached_formula(of_channels, compute_type(dtype_)),
+                  {broadcast_to(found.origin, channels_), found.rest, found.scale, gain, shift});
     const auto make = [](DType dtype) {
       const auto [x, origin, scale, shift] = operands<4>();
       return Result{(x - origin) * scale + shift, dtype};
     };
-    return apply_map(op_, cached_formula(make, dtype_),
-                     {x, spread(moments.origin), spread(affine[0]), spread(affine[1])})[0];
+    write_map(op_, cached_formula(make, dtype_),
+              {x, spread(each[0]), spread(each[1]), spread(each[2])}, {y});
+    return {y, found};
   }
 
   /// The inputs are x, weight and bias; those and the moments are saved.
@@ -92,27 +103,28 @@ class Groups {
     const Tensor &x = saved[0], &weight = saved[1];
     const Tensor grad = are_last_ ? backward.grad() : contiguous(backward.grad());
     // The saved moments are constants, which a second derivative cannot use.
-    const auto [origin, rest, variance] =
+    const auto [group_origin, rest, scale] =
         autograd::is_tracked(x) ? moments(x) : GroupMoments{saved[3], saved[4], saved[5]};
+    const Tensor origin = contiguous(broadcast_to(group_origin, channels_));
     const std::vector<Tensor> sums = channel_sums(gradient_sums, x, origin, grad);
     const Formula& of_channels = cached_formula([] {
-      const auto [d_bias, products, rest, variance, eps, weight] = operands<6>();
-      const Expr root = sqrt(variance + eps), d_weight = (products - rest * d_bias) / root;
-      return Results{{d_weight}, {weight / root}, {weight * d_bias}, {weight * d_weight}};
+      const auto [d_bias, products, rest, scale, weight] = operands<5>();
+      const Expr d_weight = (products - rest * d_bias) * scale;
+      return Results{{d_weight}, {weight * scale}, {weight * d_bias}, {weight * d_weight}};
     });
-    const std::vector<Tensor> each = apply_map(
-        op_, of_channels, {sums[0], sums[1], rest, variance, eps_, unless_absent(weight, 1)});
+    const std::vector<Tensor> each =
+        apply_map(op_, of_channels, {sums[0], sums[1], rest, scale, unless_absent(weight, 1)});
 
     autograd::Gradients gradients(3);
     if (backward.wants[0]) {
       const Formula& of_groups = cached_formula([] {
-        const auto [biases, weights, rest, variance, eps, count] = operands<6>();
-        const Expr slope = weights / (variance + eps) / count;
-        return Results{{biases / sqrt(variance + eps) / count - rest * slope}, {slope}};
+        const auto [biases, weights, rest, scale, count] = operands<5>();
+        const Expr slope = weights * scale * scale / count;
+        return Results{{biases * scale / count - rest * slope}, {slope}};
       });
-      const std::vector<Tensor> line =
-          apply_map(op_, of_groups,
-                    {group_sums(each[2]), group_sums(each[3]), rest, variance, eps_, count()});
+      const std::vector<Tensor> line = apply_map(op_, of_groups,
+                                                 {group_sums(each[2]), group_sums(each[3]),
+                                                  broadcast_to(rest, channels_), scale, count()});
       const auto make = [](DType dtype) {
         const auto [x, origin, grad, scale, offset, slope] = operands<6>();
         return Result{grad * scale - offset - (x - origin) * slope, dtype};
@@ -141,6 +153,39 @@ class Groups {
   }
   static Operand unless_absent(const Tensor& x, int number) {
     return x.defined() ? Operand(x) : number;
+  }
+
+  /// Differentiable, through the rest and the scale.
+  GroupMoments moments(const Tensor& x) const {
+    const Tensor origin = group_sums(channel_sums(first_pass, x.detach())[0]) / count();
+    // With no elements, NaN must not reach the parameters' gradients.
+    if (x.size() == 0) return {origin, zeros_like(origin), ones_like(origin)};
+    const std::vector<Tensor> sums = channel_sums(distances_and_squares, x, origin);
+    const Formula& finish = cached_formula([] {
+      const auto [distances, squares, count, eps] = operands<4>();
+      const Expr variance = squares_about_mean(distances, squares, count) / count;
+      return Results{{distances / count}, {1 / sqrt(variance + eps)}};
+    });
+    const std::vector<Tensor> moments =
+        apply_map(op_, finish, {group_sums(sums[0]), group_sums(sums[1]), count(), eps_});
+    return {origin, moments[0], moments[1]};
+  }
+
+  /// Writes `(x - mean) * scale` to `y`.
+  GroupMoments standardize(const Tensor& x, const Tensor& y) const {
+    const Tensor statistics =
+        empty({channels_[0], channels_[1], 3}, {compute_type(dtype_), x.device()});
+    const auto as_rows = [&](const Tensor& whole) {
+      const int64_t extent = whole.size() / rows()[0];
+      return View{whole.storage().get(),
+                  whole.byte_offset(),
+                  whole.dtype(),
+                  {rows()[0], extent},
+                  {extent, 1}};
+    };
+    dispatch(NormDesc{
+        .input = as_rows(x), .output = as_rows(y), .statistics = as_rows(statistics), .eps = eps_});
+    return {slice(statistics, 2, 0, 1), slice(statistics, 2, 2, 3), slice(statistics, 2, 1, 2)};
   }
 
   /// What there is one of for each channel or group, to stand beside the values.
@@ -202,23 +247,21 @@ void check_per_channel(const char* op, const Tensor& x, double eps,
   }
 }
 
-/// Also gives the `moments` that it found.
+/// Also gives the `moments` that it found, if there is a place for them.
 Tensor normalize_groups(const char* op, const Groups& groups, const Tensor& x, const Tensor& weight,
-                        const Tensor& bias, GroupMoments& moments) {
+                        const Tensor& bias, double eps, GroupMoments* moments = nullptr) {
+  if (groups.are_rows() && !weight.defined() && !bias.defined() && moments == nullptr)
+    return reshape(layer_norm(reshape(x, groups.rows()), {groups.rows()[1]}, {}, {}, eps),
+                   x.shape());
   const Tensor values = groups.enter(x);
   const Tensor gain = groups.parameter(weight), shift = groups.parameter(bias);
-  Tensor y;
-  {
+  const auto [y, found] = [&] {
     const auto guard = no_grad();
-    moments = groups.moments(values);
-    // With no pixels the moments are NaN, which must not reach the parameters' gradients.
-    if (x.size() == 0)
-      moments = {moments.origin, zeros_like(moments.rest), ones_like(moments.rest)};
-    y = groups.normalized(values, moments, gain, shift);
-  }
+    return groups.forward(values, gain, shift);
+  }();
+  if (moments != nullptr) *moments = found;
   return groups.leave(autograd::record(
-      op, y, {values, gain, shift},
-      {values, gain, shift, moments.origin, moments.rest, moments.variance},
+      op, y, {values, gain, shift}, {values, gain, shift, found.origin, found.rest, found.scale},
       [groups](const autograd::Backward& backward) { return groups.gradients(backward); }));
 }
 
@@ -233,8 +276,7 @@ Tensor group_norm(const Tensor& x, int64_t num_groups, const Tensor& weight, con
                           "; it must be a positive divisor of the ", x.shape()[1],
                           " channels of the input, which is ", x.shape());
   }
-  GroupMoments moments;
-  return normalize_groups(kOp, Groups(kOp, x, num_groups, eps), x, weight, bias, moments);
+  return normalize_groups(kOp, Groups(kOp, x, num_groups, eps), x, weight, bias, eps);
 }
 
 Tensor instance_norm(const Tensor& x, const Tensor& running_mean, const Tensor& running_var,
@@ -267,7 +309,8 @@ Tensor instance_norm(const Tensor& x, const Tensor& running_mean, const Tensor& 
     check_writable_tensor(kOp, running_var);
   }
   GroupMoments moments;
-  const Tensor y = normalize_groups(kOp, groups, x, weight, bias, moments);
+  const Tensor y =
+      normalize_groups(kOp, groups, x, weight, bias, options.eps, tracks ? &moments : nullptr);
   if (!tracks || x.size() == 0 || is_repeating()) return y;
   const auto guard = no_grad();
   const auto move = [&](const Tensor& running, const Tensor& each, double factor) {
@@ -275,8 +318,8 @@ Tensor instance_norm(const Tensor& x, const Tensor& running_mean, const Tensor& 
     assign(running, running.astype(compute_type(running.dtype())) * (1 - options.momentum) +
                         average * (factor * options.momentum));
   };
-  move(running_mean, moments.origin, 1);
-  move(running_var, moments.variance, count / (count - 1));
+  move(running_mean, moments.origin + moments.rest, 1);
+  move(running_var, relu(1 / (moments.scale * moments.scale) - options.eps), count / (count - 1));
   return y;
 }
 

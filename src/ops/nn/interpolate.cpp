@@ -10,6 +10,8 @@
 #include "ops/core/check.hpp"
 #include "ops/nn/resampling.hpp"
 #include "ops/nn/windows.hpp"
+#include "tenfuse/ops/copy.hpp"
+#include "tenfuse/ops/views.hpp"
 
 namespace tenfuse {
 namespace {
@@ -60,24 +62,40 @@ Resampling resampling_for(int64_t inputs, int64_t outputs, double spacing,
 /// One for each axis from `first_axis` on.
 using Resamplings = std::shared_ptr<const std::vector<Resampling>>;
 
-Tensor resampled(const Tensor& x, int64_t first_axis, const Resamplings& maps) {
-  // The last axis, whose taps are not whole runs of memory, comes where the tensor is smallest.
-  const int64_t count = std::ssize(*maps);
-  const bool grows = maps->back().outputs() > maps->back().inputs();
-  Tensor y = x;
-  {
-    const auto guard = no_grad();
-    for (int64_t step = 0; step < count; ++step) {
-      const int64_t index = grows ? count - 1 - step : step;
-      const Resampling& map = (*maps)[index];
-      const DType dtype = step == count - 1   ? x.dtype()
-                          : map.only_copies() ? y.dtype()
-                                              : compute_type(x.dtype());
-      y = map.apply(kInterpolate, y, first_axis + index, dtype);
-    }
+/// One copy for all axes, of pixels whose channels are last.
+Tensor repeated_pixels(const Tensor& x, const std::vector<Resampling>& maps) {
+  Shape once = {x.shape()[0]}, often = once, shape = once;
+  for (const Resampling& map : maps) {
+    for (const int64_t size : {map.inputs(), int64_t{1}}) once.push_back(size);
+    for (const int64_t size : {map.inputs(), map.outputs() / map.inputs()}) often.push_back(size);
+    shape.push_back(map.outputs());
   }
+  for (Shape* each : {&once, &often, &shape}) each->push_back(x.shape()[-1]);
+  return reshape(clone(broadcast_to(reshape(x, once), often)), shape);
+}
+
+Tensor axis_by_axis(const Tensor& x, int64_t first_axis, const std::vector<Resampling>& maps) {
+  const auto guard = no_grad();
+  const int64_t count = std::ssize(maps);
+  if (first_axis == 1 && 2 * count + 2 <= kMaxRank &&
+      std::ranges::all_of(maps, &Resampling::only_repeats))
+    return repeated_pixels(x, maps);
+  // The last axis, whose taps are not whole runs of memory, comes where the tensor is smallest.
+  const bool grows = maps.back().outputs() > maps.back().inputs();
+  Tensor y = x;
+  for (int64_t step = 0; step < count; ++step) {
+    const int64_t index = grows ? count - 1 - step : step;
+    const DType kept = maps[index].only_copies() ? y.dtype() : compute_type(x.dtype());
+    y = maps[index].apply(kInterpolate, y, first_axis + index,
+                          step == count - 1 ? x.dtype() : kept);
+  }
+  return y;
+}
+
+Tensor resampled(const Tensor& x, int64_t first_axis, const Resamplings& maps) {
   return autograd::record(
-      kInterpolate, y, {x}, {}, [first_axis, maps](const autograd::Backward& backward) {
+      kInterpolate, axis_by_axis(x, first_axis, *maps), {x}, {},
+      [first_axis, maps](const autograd::Backward& backward) {
         auto transposed = std::make_shared<std::vector<Resampling>>();
         for (const Resampling& map : *maps) transposed->push_back(map.transposed());
         return autograd::Gradients{resampled(backward.grad(), first_axis, transposed)};

@@ -27,10 +27,13 @@ Expr absolute_error() { return abs(Expr::operand(0) - Expr::operand(1)); }
 
 /// A parabola up to the bend, and its tangent beyond.
 Expr bent_error() {
-  const auto [x, target, bend, scale] = operands<4>();
-  const Expr error = x - target, size = abs(error);
-  return scale * where(size < bend, 0.5 * (error * error), bend * (size - 0.5 * bend));
+  const auto [x, target, bend] = operands<3>();
+  const Expr size = abs(x - target), limited = minimum(size, bend);
+  return limited * (size - 0.5 * limited);
 }
+
+/// The same, with slopes of at most 1.
+Expr smoothed_error() { return bent_error() * Expr::operand(3); }
 
 Expr divergence() {
   const auto [x, target] = operands<2>();
@@ -68,6 +71,29 @@ Tensor combine_terms(const char* op, Term term, Operands operands, Reduction red
   return (reduction == Reduction::Mean ? total / count.value_or(x.size()) : total).astype(dtype);
 }
 
+/// The slope is the clipped error, which takes far fewer steps than the derived one.
+Tensor bent_loss(const char* op, const Tensor& x, const Tensor& target, Reduction reduction,
+                 double bend, double scale) {
+  const Tensor loss = combine_terms(op, scale == 1 ? bent_error : smoothed_error,
+                                    {x.detach(), target.detach(), bend, scale}, reduction);
+  const double share = reduction == Reduction::Mean ? scale / static_cast<double>(x.size()) : scale;
+  return autograd::record(
+      op, loss, {x, target}, {x, target}, [op, bend, share](const autograd::Backward& backward) {
+        const auto make = [](DType dtype) {
+          const auto [x, target, bend, grad, share] = operands<5>();
+          return Result{maximum(minimum(x - target, bend), -bend) * (grad * share), dtype};
+        };
+        autograd::Gradients gradients(2);
+        for (const int i : {0, 1}) {
+          if (!backward.wants[i]) continue;
+          gradients[i] = apply_map(op, cached_formula(make, backward.saved[i].dtype()),
+                                   {backward.saved[0], backward.saved[1], bend, backward.grad(),
+                                    i == 0 ? share : -share})[0];
+        }
+        return gradients;
+      });
+}
+
 void check_pair(const char* op, const Tensor& x, const Tensor& target) {
   check_defined(op, {x, target});
   check_floating(op, x);
@@ -90,7 +116,7 @@ Tensor huber_loss(const Tensor& x, const Tensor& target, Reduction reduction, do
   constexpr const char* kOp = "huber_loss";
   check_pair(kOp, x, target);
   if (!(delta > 0)) fail<InvalidArgument>(kOp, "delta is ", delta, "; it must be positive");
-  return combine_terms(kOp, bent_error, {x, target, delta, 1.0}, reduction);
+  return bent_loss(kOp, x, target, reduction, delta, 1);
 }
 
 Tensor smooth_l1_loss(const Tensor& x, const Tensor& target, Reduction reduction, double beta) {
@@ -100,7 +126,7 @@ Tensor smooth_l1_loss(const Tensor& x, const Tensor& target, Reduction reduction
   // Below this, float32 does not hold `1 / beta`, and the two losses differ by less than that.
   if (beta < std::numeric_limits<float>::min())
     return combine_terms(kOp, absolute_error, {x, target}, reduction);
-  return combine_terms(kOp, bent_error, {x, target, beta, 1 / beta}, reduction);
+  return bent_loss(kOp, x, target, reduction, beta, 1 / beta);
 }
 
 Tensor kl_div(const Tensor& x, const Tensor& target, const KlDivOptions& options) {

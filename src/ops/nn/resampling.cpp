@@ -60,18 +60,22 @@ std::optional<std::vector<Repeat>> find_repeats(const Resampling& map) {
   return repeats;
 }
 
-/// Of operands that are a tap and its weight in turn. A table is filled up with weights of 0.
-const Formula& weighted_sum(int64_t taps, DType dtype, bool has_zeros) {
-  const auto make = [](int64_t taps, DType dtype, bool has_zeros) {
-    std::optional<Expr> total;
-    for (int tap = 0; tap < taps; ++tap) {
+/// A table is filled up with weights of 0.
+enum class TapWeights : uint8_t { Ones, NonZero, Any };
+
+/// Of operands that are a tap and its weight in turn.
+const Formula& weighted_sum(int64_t taps, DType dtype, TapWeights weights) {
+  const auto make = [](int64_t taps, DType dtype, TapWeights weights) {
+    const auto term = [&](int tap) {
       const Expr value = Expr::operand(2 * tap), weight = Expr::operand(2 * tap + 1);
-      const Expr term = (has_zeros ? where(weight == 0, 0, value) : value) * weight;
-      total = total ? *total + term : term;
-    }
-    return Result{total.value_or(0.0), dtype};
+      if (weights == TapWeights::Ones) return value;
+      return (weights == TapWeights::Any ? where(weight == 0, 0, value) : value) * weight;
+    };
+    Expr total = term(0);
+    for (int tap = 1; tap < taps; ++tap) total = total + term(tap);
+    return Result{total, dtype};
   };
-  return cached_formula(make, taps, dtype, has_zeros);
+  return cached_formula(make, taps, dtype, weights);
 }
 
 void write_repeat(const char* op, const Repeat& repeat, Taps taps, const Tensor& x, int64_t axis,
@@ -83,8 +87,9 @@ void write_repeat(const char* op, const Repeat& repeat, Taps taps, const Tensor&
   }
   const Tensor target = windows::along(y, axis, repeat.outputs);
   if (taps.empty()) return assign(target, 0);
-  if (taps.size() == 1 && taps[0].weight == 1) return assign(target, operands[0]);
-  write_map(op, weighted_sum(std::ssize(taps), y.dtype(), false), operands, {target});
+  const bool are_ones = std::ranges::all_of(taps, [](const auto& tap) { return tap.weight == 1; });
+  const TapWeights weights = are_ones ? TapWeights::Ones : TapWeights::NonZero;
+  write_map(op, weighted_sum(std::ssize(taps), y.dtype(), weights), operands, {target});
 }
 
 /// While a graph is captured, nothing can be uploaded in the plain way.
@@ -121,7 +126,7 @@ Tensor by_table(const char* op, const Resampling& map, const Tensor& x, int64_t 
   const Tensor factors = reshape(table_on(x.device(), wide, weights), {width, outputs, 1});
   const Shape shape = with_size(x.shape(), axis, outputs);
   if (2 * width > kMaxInputs) {
-    const Tensor terms = apply_map(op, weighted_sum(1, wide, true), {taps, factors})[0];
+    const Tensor terms = apply_map(op, weighted_sum(1, wide, TapWeights::Any), {taps, factors})[0];
     return reshape(sum(terms, 1).astype(dtype), shape);
   }
   std::vector<Operand> operands;
@@ -129,7 +134,7 @@ Tensor by_table(const char* op, const Resampling& map, const Tensor& x, int64_t 
     operands.emplace_back(select(taps, 1, tap));
     operands.emplace_back(select(factors, 0, tap));
   }
-  return reshape(apply_map(op, weighted_sum(width, dtype, true), operands)[0], shape);
+  return reshape(apply_map(op, weighted_sum(width, dtype, TapWeights::Any), operands)[0], shape);
 }
 
 }  // namespace
@@ -146,6 +151,15 @@ void Resampling::add_tap(int64_t index, double weight) {
 bool Resampling::only_copies() const {
   for (int64_t i = 0; i < outputs(); ++i) {
     if (taps(i).size() != 1 || taps(i)[0].weight != 1) return false;
+  }
+  return true;
+}
+
+bool Resampling::only_repeats() const {
+  if (outputs() % inputs_ != 0 || !only_copies()) return false;
+  const int64_t times = outputs() / inputs_;
+  for (int64_t i = 0; i < outputs(); ++i) {
+    if (taps_[i].index != i / times) return false;
   }
   return true;
 }

@@ -33,6 +33,8 @@ class Resampling {
   }
   /// Whether each output is a copy of one input.
   bool only_copies() const;
+  /// Whether the outputs are each input in turn, equally often.
+  bool only_repeats() const;
   Resampling transposed() const;
 
   /// A contiguous tensor of `dtype`. Nothing is recorded, so call it with gradients off.
