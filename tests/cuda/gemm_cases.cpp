@@ -105,7 +105,7 @@ Layout layout_of(Form form) {
   return form == Form::Transposed ? Layout::Transposed : Layout::Dense;
 }
 
-View view_of(const Tensor& tensor, const Shape& shape) {
+View broadcast_view(const Tensor& tensor, const Shape& shape) {
   return {tensor.storage().get(), tensor.byte_offset(), tensor.dtype(), shape,
           broadcast_to(tensor, shape).strides()};
 }
@@ -194,15 +194,15 @@ GemmInstance::GemmInstance(const GemmCase& gemm, Device device) : case_(gemm) {
     input_views_.push_back(
         input.source == InputSource::Accumulator
             ? View{nullptr, 0, input.dtype, shape, Strides::filled(shape.size(), 0)}
-            : view_of(operands_[input.operand - 1], shape));
+            : broadcast_view(operands_[input.operand - 1], shape));
   }
-  for (const Tensor& output : outputs_) output_views_.push_back(view_of(output, shape));
+  for (const Tensor& output : outputs_) output_views_.push_back(broadcast_view(output, shape));
 }
 
 GemmDesc GemmInstance::desc() const {
   return {.program = program_.value(),
-          .a = view_of(a_, a_.shape()),
-          .b = view_of(b_, matrix_shape(case_.batch, case_.k, case_.n)),
+          .a = broadcast_view(a_, a_.shape()),
+          .b = broadcast_view(b_, matrix_shape(case_.batch, case_.k, case_.n)),
           .inputs = input_views_,
           .outputs = output_views_,
           .preference = {.allow_tf32 = true}};

@@ -44,9 +44,9 @@ class OwnStream {
 };
 
 /// Holds up the current stream until it is opened, or gives up after some seconds.
-class Gate {
+class StreamGate {
  public:
-  Gate() {
+  StreamGate() {
     void* memory = nullptr;
     check(driver().cuMemHostAlloc(&memory, sizeof(*state_), cuda::kHostAllocDeviceMap), kAction);
     state_ = new (memory) std::atomic<int>(kShut);
@@ -100,7 +100,7 @@ TEST_F(GpuRuntime, WorkGoesOnTheCallersStreamAndNothingWaitsForIt) {
   assign(x, through_every_kernel(x, index));
   synchronize(kGpu);
 
-  Gate gate;
+  StreamGate gate;
   assign(x, through_every_kernel(x, index));
   const Tensor uploaded = tensor({7, 8});
   {
@@ -120,7 +120,7 @@ TEST_F(GpuRuntime, AConsumerStreamWaitsForItsProducer) {
   x += 1;
   host(x * 2);
   const ScopedContext producing(producer.context());
-  Gate gate;
+  StreamGate gate;
   x += 1;
   backend().order_streams(producer.get(), consumer.get());
   const ScopedContext consuming(consumer.context());
