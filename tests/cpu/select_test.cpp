@@ -25,9 +25,9 @@ constexpr MicroKernel kernel_of(DType dtype, int64_t rows, int64_t vectors, int6
 }
 
 constexpr MicroKernel kVector = kernel_of(DType::Float32, 6, 4, 16, 32);
-constexpr MicroKernel kDot = kernel_of(DType::Float32, 4, 1, 1, 16);
+constexpr MicroKernel kGemv = kernel_of(DType::Float32, 4, 1, 1, 16);
 constexpr Machine kServer = {
-    .vector = &kVector, .row = &kVector, .dot = &kDot, .caches = {48 << 10, 2 << 20}};
+    .vector = &kVector, .row = &kVector, .gemv = &kGemv, .caches = {48 << 10, 2 << 20}};
 
 Problem layer(int64_t m, int64_t n, int64_t k) {
   return {.m = m, .n = n, .k = k, .b_along_k = true};
@@ -52,7 +52,7 @@ TEST(Select, DerivesItsBlocksFromTheCaches) {
   for (const platform::CacheSizes caches :
        {platform::CacheSizes{32 << 10, 256 << 10}, kServer.caches}) {
     const Method method =
-        choose_method(layer(8192, 8192, 8192), {&kVector, &kVector, &kDot, nullptr, caches});
+        choose_method(layer(8192, 8192, 8192), {&kVector, &kVector, &kGemv, nullptr, caches});
     const int64_t block_bytes = method.depth * method.block_columns * 4;
     EXPECT_LE(method.depth * kVector.rows * 4, caches.level1);
     EXPECT_LT(block_bytes, caches.level2);

@@ -1,5 +1,6 @@
 #include "io/files.hpp"
 
+#include <gmock/gmock.h>
 #include <zlib.h>
 
 #include "tenfuse/tenfuse.hpp"
