@@ -156,6 +156,10 @@ bool fits_hopper_registers(const GemmProblem& problem, const Tiling& tiling) {
                 : slot.access == Access::Strided ? per_chunk * widened / 2
                                                  : widened;
   }
+  // One reduction's terms take the place of the chunk's accumulators. Another's need their own.
+  const int reduced =
+      problem.epilogue.count(Access::OverColumns) + problem.epilogue.count(Access::OverRows);
+  if (problem.epilogue.count(Access::OverColumns) > 0) epilogue += per_chunk * (reduced - 1);
   // So many matrices' addresses no longer fit among those 20.
   if (problem.epilogue.count(Access::Dense) > 4) epilogue += 16;
   const int64_t main_loop = is_float8(problem.dtype) ? tiling.columns / 2 : 0;
