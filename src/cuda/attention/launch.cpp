@@ -4,6 +4,7 @@
 #include <bit>
 #include <climits>
 #include <cstring>
+#include <future>
 #include <vector>
 
 #include "core/arithmetic.hpp"
@@ -77,6 +78,13 @@ class FunctionArguments {
   std::array<int64_t, 3 * (kMaxInputs * kViewWords + kMaxScalars)> words_;
 };
 
+struct Pass {
+  AttentionPass kind;
+  /// The two resident ones, and then the two streamed ones.
+  std::array<View, 4> operands;
+  std::array<View, 2> results;
+};
+
 // One forward or backward call: its scratch memory, and what all its kernels are told.
 class Call {
  public:
@@ -127,28 +135,31 @@ class Call {
     return view;
   }
 
-  template <class Arguments>
-  void run_helper(const char* entry, const Launch& launch, const Arguments& helper_arguments) {
-    const DType dtype = problem_.dtype;
-    const Function function = context_.kernel({entry, {static_cast<int64_t>(dtype)}}, [&] {
-      return attention_helper_source(entry + sizeof("attention"), dtype);
+  Function helper(const char* entry) const {
+    return context_.kernel({entry, {static_cast<int64_t>(problem_.dtype)}}, [&] {
+      return attention_helper_source(entry + sizeof("attention"), problem_.dtype);
     });
-    context_.launch(function, launch, helper_arguments);
   }
 
-  /// `operands` are the two resident ones, and then the two streamed ones. `counter` is zero on the
-  /// device, or null.
-  void run(AttentionPass pass, const std::array<View, 4>& operands,
-           const std::array<View, 2>& results, unsigned* counter = nullptr) {
-    problem_.aligned_results = has_aligned_rows(results[0]) && has_aligned_rows(results[1]);
-    const AttentionTiling tiling =
-        select_attention(problem_, pass, context_.hardware(), arch_ceiling());
-    const Function function = context_.kernel(attention_key(desc_, tiling), [&] {
-      for (const auto* each : {&desc_.score_mod, &desc_.mask_mod, &desc_.keep}) {
-        if (*each) keep_for_good((*each)->program);
+  /// Loads the kernels of `passes`. If the first has to be compiled, the others are meanwhile.
+  void load(std::span<const Pass> passes) const {
+    if (passes.size() < 2) return;
+    std::vector<std::future<void>> others;
+    kernel(tiling_of(passes[0]), [&] {
+      for (const Pass& pass : passes.subspan(1)) {
+        others.push_back(std::async(std::launch::async, [this, tiling = tiling_of(pass)] {
+          const Context::Current current(context_);
+          kernel(tiling, [] {});
+        }));
       }
-      return attention_source(desc_, tiling);
     });
+  }
+
+  /// `counter` is zero on the device, or null.
+  void run(const Pass& pass, unsigned* counter = nullptr) {
+    const auto& [kind, operands, results] = pass;
+    const AttentionTiling tiling = tiling_of(pass);
+    const Function function = kernel(tiling, [] {});
     for (size_t i = 0; i < 2; ++i) {
       arguments.resident[i] = strided(operands[i]);
       arguments.streamed[i] = strided(operands[2 + i]);
@@ -159,13 +170,17 @@ class Call {
                   .block = {static_cast<unsigned>(tiling.threads())},
                   .shared_bytes = shared_bytes(problem_.dtype, tiling),
                   .overlap = true};
-    if (!tiling.is_sm90) return run_sm80(function, launch);
+    if (!tiling.is_sm90) return run_sm80(function, launch, tiling.folded != 0);
 
     launch.grid.x = std::min<unsigned>(arguments.tiles, context_.hardware().multiprocessors);
     const bool is_dynamic = has_uneven_tiles() && launch.grid.x < arguments.tiles;
-    if (is_dynamic && counter == nullptr) {
-      counter = allocate<unsigned>(1);
-      run_helper("attention_zero", {.grid = {1}, .block = {1}, .overlap = true}, counter);
+    if (has_uneven_tiles() && counter == nullptr) {
+      // Loaded even if it is not run, so that a longer sequence compiles nothing.
+      const Function zero = helper("attention_zero");
+      if (is_dynamic) {
+        counter = allocate<unsigned>(1);
+        context_.launch(zero, {.grid = {1}, .block = {1}, .overlap = true}, counter);
+      }
     }
     arguments.tiles_taken = is_dynamic ? counter : nullptr;
     context_.launch(function, launch, arguments, functions_, tensor_maps(operands, tiling));
@@ -174,6 +189,23 @@ class Call {
   arguments::Attention arguments{};
 
  private:
+  AttentionTiling tiling_of(const Pass& pass) const {
+    AttentionProblem problem = problem_;
+    problem.aligned_results = std::ranges::all_of(pass.results, has_aligned_rows);
+    return select_attention(problem, pass.kind, context_.hardware(), arch_ceiling());
+  }
+
+  template <class OnMiss>
+  Function kernel(const AttentionTiling& tiling, const OnMiss& on_miss) const {
+    return context_.kernel(attention_key(desc_, tiling), [&] {
+      for (const auto* each : {&desc_.score_mod, &desc_.mask_mod, &desc_.keep}) {
+        if (*each) keep_for_good((*each)->program);
+      }
+      on_miss();
+      return attention_source(desc_, tiling);
+    });
+  }
+
   bool has_uneven_tiles() const {
     return desc_.causal || desc_.mask_mod || desc_.kv_start.storage != nullptr ||
            desc_.kv_length.storage != nullptr;
@@ -204,7 +236,7 @@ class Call {
     arguments.section_heads = has_uneven_tiles() && !tiling.folded ? std::min(section, heads) : 1;
   }
 
-  void run_sm80(Function function, const Launch& launch) {
+  void run_sm80(Function function, const Launch& launch, bool folded) {
     const int64_t rows = all_heads() * problem_.queries;
     if (arguments.splits > 1) {
       const int64_t count = rows * arguments.splits;
@@ -212,10 +244,13 @@ class Call {
       arguments.split_outputs = arguments.split_statistics + 2 * count;
     }
     context_.launch(function, launch, arguments, functions_);
+    if (!folded) return;
+    // Loaded even if it is not run, so that a longer cache compiles nothing.
+    const Function reduce = helper("attention_reduce_splits");
     if (arguments.splits == 1) return;
     const auto threads = static_cast<unsigned>(padded_width(problem_.value_width));
-    run_helper("attention_reduce_splits",
-               {.grid = linear_grid(rows), .block = {threads}, .overlap = true}, arguments);
+    context_.launch(reduce, {.grid = linear_grid(rows), .block = {threads}, .overlap = true},
+                    arguments);
   }
 
   // A box is one strip of a `SwizzledTile`.
@@ -256,9 +291,9 @@ AttentionProblem describe(const AttentionDesc& desc) {
 
 void launch_attention(Context& context, const IndexFaults& faults, const AttentionDesc& desc) {
   Call call(context, faults, desc);
-  call.run(Forward,
-           {call.readable(desc.query), {}, call.readable(desc.key), call.readable(desc.value)},
-           {desc.output});
+  call.run({Forward,
+            {call.readable(desc.query), {}, call.readable(desc.key), call.readable(desc.value)},
+            {desc.output}});
 }
 
 void launch_attention_backward(Context& context, const IndexFaults& faults,
@@ -273,28 +308,31 @@ void launch_attention_backward(Context& context, const IndexFaults& faults,
   const int64_t rows = call.all_heads() * shared.padded_queries;
   shared.terms = call.allocate<arguments::QueryTerms>(rows / 2);
   unsigned* counter = call.allocate<unsigned>(arguments::kBackwardPasses);
-  call.run_helper("attention_prepare", launch_of(rows * arguments::kPrepareLanes),
-                  arguments::PrepareArguments{.heads = shared.heads,
-                                              .queries = shared.queries,
-                                              .padded_queries = shared.padded_queries,
-                                              .value_width = shared.value_width,
-                                              .output = strided(call.readable(forward.output)),
-                                              .grad = strided(grad),
-                                              .grad_lse = strided(desc.grad_lse),
-                                              .statistics = shared.statistics,
-                                              .terms = shared.terms,
-                                              .counters = counter});
+  context.launch(call.helper("attention_prepare"), launch_of(rows * arguments::kPrepareLanes),
+                 arguments::PrepareArguments{.heads = shared.heads,
+                                             .queries = shared.queries,
+                                             .padded_queries = shared.padded_queries,
+                                             .value_width = shared.value_width,
+                                             .output = strided(call.readable(forward.output)),
+                                             .grad = strided(grad),
+                                             .grad_lse = strided(desc.grad_lse),
+                                             .statistics = shared.statistics,
+                                             .terms = shared.terms,
+                                             .counters = counter});
 
-  if (desc.d_query.storage != nullptr) {
-    call.run(QueryGradient, {query, grad, key, value}, {desc.d_query}, counter++);
-  }
+  std::vector<Pass> passes;
+  if (desc.d_query.storage != nullptr)
+    passes.push_back({QueryGradient, {query, grad, key, value}, {desc.d_query}});
   const bool of_key = desc.d_key.storage != nullptr, of_value = desc.d_value.storage != nullptr;
   const std::array operands = {key, value, query, grad};
   if (of_key && of_value && fits_key_and_value_gradients(call.problem())) {
-    return call.run(KeyValueGradient, operands, {desc.d_key, desc.d_value}, counter);
+    passes.push_back({KeyValueGradient, operands, {desc.d_key, desc.d_value}});
+  } else {
+    if (of_key) passes.push_back({KeyGradient, operands, {desc.d_key}});
+    if (of_value) passes.push_back({ValueGradient, operands, {View{}, desc.d_value}});
   }
-  if (of_key) call.run(KeyGradient, operands, {desc.d_key}, counter++);
-  if (of_value) call.run(ValueGradient, operands, {View{}, desc.d_value}, counter);
+  call.load(passes);
+  for (const Pass& pass : passes) call.run(pass, counter++);
 }
 
 }  // namespace tenfuse::cuda

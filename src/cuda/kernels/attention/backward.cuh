@@ -151,7 +151,6 @@ __forceinline__ void attend_tile(const Attention& attention, const Functions& fu
     const Terms& terms = tile_terms.in(feed);
     Scores scores, grads;
     feed.wait_for_second();
-    feed.take_turn();
     mma_transposed<Tiling::kDepth>(scores, feed.residents().first, feed.first_row(), feed.first());
     if constexpr (kOfFirst) {
       mma_transposed<Tiling::kValueDepth>(grads, feed.residents().second, feed.first_row(),
@@ -159,10 +158,8 @@ __forceinline__ void attend_tile(const Attention& attention, const Functions& fu
     } else {
       grads = {};
     }
-    feed.pass_turn();
     wait_for_mmas<kOfFirst>(scores);
     const ScoreBits hidden = weigh(attention, score_step, terms, scores);
-    feed.finish_arithmetic();
     wait_for_mmas<0>(grads);
     if (step.is_last) feed.release_residents();
     if constexpr (!kOfSecond) feed.release_second();
@@ -172,11 +169,8 @@ __forceinline__ void attend_tile(const Attention& attention, const Functions& fu
     auto score_grads = grads.as_operand<Element>();
     if constexpr (kOfSecond) pin(second_sums, weights);
     if constexpr (kOfFirst) pin(first_sums, score_grads);
-    feed.finish_arithmetic();
-    feed.take_turn();
     if constexpr (kOfSecond) mma(second_sums, weights, feed.second());
     if constexpr (kOfFirst) mma(first_sums, score_grads, feed.first());
-    feed.pass_turn();
     if constexpr (kOfSecond) {
       wait_for_mmas<0>(second_sums);
       feed.release_second();

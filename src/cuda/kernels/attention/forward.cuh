@@ -63,9 +63,7 @@ __forceinline__ void attend_overlapped(const Attention& attention, const Functio
   Softmax softmax;
   Output output = {};
   Scores scores;
-  feed.take_turn();
   mma_transposed<Tiling::kDepth>(scores, feed.residents().first, feed.first_row(), feed.first());
-  feed.pass_turn();
   wait_for_mmas<0>(scores);
   feed.release_first();
   if (step.is_last) feed.release_residents();
@@ -84,10 +82,8 @@ __forceinline__ void attend_overlapped(const Attention& attention, const Functio
     step = feed.wait_for_first();
     feed.wait_for_second();
     pin(output, weights);
-    feed.take_turn();
     mma_transposed<Tiling::kDepth>(scores, feed.residents().first, feed.first_row(), feed.first());
     mma(output, weights, feed.second(), add);
-    feed.pass_turn();
     wait_for_mmas<1>(scores);
     feed.release_first();
     if (is_new) {
@@ -99,7 +95,6 @@ __forceinline__ void attend_overlapped(const Attention& attention, const Functio
     if (step.is_last) feed.release_residents();
     const PerRow<float> factors =
         weigh(attention, {attention, functions, tile, step}, softmax, scores);
-    feed.finish_arithmetic();
     wait_for_mmas<0>(output);
     feed.release_second();
     weights = scores.as_operand<Element>();

@@ -82,9 +82,6 @@ class Feed {
   __forceinline__ void release_residents() const {}
   __forceinline__ void release_first() const {}
   __forceinline__ void release_second() const {}
-  __forceinline__ void finish_arithmetic() const {}
-  __forceinline__ void take_turn() const {}
-  __forceinline__ void pass_turn() const {}
 
  private:
   __forceinline__ void load_resident(auto& target, int which, int width) const {

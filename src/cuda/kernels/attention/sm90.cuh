@@ -36,8 +36,6 @@ struct Shared {
   Ring<Tiling::kSecondStages> second_ring;
   // For a tile that the producer must mend before the consumers see it.
   uint64 landed;
-  // Nobody arrives here.
-  uint64 idle;
 };
 static_assert(sizeof(Shared) <= Tiling::kSharedBytes);
 
@@ -161,14 +159,13 @@ class Producer {
   uint32 landed_parity_ = 0;
 };
 
-// A consumer's side of the rings. Each tile is released once, after its last MMA has ended.
+// A consumer's side of the rings. Each tile is released once, after its last MMA has ended. The two
+// consumers fall out of step by themselves, so making them take turns gains nothing.
 class Feed {
  public:
   static constexpr bool kIsAsynchronous = true;
 
-  __forceinline__ Feed(Shared& shared, int consumer) : shared_(shared), consumer_(consumer) {
-    if (consumer == kConsumers - 1) pass_turn();
-  }
+  __forceinline__ Feed(Shared& shared, int consumer) : shared_(shared), consumer_(consumer) {}
 
   // False after the block's last tile.
   __forceinline__ bool wait_for_residents() {
@@ -195,21 +192,6 @@ class Feed {
   __forceinline__ void wait_for_second() { shared_.second_ring.wait(at_.second); }
   __forceinline__ const SecondTile& second() const { return shared_.second[at_.second.slot]; }
   __forceinline__ void release_second() { release(shared_.second_ring, at_.second); }
-
-  // Within a basic block, ptxas moves a wait for MMAs or for a turn above the arithmetic that is
-  // meant to come first. A wait that is over at once ends the block.
-  __forceinline__ void finish_arithmetic() const {
-    if (kPass == Pass::QueryGradient) ptx::mbarrier_wait(shared_.idle, 1);
-  }
-
-  // The consumers start their MMAs in turn, so that each one's arithmetic hides behind another's.
-  __forceinline__ void take_turn() const {
-    if (!kKeyRows) ptx::barrier_sync(1 + consumer_, 2 * kWarpgroupSize);
-  }
-  __forceinline__ void pass_turn() const {
-    const int next = consumer_ == kConsumers - 1 ? 0 : consumer_ + 1;
-    if (!kKeyRows) ptx::barrier_arrive(1 + next, 2 * kWarpgroupSize);
-  }
 
  private:
   template <class AnyRing>
@@ -276,7 +258,6 @@ extern "C" __global__ void __launch_bounds__((1 + kConsumers) * kWarpgroupSize, 
   if (threadIdx.x < Tiling::kSecondStages) shared.second_ring.initialize(threadIdx.x);
   if (warp == kConsumerWarps && ptx::elect_sync()) {
     ptx::mbarrier_init(shared.landed, 1);
-    ptx::mbarrier_init(shared.idle, 1);
     ptx::prefetch_tensormap(maps.resident[0]);
     if (kTwoResidents) ptx::prefetch_tensormap(maps.resident[1]);
     ptx::prefetch_tensormap(maps.streamed[0]);
