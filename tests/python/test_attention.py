@@ -18,7 +18,6 @@ from attention_reference import (
     compare,
     compare_fused,
     operands,
-    pytorchs_kernel,
 )
 from conftest import FULL, SEED
 from reference import as_torch, assert_close, floats_on, randn
@@ -107,7 +106,7 @@ def test_plain_attention(dtype, width, value_width, is_causal, device, rng):
             return attention(*tensors, None, causal if is_causal else None, scale=scale)[:1]
 
         values = operands(dtype, *size, width, value_width)
-        compare(ours, theirs, values, device, rng, peer=partial(pytorchs_kernel, **options))
+        compare(ours, theirs, values, device, rng)
 
 
 @pytest.mark.parametrize("additive", [False, True])
@@ -218,8 +217,9 @@ def test_score_and_mask_functions(name, dtype, width, device, rng):
         extra = tables(*size[:2], *size[3:])
         extra = [x.double() if dtype == "float64" and x.is_floating_point() else x for x in extra]
         values = [*operands(dtype, *size, width), *extra]
-        # A table's gradient sums terms that nearly cancel.
-        factor = 4 if any(x.is_floating_point() for x in extra) else 1
+        # A table's gradient sums terms that nearly cancel, so its error grows with their number.
+        rows = size[0] * size[1] * size[3]
+        factor = max(4, math.sqrt(rows) / 5) if any(x.is_floating_point() for x in extra) else 1
         compare_fused(make, values, device, rng, blocks=rng.random() < 0.5, factor=factor)
 
 
