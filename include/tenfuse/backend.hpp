@@ -10,6 +10,8 @@ namespace tenfuse {
 
 // In map_list_descriptor.hpp.
 struct MapListDesc;
+// In grouped_gemm_descriptor.hpp.
+struct GroupedGemmDesc;
 // In norm_gradients_descriptor.hpp.
 struct NormGradientsDesc;
 // In attention_descriptors.hpp.
@@ -50,6 +52,7 @@ class TENFUSE_API Backend {
   /// Many maps in a few kernels. If this throws NotImplemented, each is given to `map`.
   virtual void map_list(const MapListDesc& desc);
   virtual void gemm(const GemmDesc& desc);
+  virtual void grouped_gemm(const GroupedGemmDesc& desc);
   virtual void reduce(const ReduceDesc& desc);
   virtual void argmax(const ArgmaxDesc& desc);
   virtual void softmax(const SoftmaxDesc& desc);

@@ -26,6 +26,7 @@
 #include "tenfuse/ops/einsum.hpp"
 #include "tenfuse/ops/elementwise.hpp"
 #include "tenfuse/ops/embedding.hpp"
+#include "tenfuse/ops/experts.hpp"
 #include "tenfuse/ops/function.hpp"
 #include "tenfuse/ops/fused.hpp"
 #include "tenfuse/ops/gather.hpp"

@@ -23,6 +23,7 @@ void bind_transformer(nb::module_& module);
 void bind_attention(nb::module_& module);
 void bind_linear_cross_entropy(nb::module_& module);
 void bind_matmul(nb::module_& module);
+void bind_experts(nb::module_& module);
 void bind_convolution(nb::module_& module);
 void bind_epilogue(nb::module_& module);
 void bind_plans(nb::module_& module);

@@ -23,6 +23,7 @@ NB_MODULE(_core, module) {
   bind_attention(module);
   bind_linear_cross_entropy(module);
   bind_matmul(module);
+  bind_experts(module);
   bind_convolution(module);
   bind_epilogue(module);
   bind_plans(module);

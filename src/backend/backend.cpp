@@ -14,6 +14,7 @@ namespace {
 void Backend::map(const MapDesc& /*desc*/) { lacks("map"); }
 void Backend::map_list(const MapListDesc& /*desc*/) { lacks("map_list"); }
 void Backend::gemm(const GemmDesc& /*desc*/) { lacks("gemm"); }
+void Backend::grouped_gemm(const GroupedGemmDesc& /*desc*/) { lacks("grouped_gemm"); }
 void Backend::reduce(const ReduceDesc& /*desc*/) { lacks("reduce"); }
 void Backend::argmax(const ArgmaxDesc& /*desc*/) { lacks("argmax"); }
 void Backend::softmax(const SoftmaxDesc& /*desc*/) { lacks("softmax"); }

@@ -9,6 +9,7 @@
 #include "tenfuse/attention_descriptors.hpp"
 #include "tenfuse/conv_descriptors.hpp"
 #include "tenfuse/error.hpp"
+#include "tenfuse/grouped_gemm_descriptor.hpp"
 #include "tenfuse/map_list_descriptor.hpp"
 #include "tenfuse/norm_gradients_descriptor.hpp"
 
@@ -52,6 +53,10 @@ class ViewMapper {
 void map_views(MapDesc& desc, ViewMapper& map) { map(desc.outputs, desc.inputs); }
 void map_views(GemmDesc& desc, ViewMapper& map) {
   map(desc.outputs, desc.a, desc.b, desc.inputs, desc.live_m, desc.live_k);
+}
+void map_views(GroupedGemmDesc& desc, ViewMapper& map) {
+  map.read(desc.ends);
+  map_views(desc.gemm, map);
 }
 void map_views(ReduceDesc& desc, ViewMapper& map) { map(desc.output, desc.input); }
 void map_views(ArgmaxDesc& desc, ViewMapper& map) { map(desc.output, desc.input); }
@@ -174,6 +179,9 @@ void run(void (Backend::*kernel)(const Desc&), const Desc& desc, const View& out
 
 void dispatch(const MapDesc& desc) { run(&Backend::map, desc, desc.outputs[0]); }
 void dispatch(const GemmDesc& desc) { run(&Backend::gemm, desc, desc.outputs[0]); }
+void dispatch(const GroupedGemmDesc& desc) {
+  run(&Backend::grouped_gemm, desc, desc.gemm.outputs[0]);
+}
 void dispatch(const ReduceDesc& desc) { run(&Backend::reduce, desc, desc.output); }
 void dispatch(const ArgmaxDesc& desc) { run(&Backend::argmax, desc, desc.output); }
 void dispatch(const SoftmaxDesc& desc) { run(&Backend::softmax, desc, desc.output); }

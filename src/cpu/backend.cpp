@@ -1,6 +1,7 @@
 #include <cstring>
 
 #include "backend/caching_allocator.hpp"
+#include "backend/groups.hpp"
 #include "backend/live_sizes.hpp"
 #include "core/fail.hpp"
 #include "cpu/gemm/gemm.hpp"
@@ -32,6 +33,7 @@ class CpuBackend final : public Backend {
     if (has_live_sizes(desc)) return run_live_part(*this, desc, cpu::gemm);
     cpu::gemm(desc);
   }
+  void grouped_gemm(const GroupedGemmDesc& desc) override { run_each_group(*this, desc); }
   void reduce(const ReduceDesc& desc) override { cpu::reduce(desc); }
   void argmax(const ArgmaxDesc& desc) override { cpu::argmax(desc); }
   void softmax(const SoftmaxDesc& desc) override { cpu::softmax(desc); }

@@ -39,6 +39,7 @@ class CudaBackend final : public Backend, public HostCapture {
 
   void map(const MapDesc& desc) override { run(launch_map, desc); }
   void gemm(const GemmDesc& desc) override { run(launch_gemm, desc); }
+  void grouped_gemm(const GroupedGemmDesc& desc) override { run(launch_grouped_gemm, desc); }
   void reduce(const ReduceDesc& desc) override { run(launch_reduce, desc); }
   void argmax(const ArgmaxDesc& desc) override { run(launch_argmax, desc); }
   void softmax(const SoftmaxDesc& desc) override { run(launch_softmax, desc); }

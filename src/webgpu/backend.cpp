@@ -96,6 +96,9 @@ void WebGpuBackend::gemm(const GemmDesc& desc) {
   if (has_live_sizes(desc)) return run_live_part(*this, desc, run);
   run(desc);
 }
+void WebGpuBackend::grouped_gemm(const GroupedGemmDesc& desc) {
+  webgpu::grouped_gemm(*this, runner_, desc);
+}
 void WebGpuBackend::reduce(const ReduceDesc& desc) { webgpu::reduce(runner_, desc); }
 void WebGpuBackend::argmax(const ArgmaxDesc& desc) { webgpu::argmax(runner_, desc); }
 void WebGpuBackend::softmax(const SoftmaxDesc& desc) { webgpu::softmax(runner_, desc); }

@@ -18,6 +18,7 @@ class WebGpuBackend : public Backend {
 
   void map(const MapDesc& desc) override;
   void gemm(const GemmDesc& desc) override;
+  void grouped_gemm(const GroupedGemmDesc& desc) override;
   void reduce(const ReduceDesc& desc) override;
   void argmax(const ArgmaxDesc& desc) override;
   void softmax(const SoftmaxDesc& desc) override;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/groups.hpp"
 #include "core/arithmetic.hpp"
 #include "webgpu/codegen.hpp"
 #include "webgpu/map.hpp"
@@ -80,15 +81,17 @@ Side plan_side(const View& view, int64_t outer_axis, int64_t k_axis, int64_t chu
 }
 
 /// The last two operands are `a` and `b`.
-void use_tile(Launch& launch, const Tile& tile, const GemmKernel& kernel, bool may_pack) {
+void use_tile(Launch& launch, const Tile& tile, const GemmKernel& kernel, bool may_pack,
+              bool groups_k) {
   Operand& a = launch.operands.end()[-2];
   Operand& b = launch.operands.end()[-1];
-  const Side a_side = plan_side(a.view, -2, -1, kernel.chunk);
-  const Side b_side = plan_side(b.view, -1, -2, kernel.chunk);
+  const int64_t granule = groups_k ? 1 : kernel.chunk;
+  const Side a_side = plan_side(a.view, -2, -1, granule);
+  const Side b_side = plan_side(b.view, -1, -2, granule);
   a.packed = may_pack && a_side.packed;
   b.packed = may_pack && b_side.packed;
   const int64_t blocks = (tile.m + tile.n) / 4 * (tile.k / 4);
-  launch.files = {"gemm_tiled.wgsl"};
+  launch.files = {"gemm_tiled.wgsl", "gemm_groups.wgsl"};
   launch.settings.insert(launch.settings.end(), {{"tile_m", tile.m},
                                                  {"tile_n", tile.n},
                                                  {"tile_k", tile.k},
@@ -113,10 +116,13 @@ void use_tile(Launch& launch, const Tile& tile, const GemmKernel& kernel, bool m
 /// The launches of one GEMM.
 class GemmLauncher {
  public:
-  GemmLauncher(Runner& runner, const GemmDesc& desc, const GemmKernel& kernel)
+  GemmLauncher(Runner& runner, const GemmDesc& desc, const GemmKernel& kernel,
+               GroupedAxis grouped = GroupedAxis::None, View ends = {})
       : runner_(runner),
         desc_(desc),
         kernel_(kernel),
+        grouped_(grouped),
+        ends_(std::move(ends)),
         accumulator_(compute_type(desc.a.dtype)),
         epilogue_{desc.program, desc.outputs[0].shape, desc.inputs, desc.scalars, desc.outputs},
         space_(epilogue_.shape) {
@@ -133,18 +139,13 @@ class GemmLauncher {
         accumulator_);
   }
 
- private:
-  /// A tile's rows of partial sums are never cut apart.
-  int64_t row_granule() const {
-    return kernel_.tile && has_sum(desc_.program, ReduceAxis::Rows) ? kernel_.tile->m : 1;
-  }
-
   bool can_fuse() const {
     const Hardware& hardware = runner_.hardware();
     if (desc_.k() > kernel_.chunk) return false;
     const int64_t loaded =
         std::ssize(desc_.inputs) - std::ranges::count_if(desc_.inputs, is_accumulator);
-    if (loaded + std::ssize(desc_.outputs) + 2 > hardware.storage_bindings) {
+    const int64_t operands = grouped_ == GroupedAxis::None ? 2 : 3;
+    if (loaded + std::ssize(desc_.outputs) + operands > hardware.storage_bindings) {
       return false;
     }
     // `a` gives half its binding to k, so the rows get a quarter.
@@ -154,6 +155,12 @@ class GemmLauncher {
     return rows_fit(desc_.a) && rows_fit({.dtype = DType::Int64, .strides = {desc_.n(), 1}}) &&
            std::ranges::all_of(desc_.inputs, rows_fit) &&
            std::ranges::all_of(desc_.outputs, rows_fit);
+  }
+
+ private:
+  /// A tile's rows of partial sums are never cut apart.
+  int64_t row_granule() const {
+    return kernel_.tile && has_sum(desc_.program, ReduceAxis::Rows) ? kernel_.tile->m : 1;
   }
 
   bool may_pack(const Box& box) const {
@@ -180,11 +187,24 @@ class GemmLauncher {
     launch.grid = without_axis(box, kSteps).shape;
     launch.grid.insert(launch.grid.size() - 2, ceil_div(box.shape[kSteps], kernel_.chunk));
     if (kernel_.tile) {
-      use_tile(launch, *kernel_.tile, kernel_, may_pack(box));
+      use_tile(launch, *kernel_.tile, kernel_, may_pack(box), grouped_ == GroupedAxis::K);
     } else {
-      launch.files = {"gemm_direct.wgsl", "per_place.wgsl"};
+      launch.files = {"gemm_direct.wgsl", "gemm_groups.wgsl", "per_place.wgsl"};
       launch.one_thread_per_place();
     }
+    add_groups(launch, box);
+  }
+
+  void add_groups(Launch& launch, const Box& box) const {
+    launch.settings.insert(launch.settings.end(), {{"grouped", grouped_ != GroupedAxis::None},
+                                                   {"groups_m", grouped_ == GroupedAxis::M},
+                                                   {"groups_k", grouped_ == GroupedAxis::K}});
+    if (grouped_ == GroupedAxis::None) return;
+    launch.operands.push_back({"ends", ends_});
+    launch.arguments.push_back({"first_group", box.origin[0]});
+    launch.arguments.push_back(
+        {"grouped_origin", box.origin[grouped_ == GroupedAxis::M ? kRows : kSteps]});
+    launch.work /= box.shape[0];
   }
 
   void run_fused() {
@@ -231,6 +251,8 @@ class GemmLauncher {
   Runner& runner_;
   const GemmDesc& desc_;
   const GemmKernel& kernel_;
+  GroupedAxis grouped_;
+  View ends_;
   DType accumulator_;
   MapDesc epilogue_;
   Shape space_;
@@ -268,6 +290,21 @@ void gemm(Runner& runner, const GemmDesc& desc, const GemmKernel& kernel) {
     const std::vector<View> operands = entries(std::array{desc.a, desc.b}, index);
     gemm(runner, {desc.program, operands[0], operands[1], inputs, desc.scalars, outputs}, kernel);
   }
+}
+
+void grouped_gemm(Backend& backend, Runner& runner, const GroupedGemmDesc& desc) {
+  const bool cuts_rows = desc.axis == GroupedAxis::M;
+  GemmProblem problem = problem_of(desc.gemm, runner.hardware());
+  if (cuts_rows) problem.m = ceil_div(problem.m, desc.groups());
+  problem.may_split = false;
+  const GemmKernel kernel = select_gemm(problem, runner.hardware());
+  GemmLauncher launcher(runner, desc.gemm, kernel, desc.axis, desc.ends);
+  if (cuts_rows) {
+    // An epilogue of its own would not know the groups.
+    if (problem.k == 0 || !launcher.can_fuse()) return run_each_group(backend, desc);
+    zero_rows(backend, desc, 0);
+  }
+  launcher.run();
 }
 
 }  // namespace tenfuse::webgpu

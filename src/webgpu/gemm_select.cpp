@@ -94,7 +94,7 @@ GemmKernel select_gemm(const GemmProblem& problem, const Hardware& hardware) {
         least = cycles;
         best = {tile, chunk, hardware.kind != AdapterKind::Software};
       }
-      if (chunk <= kShortestChunk) break;
+      if (chunk <= kShortestChunk || !problem.may_split) break;
     }
   };
   consider(std::nullopt);

@@ -43,6 +43,8 @@ struct GemmProblem {
   bool a_is_column_major = false;
   /// The most steps of k over which both operands fit a binding.
   int64_t longest_chunk = INT64_MAX;
+  /// Whether k may be split where it need not be.
+  bool may_split = true;
 };
 
 struct GemmKernel {

@@ -31,6 +31,7 @@ struct Target {
   const Hardware* gpu;
   GemmCase gemm;
   bool allow_tf32 = false;
+  GroupedAxis grouped = GroupedAxis::None;
 };
 
 std::ostream& operator<<(std::ostream& stream, const Target& target) {
@@ -54,6 +55,8 @@ std::vector<Target> targets() {
       {&kH100, {Float32, Rcr, Layer, 4096, 4096, 4096}, true},
       {&kH100, {Float32, Rcr, Layer, 4096, 4096, 4096}},
       {&kH100, {Float64, Rrr, Bare, 4096, 4096, 4096}},
+      {&kH100, {BFloat16, Rcr, Layer, 1024, 1536, 2048, {64}}, false, GroupedAxis::M},
+      {&kH100, {BFloat16, Crr, Bare, 1536, 2048, 1024, {64}}, false, GroupedAxis::K},
       {&kA100, {BFloat16, Rcr, Layer, 4096, 4096, 4096}},
       {&kA100, {Float16, Crr, Gradient, 4096, 4096, 4096}},
       {&kA100, {Float32, Rrr, Bare, 4096, 4096, 4096}, true},
@@ -70,7 +73,8 @@ std::vector<Target> targets() {
 void compile_target(const Target& target, bool every_candidate) {
   const GemmInstance small({target.gemm.dtype, target.gemm.layout, target.gemm.epilogue}, {});
   const Program program = small.desc().program;
-  const cuda::GemmProblem problem = problem_of(target.gemm);
+  cuda::GemmProblem problem = problem_of(target.gemm);
+  problem.grouped = target.grouped;
   const cuda::GemmRules rules{{.allow_tf32 = target.allow_tf32}};
   const std::vector<cuda::GemmConfig> configs =
       every_candidate ? cuda::gemm_candidates(problem, *target.gpu, rules)

@@ -16,6 +16,7 @@ PACKAGE = Path(tn._core.__file__).parent
 
 SEAM = {"backend.hpp", "descriptors.hpp", "program.hpp", "storage.hpp", "layer_steps.hpp"}
 SEAM |= {"attention_steps.hpp", "binding.hpp", "norm_steps.hpp"}
+SEAM |= {"experts_steps.hpp", "grouped_gemm_descriptor.hpp"}
 # What Python has under another name, or as an operator.
 RESPELLED = {"name", "to_string", "parse_dtype", "parse_activation", "binary_in_place", "all"}
 RESPELLED |= {"subscript", "assign_subscript", "at", "fused_attention_with_lse"}

@@ -9,6 +9,7 @@ from tenfuse.torch import _spellings
 from tenfuse.torch._attention import fused_attention, scaled_dot_product_attention
 from tenfuse.torch._block_mask import BlockMask, create_block_mask
 from tenfuse.torch._bridge import run
+from tenfuse.torch._experts import grouped_linear, moe
 from tenfuse.torch._functional import (
     fused_map,
     fused_matmul,
@@ -33,9 +34,11 @@ __all__ = [
     "fused_map",
     "fused_matmul",
     "gated_mlp",
+    "grouped_linear",
     "linear",
     "linear_cross_entropy",
     "mlp",
+    "moe",
     "rotary_embedding",
     "run",
     "scaled_dot_product_attention",

@@ -10,7 +10,18 @@ namespace {
 
 void encode(TensorMap& map, int64_t element_bytes, const GemmArguments& arguments,
             const GemmArguments::Operand& operand, const TensorMapAxis& inner,
-            const TensorMapAxis& outer, bool round_to_tf32 = false) {
+            const TensorMapAxis& outer, bool is_ragged, bool round_to_tf32 = false) {
+  if (is_ragged) {
+    // See `ragged_coordinates` (gemm/sm90_tile.cuh).
+    constexpr int64_t kLines = int64_t{1} << 30;
+    constexpr int64_t kWraps = int64_t{1} << 34;
+    return encode_tensor_map(map, operand.data, element_bytes,
+                             {inner,
+                              {kLines, outer.stride, outer.box},
+                              {kLines + 1, outer.stride},
+                              {kLines + 1, kWraps - outer.stride}},
+                             round_to_tf32);
+  }
   const auto batch = [&](int axis) {
     return TensorMapAxis{arguments.batch_size(axis), operand.batch_strides[axis]};
   };
@@ -22,16 +33,18 @@ void encode(TensorMap& map, int64_t element_bytes, const GemmArguments& argument
 void encode_operand(TensorMap& map, const GemmProblem& problem, const Tiling& tiling,
                     const GemmArguments& arguments, bool is_a) {
   const GemmArguments::Operand operand = arguments.operand(is_a ? 0 : 1);
+  const GemmArguments::Header header = arguments.header();
   const int tile_rows = is_a ? tiling.loaded_rows : tiling.columns;
   const int sharers = is_a ? tiling.cluster_across : tiling.cluster_down;
   const bool k_major = (is_a ? problem.a : problem.b).k_major;
   const int strip_rows = std::min(tile_rows, kStripRows);
-  const TensorMapAxis rows{is_a ? problem.m : problem.n, operand.row_stride,
+  const TensorMapAxis rows{is_a ? header.m : header.n, operand.row_stride,
                            k_major ? tile_rows / sharers : strip_rows};
   const int64_t bytes = itemsize(problem.dtype);
-  const TensorMapAxis k{problem.k, operand.column_stride,
+  const TensorMapAxis k{header.k, operand.column_stride,
                         static_cast<int>(128 / bytes) / (k_major ? 1 : sharers)};
-  encode(map, bytes, arguments, operand, k_major ? k : rows, k_major ? rows : k, bytes == 4);
+  encode(map, bytes, arguments, operand, k_major ? k : rows, k_major ? rows : k,
+         problem.grouped == GroupedAxis::K, bytes == 4);
 }
 
 }  // namespace
@@ -82,11 +95,13 @@ void encode_tensor_maps(const GemmProblem& problem, const Tiling& tiling,
   auto map = maps.begin() + 2;
   int index = 2;
   for (const Slot& slot : problem.epilogue.slots()) {
+    const bool is_output = index - 2 >= problem.epilogue.input_count;
     const GemmArguments::Operand operand = arguments.operand(index++);
     if (slot.access != Access::Dense) continue;
     const int64_t bytes = itemsize(slot.dtype);
     encode(*map++, bytes, arguments, operand, {problem.n, 1, tiling.chunk_columns},
-           {problem.m, operand.row_stride, kChunkRows});
+           {arguments.header().m, operand.row_stride, kChunkRows},
+           is_output && problem.grouped == GroupedAxis::M);
   }
 }
 

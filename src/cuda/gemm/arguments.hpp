@@ -21,6 +21,7 @@ class GemmArguments {
     int64_t batch_count;
     const void* live_m;
     const void* live_k;
+    const void* group_ends;
   };
 
   /// Strides count elements. The batch's are as many as the kernel has axes.

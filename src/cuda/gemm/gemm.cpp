@@ -73,6 +73,21 @@ class PreparedCudaGemm final : public PreparedGemm {
   mutable std::optional<GemmLauncher> launcher_;
 };
 
+const GemmLauncher& launcher_for(Context& context, const GemmDesc& desc,
+                                 const GemmProblem& problem) {
+  thread_local std::unordered_map<LauncherKey, GemmLauncher, LauncherHash> launchers;
+  const LauncherKey key{&context, desc.program.id(), desc.preference.arch,
+                        desc.preference.allow_tf32, problem};
+  auto found = launchers.find(key);
+  if (found == launchers.end()) {
+    if (launchers.size() == kMaxCachedLaunchers) launchers.clear();
+    const GemmConfig config =
+        select_gemm(key.problem, context.hardware(), {desc.preference, arch_ceiling()});
+    found = launchers.try_emplace(key, context, desc.program, key.problem, config).first;
+  }
+  return found->second;
+}
+
 }  // namespace
 
 ArchSku arch_ceiling() {
@@ -81,17 +96,11 @@ ArchSku arch_ceiling() {
 }
 
 void launch_gemm(Context& context, const GemmDesc& desc) {
-  thread_local std::unordered_map<LauncherKey, GemmLauncher, LauncherHash> launchers;
-  const LauncherKey key{&context, desc.program.id(), desc.preference.arch,
-                        desc.preference.allow_tf32, describe(desc)};
-  auto found = launchers.find(key);
-  if (found == launchers.end()) {
-    if (launchers.size() == kMaxCachedLaunchers) launchers.clear();
-    const GemmConfig config =
-        select_gemm(key.problem, context.hardware(), {desc.preference, arch_ceiling()});
-    found = launchers.try_emplace(key, context, desc.program, key.problem, config).first;
-  }
-  found->second.launch(desc);
+  launcher_for(context, desc, describe(desc)).launch(desc);
+}
+
+void launch_grouped_gemm(Context& context, const GroupedGemmDesc& desc) {
+  launcher_for(context, desc.gemm, describe(desc)).multiply(desc.gemm, desc.ends.data());
 }
 
 std::unique_ptr<PreparedGemm> prepare_gemm(Context& context, const GemmDesc& desc) {

@@ -13,6 +13,8 @@ ArchSku arch_ceiling();
 /// `Backend::gemm`. Throws InvalidArgument if a pinned architecture cannot serve the problem.
 void launch_gemm(Context& context, const GemmDesc& desc);
 
+void launch_grouped_gemm(Context& context, const GroupedGemmDesc& desc);
+
 /// `Backend::prepare_gemm`. The kernel is compiled on the first run. A constant B is not packed: a
 /// recorded graph keeps alive only the memory of the descriptor's views.
 std::unique_ptr<PreparedGemm> prepare_gemm(Context& context, const GemmDesc& desc);

@@ -12,6 +12,10 @@ namespace {
 constexpr int64_t kMaxGridY = 65535;
 
 Dim3 block_per_tile(const GemmProblem& problem, const Tiling& tiling) {
+  if (problem.grouped == GroupedAxis::M) {
+    const int64_t most_down = ceil_div(problem.m * problem.batch, tiling.rows) + problem.batch;
+    return {static_cast<unsigned>(most_down * ceil_div(problem.n, tiling.columns))};
+  }
   const int64_t layers = ceil_div(problem.batch, kMaxGridY);
   return {
       static_cast<unsigned>(ceil_div(problem.m, tiling.rows) * ceil_div(problem.n, tiling.columns)),
@@ -76,11 +80,11 @@ void GemmLauncher::launch(const GemmDesc& desc) const {
   multiply(aligned);
 }
 
-void GemmLauncher::multiply(const GemmDesc& desc) const {
+void GemmLauncher::multiply(const GemmDesc& desc, const void* group_ends) const {
   if (reduce_) return run_split(*reduce_, desc);
   const GemmProblem& problem = gemm_.source.problem;
-  GemmArguments arguments({problem.m, problem.n, problem.k, problem.k, 0, problem.batch,
-                           address_of(desc.live_m), address_of(desc.live_k)},
+  GemmArguments arguments({desc.m(), desc.n(), desc.k(), desc.k(), 0, problem.batch,
+                           address_of(desc.live_m), address_of(desc.live_k), group_ends},
                           desc.batch_shape(), gemm_.source.batch_axes());
   arguments.add(desc.a);
   arguments.add(desc.b, true);
@@ -140,7 +144,7 @@ void GemmLauncher::run_split(const Step& reduce, const GemmDesc& desc) const {
 
   const int64_t span = config_.k_span(problem.k);
   GemmArguments first({problem.m, problem.n, problem.k, span, span, shape.numel(),
-                       address_of(desc.live_m), nullptr},
+                       address_of(desc.live_m), nullptr, nullptr},
                       shape, gemm_.source.batch_axes());
   first.add(desc.a);
   first.add(desc.b, true);
@@ -149,7 +153,7 @@ void GemmLauncher::run_split(const Step& reduce, const GemmDesc& desc) const {
   run(gemm_, first, {});
 
   GemmArguments second({problem.m, problem.n, config_.splits, 0, strides[0], problem.batch,
-                        address_of(desc.live_m), nullptr},
+                        address_of(desc.live_m), nullptr, nullptr},
                        desc.batch_shape(), reduce.source.batch_axes());
   second.add(workspace->handle(), problem.n, 1, {strides.begin() + 1, strides.end()});
   second.add(nullptr, 0, 0);

@@ -19,6 +19,8 @@ class GemmLauncher {
 
   /// `desc` has the problem's sizes, and views that are at least as regular.
   void launch(const GemmDesc& desc) const;
+  /// The same for operands that need no copy.
+  void multiply(const GemmDesc& desc, const void* group_ends = nullptr) const;
 
  private:
   struct Step {
@@ -28,7 +30,6 @@ class GemmLauncher {
   };
 
   Step load(const GemmSource& source) const;
-  void multiply(const GemmDesc& desc) const;
   void run(const Step& step, const GemmArguments& arguments, const PackedScalars& scalars) const;
   void run_with_epilogue(const Step& step, GemmArguments& arguments, const GemmDesc& desc) const;
   void run_split(const Step& reduce, const GemmDesc& desc) const;

@@ -171,6 +171,23 @@ GemmProblem describe(const GemmDesc& desc) {
           .has_live_k = desc.live_k.storage != nullptr};
 }
 
+GemmProblem describe(const GroupedGemmDesc& desc) {
+  GemmProblem problem = describe(desc.gemm);
+  problem.grouped = desc.axis;
+  const bool cuts_k = desc.axis == GroupedAxis::K;
+  int64_t& size = cuts_k ? problem.k : problem.m;
+  // A group that starts within a line is aligned to nothing. One line alone has no stride to go by.
+  const auto cut = [&](OperandLayout& layout) {
+    if (layout.k_major != cuts_k && size > 1) return;
+    layout.copy_bytes = static_cast<uint8_t>(itemsize(problem.dtype));
+    layout.mappable = false;
+  };
+  cut(problem.a);
+  if (cuts_k) cut(problem.b);
+  size = ceil_div(size, desc.groups());
+  return problem;
+}
+
 int64_t copied_pitch(int64_t line_bytes) {
   // Whole cache lines, unless they would add more than half.
   const auto half = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(line_bytes / 2)));

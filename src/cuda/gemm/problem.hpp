@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <span>
 
-#include "tenfuse/descriptors.hpp"
+#include "tenfuse/grouped_gemm_descriptor.hpp"
 
 namespace tenfuse::cuda {
 
@@ -84,11 +84,14 @@ struct GemmProblem {
   /// See GemmDesc.
   bool has_live_m = false;
   bool has_live_k = false;
+  /// The size of this axis is that of the mean group, rounded up.
+  GroupedAxis grouped = GroupedAxis::None;
 
   bool operator==(const GemmProblem&) const = default;
 };
 
 GemmProblem describe(const GemmDesc& desc);
+GemmProblem describe(const GroupedGemmDesc& desc);
 
 /// Some of A and B.
 struct CopiedOperands {

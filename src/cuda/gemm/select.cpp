@@ -62,8 +62,9 @@ std::string why_not_hopper(const GemmProblem& problem, const Hardware& hardware,
     return concat("wgmma takes ", problem.dtype, " only in the Rcr layout");
   }
   if (problem.batch_axes > 2) return "it takes at most two batch axes";
+  const int64_t groups = problem.grouped == GroupedAxis::None ? 1 : problem.batch;
   const int64_t most_tiles = problem.batch * ceil_div(problem.m, 64) * ceil_div(problem.n, 32);
-  if (std::max({problem.m, problem.n, problem.k, most_tiles}) > kMaxHopperSize) {
+  if (std::max({problem.m * groups, problem.n, problem.k * groups, most_tiles}) > kMaxHopperSize) {
     return "it takes sizes up to 2^30";
   }
   const bool has_wide_matrix = std::ranges::any_of(problem.epilogue.slots(), [](const Slot& slot) {
@@ -97,7 +98,8 @@ GemmKernel kernel_for(const GemmProblem& problem, const Hardware& hardware,
 // Splits that bring the tiles up to one or two for each block that the GPU holds, or half of one.
 void add_splits(GemmKernel kernel, const GemmProblem& problem, const Hardware& hardware,
                 std::vector<GemmConfig>& candidates) {
-  if (problem.has_live_k || (kernel == GemmKernel::WarpgroupMma && problem.batch_axes == 2)) return;
+  if (problem.has_live_k || problem.grouped != GroupedAxis::None) return;
+  if (kernel == GemmKernel::WarpgroupMma && problem.batch_axes == 2) return;
   for (const Tiling& tiling : tilings_for(kernel, split_k(problem, 2), hardware)) {
     const int64_t tiles = tile_count(problem, tiling);
     const int64_t places =
@@ -118,6 +120,7 @@ void add_splits(GemmKernel kernel, const GemmProblem& problem, const Hardware& h
 int64_t persistent_blocks(const GemmProblem& problem, const GemmConfig& config,
                           const Hardware& hardware) {
   const int64_t cluster = config.tiling.cluster_size();
+  if (problem.grouped == GroupedAxis::M) return usable_multiprocessors(config.tiling, hardware);
   const int64_t patches = tile_count(problem, config.tiling) * config.splits / cluster;
   const int64_t turns =
       ceil_div(patches, usable_multiprocessors(config.tiling, hardware) / cluster);
@@ -143,7 +146,7 @@ std::vector<GemmConfig> candidates_with(CopiedOperands copied, const GemmProblem
 // The operands that keep tensor cores from their fastest loads.
 CopiedOperands misaligned(const GemmProblem& problem, const Hardware& hardware,
                           const GemmRules& rules) {
-  if (problem.k == 0) return {};
+  if (problem.k == 0 || problem.grouped != GroupedAxis::None) return {};
   const GemmKernel kernel = kernel_for(with_copied(problem, {true, true}), hardware, rules);
   if (kernel == GemmKernel::RegisterTiled) return {};
   if (kernel == GemmKernel::WarpgroupMma) return {!problem.a.mappable, !problem.b.mappable};

@@ -64,8 +64,10 @@ std::string problem_text(const GemmProblem& problem, int batch_axes) {
   return concat("struct Problem {\n  using Element = ", type_name(problem.dtype), ";\n",
                 layout_text("A", problem.a), layout_text("B", problem.b),
                 constant("kBatchAxes", batch_axes), flag("kHasLiveM", problem.has_live_m),
-                flag("kHasLiveK", problem.has_live_k), "  static constexpr Access kAccess[] = {",
-                accesses, "};\n};\n\n");
+                flag("kHasLiveK", problem.has_live_k),
+                flag("kGroupsM", problem.grouped == GroupedAxis::M),
+                flag("kGroupsK", problem.grouped == GroupedAxis::K),
+                "  static constexpr Access kAccess[] = {", accesses, "};\n};\n\n");
 }
 
 std::string tiling_text(const GemmProblem& problem, const Tiling& tiling) {
@@ -100,7 +102,8 @@ KernelKey GemmSource::key() const {
           {program ? program->id() : -1, static_cast<int64_t>(problem.dtype), batch_axes(),
            std::bit_cast<int32_t>(problem.a), std::bit_cast<int32_t>(problem.b),
            packed_accesses(problem.epilogue.inputs()), packed_accesses(problem.epilogue.outputs()),
-           shape[0], shape[1], shape[2], shape[3], 2 * problem.has_live_m + problem.has_live_k}};
+           shape[0], shape[1], shape[2], shape[3],
+           4 * static_cast<int>(problem.grouped) + 2 * problem.has_live_m + problem.has_live_k}};
 }
 
 std::string GemmSource::text() const {

@@ -162,6 +162,8 @@ bool fits_hopper_registers(const GemmProblem& problem, const Tiling& tiling) {
   if (problem.epilogue.count(Access::OverColumns) > 0) epilogue += per_chunk * (reduced - 1);
   // So many matrices' addresses no longer fit among those 20.
   if (problem.epilogue.count(Access::Dense) > 4) epilogue += 16;
+  // Finding a group takes registers, of the producer too.
+  if (problem.grouped != GroupedAxis::None) epilogue += 10;
   const int64_t main_loop = is_float8(problem.dtype) ? tiling.columns / 2 : 0;
   // The smallest tile has to serve whatever is left.
   const int64_t accumulators = accumulators_per_thread(tiling);
@@ -222,7 +224,8 @@ void add_hopper_tilings(const GemmProblem& problem, const Hardware& hardware,
   for (const HopperShape& shape : kHopperShapes) {
     // In FP8 a consumer leaves the tensor cores idle while it adds, so both must be multiplying.
     if (is_float8(problem.dtype) && shape.ping_pong && shape.columns > 64) continue;
-    const bool is_short = shape.rows == 64 && problem.m <= 16 && problem.a.k_major;
+    const bool is_short = shape.rows == 64 && problem.m <= 16 && problem.a.k_major &&
+                          problem.grouped != GroupedAxis::M;
     Tiling tiling{.kernel = GemmKernel::WarpgroupMma,
                   .rows = shape.rows,
                   .columns = shape.columns,
@@ -262,7 +265,12 @@ std::vector<Tiling> tilings_for(GemmKernel kernel, const GemmProblem& problem,
 }
 
 int64_t tile_count(const GemmProblem& problem, const Tiling& tiling) {
-  return problem.batch * round_up(ceil_div(problem.m, tiling.rows), tiling.cluster_down) *
+  const int64_t patch = int64_t{tiling.rows} * tiling.cluster_down;
+  // On average, uneven groups leave half of their last patch empty.
+  const int64_t down = problem.grouped == GroupedAxis::M
+                           ? ceil_div(problem.batch * std::max(problem.m + patch / 2, patch), patch)
+                           : problem.batch * ceil_div(problem.m, patch);
+  return down * tiling.cluster_down *
          round_up(ceil_div(problem.n, tiling.columns), tiling.cluster_across);
 }
 

@@ -2,7 +2,10 @@
 // of gemm_tiled.wgsl.
 
 fn run_place(at: Place) {
-  let first = at[0].z * args.chunk;
+  let rows = own_rows(at);
+  if at[0].y < rows.x || at[0].y >= rows.y { return; }
+  let steps = own_steps(at);
+  let first = steps.x;
   var a_at = at;
   a_at[0].x = first;
   var b_at = at;
@@ -11,7 +14,7 @@ fn run_place(at: Place) {
   var b_offset = locate(args.b, b_at);
 
   var sum = Accumulator();
-  for (var left = min(args.chunk, args.k - first); left != 0u; left--) {
+  for (var left = steps.y - first; left != 0u; left--) {
     sum = add_$accumulator(sum, multiply_$accumulator(load_a(a_offset), load_b(b_offset)));
     a_offset += args.a.strides[0].x;
     b_offset += args.b.strides[0].y;

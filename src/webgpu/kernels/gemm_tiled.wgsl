@@ -163,7 +163,7 @@ fn multiply_stage(stage: u32, seat: vec2<u32>) {
 }
 
 // The epilogue is a loop over a copy of the sums, so that its code exists once and not per result.
-fn store_tile(corner: Place, seat: vec2<u32>) {
+fn store_tile(corner: Place, seat: vec2<u32>, rows: vec2<u32>) {
   var results: array<array<Quad, $quads_m * 4>, $quads_n>;
 #for i in quads_m
 #for j in quads_n
@@ -180,6 +180,9 @@ fn store_tile(corner: Place, seat: vec2<u32>) {
     for (var row = 0u; row < $quads_m * 4u; row++) {
       at[0].y = corner[0].y + (seat.y + row / 4u * THREADS_M) * 4u + row % 4u;
       if at[0].y >= args.m { break; }
+#if groups_m
+      if at[0].y < rows.x || at[0].y >= rows.y { continue; }
+#end
 #if wide
       apply(at, results[column / 4u][row]);
 #else
@@ -206,8 +209,10 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(num_workgroups) count: ve
   if index >= args.workgroups { return; }
   var corner = unravel(index);
   corner[0] *= vec4<u32>($tile_n, $tile_m, 1, 1);
-  let first_step = corner[0].z * args.chunk;
-  let steps = min(args.chunk, args.k - first_step);
+  let rows = own_rows(corner);
+  if max(corner[0].y, rows.x) >= min(corner[0].y + $tile_m, rows.y) { return; }
+  let first_step = own_steps(corner).x;
+  let steps = own_steps(corner).y - first_step;
   let seat = seat_of(thread);
 
   plan_copies(thread, corner, first_step);
@@ -221,5 +226,5 @@ fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(num_workgroups) count: ve
     multiply_stage(stage, seat);
     if $stages == 1 { workgroupBarrier(); }
   }
-  store_tile(corner, seat);
+  store_tile(corner, seat, rows);
 }

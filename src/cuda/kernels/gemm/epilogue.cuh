@@ -4,7 +4,7 @@
 // rows, so that loads and stores coalesce, and the program is compiled a few times over rather than
 // once for each accumulator.
 
-#include "gemm/problem.cuh"
+#include "gemm/groups.cuh"
 
 using Tile = TileAt<int64>;
 
@@ -21,7 +21,12 @@ struct alignas(sizeof(T) < 4 ? kRun * sizeof(T) : 16) Run {
 // The grid's x counts the tiles of a matrix, and y and z the batch, which they may overshoot.
 __forceinline__ int64 batch_of_block() { return int64(blockIdx.z) * gridDim.y + blockIdx.y; }
 
+using BlockWalk = GroupWalk<Tiling::kRows, Tiling::kColumns>;
+
 __forceinline__ Tile tile_of_block(const Gemm& gemm) {
+  if constexpr (Problem::kGroupsM) {
+    return BlockWalk().locate<int64>(gemm, blockIdx.x, square_band(Tiling::kRows));
+  }
   return locate_tile<int64, Tiling::kRows, Tiling::kColumns>(gemm, gemm.m, batch_of_block(),
                                                              blockIdx.x);
 }
@@ -40,7 +45,7 @@ class BlockEpilogue {
   // thread, and is written only after every thread's last call of it.
   template <class Accumulators>
   __forceinline__ void run(const Accumulators& accumulators, void* scratch) {
-    const int rows = min(int64(Tiling::kRows), gemm_.m - tile_.row);
+    const int rows = min(int64(Tiling::kRows), tile_.row_end(gemm_) - tile_.row);
     Array<Array<Program::Inputs, kRun>, kRowsAtOnce> inputs;
     if constexpr (Program::kReduces<Reduced::OverColumns>) {
       run_in_step(accumulators, rows);

@@ -146,7 +146,8 @@ struct Stage {
 template <class Core>
 __forceinline__ void accumulate(const Gemm& gemm, const Tile& tile, Stage<Core>* stages,
                                 Core& core) {
-  PanelCopier<typename Core::PanelA, Problem::A> a(gemm, tile, gemm.a(), tile.row, gemm.m);
+  PanelCopier<typename Core::PanelA, Problem::A> a(gemm, tile, gemm.a(), tile.row,
+                                                   tile.row_end(gemm));
   PanelCopier<typename Core::PanelB, Problem::B> b(gemm, tile, gemm.b(), tile.column, gemm.n);
   int64 uncopied = tile.k_count(gemm);
   const auto next_depth = [&] {
@@ -205,6 +206,11 @@ __forceinline__ void compute_tile(const Gemm& gemm, const Program::Scalars& scal
   Shared& shared = *reinterpret_cast<Shared*>(memory);
 
   if (batch_of_block() >= gemm.batch_count) return;
+  if constexpr (Problem::kGroupsM || Problem::kGroupsK) wait_for_earlier_kernels();
+  if constexpr (Problem::kGroupsM) {
+    zero_rows_of_no_group(gemm, kThreads);
+    if (blockIdx.x >= BlockWalk::count_tiles(gemm)) return;
+  }
   const Tile tile = tile_of_block(gemm);
   wait_for_earlier_kernels();
   if (tile.is_skipped(gemm)) return;

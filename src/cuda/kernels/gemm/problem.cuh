@@ -26,6 +26,10 @@ struct Operand {
   int64 batch_strides[Problem::kBatchAxes];
 };
 
+struct Span {
+  int begin, end;
+};
+
 // The kernels' first parameter, packed by gemm/arguments.cpp.
 struct Gemm {
   int64 m, n, k;
@@ -34,10 +38,18 @@ struct Gemm {
   int64 batch_count;
   // See GemmDesc. Each is there if `Problem` says so, and may be an earlier kernel's result.
   const int *live_m, *live_k;
+  // See GroupedGemmDesc.
+  const int* group_ends;
   int64 batch_sizes[Problem::kBatchAxes];
   // A as [m, k], B as [n, k], the inputs, the outputs. For a reduced output, the partial results: a
   // row for each row of tiles, or a column for each span of columns.
   Operand operands[2 + Program::kInputs + Program::kOutputs];
+
+  __forceinline__ Span group(int index) const {
+    const int size = Problem::kGroupsM ? m : k;
+    const int begin = index == 0 ? 0 : min(max(group_ends[index - 1], 0), size);
+    return {begin, min(max(group_ends[index], begin), size)};
+  }
 
   __forceinline__ const Operand& a() const { return operands[0]; }
   __forceinline__ const Operand& b() const { return operands[1]; }
@@ -70,6 +82,8 @@ template <class Integer>
 struct TileAt {
   Integer row, column;
   Integer batch[Problem::kBatchAxes];
+  // Of a grouped GEMM.
+  Span group;
 
   __forceinline__ int64 batch_offset(const Operand& operand) const {
     int64 offset = 0;
@@ -87,11 +101,15 @@ struct TileAt {
   }
 
   __forceinline__ Integer k_begin(const Gemm& gemm) const {
-    return batch[0] * Integer(gemm.k_step);
+    return Problem::kGroupsK ? group.begin : batch[0] * Integer(gemm.k_step);
   }
   __forceinline__ Integer k_count(const Gemm& gemm) const {
+    if constexpr (Problem::kGroupsK) return group.end - group.begin;
     if constexpr (Problem::kHasLiveK) return *gemm.live_k;
     return min(Integer(gemm.k_span), Integer(gemm.k) - k_begin(gemm));
+  }
+  __forceinline__ int64 row_end(const Gemm& gemm) const {
+    return Problem::kGroupsM ? group.end : gemm.m;
   }
   __forceinline__ bool is_skipped(const Gemm& gemm) const {
     return Problem::kHasLiveM && row >= *gemm.live_m;
@@ -123,6 +141,7 @@ __forceinline__ TileAt<Integer> locate_tile(const Gemm& gemm, int64 rows, Intege
     rest /= Unsigned(gemm.batch_sizes[axis]);
   }
   tile.batch[0] = rest;
+  if constexpr (Problem::kGroupsK) tile.group = gemm.group(batch);
   return tile;
 }
 
@@ -145,7 +164,7 @@ template <int kSlot, class Tile, class Value>
 __forceinline__ void write_output(const Gemm& gemm, const Tile& tile, int64 row, int64 column,
                                   Value value) {
   using T = Program::Output<kSlot>;
-  if (row < gemm.m && column < gemm.n) {
+  if (row < tile.row_end(gemm) && column < gemm.n) {
     *tile.template address<T>(gemm.output(kSlot), row, column) = narrow<T>(value);
   }
 }

@@ -14,8 +14,8 @@
 constexpr int kConsumerWarps = 4 * kConsumers;
 
 // The 168 registers that each thread starts with, shared out anew.
-constexpr int kProducerRegisters = 24;
-constexpr int kConsumerRegisters = 240;
+constexpr int kProducerRegisters = Problem::kGroupsM || Problem::kGroupsK ? 40 : 24;
+constexpr int kConsumerRegisters = (3 * 168 - kProducerRegisters) / kConsumers;
 
 // Named barriers: one for both consumers, and two for each.
 constexpr int kHalvingBarrier = 1;
@@ -83,8 +83,10 @@ __forceinline__ void consume(const Gemm& gemm, const LiveSizes& live,
                              Stages& stages, SharedRest& shared, int warp) {
   const int consumer = warp / 4;
   const int first_row = Tiling::kPingPong ? 0 : consumer * kConsumerRows;
-  const Schedule schedule(gemm, live);
-  const int steps = schedule.steps();
+  Schedule schedule(gemm, live);
+  const auto steps_of = [&](int turn) -> int {
+    return Problem::kGroupsK ? warp_uniform(schedule.steps(turn)) : schedule.steps(turn);
+  };
   WarpEpilogue epilogue(
       gemm, scalars, maps, warp % 4, &shared.epilogue[warp * kWarpBufferBytes],
       shared.inputs_arrived[warp],
@@ -94,8 +96,9 @@ __forceinline__ void consume(const Gemm& gemm, const LiveSizes& live,
   StageCursor cursor;
 
   const auto multiply = [&](int turn, const Tile& tile, bool hands_over, TileSums& sums) {
+    const int steps = steps_of(turn);
     if (Tiling::kPingPong && turn > 0) {
-      cursor.skip(steps);
+      cursor.skip(steps_of(turn - 1));
       ptx::barrier_sync(kFirstTurnBarrier + consumer, kConsumers * kWarpgroupSize);
     }
     const auto started = [&](int step) {
@@ -112,6 +115,7 @@ __forceinline__ void consume(const Gemm& gemm, const LiveSizes& live,
   };
 
   wait_for_earlier_kernels();
+  if constexpr (Problem::kGroupsM) zero_rows_of_no_group(gemm, kConsumers * kWarpgroupSize);
   for (int turn = Tiling::kPingPong ? consumer : 0;; turn += kConsumers / kConsumersPerTile) {
     // A block may have no live tile, and then has no turn before its first either.
     const bool helps = !schedule.has(turn);

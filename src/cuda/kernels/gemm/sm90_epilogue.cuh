@@ -352,7 +352,9 @@ class WarpEpilogue {
         load_chunk(tile, chunk + Tiling::kInputBuffers, input_cursor_.slot);
       }
       for_each_output<Access::Dense>([&]<int kO>(Index<kO>) {
-        ptx::tma_store(maps_.output<kO>(), coordinates(gemm_.output(kO), tile, chunk),
+        const ptx::Coordinates at = coordinates(gemm_.output(kO), tile, chunk);
+        ptx::tma_store(maps_.output<kO>(),
+                       Problem::kGroupsM ? ragged_coordinates(tile, at.x, at.y) : at,
                        ptx::shared_address(output_buffer<kO>().bytes));
       });
       ptx::tma_store_commit();

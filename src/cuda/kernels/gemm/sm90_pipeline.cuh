@@ -24,7 +24,8 @@ struct SwizzledPanel {
     const int share = rank / kRankStep % kSharers;
     const uint16 ranks = (1 | 1 << kRankStep) << (rank - share * kRankStep);
     const ptx::Coordinates first =
-        coordinates_of(operand, at, kKMajor ? k : row, kKMajor ? row : k);
+        Problem::kGroupsK ? ragged_coordinates(at, row, k)
+                          : coordinates_of(operand, at, kKMajor ? k : row, kKMajor ? row : k);
     tma_load<(kSharers > 1)>(tile, map, first, barrier, share * (kLines / kSharers), ranks);
   }
 
@@ -50,13 +51,14 @@ using StageCursor = StagePipeline::Cursor;
 // Run by one thread.
 __forceinline__ void produce(const Gemm& gemm, const LiveSizes& live, const TensorMaps& maps,
                              Stages& stages, StagePipeline& pipeline) {
-  const Schedule schedule(gemm, live);
+  Schedule schedule(gemm, live);
   StageCursor cursor;
   for (int turn = 0; schedule.has(turn); ++turn) {
     const Tile tile = schedule[turn];
     if (turn == 0) wait_for_earlier_kernels();
+    const int steps = schedule.steps(turn);
 #pragma unroll 1
-    for (int step = 0; step < schedule.steps(); ++step, cursor.advance()) {
+    for (int step = 0; step < steps; ++step, cursor.advance()) {
       const int k = tile.k_begin(gemm) + step * Tiling::kDepth;
       uint64& full = pipeline.acquire(cursor);
       ptx::mbarrier_arrive_expect_tx(full, sizeof(Stage));
