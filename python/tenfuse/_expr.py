@@ -107,6 +107,11 @@ def _captured(value: Any) -> float:
     raise _misuse(f"compute with a {type(value).__name__}", "use its parameters, and numbers")
 
 
+def _torch_records() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and bool(torch.is_grad_enabled())
+
+
 class Trace:
     """The steps that one call of a function has taken."""
 
@@ -115,6 +120,7 @@ class Trace:
         self.numbers: list[float] = []
         self.operations = 0
         self.reduced: list[int] = []
+        self.is_differentiated = _torch_records()
 
     def append(self, step: str) -> Expr:
         self.steps.append(step)
@@ -152,6 +158,13 @@ class Trace:
         return int(value._index)
 
     def record(self, op: str, arguments: tuple[Any, ...], dtype: str = "") -> Expr:
+        # PyTorch turns gradients off around the forward of a Function.
+        if self.is_differentiated and not _torch_records():
+            raise _misuse(
+                "compute inside a torch.autograd.Function or torch.no_grad, which its derived "
+                "gradient would ignore",
+                "write the formula out, with detach where no gradient is to pass",
+            )
         self.operations += 1
         if self.operations > MAX_EXPR_NODES:
             raise _misuse(

@@ -64,6 +64,8 @@ class Epilogue:
         trace = Trace()
         try:
             returned = fn(*[trace.append("operand") for _ in range(self.arity)])
+        except TraceError:
+            raise
         except TypeError:
             _check_takes(fn, self.arity)
             raise

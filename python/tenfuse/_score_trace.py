@@ -4,18 +4,12 @@ from __future__ import annotations
 
 import functools
 import operator
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tenfuse import _core
 from tenfuse._errors import TraceError
 from tenfuse._expr import Expr, Trace, not_elementwise, python_number
-
-
-def _torch_records() -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and bool(torch.is_grad_enabled())
 
 
 class ScoreTrace(Trace):
@@ -27,9 +21,11 @@ class ScoreTrace(Trace):
             raise TypeError(f"{name}: expected a function, got {type(function).__name__}")
         self.name = name
         self.tensors: list[Any] = []
-        self._is_differentiated = name == "score_mod" and _torch_records()
+        self.is_differentiated = self.is_differentiated and name == "score_mod"
         try:
             result = function(*[self.append("operand") for _ in parameters])
+        except TraceError:
+            raise
         except TypeError:
             self._check_takes(function, parameters)
             raise
@@ -41,15 +37,6 @@ class ScoreTrace(Trace):
     def native(self, tensors: Sequence[Any]) -> _core._Traced:
         """The function, with `tensors` in place of those that it captured."""
         return _core._Traced(self.text, self.numbers, tensors)
-
-    def record(self, op: str, arguments: tuple[Any, ...], dtype: str = "") -> Expr:
-        # PyTorch turns gradients off around the forward of a Function.
-        if self._is_differentiated and not _torch_records():
-            raise TraceError(
-                f"{self.name} computes inside a torch.autograd.Function or torch.no_grad, which "
-                "its derived gradient would ignore; write the formula out"
-            )
-        return super().record(op, arguments, dtype)
 
     def capture(self, value: Any) -> Expr:
         if isinstance(value, Row):

@@ -475,3 +475,18 @@ def test_running_out_of_memory_is_pytorchs_error(cuda):
     with pytest.raises(tn.DeviceMismatch):
         tt.linear(column[:2], torch.ones(2, 1))
     assert tt.linear(column[:1], column[:1]).item() == 1
+
+
+def test_a_functions_own_backward_is_never_ignored():
+    class Rounded(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: torch.round(x))
+        backward = staticmethod(lambda ctx, grad: grad)
+
+    x = torch.tensor([0.4, 1.7], requires_grad=True)
+    with pytest.raises(tn.TraceError, match=r"torch\.autograd\.Function"):
+        tt.fused_map(Rounded.apply, x)
+    with pytest.raises(tn.TraceError, match="detach"):
+        tt.linear(x, torch.eye(2), activation=lambda z: Rounded.apply(z))
+    y = tt.fused_map(lambda z: z + (torch.round(z) - z).detach(), x)
+    assert y.tolist() == [0, 2]
+    assert torch.autograd.grad(y.sum(), x)[0].tolist() == [1, 1]
