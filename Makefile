@@ -21,6 +21,9 @@ CXX_SOURCES := git ls-files -z '*.cpp' '*.hpp' '*.cuh'
 TENFUSE_TEST_SEED ?= $(shell printf %d 0x0$$(git rev-parse --short=7 HEAD 2>/dev/null))
 test test-arm sanitize-short: export TENFUSE_TEST_SEED := $(TENFUSE_TEST_SEED)
 
+# The peers are installed without bytecode, and each test process would compile them again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: build demo venv develop test test-full test-arm test-emulator sanitize sanitize-short fuzz \
         check-format lint tidy mypy format docs dist clean help
 
