@@ -81,7 +81,7 @@ tn.distributed.get_rank()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names the loopback interface")
-def test_fused_modules_under_distributed_data_parallel():
+def test_fused_models_under_ddp_and_fsdp2():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]

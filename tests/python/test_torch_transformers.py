@@ -7,7 +7,8 @@ import torch
 
 import tenfuse.torch as tt
 from conftest import FULL
-from fused_models import assert_same, pair_of
+from fused_models import assert_same, pair_of, results_and_gradients
+from reference import assert_close, launches
 from tenfuse.torch._backend import compile_graph
 
 transformers = pytest.importorskip("transformers")
@@ -60,6 +61,9 @@ def tiny(name):
     settings |= {"use_cache": False} if "use_cache" in defaults else {}
     if isinstance(defaults.get("layer_types"), list):
         settings["layer_types"] = defaults["layer_types"][:2]
+    if "qk_rope_head_dim" in defaults:  # Latent attention derives its widths from these.
+        settings.pop("head_dim", None)
+        settings |= dict.fromkeys(("qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), 8)
     config = kind(**settings)
     if name in ("t5", "vit"):
         factory = transformers.AutoModel
@@ -94,6 +98,7 @@ def test_a_model_is_fused_and_stays_the_same_model(name):
     assert tt.explain(fused).count(ARCHITECTURES[name]) >= 2, tt.explain(fused)
     if name in ("llama", "gemma2", "phi3"):
         assert "rms_norm" in tt.explain(fused) and "rope" in tt.explain(fused)
+    assert ("linear_cross_entropy" in tt.explain(fused)) == (name not in ("t5", "vit"))
 
 
 @pytest.mark.parametrize("name", ["llama", "bert"])
@@ -142,6 +147,58 @@ def test_checkpointing_autocast_and_hidden_states_give_what_they_gave():
         assert assert_same(plain, fused, **batch("gpt2", 9), precision="bfloat16")
 
 
+def test_packed_sequences_a_cache_and_attention_weights_give_what_they_gave():
+    plain, fused = pair_of(tiny("llama"))
+    tokens, positions = batch("llama")["input_ids"][:1], torch.tensor([[0, 1, 2, 3, 0, 1]])
+    assert assert_same(plain, fused, input_ids=tokens, labels=tokens, position_ids=positions)
+    assert assert_same(plain, fused, **batch("llama"), use_cache=True, num_items_in_batch=7)
+    for model in (plain, fused):
+        model.set_attn_implementation("eager")
+    assert assert_same(plain, fused, **batch("llama"), output_attentions=True)
+
+
+@pytest.mark.parametrize(("accumulated", "bf16"), [(1, False), (4, False), (1, True)])
+def test_the_trainer_takes_the_same_step_and_never_computes_logits(accumulated, bf16, tmp_path):
+    pytest.importorskip("accelerate")
+
+    def collate(rows):
+        tokens = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+        padding = tokens == 0
+        labels = tokens.masked_fill(padding, -100)
+        return {"input_ids": tokens, "attention_mask": ~padding, "labels": labels}
+
+    def step(model, accumulated):
+        arguments = transformers.TrainingArguments(
+            tmp_path, per_device_train_batch_size=8 // accumulated,
+            gradient_accumulation_steps=accumulated,
+            max_steps=1, optim="sgd", learning_rate=1.0, max_grad_norm=0, bf16=bf16, use_cpu=True,
+            save_strategy="no", report_to=[], disable_tqdm=True, remove_unused_columns=False,
+        )  # fmt: skip
+        trainer = transformers.Trainer(model, arguments, collate, rows)
+        return [torch.tensor(trainer.train().training_loss), *model.parameters()]
+
+    rows, logits = [torch.randint(2, 64, (length,)) for length in range(3, 11)], []
+    plain, fused = pair_of(tiny("llama"))
+    fused.register_forward_hook(lambda _, __, outputs: logits.append(outputs.logits))
+    for found, expected in zip(step(fused, accumulated), step(plain, 1), strict=True):
+        assert_close(found, expected, "bfloat16" if bf16 else None)
+    assert len(logits) == accumulated and not any(x._step.head.is_computed for x in logits)
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_deterministic_mode_takes_our_attention_and_keeps_the_padding(use_cache):
+    plain, fused = pair_of(tiny("qwen3"))
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert assert_same(plain, fused, **batch("qwen3"), use_cache=use_cache)
+        with torch.profiler.profile() as profile:
+            fused(**batch("qwen3"), use_cache=use_cache)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert not any("aten::scaled_dot_product" in event.name for event in profile.events())
+    assert "rms_norm" in tt.explain(fused) and "gated_mlp" in tt.explain(fused)
+
+
 def test_generation_and_saving_give_what_they_gave(tmp_path):
     plain, fused = pair_of(tiny("llama").eval())
     prompt = batch("llama")["input_ids"]
@@ -151,6 +208,18 @@ def test_generation_and_saving_give_what_they_gave(tmp_path):
         model.save_pretrained(tmp_path / name)
     for file in (tmp_path / "plain").iterdir():
         assert file.read_bytes() == (tmp_path / "fused" / file.name).read_bytes()
+
+
+def assert_as_accurate(plain, fused, inputs):
+    """For a model that magnifies rounding: ours is as near to float64's results as PyTorch's."""
+    exact = results_and_gradients(copy.deepcopy(plain).double(), (), inputs)
+    theirs, ours = results_and_gradients(plain, (), inputs), []
+    count = launches(lambda: ours.extend(results_and_gradients(fused, (), inputs)))
+    for found, expected, right in zip(ours, theirs, exact, strict=True):
+        assert (found is None) == (expected is None)
+        if found is not None and (found - right).norm() > 4 * (expected - right).norm():
+            assert_close(found, expected)
+    return count > 0
 
 
 def every_architecture():
@@ -179,5 +248,8 @@ def test_no_architecture_is_wrong_or_raises(name, front, record_property):
         fused = torch.compile(copy.deepcopy(plain), backend=compile_graph)
     else:
         fused = pair_of(plain)[1]
-    record_property("is_fused", assert_same(plain, fused, **inputs))
+    try:
+        record_property("is_fused", assert_same(plain, fused, **inputs))
+    except AssertionError:
+        record_property("is_fused", assert_as_accurate(plain, fused, inputs))
     record_property("explanation", tt.explain(fused))

@@ -10,9 +10,16 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn
 from tenfuse.torch._matcher import fuse_graph
 
 
-def compile_graph(graph: GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-    """Fuses what the matcher finds. All else runs as PyTorch's eager ops."""
-    fuse_graph(graph, inputs)
+def compile_graph(
+    graph: GraphModule, inputs: Sequence[Any], options: dict[str, bool] | None = None
+) -> Callable[..., Any]:
+    """Fuses what the matcher finds. All else runs as PyTorch's eager ops.
+
+    `options={"loss": False}` is as for `fuse_modules`.
+    """
+    if unknown := set(options or ()) - {"loss"}:
+        raise TypeError(f"the tenfuse backend has the option 'loss' alone, not {sorted(unknown)}")
+    fuse_graph(graph, inputs, (options or {}).get("loss", True))
     for module in graph.modules():
         if isinstance(module, GraphModule):
             for node in module.graph.nodes:

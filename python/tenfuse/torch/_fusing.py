@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch import nn
 
+from tenfuse.torch._head import HeadRoute, head_route
 from tenfuse.torch._sequential import SequentialRoute, has_pairs
 from tenfuse.torch._takeover import hand_back, obstacle, own_class, route_of, take_over
 from tenfuse.torch._tracing import GraphCache, TracedRoute
@@ -14,19 +15,29 @@ _PYTORCHS_BLOCKS = (nn.Sequential, nn.TransformerEncoderLayer, nn.TransformerDec
 _MOST_LAYERS = 40
 
 
-def fuse_modules(model: nn.Module) -> int:
+def fuse_modules(model: nn.Module, *, loss: bool = True) -> int:
     """Lets the blocks of `model` run their GEMMs, and the elementwise work after them, fused.
 
     It works in place, and returns the number of modules that it took over. What a block computes
     is known only at its first call, so some of them may turn out to have nothing to fuse: `explain`
     tells. Children, parameters and state-dict keys stay as they are, and a module runs its own code
     whenever the fused route might differ from it, as under a hook or a tracer.
+
+    With `loss`, a model that is given labels fuses its last projection with the cross-entropy, and
+    computes its logits on first use. That use must come before the head's weight changes.
     """
     _check("fuse_modules", model)
     count, graphs = 0, GraphCache()
     for module in model.modules():
-        if route_of(module) is None and _is_block(module) and not obstacle(module):
+        if not loss and isinstance(route_of(module), HeadRoute):
+            hand_back(module)
+        if route_of(module) is not None or obstacle(module):
+            continue
+        if _is_block(module):
             take_over(module, SequentialRoute() if has_pairs(module) else TracedRoute(graphs))
+            count += 1
+        elif loss and (route := head_route(module)):
+            take_over(module, route)
             count += 1
     return count
 
@@ -42,7 +53,9 @@ def explain(model: nn.Module) -> str:
     _check("explain", model)
     lines, described = [], set()
     for name, module in model.named_modules():
-        if (route := route_of(module)) is not None and "forward" not in vars(module):
+        if isinstance(route := route_of(module), HeadRoute):
+            findings = route.describe(module)
+        elif route is not None and "forward" not in vars(module):
             findings = route.describe(module)
             if findings or module in described:
                 described.update(module.modules())

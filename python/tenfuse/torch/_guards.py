@@ -21,6 +21,10 @@ MOST_AXES = 12
 LEAST_CUDA_ELEMENTS = 2**21
 
 
+class OwnMode(torch.overrides.TorchFunctionMode):
+    """A mode that a route has entered, and that the routes inside it need not give way to."""
+
+
 def is_watched() -> bool:
     """Whether a tracer, a mode, a transform or a hook on all modules expects PyTorch's own ops."""
     if (
@@ -42,9 +46,14 @@ def is_watched() -> bool:
         return True
     # `torch.set_default_device` is a mode too, but concerns only the functions that make tensors.
     return bool(torch._C._len_torch_function_stack()) and any(
-        type(mode) is not DeviceContext
+        type(mode) is not DeviceContext and not isinstance(mode, OwnMode)
         for mode in torch.overrides._get_current_function_mode_stack()
     )
+
+
+def recording_state() -> Any:
+    """What changes inside a checkpoint, of either kind."""
+    return torch.is_grad_enabled(), torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 def is_intercepted(module: nn.Module) -> bool:

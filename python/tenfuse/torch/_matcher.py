@@ -16,7 +16,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tenfuse.torch._formulas import is_elementwise
-from tenfuse.torch._gemm_patterns import mlps, tails
+from tenfuse.torch._gemm_patterns import heads, mlps, tails
 from tenfuse.torch._gemms import GEMM_OPS
 from tenfuse.torch._guards import is_ordinary, is_small
 from tenfuse.torch._nodes import (
@@ -32,6 +32,7 @@ from tenfuse.torch._nodes import (
     writes,
 )
 from tenfuse.torch._row_patterns import rms_norms, ropes
+from tenfuse.torch._sdpa import attentions
 
 # Beside the elementwise ones, the ops that a GEMM may be moved past.
 _PURE = (
@@ -41,10 +42,10 @@ _PURE = (
     *("chunk", "split", "getitem", "size", "dropout", "layer_norm", "cat", "mean"),
 )
 # A tail comes last, since it would take the first ops of another pattern.
-_PATTERNS = (rms_norms, ropes, mlps, tails)
+_PATTERNS = (rms_norms, ropes, attentions, mlps, tails)
 
 
-def fuse_graph(module: GraphModule, inputs: Sequence[Any]) -> list[str]:
+def fuse_graph(module: GraphModule, inputs: Sequence[Any], loss: bool = False) -> list[str]:
     """Rewrites the graph in place, and returns a description of each fused call."""
     graph = module.graph
     if any(isinstance(x, Tensor) and not is_ordinary(x) for x in inputs):
@@ -53,7 +54,7 @@ def fuse_graph(module: GraphModule, inputs: Sequence[Any]) -> list[str]:
         return []
     simplify(graph)
     found = []
-    for pattern in _PATTERNS:
+    for pattern in (heads, *_PATTERNS) if loss else _PATTERNS:
         for node in list(graph.nodes):
             matches = () if node._erased else pattern(node)
             if match := next(filter(_is_safe, filter(_pays, matches)), None):

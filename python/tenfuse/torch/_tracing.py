@@ -15,8 +15,9 @@ from typing import Any
 import torch
 from torch import nn
 from torch._ops import HigherOrderOperator
+from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 
-from tenfuse.torch._guards import is_intercepted, is_ordinary, is_small, is_watched
+from tenfuse.torch._guards import OwnMode, is_intercepted, is_ordinary, is_small, is_watched
 from tenfuse.torch._takeover import Route, renewed
 
 _CONSTANTS = (type(None), bool, int, float, str)
@@ -54,6 +55,19 @@ def _entry(forward: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
     return NotImplemented  # No graph's guards held, and nothing has run.
 
 
+def _untraced(forward: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """The block's own code, but for attention where that must be repeatable."""
+    # A mode switches off the fast path of PyTorch's layers, which a nested tensor needs.
+    if not torch.are_deterministic_algorithms_enabled() or any(
+        isinstance(x, torch.Tensor) and not is_ordinary(x) for x in (*args, *kwargs.values())
+    ):
+        return forward(module, *args, **kwargs)
+    from tenfuse.torch._sdpa import AttentionMode
+
+    with AttentionMode():
+        return forward(module, *args, **kwargs)
+
+
 class _Graphs:
     """The graphs of blocks that are alike. Dynamo keeps them on the code object of `entry`."""
 
@@ -70,7 +84,7 @@ class _Graphs:
             if result is not NotImplemented:
                 return result
         if self.is_closed:
-            return forward(module, *args, **kwargs)
+            return _untraced(forward, module, args, kwargs)
         runs, reason = self.runs, "Dynamo is switched off"
         try:
             _this_thread.is_tracing = True
@@ -87,7 +101,7 @@ class _Graphs:
         finally:
             _this_thread.is_tracing = False
         # If the arguments were at fault, this raises, and the next call is traced again.
-        result = forward(module, *args, **kwargs)
+        result = _untraced(forward, module, args, kwargs)
         self.is_closed = True
         self.findings[f"left: {reason}"] = None
         return result
@@ -134,18 +148,24 @@ class TracedRoute(Route):
     def run(self, forward: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or is_watched():
             return forward(module, *args, **kwargs)
+        if isinstance(_get_current_function_mode(), OwnMode):
+            with _pop_mode_temporarily():
+                return self.run(forward, module, args, kwargs)
         is_autocast = torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
         state = [forward, module.training, torch.is_grad_enabled(), is_autocast]
-        if _are_small((*args, *kwargs.values())):
+        state.append(is_deterministic := torch.are_deterministic_algorithms_enabled())
+        if not is_deterministic and _are_small((*args, *kwargs.values())):
             self.last_refusal = "its input is so small that PyTorch's own ops are faster"
         elif not _add_children(module, state):
-            self.last_refusal = "a module in it has a hook, or a forward that was replaced"
+            self.last_refusal = (
+                "a module in it has a hook or a replaced forward, or is a loss's head"
+            )
         elif not (_are_plain(args) and _are_plain(kwargs.values())):
             self.last_refusal = "it was given more than tensors and constants, such as a KV cache"
         else:
             self.last_refusal = None
             return self._graphs(module, tuple(state)).run(forward, module, args, kwargs)
-        return forward(module, *args, **kwargs)
+        return _untraced(forward, module, args, kwargs)
 
     def describe(self, module: nn.Module) -> list[str]:
         lines = [*dict.fromkeys(x for graphs in self.by_state.values() for x in graphs.findings)]
