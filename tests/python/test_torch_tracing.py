@@ -149,7 +149,15 @@ FUSED = {
     "written out": (lambda m, x: m.last(tanh_gelu(m.first(x))), "mlp with gelu_tanh"),
     "another constant": (
         lambda m, x: m.last(tanh_gelu(m.first(x), 0.0447)),
-        "fused_matmul with mul, pow, mul, add, mul, tanh, add, mul",
+        "mlp with its own activation",
+    ),
+    "gate of its own": (
+        lambda m, x: m.down(m.up(x) * m.gate(x).relu().square()),
+        "gated_mlp with its own activation",
+    ),
+    "gate that reads the other": (
+        lambda m, x: m.down((m.gate(x) + (up := m.up(x))).relu() * up),
+        "fused_matmul with add, relu, mul",
     ),
     "Conv1D": (lambda m, x: conv1d(m.last, conv1d(m.first, x).tanh()), "mlp with tanh"),
     "gated": (lambda m, x: m.down(F.silu(m.gate(x)) * m.up(x)), "gated_mlp with silu"),
@@ -373,7 +381,7 @@ def test_a_hook_on_a_module_that_is_no_child_applies():
     assert_same(plain, fused, rows())
 
 
-@pytest.mark.parametrize("name", ["gated", "matmul"])
+@pytest.mark.parametrize("name", ["gated", "matmul", "another constant"])
 def test_the_input_of_a_frozen_block_may_change_before_backward(name):
     class Residual(nn.Sequential):
         def forward(self, x):

@@ -21,7 +21,7 @@ ARCHITECTURES = {
     "qwen2_moe": "gated_mlp with silu",
     "gpt2": "mlp with gelu_tanh",
     "gpt_neox": "mlp with gelu",
-    "nemotron": "fused_matmul with relu, square",
+    "nemotron": "mlp with its own activation",
     "opt": "mlp with relu",
     "bert": "mlp with gelu",
     "distilbert": "mlp with gelu",

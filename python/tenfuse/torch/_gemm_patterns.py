@@ -8,11 +8,14 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
+from tenfuse import Epilogue
 from tenfuse.torch._formulas import activation_in, epilogue_of, is_elementwise
 from tenfuse.torch._functional import fused_matmul, gated_mlp, linear, mlp
 from tenfuse.torch._gemms import Gemm, gemm_at
 from tenfuse.torch._head import lazy_linear
 from tenfuse.torch._nodes import CASTS, Match, only_user, op_of, same_sizes, value_of
+
+Activation = str | Epilogue
 
 _LONGEST_TAIL = 24
 _BEFORE_A_LOSS = (
@@ -118,17 +121,33 @@ def mlps(node: Node) -> Iterator[Match]:
     for steps, operands in _prefixes([first.result]):
         if (down := _gemm_of_rows(steps[-1], first)) is None:
             continue
-        leaves = [first.result, *operands]
-        if not operands and (activation := activation_in(steps, leaves, "f(a)")):
+        if (activation := _activation_of(steps, first.result, operands)) is None:
+            continue
+        if not operands:
             yield from _plain_mlp(first, steps, down, activation)
-        elif operands and (activation := activation_in(steps, leaves, "f(a) * b")):
+        else:
             up = _gemm_of_result(operands[0])
             if up and up.x is first.x and _is_like(up.result, first.result):
                 yield from _gated_mlp(first, up, steps, down, activation)
     yield from _merged_mlp(first)
 
 
-def _plain_mlp(first: Gemm, steps: list[Node], down: Gemm, activation: str) -> Iterator[Match]:
+def _activation_of(steps: list[Node], a: Node, others: list[Node]) -> Activation | None:
+    """`f`, by its name if it has one, where the last step is `f(a)`, or `f(a) * other`."""
+    if name := activation_in(steps, [a, *others], "f(a) * b" if others else "f(a)"):
+        return name
+    if others:
+        *steps, last = steps
+        if not (steps and op_of(last) == "mul" and {*last.args} == {steps[-1], *others}):
+            return None
+        if any(each not in (a, *steps) for step in steps for each in step.all_input_nodes):
+            return None
+    return epilogue_of(steps, [a]) if _is_like(steps[-1], a) else None
+
+
+def _plain_mlp(
+    first: Gemm, steps: list[Node], down: Gemm, activation: Activation
+) -> Iterator[Match]:
     first_is_transposed, down_is_transposed = first.is_transposed, down.is_transposed
 
     def fused_mlp(x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any, skip: Any = None) -> Tensor:
@@ -141,7 +160,7 @@ def _plain_mlp(first: Gemm, steps: list[Node], down: Gemm, activation: str) -> I
 
 
 def _gated_mlp(
-    gate: Gemm, up: Gemm, steps: list[Node], down: Gemm, activation: str
+    gate: Gemm, up: Gemm, steps: list[Node], down: Gemm, activation: Activation
 ) -> Iterator[Match]:
     if gate.bias or up.bias or down.bias:
         return iter(())
@@ -174,14 +193,14 @@ def _merged_mlp(both: Gemm) -> Iterator[Match]:
         if operands or down is None or down.bias:
             continue
         for gate in (0, 1):
-            if activation := activation_in(steps, [halves[gate], halves[1 - gate]], "f(a) * b"):
+            if activation := _activation_of(steps, halves[gate], [halves[1 - gate]]):
                 function = _merged_call(activation, gate, both.is_transposed, down.is_transposed)
                 nodes = (*both.nodes, split, *halves.values(), *steps, *down.nodes)
                 arguments = (both.x, both.weight, down.weight)
                 yield from _with_residual("gated_mlp", activation, nodes, function, arguments)
 
 
-def _merged_call(activation: str, gate: int, *layouts: bool) -> Callable[..., Tensor]:
+def _merged_call(activation: Activation, gate: int, *layouts: bool) -> Callable[..., Tensor]:
     def fused_gated_mlp(x: Tensor, w_both: Tensor, w_down: Tensor, skip: Any = None) -> Tensor:
         halves, w_down = _rows(w_both, layouts[0]).chunk(2), _rows(w_down, layouts[1])
         return gated_mlp(x, halves[gate], halves[1 - gate], w_down, activation, skip)
@@ -205,7 +224,7 @@ def _gemm_of_result(result: Node) -> Gemm | None:
 
 def _with_residual(
     call: str,
-    activation: str,
+    activation: Activation,
     nodes: Sequence[Node],
     function: Callable[..., Tensor],
     arguments: Sequence[Node | None],
@@ -220,6 +239,7 @@ def _with_residual(
     yield Match(_described(call, activation, False), nodes, function, arguments)
 
 
-def _described(call: str, activation: str, has_residual: bool) -> str:
-    terms = [activation] * (activation != "none") + ["a residual"] * has_residual
+def _described(call: str, activation: Activation, has_residual: bool) -> str:
+    name = activation if isinstance(activation, str) else "its own activation"
+    terms = [name] * (name != "none") + ["a residual"] * has_residual
     return f"{call} with {' and '.join(terms) or 'no activation'}"
