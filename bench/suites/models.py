@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -33,6 +34,8 @@ _EXPERTS = {
     **{"hidden_size": 1024, "moe_intermediate_size": 512, "num_hidden_layers": 8},
     **{"shared_expert_intermediate_size": 2048, "num_experts": 32, "num_experts_per_tok": 4},
 }
+# The runner starts the cases in threads, and `transformers` changes global settings as it builds.
+_BUILDING = threading.Lock()
 
 
 class Workload(NamedTuple):
@@ -93,7 +96,7 @@ class _Sides:
 
     @functools.cached_property
     def plain(self) -> nn.Module:
-        with torch.device(self.settings.peer_device):
+        with _BUILDING, torch.device(self.settings.peer_device):
             return self.workload.make_model().to(self.settings.dtype).train()
 
     @functools.cached_property
