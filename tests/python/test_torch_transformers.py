@@ -240,7 +240,7 @@ def test_no_architecture_is_wrong_or_raises(name, front, record_property):
     inputs = batch(name)
     try:
         plain = tiny(name)
-        assert_same(plain, copy.deepcopy(plain), **inputs)
+        assert_same(copy.deepcopy(plain), copy.deepcopy(plain), **inputs)
     except Exception as error:
         pytest.skip(f"it does not run from a tiny config, even unfused: {error!r:.100}")
     torch.compiler.reset()
