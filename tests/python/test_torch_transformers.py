@@ -52,6 +52,10 @@ def offline(monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
 
 
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
 def tiny(name):
     """The architecture with random weights, and no dropout."""
     kind = transformers.CONFIG_MAPPING[name]
@@ -101,7 +105,7 @@ def test_a_model_is_fused_and_stays_the_same_model(name):
     assert ("linear_cross_entropy" in tt.explain(fused)) == (name not in ("t5", "vit"))
 
 
-@pytest.mark.parametrize("name", ["llama", "bert"])
+@pytest.mark.parametrize("name", ["llama", long("bert")])
 def test_the_backend_fuses_a_whole_model(name):
     plain = tiny(name)
     torch.compiler.reset()
@@ -115,7 +119,7 @@ def test_the_default_compiler_meets_no_graph_break():
     assert_same(plain, torch.compile(fused, backend="eager", fullgraph=True), **batch("llama"))
 
 
-@pytest.mark.parametrize("is_fused_first", [True, False], ids=["after", "before"])
+@pytest.mark.parametrize("is_fused_first", [True, long(False)], ids=["after", "before"])
 def test_lora_applies_and_can_be_switched_off_and_merged(is_fused_first):
     peft = pytest.importorskip("peft")
 
@@ -157,7 +161,7 @@ def test_packed_sequences_a_cache_and_attention_weights_give_what_they_gave():
     assert assert_same(plain, fused, **batch("llama"), output_attentions=True)
 
 
-@pytest.mark.parametrize(("accumulated", "bf16"), [(1, False), (4, False), (1, True)])
+@pytest.mark.parametrize(("accumulated", "bf16"), [long(1, False), (4, False), (1, True)])
 def test_the_trainer_takes_the_same_step_and_never_computes_logits(accumulated, bf16, tmp_path):
     pytest.importorskip("accelerate")
 
