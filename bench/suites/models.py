@@ -7,8 +7,6 @@ of parameters and one AdamW, whose rate is 0, so that their results can be compa
 from __future__ import annotations
 
 import copy
-import functools
-import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -34,8 +32,6 @@ _EXPERTS = {
     **{"hidden_size": 1024, "moe_intermediate_size": 512, "num_hidden_layers": 8},
     **{"shared_expert_intermediate_size": 2048, "num_experts": 32, "num_experts_per_tok": 4},
 }
-# The runner starts the cases in threads, and `transformers` changes global settings as it builds.
-_BUILDING = threading.Lock()
 
 
 class Workload(NamedTuple):
@@ -88,21 +84,15 @@ def _mlp(settings: Settings, rows: int) -> Workload:
 
 
 class _Sides:
-    """A model's copies, which share its parameters. Nothing is built until a side runs."""
+    """A model's copies, which share its parameters."""
 
     def __init__(self, settings: Settings, workload: Workload) -> None:
-        self.settings, self.workload = settings, workload
+        self.workload = workload
         self.models: dict[str, Any] = {}
-
-    @functools.cached_property
-    def plain(self) -> nn.Module:
-        with _BUILDING, torch.device(self.settings.peer_device):
-            return self.workload.make_model().to(self.settings.dtype).train()
-
-    @functools.cached_property
-    def optimizer(self) -> torch.optim.Optimizer:
+        with torch.device(settings.peer_device):
+            self.plain = workload.make_model().to(settings.dtype).train()
         trained = [each for each in self.plain.parameters() if each.requires_grad]
-        return torch.optim.AdamW(trained, lr=0, fused=True)
+        self.optimizer = torch.optim.AdamW(trained, lr=0, fused=True)
 
     def model(self, side: str) -> Any:
         if side not in self.models:
@@ -132,7 +122,7 @@ class _Sides:
         return [loss.to(gradient.dtype), gradient]
 
     def first_step_seconds(self, side: str) -> str:
-        batch, _ = self.workload.make_batch(), self.optimizer
+        batch = self.workload.make_batch()
         start = time.perf_counter()
         self.step(side, *batch)[0].item()
         return f"{time.perf_counter() - start:.1f}"
