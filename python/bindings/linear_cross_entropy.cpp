@@ -16,7 +16,7 @@ using Tensors = std::vector<Tensor>;
 using Wanted = std::tuple<bool, bool, bool>;
 
 /// From the tuple `_loss.Settings`.
-Options options_of(const Tensors& inputs, const nb::tuple& settings) {
+Options options_of(const Tensors& inputs, nb::handle settings) {
   Options options{.bias = inputs.at(3),
                   .class_weight = inputs.at(4),
                   .reduction = convert<Reduction>(kOp, settings[0]),
@@ -36,14 +36,14 @@ std::array<bool, 3> as_array(const Wanted& wanted) {
 
 // The inputs are x, weight, target, bias and class_weight.
 
-Tensor loss(Given<Tensors> inputs, const nb::tuple& settings) {
+Tensor loss(Given<Tensors> inputs, nb::handle settings) {
   const Tensors in = inputs.as(kOp);
   const Options options = options_of(in, settings);
   const ReleasedGil released;
   return linear_cross_entropy(in[0], in[1], in[2], options);
 }
 
-Tensors forward(Given<Tensors> inputs, const nb::tuple& settings, const Wanted& wanted) {
+Tensors forward(Given<Tensors> inputs, nb::handle settings, const Wanted& wanted) {
   const Tensors in = inputs.as(kOp);
   const Options options = options_of(in, settings);
   const ReleasedGil released;
@@ -51,7 +51,7 @@ Tensors forward(Given<Tensors> inputs, const nb::tuple& settings, const Wanted& 
 }
 
 std::vector<std::optional<Tensor>> backward(Given<Tensor> given_grad, Given<Tensors> inputs,
-                                            const nb::tuple& settings, Given<Tensors> given_kept,
+                                            nb::handle settings, Given<Tensors> given_kept,
                                             const Wanted& wanted) {
   const Tensor grad = given_grad.as(kOp);
   const Tensors in = inputs.as(kOp), kept = given_kept.as(kOp);

@@ -29,7 +29,7 @@ from tenfuse._fused import *
 from tenfuse._interchange import *
 from tenfuse._loss import *
 from tenfuse._plans import *
-from tenfuse._reductions import *  # type: ignore[assignment]
+from tenfuse._reductions import *
 from tenfuse._runtime import *
 from tenfuse._sampling import *
 from tenfuse._sets import *
