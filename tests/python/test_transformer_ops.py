@@ -128,17 +128,19 @@ def test_an_embeddings_backward_makes_one_table(dtype, device):
     assert as_torch(table.grad).sum(1)[[5, 6, 50256]].tolist() == [128, 0, 64]
 
 
-def test_a_tied_table_has_one_gradient_in_memory(device, rng):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_tied_table_has_one_gradient_in_memory(dtype, device, rng):
     def tied(m):
         return lambda indices, table: m.linear(m.embedding(indices, table), table)
 
-    check(tied(tn), tied(F), [torch.tensor([4, 1, 4]), randn([6, 5])], device, rng)
-    table = tn.ones((4000, 256), device=device, requires_grad=True)
+    for width in (5, 6):
+        check(tied(tn), tied(F), [torch.tensor([4, 1, 4]), randn([7, width], dtype)], device, rng)
+    table = tn.ones((4000, 256), dtype=dtype, device=device, requires_grad=True)
     total = tn.sum(tied(tn)(tn.asarray([7], device=device), table))
     tn.reset_stats()
     before = tn.stats().live_bytes
     total.backward()
-    assert tn.stats().peak_bytes - before < 1.9 * table.size * 4
+    assert tn.stats().peak_bytes - before < 1.9 * table.size * tn.itemsize(dtype)
 
 
 def test_an_embedding_never_adds_into_a_gradient_that_is_shared(device):

@@ -5,6 +5,7 @@
 #include "ops/array/indexing.hpp"
 #include "ops/core/apply_map.hpp"
 #include "tenfuse/ops/copy.hpp"
+#include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/elementwise.hpp"
 #include "tenfuse/ops/views.hpp"
 
@@ -16,6 +17,28 @@ constexpr const char* kEmbedding = "embedding";
 /// A list of row numbers, repeated along each row.
 Tensor along_rows(const Tensor& list, int64_t width) {
   return broadcast_to(expand_dims(list, 1), {list.size(), width});
+}
+
+/// A contiguous half-precision matrix, with each two elements as one int32.
+Tensor as_words(const Tensor& x) {
+  const int64_t width = x.shape()[1] / 2;
+  return {x.storage(), DType::Int32, {x.shape()[0], width}, {width, 1}, x.byte_offset()};
+}
+
+/// Adds each of the half-precision `rows` that `counts` to the row of `table` that `list` names; no
+/// two of those name the same. `index_add` takes no half precision, so it is given the integers
+/// that turn the old bits into the new ones.
+void add_to_half_rows(const Tensor& table, const Tensor& list, const Tensor& rows,
+                      const Tensor& counts) {
+  const int64_t width = table.shape()[1];
+  const Tensor old = gather_along(kEmbedding, table, 0, along_rows(list, width));
+  const Formula& difference = cached_formula([] {
+    const auto [counts, after, before] = operands<3>();
+    return where(counts, after - before, 0);
+  });
+  add_along(kEmbedding, as_words(table), 0, along_rows(list, width / 2),
+            apply_map(kEmbedding, difference,
+                      {expand_dims(counts, 1), as_words(old + rows), as_words(old)})[0]);
 }
 
 /// A table of `count` rows, with each row of `grad` added to the one that `list` names.
@@ -34,10 +57,15 @@ Tensor table_gradient(const Tensor& grad, const Tensor& list, int64_t count) {
   // Half precision adds up in float32. That takes a row for each use, not a whole table: slot 0
   // stays zero, and stands for every row that was not used.
   const Tensor slots = last_writers(kEmbedding, {count}, 0, list);
-  const Tensor sums =
-      scatter_along(kEmbedding, {}, {list.size() + 1, width}, 0,
-                    along_rows(gather_along(kEmbedding, slots, 0, list), width), grad);
-  return gather_along(kEmbedding, sums, 0, along_rows(slots, width));
+  const Tensor own_slots = gather_along(kEmbedding, slots, 0, list);
+  const Tensor sums = scatter_along(kEmbedding, {}, {list.size() + 1, width}, 0,
+                                    along_rows(own_slots, width), grad);
+  Tensor table = width % 2 == 0 ? autograd::take_gradient_so_far(0, clone) : Tensor();
+  if (!table.defined()) return gather_along(kEmbedding, sums, 0, along_rows(slots, width));
+  if (table.byte_offset() % itemsize(DType::Int32) != 0) table = clone(table);
+  add_to_half_rows(table, list, slice(sums, 0, 1, {}),
+                   own_slots == arange(1, list.size() + 1, 1, {.device = list.device()}));
+  return table;
 }
 
 }  // namespace
