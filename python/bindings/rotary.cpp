@@ -7,13 +7,13 @@ namespace {
 
 using In = const Tensor&;
 
-Tensor forward(In x, In cos, In sin, std::optional<int64_t> rotary_dim, bool interleaved) {
+Tensor rotary_forward(In x, In cos, In sin, std::optional<int64_t> rotary_dim, bool interleaved) {
   return rotary_embedding(x, cos, sin, {rotary_dim, interleaved});
 }
 
-std::vector<std::optional<Tensor>> backward(In grad, In x, In cos, In sin,
-                                            std::optional<int64_t> rotary_dim, bool interleaved,
-                                            const Strides& strides) {
+std::vector<std::optional<Tensor>> rotary_gradients(In grad, In x, In cos, In sin,
+                                                    std::optional<int64_t> rotary_dim,
+                                                    bool interleaved, const Strides& strides) {
   const auto d = steps::rotary_backward(grad, x, cos, sin, {rotary_dim, interleaved}, strides);
   return {d.x, if_defined(d.cos), if_defined(d.sin)};
 }
@@ -21,13 +21,13 @@ std::vector<std::optional<Tensor>> backward(In grad, In x, In cos, In sin,
 }  // namespace
 
 void bind_rotary(nb::module_& module) {
-  define(module, "rotary_embedding", &forward, "x"_a, "cos"_a, "sin"_a, nb::kw_only(),
+  define(module, "rotary_embedding", &rotary_forward, "x"_a, "cos"_a, "sin"_a, nb::kw_only(),
          "rotary_dim"_a = nb::none(), "interleaved"_a = false,
          "Turns the first R = `rotary_dim` features of `x`, [..., L, D], or all: each pair (a, b)\n"
          "becomes `(a * cos - b * sin, b * cos + a * sin)`. The pairs are (i, i + R/2), or\n"
          "(2i, 2i + 1) if `interleaved`. `cos` and `sin` end in [L, R/2], and have two axes or as\n"
          "many as `x`. The result has the dtype of `x`, and its order of axes in memory.");
-  define(module, "_rotary_backward", &backward, "grad"_a, "x"_a.none(), "cos"_a, "sin"_a,
+  define(module, "_rotary_backward", &rotary_gradients, "grad"_a, "x"_a.none(), "cos"_a, "sin"_a,
          "rotary_dim"_a.none(), "interleaved"_a, "strides"_a);
 }
 

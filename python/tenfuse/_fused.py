@@ -160,6 +160,8 @@ def traced_activation(op: str, fn: Any) -> Epilogue:
             f"{op}: an activation takes one value and returns one; this one takes "
             f"{epilogue.arity} and returns {epilogue.result_count}"
         )
+    if any(step.partition(" ")[0] in FUSED_REDUCTIONS for step in epilogue._text.split(";")):
+        raise InvalidArgument(f"{op}: an activation sees one element at a time, and cannot reduce")
     return epilogue
 
 

@@ -154,6 +154,8 @@ def test_what_is_no_function_of_one_element():
         tn.linear(x, w, None, 3)
     with pytest.raises(tn.InvalidArgument, match=r"^linear: an activation takes one value"):
         tn.linear(x, w, None, lambda z: (z, z))
+    with pytest.raises(tn.InvalidArgument, match="cannot reduce"):
+        tn.linear(x, w, None, lambda z: tn.sum(z, axis=-1))
     with pytest.raises(tn.TraceError, match="one parameter per operand"):
         tn.linear(x, w, None, lambda z, other: z)
     with pytest.raises(tn.DTypeMismatch, match=r"^linear: a function"):

@@ -27,10 +27,6 @@ _SAME_NAME = (
 )
 # PyTorch has each of these with the prefixes "a" and "arc".
 _INVERSES = ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")
-_CASTS = {
-    **{"float": "float32", "double": "float64", "half": "float16", "bfloat16": "bfloat16"},
-    **{"long": "int64", "int": "int32", "bool": "bool"},
-}
 
 
 def _gelu(x: Expr, approximate: str = "none") -> Expr:
@@ -99,8 +95,7 @@ def _reduction(op: str) -> Callable[..., Expr]:
 def register() -> None:
     TORCH_SPELLINGS.update(
         {name: getattr(tn, name) for name in _SAME_NAME}
-        | {arc + name: getattr(tn, f"a{name}") for arc in ("a", "arc") for name in _INVERSES}
-        | {name: partial(_to, dtype=dtype) for name, dtype in _CASTS.items()},
+        | {arc + name: getattr(tn, f"a{name}") for arc in ("a", "arc") for name in _INVERSES},
         sum=_reduction("sum"),
         amax=_reduction("max"),
         amin=_reduction("min"),
