@@ -124,7 +124,7 @@ class Llama(nn.Module):
 
     def loss(self, ids: Tensor, targets: Tensor) -> Tensor:
         """The mean cross-entropy of `targets`, which are shaped as `ids`; -100 does not count."""
-        return tn.cross_entropy(tn.flatten(self.forward(ids), 0, 1), tn.flatten(targets))
+        return tn.linear_cross_entropy(self._hidden(ids), self._head(), targets)
 
     def _hidden(self, ids: Tensor) -> Tensor:
         if ids.ndim != 2:
