@@ -5,6 +5,8 @@
 #include "cuda/provider.hpp"
 #include "cuda/rows/indexing.hpp"
 #include "cuda/rows/map.hpp"
+#include "cuda/rows/map_list.hpp"
+#include "cuda/rows/norm_gradients.hpp"
 #include "cuda/rows/reduce.hpp"
 #include "cuda/rows/rows.hpp"
 #include "cuda/rows/scan.hpp"
@@ -38,6 +40,7 @@ class CudaBackend final : public Backend, public HostCapture {
   }
 
   void map(const MapDesc& desc) override { run(launch_map, desc); }
+  void map_list(const MapListDesc& desc) override { run(launch_map_list, desc); }
   void gemm(const GemmDesc& desc) override { run(launch_gemm, desc); }
   void grouped_gemm(const GroupedGemmDesc& desc) override { run(launch_grouped_gemm, desc); }
   void reduce(const ReduceDesc& desc) override { run(launch_reduce, desc); }
@@ -54,6 +57,11 @@ class CudaBackend final : public Backend, public HostCapture {
   void norm_backward(const NormBackwardDesc& desc) override { run(launch_norm_backward, desc); }
   void scan(const ScanDesc& desc) override { run(launch_scan, desc); }
   void argsort(const ArgsortDesc& desc) override { run(launch_argsort, desc); }
+
+  bool has_norm_gradients(const NormGradientsDesc& desc) const override {
+    return supports_norm_gradients(desc);
+  }
+  void norm_gradients(const NormGradientsDesc& desc) override { run(launch_norm_gradients, desc); }
 
   bool supports(const AttentionDesc& desc) const override {
     return supports_attention(desc.query.dtype, desc.query.shape[-1], desc.value.shape[-1]);

@@ -7,6 +7,8 @@
 #include "cuda/programs.hpp"
 #include "cuda/rows/indexing.hpp"
 #include "cuda/rows/map.hpp"
+#include "cuda/rows/map_list.hpp"
+#include "cuda/rows/norm_gradients.hpp"
 #include "cuda/rows/reduce.hpp"
 #include "cuda/rows/rows.hpp"
 #include "cuda/rows/scan.hpp"
@@ -99,6 +101,20 @@ TEST_F(Compile, MapTakesPositionsNumbersAndRandomNumbersInEveryLayout) {
 TEST_F(Compile, MapSums) {
   expect_clean(MapKernel{product_with_sums(BFloat16), 8, 2, true, 0b111}.source());
   expect_clean(MapKernel{product_with_sums(Float64), 4}.source(), "sm_80");
+}
+
+TEST_F(Compile, MapLists) {
+  const auto [x, y, factor] = operands<3>();
+  const std::vector<DType> dtypes = {BFloat16, Float32, Float32};
+  const Program update = program_of({{x * factor - y, BFloat16}, {y + x}}, dtypes);
+  expect_clean(cuda::MapListKernel{update, 4, 0b010}.source());
+  const Program sums = program_of({{x * x, Float32, ReduceAxis::Columns}}, dtypes);
+  expect_clean(cuda::MapListKernel{sums, 8}.source(), "sm_80");
+}
+
+TEST_F(Compile, NormGradients) {
+  expect_clean(cuda::NormGradientsKernel{BFloat16, 256, false, true, true, false}.source());
+  expect_clean(cuda::NormGradientsKernel{Float16, 512, true, true, true, true}.source(), "sm_80");
 }
 
 TEST_F(Compile, Reductions) {

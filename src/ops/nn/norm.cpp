@@ -3,8 +3,12 @@
 #include <array>
 #include <limits>
 
+#include "autograd/engine.hpp"
 #include "backend/dispatch.hpp"
+#include "core/layout.hpp"
 #include "ops/core/apply_map.hpp"
+#include "tenfuse/norm_gradients_descriptor.hpp"
+#include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/elementwise.hpp"
 #include "tenfuse/ops/norm_steps.hpp"
@@ -55,7 +59,39 @@ Results parameter_gradients(DType dtype, bool centered, bool of_weight, bool of_
   return results;
 }
 
-Gradients fused_gradients(const Backward& backward, Norm norm) {
+/// One pass for all of them, if the backend has it; else nothing. `on_tape`, it also adds in the
+/// gradient that the input has so far, which spares a residual stream a pass of its own.
+Gradients one_pass_gradients(const Backward& backward, Norm norm, bool on_tape) {
+  const Tensor& x = backward.saved[0];
+  if (!backward.wants[0] || x.size() == 0) return {};
+  NormGradientsDesc desc{{view_of(backward.grad()),
+                          view_of(x),
+                          view_of(backward.saved[1]),
+                          view_of(backward.saved[2]),
+                          {},
+                          norm.centered}};
+  const Backend& backend = backend_for(x.device());
+  if (!backend.has_norm_gradients(desc)) return {};
+  Tensor so_far = on_tape ? autograd::take_gradient_so_far(0, contiguous) : Tensor();
+  if (so_far.defined()) so_far = reshape(so_far, x.shape());
+  desc.addend = view_of(so_far);
+  if (!backend.has_norm_gradients(desc)) {
+    so_far = clone(so_far);
+    desc.addend = view_of(so_far);
+  }
+  const auto row = [&](bool wanted) {
+    return wanted ? empty({x.shape()[1]}, {x.dtype(), x.device()}) : Tensor();
+  };
+  Gradients gradients = {empty_like(x), row(backward.wants[1]), row(backward.wants[2])};
+  desc.backward.result = view_of(gradients[0]);
+  desc.d_weight = view_of(gradients[1]);
+  desc.d_bias = view_of(gradients[2]);
+  dispatch(desc);
+  return gradients;
+}
+
+Gradients fused_gradients(const Backward& backward, Norm norm, bool on_tape = false) {
+  if (Gradients all = one_pass_gradients(backward, norm, on_tape); !all.empty()) return all;
   const Tensor &grad = backward.grad(), &x = backward.saved[0], &statistics = backward.saved[2];
   const bool of_weight = backward.wants[1], of_bias = backward.wants[2];
   Gradients gradients(3);
@@ -90,13 +126,25 @@ steps::NormForward run_norm(Norm norm, const Tensor& x, const Tensor& weight, co
   return {y, statistics};
 }
 
-Tensor normalize_rows(Norm norm, const Tensor& x, const Tensor& weight, const Tensor& bias) {
-  const auto [y, statistics] =
-      run_norm(norm, x, weight, bias, autograd::any_tracked({x, weight, bias}));
-  return autograd::record(
-      norm.op, y, {x, weight, bias}, {x, weight, statistics}, [norm](const Backward& backward) {
-        return (is_grad_enabled() ? recorded_gradients : fused_gradients)(backward, norm);
-      });
+/// The node's input is `x` itself, and not its view as a `matrix`, so that backward finds the
+/// gradient that `x` has from its other uses.
+Tensor normalize_rows(Norm norm, Tensor x, const Shape& matrix, const Tensor& weight,
+                      const Tensor& bias) {
+  if (x.size() > 0 && !reshaped_strides(x.shape(), x.strides(), matrix)) x = contiguous(x);
+  const auto [y, statistics] = run_norm(norm, reshape(x.detach(), matrix), weight, bias,
+                                        autograd::any_tracked({x, weight, bias}));
+  const auto gradient = [norm, matrix](const Backward& backward) {
+    const Tensor& input = backward.saved[0];
+    const std::array grads = {reshape(backward.grad(), matrix)};
+    const std::array saved = {reshape(input, matrix), backward.saved[1], backward.saved[2]};
+    const Backward of_rows{grads, saved, backward.wants};
+    Gradients d = is_grad_enabled() ? recorded_gradients(of_rows, norm)
+                                    : fused_gradients(of_rows, norm, true);
+    if (d[0].defined()) d[0] = reshape(d[0], input.shape());
+    return d;
+  };
+  return autograd::record(norm.op, reshape(y, x.shape()), {x, weight, bias},
+                          {x, weight, statistics}, gradient);
 }
 
 Tensor normalize(Norm norm, const Tensor& x, const Shape& shape, const Tensor& weight,
@@ -121,9 +169,10 @@ Tensor normalize(Norm norm, const Tensor& x, const Shape& shape, const Tensor& w
     return (tensor.shape() == flat ? tensor : reshape(tensor, flat)).astype(dtype);
   };
   const int64_t extent = shape.numel();
-  const Tensor y = normalize_rows(norm, as(x, {x.shape().range(0, first).numel(), extent}),
-                                  as(weight, {extent}), as(bias, {extent}));
-  return reshape(y.astype(x.dtype()), x.shape());
+  const Tensor y =
+      normalize_rows(norm, x.astype(dtype), {x.shape().range(0, first).numel(), extent},
+                     as(weight, {extent}), as(bias, {extent}));
+  return y.astype(x.dtype());
 }
 
 constexpr const char* kRmsNorm = "rms_norm";
