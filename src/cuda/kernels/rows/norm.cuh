@@ -23,8 +23,19 @@ __forceinline__ auto normalizing(const RowArguments& arguments, const Member& me
   };
 }
 
+// Moves the origin to the number nearest to the mean. The share with an outlier has its origin far
+// from the line's mean, and a `rest` that spanned that distance would be rounded as coarsely.
+__forceinline__ Moments<Real> recentered(Moments<Real> moments) {
+  const Real origin = moments.origin + moments.rest;
+  return {moments.count, origin, (moments.origin - origin) + moments.rest, moments.squares};
+}
+
 struct LayerNorm {
-  using Reducer = MomentsOf<Real>;
+  struct Reducer : MomentsOf<Real> {
+    static __forceinline__ Moments<Real> combine(Moments<Real> a, Moments<Real> b) {
+      return recentered(MomentsOf<Real>::combine(a, b));
+    }
+  };
 
   const RowArguments& arguments;
 
@@ -36,20 +47,23 @@ struct LayerNorm {
     const Real count = share.body.size(me);
     Real sum = 0;
     share.body.for_each_present(me, {}, [&](Real x, Real, Real) { sum += x - first; });
-    const Real step = sum * MomentsOf<Real>::reciprocal(fmax(count, Real(1)));
-    const Real origin = first + step;
-    const Real rest = (first - origin) + step;
+    const Real weight = MomentsOf<Real>::reciprocal(fmax(count, Real(1)));
+    const Real origin = fma(sum, weight, first);
+    // That sum is coarse if `first` is an outlier, so the rest is measured from the origin.
+    Real distances = 0;
     Real squares = 0;
-    share.body.for_each_present(
-        me, {}, [&](Real x, Real, Real) { squares = fma(x - origin, x - origin, squares); });
+    share.body.for_each_present(me, {}, [&](Real x, Real, Real) {
+      distances += x - origin;
+      squares = fma(x - origin, x - origin, squares);
+    });
+    const Real rest = distances * weight;
     return {count, origin, rest, fma(-count * rest, rest, squares)};
   }
 
   __forceinline__ auto applying(Moments<Real> moments, const Member& me) const {
-    // One thread's origin may lie far out, so it moves to the number nearest to the mean.
-    const Real origin = moments.origin + moments.rest;
-    const Real rest = (moments.origin - origin) + moments.rest;
-    return normalizing(arguments, me, origin, rest, moments.squares);
+    // The splits of a long line are combined by another kernel, which leaves the origin alone.
+    moments = recentered(moments);
+    return normalizing(arguments, me, moments.origin, moments.rest, moments.squares);
   }
 };
 
