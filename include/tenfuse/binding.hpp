@@ -3,6 +3,8 @@
 // What a binding to another language needs of the library, beyond what its users do.
 
 #include <functional>
+#include <span>
+#include <utility>
 #include <vector>
 
 #include "tenfuse/ops/checkpoint.hpp"
@@ -41,12 +43,14 @@ struct Sources {
 };
 TENFUSE_API Sources sources_of(const Tensor& x);
 
-/// The user's functions that a graph keeps for backward.
-struct Callbacks {
+/// The part of their graphs that would be destroyed with some handles, for a cycle collector.
+struct Owned {
+  /// Each reference that those handles and that part hold, as the addresses of holder and held.
+  std::vector<std::pair<const void*, const void*>> references;
+  /// The user's functions in that part. Their addresses are among the held ones.
   std::vector<const TensorFunction*> checkpoints;
   std::vector<const Function::Backward*> backwards;
 };
-/// Those that would be destroyed with the handle `x`, for a cycle collector.
-TENFUSE_API Callbacks callbacks_owned_by(const Tensor& x);
+TENFUSE_API Owned owned_by(std::span<const Tensor* const> handles);
 
 }  // namespace tenfuse::binding

@@ -22,8 +22,4 @@ class WeakCallback {
 /// Holds `object` for the library, which may copy the result and let go of it on any thread.
 std::shared_ptr<PyObject> shared_reference(nb::handle object);
 
-/// The `tp_traverse` of Tensor: shows the collector the functions of the checkpoints and Functions
-/// that only this tensor's graph holds.
-int traverse_tensor(PyObject* self, visitproc visit, void* argument);
-
 }  // namespace tenfuse::python

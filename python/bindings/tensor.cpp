@@ -3,7 +3,7 @@
 #include <array>
 #include <limits>
 
-#include "callbacks.hpp"
+#include "cycles.hpp"
 #include "tenfuse/error.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/views.hpp"

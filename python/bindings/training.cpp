@@ -4,9 +4,7 @@
 
 #include <nanobind/stl/function.h>
 
-#include <atomic>
-
-#include "callbacks.hpp"
+#include "cycles.hpp"
 #include "tenfuse/autograd.hpp"
 #include "tenfuse/binding.hpp"
 #include "tenfuse/error.hpp"
@@ -35,41 +33,10 @@ MaybeTensors or_none(const Tensors& tensors) {
 /// Gives the outputs, what to save, and the indices of the outputs that have no gradient.
 using Forward = std::function<std::tuple<Tensors, MaybeTensors, std::vector<int64_t>>()>;
 
-/// A Python function that a graph keeps. Its copies share one reference.
-class GraphCallback {
- public:
-  explicit GraphCallback(nb::handle function) : function_(shared_reference(function)) { ++count; }
-  GraphCallback(const GraphCallback& other) : function_(other.function_) { ++count; }
-  GraphCallback& operator=(const GraphCallback&) = delete;
-  ~GraphCallback() { --count; }
-
-  /// As the function of a checkpoint. It keeps its own results, which may be any Python value.
-  Tensors operator()(const Tensors& inputs) const {
-    const nb::gil_scoped_acquire gil;
-    function(gil)(inputs);
-    return {};
-  }
-
-  /// As the backward of a Function.
-  Tensors operator()(const FunctionContext& context, const Tensors& grads) const {
-    const nb::gil_scoped_acquire gil;
-    return or_undefined(nb::cast<MaybeTensors>(
-        function(gil)(or_none(context.saved_tensors), context.needs_input_grad, grads)));
-  }
-
-  /// Null while a copy shares the reference.
-  PyObject* if_only_owner() const { return function_.use_count() == 1 ? function_.get() : nullptr; }
-
-  static inline std::atomic<int64_t> count = 0;
-
- private:
-  nb::handle function(const nb::gil_scoped_acquire& gil) const {
-    if (!gil.is_valid()) throw InvalidArgument("backward: the interpreter is ending");
-    return function_.get();
-  }
-
-  std::shared_ptr<PyObject> function_;
-};
+nb::handle to_call(const GraphCallback& callback, const nb::gil_scoped_acquire& gil) {
+  if (!gil.is_valid()) throw InvalidArgument("backward: the interpreter is ending");
+  return callback.function();
+}
 
 Tensors apply_function(const std::string& name, const Forward& forward,
                        const nb::callable& backward, const MaybeTensors& inputs) {
@@ -91,25 +58,16 @@ void run_checkpointed(const nb::callable& run, const Tensors& inputs) {
 
 }  // namespace
 
-int traverse_tensor(PyObject* self, visitproc visit, void* argument) {
-  if (const int stop = visit(reinterpret_cast<PyObject*>(Py_TYPE(self)), argument)) return stop;
-  if (GraphCallback::count == 0 || !nb::inst_ready(self)) return 0;
-  const auto visit_each = [&](const auto& functions) {
-    for (const auto* function : functions) {
-      const auto* callback = function->template target<GraphCallback>();
-      PyObject* held = callback != nullptr ? callback->if_only_owner() : nullptr;
-      if (const int stop = held != nullptr ? visit(held, argument) : 0) return stop;
-    }
-    return 0;
-  };
-  binding::Callbacks owned;
-  try {
-    owned = binding::callbacks_owned_by(*nb::inst_ptr<Tensor>(self));
-  } catch (const std::bad_alloc&) {
-    return 0;  // A later collection will see them.
-  }
-  if (const int stop = visit_each(owned.checkpoints)) return stop;
-  return visit_each(owned.backwards);
+Tensors GraphCallback::operator()(const Tensors& inputs) const {
+  const nb::gil_scoped_acquire gil;
+  to_call(*this, gil)(inputs);
+  return {};
+}
+
+Tensors GraphCallback::operator()(const FunctionContext& context, const Tensors& grads) const {
+  const nb::gil_scoped_acquire gil;
+  return or_undefined(nb::cast<MaybeTensors>(
+      to_call(*this, gil)(or_none(context.saved_tensors), context.needs_input_grad, grads)));
 }
 
 void bind_training(nb::module_& module) {
@@ -136,6 +94,7 @@ void bind_training(nb::module_& module) {
          "A third number counts the children, if the process has forked since it was seeded.");
   define(module, "set_rng_state", &set_rng_state, "state"_a, "generator"_a = nb::none(),
          "Makes the stream go on from where `get_rng_state` found it.");
+  watch_collections(module);
   bind_distributed(module);
   bind_modules(module);
   bind_optimizers(module);

@@ -76,6 +76,56 @@ def test_a_graph_that_is_still_in_use_keeps_its_function(kind):
     assert w.grad.tolist() == plain.w.grad.tolist()
 
 
+def sharing(kind):
+    """An owner with several tensors on one graph."""
+    owner = Owner()
+    owner.y = getattr(owner, kind)()
+    owner.terms = [owner.y * 2, owner.y * 3]
+    owner.total = (owner.terms[0] + owner.terms[1]).sum()
+    return owner
+
+
+def assert_is_whole(term, w, kind):
+    """`term` is twice the result of `kind` for the weight `w`."""
+    plain = Owner()
+    term.sum().backward()
+    (getattr(plain, kind)() * 2).sum().backward()
+    assert w.grad.tolist() == plain.w.grad.tolist()
+
+
+@pytest.mark.parametrize("kind", ["checkpoint", "loss", "function"])
+class TestTensorsThatShareAGraph:
+    def test_their_cycle_is_collected(self, kind):
+        owner = sharing(kind)
+        references = [weakref.ref(owner), weakref.ref(owner.y)]
+        del owner
+        gc.collect()
+        assert [reference() for reference in references] == [None, None]
+        assert not any(type(each) is Owner and hasattr(each, "terms") for each in gc.get_objects())
+
+    def test_any_one_of_them_keeps_the_function(self, kind):
+        owner = sharing(kind)
+        term, w, reference = owner.terms[0], owner.w, weakref.ref(owner)
+        del owner
+        gc.collect()
+        assert reference() is not None
+        assert_is_whole(term, w, kind)
+
+    def test_a_finalizer_may_go_on_with_the_graph(self, kind):
+        rescued = []
+
+        class Rescuer:
+            def __del__(self):
+                rescued.extend([self.owner.y * 2, self.owner.w])
+
+        owner = sharing(kind)
+        owner.rescuer = Rescuer()
+        owner.rescuer.owner = owner
+        del owner
+        gc.collect()
+        assert_is_whole(*rescued, kind)
+
+
 def test_a_captured_step_keeps_its_schedule(device):
     owner = Owner(device)
     graph, optimizer = owner.graph(), owner.optimizer

@@ -8,50 +8,63 @@ namespace {
 /// Follows a graph for as long as it has met every reference to the next object.
 class OwnershipWalk {
  public:
-  binding::Callbacks from(const autograd::Edge& root) {
-    follow(root);
+  binding::Owned from(std::span<const Tensor* const> handles) {
+    for (const Tensor* handle : handles) {
+      if (!handle->defined()) continue;
+      const detail::TensorState& state = handle->state();
+      if (meets_last(handle, &state, state.weak_from_this().use_count()))
+        follow(&state, state.edge);
+    }
     while (!owned_.empty()) {
       autograd::Node& node = *owned_.back();
       owned_.pop_back();
-      if (const Function::Backward* backward = backward_of(node))
+      if (const Function::Backward* backward = backward_of(node)) {
+        found_.references.emplace_back(&node, backward);
         found_.backwards.push_back(backward);
-      for (const autograd::Edge& input : node.inputs()) follow(input);
+      }
+      for (const autograd::Edge& input : node.inputs()) follow(&node, input);
       // No lock is needed: a backward through this node would hold a reference to it.
-      for (const autograd::SavedTensor& saved : node.saved()) follow(saved);
+      for (const autograd::SavedTensor& saved : node.saved()) follow(&node, saved);
     }
     return std::move(found_);
   }
 
  private:
-  bool meets_last(const void* object, int64_t references) {
+  bool meets_last(const void* holder, const void* object, int64_t references) {
+    found_.references.emplace_back(holder, object);
     return references == 1 || ++met_[object] == references;
   }
 
-  void follow(const autograd::Edge& edge) {
+  void follow(const void* holder, const autograd::Edge& edge) {
     if (edge.node == nullptr || edge.node->is_leaf()) return;
-    if (meets_last(edge.node.get(), edge.node.use_count())) owned_.push_back(edge.node.get());
+    if (meets_last(holder, edge.node.get(), edge.node.use_count())) {
+      owned_.push_back(edge.node.get());
+    }
   }
 
   // NOLINTNEXTLINE(misc-no-recursion): as deep as checkpoints are nested.
-  void follow(const autograd::SavedTensor& saved) {
-    follow(saved.edge());
-    if (saved.values().use_count() != 1) return;
-    const std::shared_ptr<const Checkpointed> checkpoint = checkpoint_of(*saved.values());
-    if (checkpoint == nullptr || !meets_last(checkpoint.get(), checkpoint.use_count() - 1)) return;
-    found_.checkpoints.push_back(&checkpoint->function);
-    for (const autograd::SavedTensor& input : checkpoint->inputs) follow(input);
+  void follow(const void* holder, const autograd::SavedTensor& saved) {
+    follow(holder, saved.edge());
+    const autograd::Deferred* values = saved.values().get();
+    if (values == nullptr || !meets_last(holder, values, saved.values().use_count())) return;
+    const std::shared_ptr<const Checkpointed> checkpoint = checkpoint_of(*values);
+    if (checkpoint == nullptr) return;
+    // The function's address stands for its checkpoint.
+    const TensorFunction* function = &checkpoint->function;
+    if (!meets_last(values, function, checkpoint.use_count() - 1)) return;
+    found_.checkpoints.push_back(function);
+    for (const autograd::SavedTensor& input : checkpoint->inputs) follow(function, input);
   }
 
   std::unordered_map<const void*, int64_t> met_;
   std::vector<autograd::Node*> owned_;
-  binding::Callbacks found_;
+  binding::Owned found_;
 };
 
 }  // namespace
 
-binding::Callbacks binding::callbacks_owned_by(const Tensor& x) {
-  if (!x.defined() || x.state().weak_from_this().use_count() != 1) return {};
-  return OwnershipWalk().from(x.state().edge);
+binding::Owned binding::owned_by(std::span<const Tensor* const> handles) {
+  return OwnershipWalk().from(handles);
 }
 
 }  // namespace tenfuse
