@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <string>
 #include <unordered_map>
@@ -10,7 +11,7 @@ namespace tenfuse {
 
 /// Shared values by key. After every `period` additions it drops the entries that nobody else holds
 /// and that nobody has asked for in that time. The caller locks it.
-template <class Value>
+template <class Value, class Key = std::string, class Hash = std::hash<Key>>
 class BoundedCache {
  public:
   using Pointer = std::shared_ptr<const Value>;
@@ -18,7 +19,7 @@ class BoundedCache {
   explicit BoundedCache(size_t period) : period_(period) {}
 
   /// Null if there is none.
-  Pointer find(const std::string& key) {
+  Pointer find(const Key& key) {
     const auto found = entries_.find(key);
     if (found == entries_.end()) return nullptr;
     found->second.is_recent = true;
@@ -26,7 +27,7 @@ class BoundedCache {
   }
 
   /// The entry of `key`, which is `value` unless there was one.
-  Pointer add(std::string key, Pointer value) {
+  Pointer add(Key key, Pointer value) {
     if (++additions_ % period_ == 0) sweep();
     return entries_.try_emplace(std::move(key), Entry{std::move(value)}).first->second.value;
   }
@@ -46,7 +47,7 @@ class BoundedCache {
 
   size_t period_;
   size_t additions_ = 0;
-  std::unordered_map<std::string, Entry> entries_;
+  std::unordered_map<Key, Entry, Hash> entries_;
 };
 
 }  // namespace tenfuse

@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <future>
+#include <list>
 #include <set>
 
 #include "cuda/runtime/context.hpp"
@@ -299,6 +300,85 @@ TEST_F(GpuRuntime, OneKernelLoadsWhileAnotherIsBeingMade) {
   });
   EXPECT_NE(other.get(), own);
   EXPECT_EQ(framework().kernel({"idle", {1}}, [] { return std::string("never made"); }), own);
+}
+
+/// Kernels that add their number to a total, in a context that keeps few of them.
+class Adders {
+ public:
+  /// Whether the kernel had to be loaded. They share a source, so that only one is compiled.
+  bool add(int64_t number) {
+    bool loaded = false;
+    const cuda::Function function = context_->kernel({"add", {number}}, [&] {
+      loaded = true;
+      return std::string(R"(extern "C" __global__ void add(long long* total, long long number) {
+        *total += number;
+      })");
+    });
+    context_->launch(function, {}, total_.data(), number);
+    return loaded;
+  }
+  /// Launches enough new kernels to push out any that is not held, and returns what they add.
+  int64_t crowd() {
+    int64_t sum = 0;
+    for (size_t i = 0; i < 8 * kOutlived; ++i) {
+      add(++newest_);
+      sum += newest_;
+    }
+    return sum;
+  }
+  int64_t total() const { return static_cast<int64_t>(total_.item()); }
+
+ private:
+  static constexpr size_t kOutlived = 4;
+  static cuda::Context* new_context() {
+    static auto& kept = *new std::list<cuda::Context>;
+    return &kept.emplace_back(0, kOutlived);
+  }
+
+  cuda::Context* context_ = new_context();
+  Tensor total_ = zeros({1}, {.dtype = DType::Int64, .device = kGpu});
+  int64_t newest_ = 100;
+};
+
+TEST_F(GpuRuntime, AKernelIsUnloadedOnceItHasRunAndIsNotUsed) {
+  Adders adders;
+  EXPECT_TRUE(adders.add(1));
+  EXPECT_FALSE(adders.add(1));
+  int64_t expected = 2 + adders.crowd();
+  EXPECT_TRUE(adders.add(1));
+  {
+    // Nothing here waits for the default stream, so its kernel might still be running.
+    EXPECT_EQ(adders.total(), ++expected);
+    const OwnStream stream;
+    const ScopedContext scoped(stream.context());
+    expected += adders.crowd();
+  }
+  EXPECT_FALSE(adders.add(1));
+  EXPECT_EQ(adders.total(), expected + 1);
+}
+
+TEST_F(GpuRuntime, AKernelIsNotUnloadedWhileAGraphHoldsIt) {
+  const OwnStream stream;
+  const OwnStream other;
+  const ScopedContext scoped(stream.context());
+  Adders adders;
+  EXPECT_EQ(adders.total(), 0);
+  int64_t expected = 0;
+  const auto replay = captured_by_a_framework(stream, [&] {
+    adders.add(1);
+    // Unloading on another thread must leave the capture valid.
+    expected += std::async(std::launch::async, [&] {
+                  const cuda::Context::Scope scope(framework());
+                  const ScopedContext elsewhere(other.context());
+                  return adders.crowd();
+                }).get();
+    adders.add(2);
+  });
+  check(driver().cuStreamSynchronize(other.get()), kAction);
+  expected += adders.crowd();
+  replay();
+  EXPECT_FALSE(adders.add(1));
+  EXPECT_EQ(adders.total(), expected + 4);
 }
 
 TEST_F(GpuRuntime, AForkedChildGetsATypedError) {

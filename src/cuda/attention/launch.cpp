@@ -198,11 +198,12 @@ class Call {
   template <class OnMiss>
   Function kernel(const AttentionTiling& tiling, const OnMiss& on_miss) const {
     return context_.kernel(attention_key(desc_, tiling), [&] {
-      for (const auto* each : {&desc_.score_mod, &desc_.mask_mod, &desc_.keep}) {
-        if (*each) keep_for_good((*each)->program);
-      }
       on_miss();
-      return attention_source(desc_, tiling);
+      KernelSource source(attention_source(desc_, tiling));
+      for (const auto* each : {&desc_.score_mod, &desc_.mask_mod, &desc_.keep}) {
+        if (*each) source.programs.push_back((*each)->program);
+      }
+      return source;
     });
   }
 
@@ -236,7 +237,7 @@ class Call {
     arguments.section_heads = has_uneven_tiles() && !tiling.folded ? std::min(section, heads) : 1;
   }
 
-  void run_sm80(Function function, const Launch& launch, bool folded) {
+  void run_sm80(const Function& function, const Launch& launch, bool folded) {
     const int64_t rows = all_heads() * problem_.queries;
     if (arguments.splits > 1) {
       const int64_t count = rows * arguments.splits;

@@ -43,15 +43,19 @@ LineShape partials_of(Access access, const GemmDesc& desc, const Tiling& tiling)
 GemmLauncher::GemmLauncher(Context& context, const Program& program, const GemmProblem& problem,
                            const GemmConfig& config)
     : context_(&context), config_(config), gemm_(load(gemm_source(program, problem, config))) {
-  keep_for_good(program);
   if (config.splits > 1) reduce_ = load(reduce_splits_source(program, problem));
   if (config.copied.any()) copier_.emplace(context, problem.dtype);
 }
 
 GemmLauncher::Step GemmLauncher::load(const GemmSource& source) const {
   const Tiling& tiling = source.tiling;
+  const auto make_source = [&] {
+    KernelSource made(source.text());
+    if (source.program) made.programs.push_back(*source.program);
+    return made;
+  };
   Step step{.source = source,
-            .function = context_->kernel(source.key(), [&] { return source.text(); }),
+            .function = context_->kernel(source.key(), make_source),
             .launch = {.block = {static_cast<unsigned>(tiling.threads())},
                        .shared_bytes = shared_bytes(source.problem, tiling),
                        .cluster = static_cast<unsigned>(tiling.cluster_size()),

@@ -183,7 +183,7 @@ struct PartialSums {
   ReduceOp op;
 };
 
-void launch_with_sums(Context& context, Function function, const MapDesc& desc, int unroll,
+void launch_with_sums(Context& context, const Function& function, const MapDesc& desc, int unroll,
                       MapArguments& map) {
   const int64_t rows = desc.shape[0];
   const int64_t items_per_row = map.space.sizes[0].value;
@@ -233,10 +233,8 @@ void launch_map(Context& context, const MapDesc& desc) {
   const KernelKey key{sums ? "map_sum" : "map",
                       {desc.program.id(), kernel.width, kernel.unroll, kernel.whole, kernel.packed,
                        kernel.broadcast}};
-  const Function function = context.kernel(key, [&] {
-    keep_for_good(desc.program);
-    return kernel.source();
-  });
+  const Function function =
+      context.kernel(key, [&] { return KernelSource(kernel.source(), {desc.program}); });
   MapArguments map(desc, grouping);
   if (sums) return launch_with_sums(context, function, desc, kernel.unroll, map);
   context.launch(function, launch_of(ceil_div(map.space.items, kernel.unroll)), map.space,

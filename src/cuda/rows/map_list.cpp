@@ -45,8 +45,7 @@ void launch_map_list(Context& context, const MapListDesc& desc) {
   const bool sums = has_reduction(first.program);
   const MapListKernel kernel = select_kernel(desc, sums);
   const Function function = context.kernel({"map_list", {first.program.id(), kernel.singles}}, [&] {
-    keep_for_good(first.program);
-    return kernel.source();
+    return KernelSource(kernel.source(), {first.program});
   });
   const PackedScalars scalars = pack_scalars(first.program, first.scalars);
 

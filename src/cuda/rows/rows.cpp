@@ -121,7 +121,7 @@ Reduction reduction_of_splits(const RowKernel& kernel) {
 }
 
 // For lines too long to stay in registers: measures the splits, sums them up, and reads them again.
-void launch_in_passes(Context& context, Function function, const Launch& launch,
+void launch_in_passes(Context& context, const Function& function, const Launch& launch,
                       const RowKernel& kernel, const LineShape& shape, RowArguments& views) {
   const Reduction reduction = reduction_of_splits(kernel);
   // A summary of two sums is reduced as two neighbouring lines.

@@ -17,7 +17,7 @@ bool is_packed(const Lines& view, int64_t bytes) {
 
 // A line of several splits is read twice: first for the splits' totals, whose own scan then gives
 // each split its start.
-void scan_lines(Context& context, Function function, int64_t bytes, const LineShape& shape,
+void scan_lines(Context& context, const Function& function, int64_t bytes, const LineShape& shape,
                 const Lines& input, const Lines& output) {
   const LineShape runs{shape.outer, ceil_div(shape.extent, kPackBytes / bytes), shape.inner};
   arguments::ScanArguments scan{.teams = plan_reduction(runs, shape.inner > 1, 1),

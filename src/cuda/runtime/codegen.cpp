@@ -1,10 +1,8 @@
 #include "cuda/runtime/codegen.hpp"
 
 #include <algorithm>
-#include <map>
 
 #include "core/fail.hpp"
-#include "core/fork_safe_mutex.hpp"
 
 namespace tenfuse::cuda {
 namespace {
@@ -178,13 +176,6 @@ std::string program_source(const Program& program, bool approximates) {
                 "  static __forceinline__ Outputs run(const Inputs& inputs, ",                 //
                 "const uint64* scalars) {\n",                                                  //
                 "    Outputs outputs;\n", body, "    return outputs;\n  }\n};\n\n");
-}
-
-void keep_for_good(const Program& program) {
-  static auto& mutex = *new ForkSafeMutex;
-  static auto& programs = *new std::map<int64_t, Program>;
-  const std::lock_guard lock(mutex);
-  programs.try_emplace(program.id(), program);
 }
 
 PackedScalars pack_scalars(const Program& program, std::span<const Scalar> scalars) {

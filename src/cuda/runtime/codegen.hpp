@@ -18,10 +18,6 @@ std::string_view type_name(DType dtype);
 /// kernel that goes on to round what it makes of them to half precision.
 std::string program_source(const Program& program, bool approximates = false);
 
-/// Call it on loading a kernel. That is never unloaded, since a CUDA graph may hold it, so its
-/// program must keep its id, or each return of the expression would load the kernel again.
-void keep_for_good(const Program& program);
-
 /// A program's run-time numbers as a kernel takes them (`Program::Scalars`): a word each, holding
 /// the bits of the type that it is converted to.
 using PackedScalars = std::array<uint64_t, kMaxScalars>;

@@ -4,9 +4,6 @@
 
 #include "core/fail.hpp"
 #include "cuda/runtime/compiler.hpp"
-#include "cuda/runtime/disk_cache.hpp"
-#include "cuda/runtime/hash.hpp"
-#include "platform/files.hpp"
 #include "tenfuse/backend.hpp"
 
 namespace tenfuse::cuda {
@@ -84,7 +81,8 @@ Context::Current::~Current() {
   if (restores_) driver_.cuCtxSetCurrent(displaced_);
 }
 
-Context::Context(int index) : device_(DeviceType::Cuda, index) {
+Context::Context(int index, size_t kernels_outlived)
+    : device_(DeviceType::Cuda, index), kernels_(kernels_outlived) {
   int count = 0;
   check(driver().cuDeviceGetCount(&count), "counting the GPUs");
   has_peers_ = count > 1;
@@ -121,53 +119,18 @@ void Context::check_stream() const {
   }
 }
 
-size_t Context::KeyHash::operator()(const KernelKey& key) const {
-  uint64_t hash = hash_bytes(key.entry);
-  for (const int64_t word : key.variant) hash = hash * 0x9e3779b97f4a7c15 + word;
-  return hash;
-}
-
-Function Context::find_or_load(const KernelKey& key,
-                               const std::function<std::string()>& make_source) {
-  std::unique_lock table_lock(mutex_);
-  Slot& slot = kernels_[key];
-  table_lock.unlock();
-
-  const std::lock_guard slot_lock(slot.loading);
-  if (slot.function == nullptr) slot.function = load(key.entry, make_source());
-  return slot.function;
-}
-
-Function Context::load(std::string_view entry, const std::string& source) const {
-  constexpr const char* kAction = "loading a kernel";
-  const std::string image =
-      cached_cubin(platform::cache_directory(), source, hardware_.architecture());
-  const RelaxedCapture relaxed;
-  Module module = nullptr;
-  Function function = nullptr;
-  int static_bytes = 0;
-  check(driver().cuModuleLoadData(&module, image.data()), kAction);
-  check(driver().cuModuleGetFunction(&function, module, std::string(entry).c_str()), kAction);
-  check(driver().cuFuncGetAttribute(&static_bytes, FunctionAttribute::StaticSharedBytes, function),
-        kAction);
-  check(driver().cuFuncSetAttribute(
-            function, FunctionAttribute::MaxDynamicSharedBytes,
-            static_cast<int>(hardware_.shared_bytes_per_block) - static_bytes),
-        kAction);
-  return function;
-}
-
-void Context::launch_with(Function function, const Launch& launch,
+void Context::launch_with(const Function& function, const Launch& launch,
                           const void* const* arguments) const {
   const DriverLaunch request(launch, launch.overlap && can_overlap_);
-  check(driver().cuLaunchKernelEx(request.config(), function, arguments, nullptr),
+  check(driver().cuLaunchKernelEx(request.config(), function->handle(), arguments, nullptr),
         "launching a kernel");
+  kernels_.hold_for_launch(function);
 }
 
-int Context::resident_clusters(Function function, const Launch& launch) const {
+int Context::resident_clusters(const Function& function, const Launch& launch) const {
   const DriverLaunch request(launch, /*overlap=*/false);
   int clusters = 0;
-  check(driver().cuOccupancyMaxActiveClusters(&clusters, function, request.config()),
+  check(driver().cuOccupancyMaxActiveClusters(&clusters, function->handle(), request.config()),
         "counting resident clusters");
   return clusters;
 }

@@ -3,27 +3,13 @@
 #include <array>
 #include <cstdint>
 #include <functional>
-#include <memory>
-#include <mutex>
-#include <string>
-#include <string_view>
-#include <unordered_map>
 
 #include "cuda/runtime/driver.hpp"
 #include "cuda/runtime/hardware.hpp"
+#include "cuda/runtime/kernel_table.hpp"
 #include "tenfuse/device.hpp"
 
 namespace tenfuse::cuda {
-
-/// Tells one kernel from all others in this process, without making its source.
-struct KernelKey {
-  /// The name of its `extern "C" __global__` function: a literal.
-  std::string_view entry;
-  /// Whatever else the source depends on: `Program::id`, dtypes, tile sizes.
-  std::array<int64_t, 12> variant{};
-
-  bool operator==(const KernelKey&) const = default;
-};
 
 struct Launch {
   Dim3 grid{};
@@ -71,42 +57,34 @@ class Context {
     Current current_;
   };
 
-  explicit Context(int index);
+  /// An unused kernel stays loaded for at least `kernels_outlived` newer ones.
+  explicit Context(int index, size_t kernels_outlived = 1024);
 
   Device device() const { return device_; }
   const Hardware& hardware() const { return hardware_; }
 
-  /// The loaded kernel. The first call for `key` gets the source from `make_source()`, and takes
-  /// its cubin from the disk cache or the compiler; other kernels compile meanwhile.
+  /// The loaded kernel. The first call for `key` gets a `KernelSource` from `make_source()`, and
+  /// takes its cubin from the disk cache or the compiler; other kernels compile meanwhile.
   template <class MakeSource>
   Function kernel(const KernelKey& key, const MakeSource& make_source) {
-    return find_or_load(key, std::cref(make_source));
+    return kernels_.find_or_load(key, hardware_, std::cref(make_source));
   }
 
   /// Launches on the current stream. The driver copies from each argument as many bytes as the
   /// kernel's parameter has, so an array may be longer here than there.
   template <class... Arguments>
-  void launch(Function function, const Launch& launch, const Arguments&... arguments) const {
+  void launch(const Function& function, const Launch& launch, const Arguments&... arguments) const {
     const std::array<const void*, sizeof...(Arguments)> addresses = {&arguments...};
     launch_with(function, launch, addresses.data());
   }
 
   /// How many clusters of `launch` the GPU holds at once. `launch.cluster` must be set.
-  int resident_clusters(Function function, const Launch& launch) const;
+  int resident_clusters(const Function& function, const Launch& launch) const;
 
  private:
-  struct Slot {
-    std::mutex loading;
-    Function function = nullptr;
-  };
-  struct KeyHash {
-    size_t operator()(const KernelKey& key) const;
-  };
-
   void check_stream() const;
-  Function find_or_load(const KernelKey& key, const std::function<std::string()>& make_source);
-  Function load(std::string_view entry, const std::string& source) const;
-  void launch_with(Function function, const Launch& launch, const void* const* arguments) const;
+  void launch_with(const Function& function, const Launch& launch,
+                   const void* const* arguments) const;
 
   Device device_;
   Hardware hardware_;
@@ -115,8 +93,7 @@ class Context {
   /// Whether the process sees other GPUs.
   bool has_peers_ = false;
   bool can_overlap_ = false;
-  std::mutex mutex_;
-  std::unordered_map<KernelKey, Slot, KeyHash> kernels_;
+  mutable KernelTable kernels_;
 };
 
 /// A grid of `blocks` along x. Throws InvalidArgument if no GPU has that many.

@@ -13,7 +13,7 @@ namespace tenfuse::cuda {
 
 using ContextHandle = struct ContextTag*;
 using Module = struct ModuleTag*;
-using Function = struct FunctionTag*;
+using FunctionHandle = struct FunctionTag*;
 using Event = struct EventTag*;
 using GraphHandle = struct GraphTag*;
 using GraphExecutable = struct GraphExecutableTag*;
@@ -42,6 +42,7 @@ enum class PointerAttribute : int { MemoryType = 2 };
 enum class CaptureMode : int { Global, ThreadLocal, Relaxed };
 enum class CaptureStatus : int { None, Active, Invalidated };
 
+inline constexpr uintptr_t kStreamPerThread = 2;
 inline constexpr unsigned kStreamNonBlocking = 1;
 inline constexpr unsigned kEventDisableTiming = 2;
 inline constexpr unsigned kHostAllocPortable = 1;
@@ -112,11 +113,13 @@ struct Driver {
   ENTRY_V2(cuMemcpyDtoHAsync, void* target, const void* source, size_t bytes, Stream stream);
 
   ENTRY(cuModuleLoadData, Module* module, const void* image);
-  ENTRY(cuModuleGetFunction, Function* function, Module module, const char* name);
-  ENTRY(cuFuncGetAttribute, int* value, FunctionAttribute attribute, Function function);
-  ENTRY(cuFuncSetAttribute, Function function, FunctionAttribute attribute, int value);
-  ENTRY(cuOccupancyMaxActiveClusters, int* clusters, Function function, const LaunchConfig* config);
-  ENTRY(cuLaunchKernelEx, const LaunchConfig* config, Function function,
+  ENTRY(cuModuleUnload, Module module);
+  ENTRY(cuModuleGetFunction, FunctionHandle* function, Module module, const char* name);
+  ENTRY(cuFuncGetAttribute, int* value, FunctionAttribute attribute, FunctionHandle function);
+  ENTRY(cuFuncSetAttribute, FunctionHandle function, FunctionAttribute attribute, int value);
+  ENTRY(cuOccupancyMaxActiveClusters, int* clusters, FunctionHandle function,
+        const LaunchConfig* config);
+  ENTRY(cuLaunchKernelEx, const LaunchConfig* config, FunctionHandle function,
         const void* const* arguments, void** extra);
   ENTRY(cuTensorMapEncodeTiled, TensorMap* map, TensorMap::Type type, uint32_t rank, void* address,
         const uint64_t* sizes, const uint64_t* byte_strides, const uint32_t* box,

@@ -188,11 +188,15 @@ Status cuMemcpyDtoHAsync_v2(void* target, const void* source, size_t bytes, Stre
 Status cuModuleLoadData(Module* module, const void* image) {
   return give(module, new ModuleTag{static_cast<const char*>(image)});
 }
+Status cuModuleUnload(Module module) {
+  delete module;
+  return kSuccess;
+}
 Status cuModuleGetFunction(const emulator::Kernel** function, Module module, const char* name) {
   const emulator::Kernel* kernel = emulator::load_kernel(module->image, name);
   return kernel != nullptr ? give(function, new emulator::Kernel(*kernel)) : kInvalidImage;
 }
-Status cuFuncGetAttribute(int* value, FunctionAttribute, Function) { return give(value, 0); }
+Status cuFuncGetAttribute(int* value, FunctionAttribute, FunctionHandle) { return give(value, 0); }
 Status cuFuncSetAttribute() { return kSuccess; }
 Status cuOccupancyMaxActiveClusters() { return kNotSupported; }
 Status cuTensorMapEncodeTiled() { return kNotSupported; }
