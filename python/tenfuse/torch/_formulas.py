@@ -164,7 +164,8 @@ def _normal_form(term: Any) -> Hashable:
 def _known_forms() -> dict[Hashable, tuple[str, str]]:
     a, b = sympy.symbols("a b")
     forms = {}
-    for name, activation in {**_ACTIVATIONS, "none": lambda x: x}.items():
+    activations: Table = {**_ACTIVATIONS, "none": lambda x: x}
+    for name, activation in activations.items():
         y = activation(a)
         for form, term in {"f(a)": y, "f(a) + b": y + b, "f(a) * b": y * b}.items():
             forms[_normal_form(sympy.expand(term))] = form, name
@@ -177,7 +178,7 @@ def activation_in(steps: Sequence[Node], leaves: Sequence[Node], form: str) -> s
         return None
     known = dict(zip(leaves, sympy.symbols("a b"), strict=False))
     for step in steps:
-        numbers = [each for each in step.args if is_number(each)]
+        numbers: list[Any] = [each for each in step.args if is_number(each)]
         if op_of(step) not in _ALGEBRA or not all(map(math.isfinite, numbers)):
             return None
         args, kwargs = _arguments(step, known)

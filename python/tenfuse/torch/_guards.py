@@ -39,7 +39,7 @@ def is_watched() -> bool:
         return True
     if torch.compiler.is_dynamo_compiling():
         return False
-    if torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing():
+    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
         return True
     # `torch.fx` replaces it, and may give a block real tensors, such as a buffer.
     if nn.Module.__call__ is not nn.Module._wrapped_call_impl:

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._pytree import tree_map_only
 
@@ -102,9 +103,8 @@ class Head:
                 if (step := reference()) is None or step.value is not None:
                     continue
                 if step.parent is None:
-                    step.value = F.linear(
-                        *[x if x is None else x.to(self.dtype) for x in self.values]
-                    )
+                    operands: Any = [x if x is None else x.to(self.dtype) for x in self.values]
+                    step.value = F.linear(*operands)
                 else:
                     step.value = step.op(step.parent.value, *step.args, **step.kwargs)
                 step.parent = None
@@ -114,9 +114,11 @@ class Head:
 class _Step:
     """An op that has been put off. The first has no parent, and is the projection."""
 
-    def __init__(self, head: Head, form: Tensor, parent: Any = None, call: Any = None) -> None:
+    def __init__(
+        self, head: Head, form: Tensor, parent: Any = None, call: Any = (None, (), {})
+    ) -> None:
         self.head, self.form, self.parent = head, form, parent
-        self.op, self.args, self.kwargs = call or (None, (), {})
+        self.op, self.args, self.kwargs = call
         # A detached copy, or one that an `autograd.Function` made, has another gradient.
         self.is_plain = parent is None or (
             torch.is_grad_enabled() and self.op is not aten.detach.default
@@ -191,7 +193,7 @@ class LazyLogits(Tensor):
         pass
 
     @classmethod
-    @torch._disable_dynamo
+    @_disable_dynamo
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
@@ -212,8 +214,8 @@ class LazyLogits(Tensor):
             return func(*args, **kwargs)
 
     @classmethod
-    @torch._disable_dynamo
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    @_disable_dynamo
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, first = kwargs or {}, args[0] if args else None
         if isinstance(first, LazyLogits):
             is_pending = not first._step.head.is_computed

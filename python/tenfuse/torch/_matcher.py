@@ -22,6 +22,7 @@ from tenfuse.torch._guards import is_ordinary, is_small
 from tenfuse.torch._nodes import (
     CASTS,
     Match,
+    are_aliases,
     axes_by_stride,
     is_tensor,
     laid_out,
@@ -103,7 +104,7 @@ def _is_safe(match: Match) -> bool:
     while (node := node.next).op != "output":
         if writes(node) and node.args and is_tensor(node.args[0]):
             target = value_of(node.args[0])
-            if any(torch._C._is_alias_of(target, each) for each in saved):
+            if any(are_aliases(target, each) for each in saved):
                 return False
     return True
 

@@ -92,6 +92,10 @@ def laid_out(x: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
     return permuted.contiguous().permute(*sorted(range(x.ndim), key=axes.__getitem__))
 
 
+def are_aliases(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return bool(torch._C._is_alias_of(a, b))  # type: ignore[attr-defined]
+
+
 def only_user(node: Node) -> Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
@@ -119,5 +123,5 @@ def _returns_its_argument(node: Node) -> bool:
         return False
     if node.target is torch.nn.functional.dropout:
         given = dict(zip(("p", "training"), node.args[1:], strict=False)) | node.kwargs
-        return given.get("p") == 0 or given.get("training") is False
+        return bool(given.get("p") == 0) or given.get("training") is False
     return op_of(node) in CASTS and value_of(node) is value_of(node.args[0])

@@ -14,6 +14,7 @@ from tenfuse.torch._guards import DTYPES
 from tenfuse.torch._nodes import (
     CASTS,
     Match,
+    are_aliases,
     is_number,
     is_tensor,
     only_user,
@@ -165,7 +166,7 @@ def _half(node: Any, index: int) -> tuple[Node | None, Sequence[Node]]:
     part, whole = value_of(node), value_of(x)
     width = part.shape[-1] if part.ndim else 0
     offset = whole.storage_offset() + index * width * whole.stride(-1)
-    is_half = torch._C._is_alias_of(part, whole) and same_sizes(
+    is_half = are_aliases(part, whole) and same_sizes(
         (*part.shape[:-1], 2 * width, *part.stride(), part.storage_offset(), 1),
         (*whole.shape, *whole.stride(), offset, whole.stride(-1)),
     )

@@ -17,12 +17,15 @@ from tenfuse.torch._guards import can_multiply, is_intercepted, is_ordinary, is_
 from tenfuse.torch._takeover import Route, own_class
 from tenfuse.torch._tracing import is_tracing_a_block
 
-_ACTIVATIONS = {nn.ReLU: "relu", nn.SiLU: "silu", nn.Sigmoid: "sigmoid", nn.Tanh: "tanh"}
-_GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
-_FORWARDS = {
-    kind: kind.forward
-    for kind in (nn.Sequential, nn.Linear, nn.GELU, nn.Dropout, nn.Identity, *_ACTIVATIONS)
+_ACTIVATIONS: dict[Any, str] = {
+    nn.ReLU: "relu",
+    nn.SiLU: "silu",
+    nn.Sigmoid: "sigmoid",
+    nn.Tanh: "tanh",
 }
+_GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
+_OTHERS: tuple[Any, ...] = (nn.Sequential, nn.Linear, nn.GELU, nn.Dropout, nn.Identity)
+_FORWARDS = {kind: kind.forward for kind in (*_OTHERS, *_ACTIVATIONS)}
 # What each one's `forward` calls, which a program may have patched too.
 _CALLEES = {
     kind: (owner, name, getattr(owner, name))

@@ -53,7 +53,8 @@ def obstacle(module: nn.Module) -> str | None:
 
 
 def take_over(module: nn.Module, route: Route) -> None:
-    module.__class__ = _subclass(own_class(module))
+    base: Any = own_class(module)
+    module.__class__ = _subclass(base)
     vars(module)["_fused_route"] = route
 
 
@@ -75,7 +76,7 @@ def _defines(base: type, method: str) -> bool:
     return any(method in vars(each) for each in base.__mro__[:-1])
 
 
-def _unpickled(base: type[nn.Module]) -> nn.Module:
+def _unpickled(base: Any) -> nn.Module:
     """Stored models refer to this by name."""
     return object.__new__(_subclass(base))
 
@@ -86,7 +87,7 @@ class _Unannounced:
 
 
 @functools.cache
-def _subclass(base: type[nn.Module]) -> type[nn.Module]:
+def _subclass(base: Any) -> type[nn.Module]:
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         route = self._fused_route
         if route is None:
@@ -94,7 +95,8 @@ def _subclass(base: type[nn.Module]) -> type[nn.Module]:
         return route.run(base.forward, self, args, kwargs)
 
     def reduce_ex(self: nn.Module, protocol: int) -> Any:
-        maker, arguments, *state = object.__reduce_ex__(self, max(protocol, 2))
+        reduced: Any = object.__reduce_ex__(self, max(protocol, 2))
+        maker, arguments, *state = reduced
         return (
             (_unpickled, (base,), *state) if type(self) is subclass else (maker, arguments, *state)
         )
