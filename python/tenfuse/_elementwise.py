@@ -95,7 +95,8 @@ def activate(activation: Activation, x: T) -> T:
         return x if activation == "none" else unary(str(activation), x)
     if isinstance(x, Expr) and callable(activation):
         return cast(T, activation(x))
-    return cast(T, traced_activation("activate", activation)._native.map([cast(Any, x)])[0])
+    results: Any = traced_activation("activate", activation)._native.map([cast(Any, x)])
+    return cast(T, results[0])
 
 
 def composite(op: str, *operands: T | float) -> T:
