@@ -60,7 +60,8 @@ Nvrtc open_nvrtc() {
       const auto library =
           SharedLibrary::open(prefix + library_file_name("nvrtc", std::to_string(major)));
       if (!library) continue;
-      Nvrtc api{{*library, "cuda", "NVRTC"}};
+      const platform::EntryPoints entry_points{*library, "cuda", "NVRTC"};
+      Nvrtc api{entry_points};
       api.nvrtcVersion(&api.major, &api.minor);
       if (std::pair(api.major, api.minor) >= kOldestNvrtc) {
         load_builtins(api);

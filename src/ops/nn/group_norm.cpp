@@ -200,9 +200,10 @@ class Groups {
     const Formula& formula =
         cached_formula([](Sums make, DType wide, ReduceAxis sum) { return make(wide, sum); }, make,
                        compute_type(dtype_), are_last_ ? ReduceAxis::Rows : ReduceAxis::Columns);
-    std::vector<Operand> whole = {x};
-    if (origin.defined()) whole.emplace_back(spread(origin));
-    if (grad.defined()) whole.emplace_back(grad);
+    std::vector<Operand> whole;
+    for (const Tensor& each : {x, origin.defined() ? spread(origin) : origin, grad}) {
+      if (each.defined()) whole.emplace_back(each);
+    }
     std::vector<Tensor> sums =
         are_last_ ? by_sample(formula, whole) : apply_map(op_, formula, whole);
     for (Tensor& each : sums) each = reshape(each, channels_);
