@@ -107,11 +107,6 @@ def _captured(value: Any) -> float:
     raise _misuse(f"compute with a {type(value).__name__}", "use its parameters, and numbers")
 
 
-def _torch_records() -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and bool(torch.is_grad_enabled())
-
-
 class Trace:
     """The steps that one call of a function has taken."""
 
@@ -120,7 +115,9 @@ class Trace:
         self.numbers: list[float] = []
         self.operations = 0
         self.reduced: list[int] = []
-        self.is_differentiated = _torch_records()
+        torch = sys.modules.get("torch")
+        # PyTorch, if it is recording gradients.
+        self.recorder = torch if torch is not None and torch.is_grad_enabled() else None
 
     def append(self, step: str) -> Expr:
         self.steps.append(step)
@@ -159,7 +156,7 @@ class Trace:
 
     def record(self, op: str, arguments: tuple[Any, ...], dtype: str = "") -> Expr:
         # PyTorch turns gradients off around the forward of a Function.
-        if self.is_differentiated and not _torch_records():
+        if self.recorder is not None and not self.recorder.is_grad_enabled():
             raise _misuse(
                 "compute inside a torch.autograd.Function or torch.no_grad, which its derived "
                 "gradient would ignore",
@@ -171,14 +168,18 @@ class Trace:
                 f"have more than {MAX_EXPR_NODES} operations",
                 "split it over several fused_map calls",
             )
-        indices = [self.index_of(argument) for argument in arguments]
-        if self.reduced and any(index in self.reduced for index in indices):
-            raise _misuse(
-                "compute with a reduced value",
-                "it is complete only after the kernel, so return it, and pass it to a second call",
-            )
-        words = [op, *[str(index) for index in indices]]
-        return self.append(" ".join([*words, dtype] if dtype else words))
+        step = op
+        for argument in arguments:
+            is_own = type(argument) is Expr and argument._trace is self
+            index = argument._index if is_own else self.index_of(argument)
+            if index in self.reduced:
+                raise _misuse(
+                    "compute with a reduced value",
+                    "it is complete only after the kernel, so return it, and pass it to a second "
+                    "call",
+                )
+            step = f"{step} {index}"
+        return self.append(f"{step} {dtype}" if dtype else step)
 
 
 def record(op: str, *arguments: Any, dtype: str = "") -> Expr:

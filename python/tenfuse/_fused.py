@@ -72,7 +72,9 @@ class Epilogue:
         self._returns_tuple = isinstance(returned, (tuple, list))
         results = _checked_results(returned if self._returns_tuple else [returned])
         self.result_count = len(results)
-        last = " ".join(["return", *[str(trace.index_of(result)) for result in results]])
+        last = "return"
+        for result in results:
+            last = f"{last} {trace.index_of(result)}"
         self._text = ";".join([*trace.steps, last])
         self._numbers = tuple(trace.numbers)
         self._built: _core._Epilogue | None = None
@@ -127,7 +129,7 @@ class Epilogue:
 
 
 def _checked_results(results: Sequence[Any]) -> Sequence[Any]:
-    if not results or any(result is None for result in results):
+    if not results or type(None) in [type(result) for result in results]:
         raise TraceError(
             "a fused function returned nothing: it must return its result, or a tuple of them, "
             "as in lambda acc: tenfuse.relu(acc)"

@@ -21,7 +21,8 @@ class ScoreTrace(Trace):
             raise TypeError(f"{name}: expected a function, got {type(function).__name__}")
         self.name = name
         self.tensors: list[Any] = []
-        self.is_differentiated = self.is_differentiated and name == "score_mod"
+        if name != "score_mod":
+            self.recorder = None
         try:
             result = function(*[self.append("operand") for _ in parameters])
         except TraceError:
