@@ -17,10 +17,16 @@ from test_attention import expected_gradients, need, on, usual, with_gradients
 FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 
 
+def slow_in_software(device, unless=False):
+    if device == "webgpu" and "(software)" in tn.describe(device) and not (unless or FULL):
+        pytest.skip("slow on a software driver: set TENFUSE_TEST_FULL=1")
+
+
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 def test_errors_are_at_most_twice_those_of_pytorchs_fused_kernel(dtype, is_causal, device):
-    need(device, dtype, on_webgpu=is_causal and dtype != "bfloat16")
+    need(device, dtype)
+    slow_in_software(device, unless=is_causal and dtype == "float32")
     home = "cuda" if device == "cuda" and torch.cuda.is_available() else "cpu"
     length = 1500 if device == "cuda" else 300
     values = operands(dtype, 1, 2, 2, length, length, 64)
@@ -86,7 +92,7 @@ KINDS = ["causal", "table", "decoding"]
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_run_has_the_same_bits(kind, device):
-    need(device, on_webgpu=False)
+    slow_in_software(device)
     run = both_passes(kind, device)
     first = run()
     for _ in range(100 if FULL else 3):
@@ -153,7 +159,7 @@ def test_a_new_length_number_or_tensor_compiles_no_attention_kernel(device):
     ],
 )
 def test_an_index_out_of_range_is_an_error_where_it_is_not_masked(index, is_bad, where, device):
-    need(device, on_webgpu=where == "score")
+    slow_in_software(device, unless=where == "score")
     dtype, width = usual(device)
     tensors = on(device, *operands(dtype, 1, 1, 1, 40, 40, width))
     zeros = tn.zeros(40, device=device)
@@ -178,7 +184,7 @@ def test_a_block_mask_knows_when_it_is_stale(device):
 
 
 def test_memory_grows_with_the_length(device):
-    need(device, on_webgpu=False)
+    slow_in_software(device)
     dtype, width = usual(device)
 
     def peak(length):
