@@ -103,7 +103,11 @@ def linear_cross_entropy(settings: Settings) -> Iterator[Table]:
         return
     others = [
         Contender("three GEMMs", _bare_gemms, is_peer=False),
-        *[Contender(name, partial(_both_ways, loss)) for name, loss in _peers(settings).items()],
+        # cut-cross-entropy drops small terms of the gradients, which leaves them 2% off.
+        *[
+            Contender(name, partial(_both_ways, loss), is_peer=name != "cut-cross-entropy")
+            for name, loss in _peers(settings).items()
+        ],
     ]
     cases = [
         Case(
