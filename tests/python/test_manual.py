@@ -49,6 +49,33 @@ def test_the_python_snippets_run(page, tmp_path, monkeypatch):
             exec(code, names)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 3e-2)])
+def test_the_folded_rms_norm_keeps_its_dtype_and_has_gradients(dtype, tolerance):
+    recipes = snippets(ROOT / "docs" / "epilogues.md", "python")
+    (recipe,) = (each.text for each in recipes if each.text.startswith("def add_then_norm"))
+    names = {"tn": tn}
+    exec(recipe.partition("\n\n\n")[0], names)
+
+    def unfused(x, w, skip, gamma, following):
+        stream = x @ w + skip
+        return stream, tn.rms_norm(stream, gamma.shape, gamma, 1e-6) @ following
+
+    def results(function, values):
+        leaves = [value.detach().requires_grad_() for value in values]
+        stream, y = function(*leaves)
+        (stream.sum() + (y * y).sum()).backward()
+        return [stream, y, *(leaf.grad for leaf in leaves)]
+
+    tn.manual_seed(0)
+    values = [tn.randn(s).astype(dtype) for s in [(2, 9, 8), (8, 24), (2, 9, 24), 24, (24, 5)]]
+    values[3] = values[3].astype("float32")
+    found = results(names["add_then_norm"], values)
+    assert found[0].dtype == found[1].dtype == values[0].dtype
+    expected = results(unfused, [value.astype("float64") for value in values])
+    for ours, exact in zip(found, expected, strict=True):
+        assert abs(ours - exact).max().item() <= tolerance * abs(exact).max().item()
+
+
 def cpp_programs(page):
     """Whether each of the page's programs runs, and its text, which defines `entry`."""
     body, long_body = "", ""
