@@ -16,7 +16,35 @@ if TYPE_CHECKING:
 __all__ = ["BatchNorm", "BatchNorm1d", "BatchNorm2d"]
 
 
-class BatchNorm(Module):
+class _NormBase(Module):
+    """The state of BatchNorm and InstanceNorm, under the keys of PyTorch's checkpoints."""
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float,
+        momentum: float | None,
+        affine: bool,
+        track_running_stats: bool,
+        dtype: DTypeLike,
+        device: str | None,
+    ) -> None:
+        def filled(value: float) -> Tensor:
+            return _core.full(num_features, value, dtype=dtype, device=device)
+
+        self.num_features, self.eps, self.momentum = num_features, eps, momentum
+        self.weight = filled(1).requires_grad_() if affine else None
+        self.bias = filled(0).requires_grad_() if affine else None
+        self.running_mean = filled(0) if track_running_stats else None
+        self.running_var = filled(1) if track_running_stats else None
+        self.num_batches_tracked = _core.full((), 0, device=device) if track_running_stats else None
+
+    def __repr__(self) -> str:
+        options = f"eps={self.eps}, momentum={self.momentum}, affine={self.weight is not None}"
+        return f"{type(self).__name__}({self.num_features}, {options})"
+
+
+class BatchNorm(_NormBase):
     """`batch_norm` of [N, C, ...], with its parameters and running statistics.
 
     With a `momentum` of None, those are the mean over all batches so far. Without
@@ -37,15 +65,7 @@ class BatchNorm(Module):
         dtype: DTypeLike = "float32",
         device: str | None = None,
     ) -> None:
-        def filled(value: float) -> Tensor:
-            return _core.full(num_features, value, dtype=dtype, device=device)
-
-        self.num_features, self.eps, self.momentum = num_features, eps, momentum
-        self.weight = filled(1).requires_grad_() if affine else None
-        self.bias = filled(0).requires_grad_() if affine else None
-        self.running_mean = filled(0) if track_running_stats else None
-        self.running_var = filled(1) if track_running_stats else None
-        self.num_batches_tracked = _core.full((), 0, device=device) if track_running_stats else None
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, dtype, device)
 
     def forward(
         self, x: Tensor, activation: Activation = "none", skip: Tensor | None = None
@@ -69,10 +89,6 @@ class BatchNorm(Module):
 
     def forward_fused(self, x: Tensor, activation: Activation) -> Tensor:
         return self.forward(x, activation)
-
-    def __repr__(self) -> str:
-        options = f"eps={self.eps}, momentum={self.momentum}, affine={self.weight is not None}"
-        return f"{type(self).__name__}({self.num_features}, {options})"
 
 
 class BatchNorm1d(BatchNorm):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from tenfuse import _core
 from tenfuse._core import Tensor
 from tenfuse._errors import InvalidArgument, ShapeMismatch
+from tenfuse.nn._batch_norm import _NormBase
 from tenfuse.nn._module import Module
 
 if TYPE_CHECKING:
@@ -48,7 +49,7 @@ class GroupNorm(Module):
         return f"GroupNorm({self.num_groups}, {self.num_channels}, {options})"
 
 
-class InstanceNorm(Module):
+class InstanceNorm(_NormBase):
     """`instance_norm` as a layer: the base of InstanceNorm1d, 2d and 3d, whose N is optional.
 
     With `track_running_stats`, the running statistics serve in eval mode.
@@ -67,16 +68,7 @@ class InstanceNorm(Module):
         dtype: DTypeLike = "float32",
         device: str | None = None,
     ) -> None:
-        def filled(value: float) -> Tensor:
-            return _core.full(num_features, value, dtype=dtype, device=device)
-
-        self.num_features, self.eps, self.momentum = num_features, eps, momentum
-        self.weight = filled(1).requires_grad_() if affine else None
-        self.bias = filled(0).requires_grad_() if affine else None
-        self.running_mean = filled(0) if track_running_stats else None
-        self.running_var = filled(1) if track_running_stats else None
-        # PyTorch's checkpoints have this key, though nothing counts in it.
-        self.num_batches_tracked = _core.full((), 0, device=device) if track_running_stats else None
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, dtype, device)
 
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim - self._axes not in (1, 2):
@@ -89,10 +81,6 @@ class InstanceNorm(Module):
         measures = self.training or self.running_mean is None
         y = _core.instance_norm(batch, *state, measures, self.momentum or 0, self.eps)
         return y if batch is x else y[0]
-
-    def __repr__(self) -> str:
-        options = f"eps={self.eps}, momentum={self.momentum}, affine={self.weight is not None}"
-        return f"{type(self).__name__}({self.num_features}, {options})"
 
 
 class InstanceNorm1d(InstanceNorm):
