@@ -7,16 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import tenfuse as tn
 from gpt2 import GPT2
-
-
-def batches(tokens: Sequence[int], batch: int, length: int) -> Iterator[list[Sequence[int]]]:
-    """Rows of `length` + 1 tokens, without end, in an order from the default generator."""
-    windows = (len(tokens) - 1) // length
-    if windows < 1:
-        raise tn.InvalidArgument(f"{len(tokens)} tokens are too few for a length of {length}")
-    starts = itertools.cycle((tn.randperm(windows) * length).tolist())
-    while True:
-        yield [tokens[start : start + length + 1] for start in itertools.islice(starts, batch)]
+from sources import batches
 
 
 def training_step(model: GPT2, optimizer: tn.optim.Optimizer, rows: tn.Tensor) -> tn.Tensor:

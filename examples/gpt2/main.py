@@ -18,17 +18,9 @@ import tenfuse as tn
 from decoding import Sampling, generate
 from finetuning import fine_tune
 from gpt2 import GPT2
+from sources import find_model
 
 FILES = ["config.json", "model.safetensors", "tokenizer.json"]
-
-
-def find_model(name: str) -> Path:
-    if Path(name).is_dir():
-        return Path(name)
-    if name.count("/") > 1 or name.startswith((".", "/", "~")):
-        raise FileNotFoundError(f"{name} is not a folder")
-    hub = importlib.import_module("huggingface_hub")
-    return Path(hub.snapshot_download(name, allow_patterns=FILES))
 
 
 def load_tokenizer(folder: Path) -> Any:
@@ -130,7 +122,7 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     try:
-        arguments.run(find_model(arguments.model), arguments)
+        arguments.run(find_model(arguments.model, FILES), arguments)
     except (tn.Error, OSError, ValueError, ImportError) as error:
         sys.exit(f"gpt2: {error}")
 

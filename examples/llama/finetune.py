@@ -18,17 +18,11 @@ import pretrained
 import tenfuse as tn
 from llama import Llama
 
+sys.path.append(str(Path(__file__).resolve().parents[1] / "gpt2"))
+from sources import batches, find_model
+
 FILES = ["*config.json", "*token*.json", "chat_template.*", "model*.safetensors*"]
 MOST_GRADIENT_NORM = 1.0
-
-
-def find_model(name: str) -> Path:
-    if Path(name).is_dir():
-        return Path(name)
-    if name.count("/") > 1 or name.startswith((".", "/", "~")):
-        raise FileNotFoundError(f"{name} is not a folder")
-    hub = importlib.import_module("huggingface_hub")
-    return Path(hub.snapshot_download(name, allow_patterns=FILES))
 
 
 def tokens_of(folder: Path, text: str) -> list[int]:
@@ -36,16 +30,6 @@ def tokens_of(folder: Path, text: str) -> list[int]:
     return list(
         importlib.import_module("tokenizers").Tokenizer.from_buffer(stored).encode(text).ids
     )
-
-
-def batches(tokens: Sequence[int], batch: int, length: int) -> Iterator[list[Sequence[int]]]:
-    """Rows of `length` + 1 tokens, without end, in an order from the default generator."""
-    windows = (len(tokens) - 1) // length
-    if windows < 1:
-        raise tn.InvalidArgument(f"{len(tokens)} tokens are too few for a length of {length}")
-    starts = itertools.cycle((tn.randperm(windows) * length).tolist())
-    while True:
-        yield [tokens[start : start + length + 1] for start in itertools.islice(starts, batch)]
 
 
 def fine_tune(
@@ -66,7 +50,7 @@ def fine_tune(
 
 
 def run(arguments: argparse.Namespace) -> None:
-    folder, output = find_model(arguments.model), arguments.output
+    folder, output = find_model(arguments.model, FILES), arguments.output
     tokens = tokens_of(folder, arguments.text.read_text("utf-8"))
     output.mkdir(parents=True, exist_ok=True)
     tn.check_writable(output / "model.safetensors")

@@ -19,8 +19,9 @@ sys.path += [str(ROOT / "examples" / "gpt2"), str(ROOT / "bench")]
 import main as program
 import torch_gpt2
 from decoding import Sampling, generate
-from finetuning import batches, fine_tune
+from finetuning import fine_tune
 from gpt2 import GPT2, Config
+from sources import batches
 
 TINY = Config(vocab_size=101, n_positions=64, n_embd=32, n_layer=2, n_head=2)
 PROMPT = [3, 100, 7, 7, 52]
@@ -247,7 +248,7 @@ def test_transformers_reads_a_saved_model_and_agrees_with_the_plain_one(folder, 
 def published_folder(name):
     pytest.importorskip("transformers")
     try:
-        return program.find_model(name)
+        return program.find_model(name, program.FILES)
     except OSError as error:
         pytest.skip(f"cannot download {name}: {error}")
 

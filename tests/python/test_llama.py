@@ -152,7 +152,7 @@ def test_the_program_saves_a_folder_with_its_tokenizer(tmp_path, monkeypatch, ca
 @pytest.mark.full
 def test_a_published_model_trains_as_in_transformers(torch_device, tmp_path):
     try:
-        folder = finetune.find_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+        folder = finetune.find_model("HuggingFaceTB/SmolLM2-135M-Instruct", finetune.FILES)
     except OSError as error:
         pytest.skip(f"cannot download the model: {error}")
     text = finetune.tokens_of(folder, (ROOT / "LICENSE").read_text())
