@@ -14,24 +14,19 @@ std::vector<Adapter> metal_adapters() {
   return found;
 }
 
+template <DeviceType kType, auto kList>
+Provider provider_of() {
+  return {.type = kType,
+          .device_count = [] { return static_cast<int>(kList().size()); },
+          .start = [](int index) -> std::shared_ptr<Backend> {
+            return std::make_shared<WebGpuBackend>(kList()[index], Device(kType, index));
+          }};
+}
+
 }  // namespace
 
-Provider provider() {
-  return {.type = DeviceType::WebGpu,
-          .device_count = [] { return static_cast<int>(adapters().size()); },
-          .start = [](int index) -> std::shared_ptr<Backend> {
-            return std::make_shared<WebGpuBackend>(adapters()[index],
-                                                   Device(DeviceType::WebGpu, index));
-          }};
-}
+Provider provider() { return provider_of<DeviceType::WebGpu, adapters>(); }
 
-Provider metal_provider() {
-  return {.type = DeviceType::Metal,
-          .device_count = [] { return static_cast<int>(metal_adapters().size()); },
-          .start = [](int index) -> std::shared_ptr<Backend> {
-            return std::make_shared<WebGpuBackend>(metal_adapters()[index],
-                                                   Device(DeviceType::Metal, index));
-          }};
-}
+Provider metal_provider() { return provider_of<DeviceType::Metal, metal_adapters>(); }
 
 }  // namespace tenfuse::webgpu
