@@ -151,8 +151,8 @@ class Composite {
                              cached_formula(rounded, dtype_), {}),
                    rows_of(in_groups(targets[0]), chunk));
       }
-      if (targets[1].defined()) add_product(terms[1], rows_of(query_, chunk), sums[1]);
-      if (targets[2].defined()) add_product(terms[2], rows_of(grad, chunk), sums[2]);
+      if (targets[1].defined()) accumulate_gemm(terms[1], rows_of(query_, chunk), sums[1]);
+      if (targets[2].defined()) accumulate_gemm(terms[2], rows_of(grad, chunk), sums[2]);
       for (size_t i = kFirstArgument; i < targets.size(); ++i) {
         if (terms[i].defined()) add_terms(chunk, terms[i], i - kFirstArgument, sums[i]);
       }
@@ -276,7 +276,7 @@ class Composite {
   }
 
   /// Adds `termsᵀ @ x` to the first rows of `sum`, in one GEMM for all the heads of a group.
-  void add_product(const Tensor& terms, const Tensor& x, const Tensor& sum) const {
+  void accumulate_gemm(const Tensor& terms, const Tensor& x, const Tensor& sum) const {
     const Tensor part = rows_of(sum, 0, terms.shape()[-1]);
     write_gemm(
         gemm_call(op_, matrix_transpose(flatten(terms, 2, 3)), flatten(x.astype(wide_), 2, 3),

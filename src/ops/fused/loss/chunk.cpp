@@ -27,7 +27,7 @@ constexpr int64_t kVectorClasses = 8;
 /// The largest sum of powers that leaves room, in float32's range, for the gradients' GEMMs and for
 /// `x` over that sum. It is passed at a loss of 55.
 constexpr double kLargestTotal = 0x1p80;
-/// What float16 gradients of the products are scaled to: a slope of 64 still fits, and so does a
+/// What float16 gradients of the accumulator are scaled to: a slope of 64 still fits, and so does a
 /// probability of 1e-10.
 constexpr double kFloat16Scale = 1024;
 
@@ -284,8 +284,8 @@ void Chunk::add_gradients(const Tensor& matrix, const Operand& factor, const Ten
                           const Gradients& gradients) const {
   if (gradients[0].defined()) {
     const auto with_target = [](DType dtype) {
-      const auto [product, factor, of_target, target_weight] = operands<4>();
-      return Result{product * factor + of_target * target_weight, dtype};
+      const auto [acc, factor, of_target, target_weight] = operands<4>();
+      return Result{acc * factor + of_target * target_weight, dtype};
     };
     const Tensor room = room_to_unsort(problem_.width(), problem_.dtype());
     run_live_gemm(cached_formula(with_target, problem_.dtype()), matrix, problem_.weight,
@@ -310,8 +310,8 @@ void Chunk::add_weight_gradient(const Tensor& matrix, const Operand& factor,
   const std::vector<Tensor> rows =
       apply_map(kOp, cached_formula(scaled, problem_.dtype(), is_per_row), {x_, of_target, factor});
   const auto running_sum = [](DType dtype, bool scales, bool adds) {
-    const auto [product, factor, so_far] = operands<3>();
-    const Expr term = scales ? product * factor : product;
+    const auto [acc, factor, so_far] = operands<3>();
+    const Expr term = scales ? acc * factor : acc;
     return Result{adds ? term + so_far : term, dtype};
   };
   run_live_gemm(cached_formula(running_sum, total.dtype(), !is_per_row, first_ > 0),

@@ -16,8 +16,8 @@ std::unique_ptr<const LogitFormulas> make_logit_formulas(const Program& function
   const auto listed = [&](int index) {
     return Expr::operand(function.data().operand_count + index);
   };
-  const Expr product = Expr::operand(0).astype(wide);
-  const Expr linear = key.has_bias ? product + listed(0) : product;
+  const Expr acc = Expr::operand(0).astype(wide);
+  const Expr linear = key.has_bias ? acc + listed(0) : acc;
   const Expr z = with_accumulator(function, linear)[0].value.astype(wide);
   const std::map<int, Expr> found = slopes(function, bit(0));
   const Expr slope = found.empty() ? Expr(0.0) : substitute(found.at(0), 0, linear);

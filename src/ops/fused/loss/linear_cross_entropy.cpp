@@ -142,11 +142,11 @@ Gradients composite(const Inputs& inputs, const Settings& settings, const Tensor
   Tensor factor = sum(shares, 1, true);
   if (settings.z_loss != 0)
     factor = factor + 2 * settings.z_loss * reduce(ReduceOp::LogSumExp, logit[0], 1, true);
-  const Tensor of_product = where(is_live, term_gradients(problem, grad), 0) *
-                            (softmax(logit[0], 1) * factor - shares) * logit[1];
-  return as_inputs({wanted[0] ? matmul(of_product, weight) : Tensor(),
-                    wanted[1] ? matmul(matrix_transpose(of_product), x) : Tensor(),
-                    wanted[2] ? sum(of_product, 0) : Tensor()},
+  const Tensor d_acc = where(is_live, term_gradients(problem, grad), 0) *
+                       (softmax(logit[0], 1) * factor - shares) * logit[1];
+  return as_inputs({wanted[0] ? matmul(d_acc, weight) : Tensor(),
+                    wanted[1] ? matmul(matrix_transpose(d_acc), x) : Tensor(),
+                    wanted[2] ? sum(d_acc, 0) : Tensor()},
                    inputs);
 }
 
