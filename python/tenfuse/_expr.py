@@ -7,7 +7,7 @@ the compiled part turns into an expression: steps such as "add 0 1", each defini
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from tenfuse._core import MAX_EXPR_NODES
@@ -110,7 +110,9 @@ def _captured(value: Any) -> float:
 class Trace:
     """The steps that one call of a function has taken."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: Any = None, dtypes: Sequence[Any] = ()) -> None:
+        """`device` and `dtypes` are those of the parameters, where the caller knows them."""
+        self.device, self.dtypes = device, dtypes
         self.steps: list[str] = []
         self.numbers: list[float] = []
         self.operations = 0
@@ -299,7 +301,11 @@ class Expr:
 
     __rmatmul__ = __matmul__
 
-    def __getattr__(self, name: str) -> Callable[..., Expr]:
+    def __getattr__(self, name: str) -> Any:
+        if name == "device" and self._trace.device is not None:
+            return self._trace.device
+        if name == "dtype" and self._index < len(self._trace.dtypes):
+            return self._trace.dtypes[self._index]
         if name in _CONVERSIONS:
             return lambda: self.astype(_CONVERSIONS[name])
         if name in TORCH_SPELLINGS:

@@ -15,8 +15,15 @@ from tenfuse._expr import Expr, Trace, not_elementwise, python_number
 class ScoreTrace(Trace):
     """One call of a function. Its tensors may be of any library."""
 
-    def __init__(self, name: str, function: Callable[..., Any], parameters: Sequence[str]) -> None:
-        super().__init__()
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        parameters: Sequence[str],
+        device: Any,
+        dtypes: Sequence[Any],
+    ) -> None:
+        super().__init__(device, dtypes)
         if not callable(function):
             raise TypeError(f"{name}: expected a function, got {type(function).__name__}")
         self.name = name
@@ -165,9 +172,13 @@ class Subtensor(Row):
 _INDICES = ("batch", "head", "q_index", "kv_index")
 
 
-def trace_score_mod(function: Callable[..., Any]) -> ScoreTrace:
-    return ScoreTrace("score_mod", function, ("score", *_INDICES))
+def trace_score_mod(
+    function: Callable[..., Any], device: Any = None, dtypes: Sequence[Any] = ()
+) -> ScoreTrace:
+    return ScoreTrace("score_mod", function, ("score", *_INDICES), device, dtypes)
 
 
-def trace_mask_mod(function: Callable[..., Any]) -> ScoreTrace:
-    return ScoreTrace("mask_mod", function, _INDICES)
+def trace_mask_mod(
+    function: Callable[..., Any], device: Any = None, dtypes: Sequence[Any] = ()
+) -> ScoreTrace:
+    return ScoreTrace("mask_mod", function, _INDICES, device, dtypes)

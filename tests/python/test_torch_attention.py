@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.nn.attention.flex_attention import and_masks, or_masks
+from torch.nn.attention.flex_attention import and_masks, noop_mask, or_masks
 from torch.utils.checkpoint import checkpoint
 
 import tenfuse as tn
@@ -106,7 +106,7 @@ def functions(table, gain, ids):
         return torch.tanh(score) * gain[h] + table[h, (q - k).clamp(-8, 8)]
 
     same = or_masks(lambda b, h, q, k: ids[q] == ids[k], lambda b, h, q, k: k < 3)
-    return score_mod, and_masks(causal, same)
+    return score_mod, and_masks(causal, same, noop_mask)
 
 
 def with_tables(device):
@@ -288,6 +288,9 @@ def test_a_cuda_graph_replays_both_passes_and_draws_anew(cuda):
         lambda s, q, k: (q.float() / 3).long() + (k % 2).bool().int().to(dtype=torch.float32),
         lambda s, q, k: torch.where(q > k, torch.zeros_like(s), s.new_full((), 0.5)),
         lambda s, q, k: s.masked_fill(q == k, 2) + torch.full_like(k, 3) // 2 * k,
+        lambda s, q, k: (q - k).to(s.dtype) / 4 + (s > 0).to(k.dtype),
+        lambda s, q, k: torch.where(q >= k, s, torch.finfo(s.dtype).min),
+        lambda s, q, k: torch.where(q >= k, s, torch.tensor(-2.0, device=s.device)),
     ],
 )
 def test_pytorchs_spellings(term):

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 import tenfuse as tn
-from tenfuse._score_trace import trace_mask_mod, trace_score_mod
 from tenfuse.torch._attention_layers import Attention, Function, FusedAttention
 from tenfuse.torch._block_mask import BlockMask, traced
 from tenfuse.torch._functional import _autocast_dtype, _cast, _check
@@ -152,7 +151,7 @@ def fused_attention(
 
     score, of_score = Function(), []
     if score_mod is not None:
-        trace = traced(trace_score_mod, score_mod)
+        trace = traced(score_mod, query.device, torch.promote_types(query.dtype, torch.float32))
         score, of_score = Function(trace.text, trace.numbers), trace.tensors
     mask, of_mask, blocks = Function(), [], None
     if isinstance(mask_mod, BlockMask):
@@ -160,7 +159,7 @@ def fused_attention(
         blocks, of_mask = mask_mod, mask_mod._tensors
         mask = Function(blocks._text, blocks._numbers)
     elif mask_mod is not None:
-        trace = traced(trace_mask_mod, mask_mod)
+        trace = traced(mask_mod, query.device)
         mask, of_mask = Function(trace.text, trace.numbers), [x.detach() for x in trace.tensors]
 
     layer = FusedAttention(score, mask, len(of_score), return_lse, scale, enable_gqa, dropout_p)

@@ -12,7 +12,7 @@ import torch
 import tenfuse as tn
 from tenfuse import _core
 from tenfuse._expr import Expr, index_captured
-from tenfuse._score_trace import ScoreTrace, trace_mask_mod
+from tenfuse._score_trace import ScoreTrace, trace_mask_mod, trace_score_mod
 
 # An operator's arguments are tensors and numbers, so it finds a block mask by a key.
 _LIVING: weakref.WeakValueDictionary[int, BlockMask] = weakref.WeakValueDictionary()
@@ -30,13 +30,17 @@ class _Indexing(torch.overrides.TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def traced(tracer: Callable[[Any], ScoreTrace], function: Callable[..., Any]) -> ScoreTrace:
-    """The trace of a score or mask function that captures PyTorch's tensors."""
+def traced(
+    function: Callable[..., Any], device: torch.device, score_dtype: torch.dtype | None = None
+) -> ScoreTrace:
+    """The trace of a score function, or with no `score_dtype` a mask, over PyTorch's tensors."""
+    tracer = trace_mask_mod if score_dtype is None else trace_score_mod
+    dtypes = ([] if score_dtype is None else [score_dtype]) + [torch.int64] * 4
     if torch.compiler.is_compiling():
         with _Indexing():
-            trace = tracer(function)
+            trace = tracer(function, device, dtypes)
     else:
-        trace = tracer(function)
+        trace = tracer(function, device, dtypes)
     for x in trace.tensors:
         if not isinstance(x, torch.Tensor):
             raise TypeError(f"fused_attention: {trace.name} reads {type(x)}, not a torch.Tensor")
@@ -49,7 +53,7 @@ class BlockMask:
     def __init__(
         self, mask_mod: Callable[..., Any], shape: Sequence[int], device: torch.device
     ) -> None:
-        trace = traced(trace_mask_mod, mask_mod)
+        trace = traced(mask_mod, device)
         self.shape = tuple(shape)
         """(batch, heads, queries, keys), with 1 for an axis that broadcasts."""
         self.device = device
