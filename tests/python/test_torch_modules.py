@@ -213,6 +213,8 @@ def test_the_fused_route_returns_when_a_hook_is_removed():
         (F, "linear", lambda x, w, b: x @ w.T - b),
         (F, "relu", lambda x, inplace: x.sin()),
         (nn.Module, "__call__", lambda module, x: module.forward(x) + 1),
+        (nn.ReLU, "__call__", lambda _, x: x.sin()),
+        (nn.Linear, "__call__", lambda layer, x: layer.forward(x) + 1),
     ],
 )
 def test_a_patch_to_pytorch_itself_applies(owner, name, value, monkeypatch):

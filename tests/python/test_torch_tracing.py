@@ -371,6 +371,13 @@ def test_a_change_after_the_trace_applies(change):
     assert_same(plain, fused, rows())
 
 
+def test_a_call_that_is_patched_after_the_trace_applies(monkeypatch):
+    plain, fused = pair_of(Block(mlp))
+    assert assert_same(plain, fused, rows())
+    monkeypatch.setattr(nn.Linear, "__call__", lambda layer, x: layer.forward(x) + 1)
+    assert_same(plain, fused, rows())
+
+
 def test_a_hook_on_a_module_that_is_no_child_applies():
     plain, fused = pair_of(Block(lambda m, x: m.last(m.hidden[0](m.first(x)))))
     for model in (plain, fused):

@@ -121,7 +121,11 @@ def _is_stock(layer: nn.Module) -> bool:
         owner, name, function = _CALLEES[kind]
         if getattr(owner, name) is not function:
             return False
-    return kind.forward is _FORWARDS[kind] and not is_intercepted(layer)
+    return (
+        kind.forward is _FORWARDS[kind]
+        and kind.__call__ is nn.Module.__call__
+        and not is_intercepted(layer)
+    )
 
 
 def is_stock_linear(layer: Any) -> bool:

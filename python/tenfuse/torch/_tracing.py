@@ -186,7 +186,7 @@ def _add_children(module: nn.Module, state: list[Any]) -> bool:
     """Appends what each descendant runs. False if a call of one is intercepted."""
     for child in module._modules.values():
         if child is not None:
-            state += type(child).forward, child.training
+            state += type(child).__call__, type(child).forward, child.training
             if is_intercepted(child) or (child._modules and not _add_children(child, state)):
                 return False
     return True
