@@ -114,6 +114,14 @@ def test_groups_can_be_changed_as_in_pytorch(name, changes, device):
     assert changes.items() <= optimizers[0].param_groups[0].items()
 
 
+def test_an_edit_within_the_betas_is_refused_rather_than_ignored():
+    (group,) = tn.optim.Adam([tn.ones(1, requires_grad=True)], betas=[0.8, 0.9]).param_groups
+    with pytest.raises(TypeError):
+        group["betas"][0] = 0.5
+    group["betas"] = [0.5, 0.9]
+    assert group["betas"] == (0.5, 0.9)
+
+
 def test_a_group_may_be_appended_but_not_removed():
     first, second = (tn.ones(1, requires_grad=True) for _ in range(2))
     optimizer = tn.optim.SGD([first], lr=0.5)

@@ -46,6 +46,11 @@ def _listed(params: Tensor | Iterable[Tensor]) -> list[Tensor]:
     return [params] if isinstance(params, Tensor) else list(params)
 
 
+def _fixed(setting: Any) -> Any:
+    """A list, as of betas, becomes a tuple: an edit to it would never reach the library."""
+    return tuple(setting) if isinstance(setting, list) else setting
+
+
 class _Group(MutableMapping[str, Any]):
     """A group's "params", its settings, and any keys of the user's own."""
 
@@ -70,6 +75,7 @@ class _Group(MutableMapping[str, Any]):
         if key == "lr":
             self._optimizer.set_lr(value, self._index)
         elif key in self._settings:
+            value = _fixed(value)
             entries = self._current() | {key: value}
             self._optimizer.set_options(self._index, *map(entries.get, self._settings))
         elif key == "params" and not isinstance(value, list):
@@ -92,7 +98,7 @@ class _Group(MutableMapping[str, Any]):
 
 
 class Optimizer:
-    """Updates parameters in place from their gradients, with one kernel per parameter.
+    """Updates parameters in place from their gradients.
 
     `params` are tensors, or groups: dicts of "params" and of settings that differ from the
     defaults. Both can be changed later, through `param_groups`. State is float32, or float64 for a
@@ -128,6 +134,7 @@ class Optimizer:
             _check_key(op, key, self.defaults)
         tensors = _listed(group["params"])
         entries = {**self.defaults, **group, "params": tensors}
+        entries |= {key: _fixed(entries[key]) for key in self.defaults}
         settings = [entries[key] for key in self.defaults]
         if self._groups:
             self._kind.add_param_group(self._optimizer, tensors, *settings)
@@ -207,8 +214,7 @@ class Optimizer:
         loaded = self._optimizer.state_dict()
         for index, group in enumerate(self._groups):
             for key in self.defaults:
-                value = loaded[f"param_groups.{index}.{key}"].tolist()
-                group._entries[key] = tuple(value) if isinstance(value, list) else value
+                group._entries[key] = _fixed(loaded[f"param_groups.{index}.{key}"].tolist())
 
     def __getstate__(self) -> dict[str, Any]:
         state = self.state_dict()
