@@ -137,6 +137,25 @@ def test_captured_tensors_and_the_log_sum_exp_have_gradients(has_blocks, torch_d
     )
 
 
+@pytest.mark.parametrize(
+    "bias",
+    [
+        lambda gain, distance: gain * torch.log(distance + 1.0),
+        lambda gain, distance: torch.sqrt(gain * (distance + 1)),
+    ],
+)
+def test_a_slope_behind_the_mask_does_not_reach_a_captured_tensor(bias, torch_device):
+    def score_mod(gain, distance):
+        return lambda s, b, h, q, k: s - bias(gain[h], distance(q - k))
+
+    check(
+        lambda *x: tt.fused_attention(*x[:3], score_mod(x[3], lambda d: d), causal),
+        lambda *x: attention(*x[:3], score_mod(x[3], abs), causal)[0],
+        [*usual(torch_device, 1, 2, 2, 40, 40), torch.tensor([0.5, 1.5], device=torch_device)],
+        factor=4,
+    )
+
+
 def test_the_log_sum_exp_alone_has_a_gradient(torch_device):
     check(
         lambda *x: tt.fused_attention(*x, None, causal, return_lse=True)[1],

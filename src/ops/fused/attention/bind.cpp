@@ -2,9 +2,13 @@
 
 #include <algorithm>
 #include <limits>
+#include <map>
+#include <utility>
 
 #include "expr/slopes.hpp"
 #include "ops/array/indexing.hpp"
+#include "ops/core/apply_map.hpp"
+#include "ops/core/sum_to.hpp"
 #include "ops/fused/attention/analysis.hpp"
 #include "tenfuse/autograd.hpp"
 #include "tenfuse/ops/creation.hpp"
@@ -230,12 +234,49 @@ class Lowering {
   std::unordered_map<const ExprNode*, Value> lowered_;
 };
 
+/// `Grid::evaluate` over the whole grid. A position that only hidden scores read gets a gradient of
+/// 0, and passes on none, though its slope may be infinite or NaN.
+Tensor evaluate_for_visible(Grid& grid, const ScoreFunction& function, DType dtype) {
+  const char* op = grid.op();
+  const Result result{function.value, dtype};
+  std::vector<Operand> operands = grid.operands(function, grid.whole());
+  const Tensor value = [&] {
+    const auto guard = no_grad();
+    return apply_map(op, Formula(result), operands)[0];
+  }();
+  std::vector<Tensor> tensors(operands.size());
+  for (size_t i = 0; i < operands.size(); ++i) {
+    if (operands[i].is_tensor()) tensors[i] = std::exchange(operands[i], 0).tensor();
+  }
+  const auto backward = [op, result, numbers = operands](const autograd::Backward& given) {
+    std::vector<Operand> all = numbers;
+    const int count = static_cast<int>(all.size());
+    Mask wanted = 0;
+    for (int i = 0; i < count; ++i) {
+      if (given.saved[i].defined()) all[i] = given.saved[i];
+      if (given.wants[i]) wanted |= bit(i);
+    }
+    const Formula formula(result);
+    const std::map<int, Expr> found = slopes(program_for(formula, all), wanted);
+    all.emplace_back(given.grad());
+    const Expr grad = Expr::operand(count);
+    autograd::Gradients gradients(count);
+    for (const auto& [i, slope] : found) {
+      const Tensor& x = given.saved[i];
+      const Formula terms(Result{where(grad == 0, grad, grad * slope), compute_type(x.dtype())});
+      gradients[i] = sum_to(apply_map(op, terms, all)[0], x.shape()).astype(x.dtype());
+    }
+    return gradients;
+  };
+  return autograd::record(op, value, tensors, tensors, backward);
+}
+
 Tensor Precomputed::evaluate(const Expr& expr) {
   const Facts& facts = analysis.facts(expr);
   Grid& space = facts.form == Form::Difference ? diagonals_ : grid;
   // Half precision is not rounded between the steps of an expression.
   const DType dtype = is_floating(facts.dtype) ? compute_type(facts.dtype) : facts.dtype;
-  return space.evaluate(Lowering::of(*this, expr, false), space.whole(), dtype);
+  return evaluate_for_visible(space, Lowering::of(*this, expr, false), dtype);
 }
 
 }  // namespace
