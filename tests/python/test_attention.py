@@ -372,6 +372,25 @@ def test_nan_that_no_query_sees_has_no_effect(kind, device):
         assert_near(actual, reference, dtype)
 
 
+@pytest.mark.parametrize("is_wide", [False, True])
+@pytest.mark.parametrize("kind", ["right padding", "left padding"])
+def test_nan_in_a_query_with_no_key_has_no_effect(kind, is_wide, device):
+    dtype, width = ("float64", 8) if is_wide else usual(device)
+    need(device, dtype)
+    padding = slice(150, None) if kind == "right padding" else slice(70)
+    mask_mod = (lambda b, h, q, k: (q < 150) & (k < 150)) if kind == "right padding" else causal
+    ranges = {"kv_start": torch.tensor([70])} if kind == "left padding" else {}
+    values = operands(dtype, 1, 2, 1, 200, 200, width)
+    seed = randn(values[0].shape, dtype)
+    expected = expected_gradients(values, seed, None, mask_mod, **ranges)
+    for x in (*values, seed):
+        x[:, :, padding] = math.nan
+    ranges = dict(zip(ranges, on(device, *ranges.values()), strict=True))
+    call = partial(tn.fused_attention, mask_mod=mask_mod, enable_gqa=True, **ranges)
+    for actual, reference in zip(with_gradients(call, values, seed, device), expected, strict=True):
+        assert_near(actual, reference, dtype)
+
+
 def test_a_score_behind_the_mask_has_no_effect(device, rng):
     def make(m):
         distance = (lambda q, k: q - k + 1) if m is tn else (lambda q, k: (q - k + 1).clamp(1))

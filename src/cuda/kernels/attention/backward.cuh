@@ -125,14 +125,15 @@ __forceinline__ void differentiate(const Attention& attention, const ScoreStep& 
 }
 
 template <int kWidth>
-__forceinline__ void finish(const Attention& attention, const Tile& tile,
+__forceinline__ void finish(const Attention& attention, const Tile& tile, const Terms& terms,
                             const Fragment<float, kWidth>& sums, const Strided& result, int width,
                             float factor) {
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     const Row row = row_of_thread(attention, tile, r);
     Element* target = row_of<Element>(result, tile.batch, row.head, row.index);
-    const bool counts = !kKeyRows || tile.counts(attention, row.head, row.index);
+    const bool counts =
+        kKeyRows ? tile.counts(attention, row.head, row.index) : terms.offset(2 * r) != infinity();
     store_row<Tiling::kAlignedResults>(sums, r, counts ? factor : 0, row.exists ? target : nullptr,
                                        width);
   }
@@ -180,10 +181,11 @@ __forceinline__ void attend_tile(const Attention& attention, const Functions& fu
     more = !step.is_last;
   }
   if constexpr (kOfFirst) {
-    finish(attention, tile, first_sums, attention.results[0], attention.width, attention.scale);
+    finish(attention, tile, tile_terms, first_sums, attention.results[0], attention.width,
+           attention.scale);
   }
   if constexpr (kOfSecond) {
-    finish(attention, tile, second_sums, attention.results[1], attention.value_width,
+    finish(attention, tile, tile_terms, second_sums, attention.results[1], attention.value_width,
            attention.keep_scale);
   }
   __syncwarp();

@@ -98,8 +98,7 @@ class Feed {
     const Element* first = row_of<const Element>(view, tile_.batch, next_.head, next_.first);
     load_tile(target, width, [&](int line) {
       const int index = next_.first + line;
-      const bool counts = !next_.is_cut || (kKeyRows ? index < attention_.queries
-                                                     : tile_.counts(attention_, next_.head, index));
+      const bool counts = !next_.is_cut || tile_.streamed_counts(attention_, next_.head, index);
       return counts ? first + line * view.row : nullptr;
     });
   }

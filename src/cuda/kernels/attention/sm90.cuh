@@ -108,14 +108,15 @@ class Producer {
     at_.second.advance();
   }
 
-  // Bit j tells whether key `32 * j + lane` of the step must be read as zeros.
+  // Bit j tells whether row `32 * j + lane` of the step must be read as zeros.
   __forceinline__ uint32 stale_rows(const Tile& tile, const Step& step) const {
-    if (kKeyRows || !step.is_cut) return 0;
+    if (!step.is_cut) return 0;
+    const int length = kKeyRows ? attention_.queries : attention_.keys;
     uint32 rows = 0;
 #pragma unroll
     for (int j = 0; j < kColumns / kWarpSize; ++j) {
-      const int key = step.first + j * kWarpSize + lane_id();
-      rows |= (key < attention_.keys && !tile.counts(attention_, step.head, key)) << j;
+      const int index = step.first + j * kWarpSize + lane_id();
+      rows |= (index < length && !tile.streamed_counts(attention_, step.head, index)) << j;
     }
     return rows;
   }
@@ -123,7 +124,7 @@ class Producer {
   template <class Target>
   __forceinline__ void load(Target& target, int which, const Tile& tile, const Step& step,
                             uint32 stale, uint64& full) {
-    const bool mends = !kKeyRows && __ballot_sync(~0u, stale != 0) != 0;
+    const bool mends = __ballot_sync(~0u, stale != 0) != 0;
     if (ptx::elect_sync()) {
       uint64& barrier = mends ? shared_.landed : full;
       const bool has_terms = kKeyRows && which == 0;

@@ -7,6 +7,7 @@
 // functions ahead of this file.
 
 #include "attention/functions.cuh"
+#include "attention/softmax.cuh"
 #include "common/fault.cuh"
 #include "common/fragment.cuh"
 #include "common/grid.cuh"
@@ -85,6 +86,14 @@ struct Tile {
     if (key < start || key >= end) return false;
     return !MaskMod::kPresent ||
            row_of<const uint8>(attention.seen, batch, group, 0)[key * attention.seen.column];
+  }
+
+  // The same for a row of a step. A query counts if it has a key.
+  __forceinline__ bool streamed_counts(const Attention& attention, int head, int index) const {
+    if constexpr (!kKeyRows) return counts(attention, head, index);
+    if (index >= attention.queries) return false;
+    if constexpr (!MaskMod::kPresent) return index + offset >= start;
+    return terms_of(attention, batch, head, index)->offset[index % 2] != infinity();
   }
 };
 

@@ -151,8 +151,12 @@ class Composite {
                              cached_formula(rounded, dtype_), {}),
                    rows_of(in_groups(targets[0]), chunk));
       }
-      if (targets[1].defined()) accumulate_gemm(terms[1], rows_of(query_, chunk), sums[1]);
-      if (targets[2].defined()) accumulate_gemm(terms[2], rows_of(grad, chunk), sums[2]);
+      // A query with no key adds nothing, even if it or its gradient is NaN.
+      const auto with_keys = [&](const Tensor& x) {
+        return where(slice(rows_of(statistics, chunk), -1, 1, 2) == 0, 0, rows_of(x, chunk));
+      };
+      if (targets[1].defined()) accumulate_gemm(terms[1], with_keys(query_), sums[1]);
+      if (targets[2].defined()) accumulate_gemm(terms[2], with_keys(grad), sums[2]);
       for (size_t i = kFirstArgument; i < targets.size(); ++i) {
         if (terms[i].defined()) add_terms(chunk, terms[i], i - kFirstArgument, sums[i]);
       }
