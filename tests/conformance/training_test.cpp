@@ -116,7 +116,9 @@ TEST_P(Optimizer, AdamWFollowsItsFormula) {
                [&](const Array& parameter, const Array& grad, double lr, int t) {
                  first = 0.9 * first + (1 - 0.9) * grad;
                  second = 0.999 * second + (1 - 0.999) * grad * grad;
-                 const Array root = sqrt(second / (1 - std::pow(0.999, t))) + 1e-8;
+                 // In float64 this difference would lose three digits.
+                 const auto correction = static_cast<double>(1 - powl(0.999, t));
+                 const Array root = sqrt(second / correction) + 1e-8;
                  return parameter * (1 - lr * 0.2) - lr * (first / (1 - std::pow(0.9, t))) / root;
                });
 }

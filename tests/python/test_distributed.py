@@ -66,6 +66,9 @@ def test_without_the_plugin_the_library_loads_but_no_rank_runs_alone(tmp_path):
     assert not any("libmpi" in word for word in maps)
     # A copy has no plug-in beside it.
     copy = shutil.copy(library, tmp_path)
+    shutil.copytree(
+        library.parent / "tenfuse", tmp_path / "tenfuse", ignore=lambda *_: ["libtenfuse_mpi.so"]
+    )
     code = f"""
 import ctypes; ctypes.CDLL({copy!r})
 import tenfuse as tn

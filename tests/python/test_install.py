@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import tenfuse as tn
-from conftest import FULL
+from conftest import FULL, SEED
 from processes import COMPILER, ROOT, compile_program, run
 
 pytestmark = pytest.mark.unsanitized("an ordinary program cannot link with that library")
@@ -152,6 +152,8 @@ def test_each_public_header_compiles_alone():
     """The build has shown it already for a header that is the first thing in a source file."""
     first = {name for path in (ROOT / "src").rglob("*.cpp") for name in includes_of(path)[:1]}
     headers = [h for h in HEADERS if FULL or str(h.relative_to(ROOT / "include")) not in first]
+    if SEED and not FULL:
+        headers = headers[int(SEED) % 4 :: 4]
     flags = ["-std=c++20", "-fsyntax-only", "-Wall", "-Wextra", "-Werror", f"-I{ROOT}/include"]
     for header in headers:
         run(COMPILER, *flags, "-x", "c++", "-", input=f'#include "{header}"')

@@ -21,7 +21,9 @@ SEAM |= {"experts_steps.hpp", "grouped_gemm_descriptor.hpp"}
 RESPELLED = {"name", "to_string", "parse_dtype", "parse_activation", "binary_in_place", "all"}
 RESPELLED |= {"subscript", "assign_subscript", "at", "fused_attention_with_lse"}
 RESPELLED |= {"from_host", "from_memory", "only_result", "Scalar", "Shape"}
-RESPELLED |= {"load_contents", "save_in_order"}
+RESPELLED |= {"load_contents", "save_in_order", "ActivationFunction"}
+# Steps for another tape, which `tenfuse.torch` calls.
+RESPELLED |= {"linear_cross_entropy_forward", "linear_cross_entropy_backward", "rotary_backward"}
 
 
 def test_every_public_name_of_the_headers_is_in_python(build_folder):

@@ -40,7 +40,7 @@ TEST(GemmSelect, FewRowsGetAFlatTileAndASplit) {
   const GemmProblem problem{.m = 16, .n = 4096, .k = 4096};
   EXPECT_EQ(tile_for(problem).m, 16);
   EXPECT_THAT(explain(select_gemm(problem, kDiscrete), problem).reason,
-              testing::HasSubstr("k is split"));
+              testing::HasSubstr("splits of"));
 }
 
 TEST(GemmSelect, TinyMatricesAndInt64GetNoTile) {
