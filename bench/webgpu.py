@@ -152,13 +152,13 @@ class Bench:
             tn.randn((batch, count, length, width), device=self.device)
             for count in (heads, groups, groups)
         ]
-        grouped = [tn.reshape(x, (batch * groups, -1, length, width)) for x in operands]
+        query, key, value = [tn.reshape(x, (batch * groups, -1, length, width)) for x in operands]
         places = tn.arange(length, dtype="int32", device=self.device)
         visible = places[:, None] >= places if causal else None
-        attend = functools.partial(
+        attend: Callable[..., tn.Tensor] = functools.partial(
             tn.scaled_dot_product_attention, is_causal=causal, enable_gqa=True
         )
-        composite = functools.partial(composite_attention, *grouped, visible)
+        composite = functools.partial(composite_attention, query, key, value, visible)
         last = torch.tensor(composite()[-1][-1, -1].to("cpu").numpy(), device=self.peer)
         self.check(attend(*operands)[-1, -1], last)
 

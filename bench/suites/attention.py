@@ -98,7 +98,7 @@ GPU_MODES: dict[str, Callable[[], Any]] = {
 
 
 def _peers(settings: Settings, sizes: Sizes, with_grad: bool) -> list[Contender]:
-    forward = partial(
+    forward: Callable[..., torch.Tensor] = partial(
         torch.nn.functional.scaled_dot_product_attention,
         is_causal=sizes.causal,
         enable_gqa=sizes.kv_heads < sizes.heads,

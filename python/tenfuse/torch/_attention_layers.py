@@ -9,7 +9,10 @@ import torch
 
 from tenfuse import _core
 from tenfuse.torch._block_mask import BlockMask, blocks_for
-from tenfuse.torch._layers import Flags, Layer, Values
+from tenfuse.torch._layers import Flags, Layer, Step, Values
+
+_FORWARD: Step = _core._attention_forward
+_BACKWARD: Step = _core._attention_backward
 
 
 def _fakes(inputs: Values, with_lse: bool, with_statistics: bool) -> list[torch.Tensor]:
@@ -41,16 +44,16 @@ class Attention(Layer):
         return cls(numbers[0], bool(numbers[1]), numbers[2], bool(numbers[3]))
 
     def results(self, inputs: Values) -> Values:
-        return _core._attention_forward(*[*inputs, *self.options, False])
+        return _FORWARD(*inputs, *self.options, False)
 
     def forward(self, inputs: Values, wanted: Flags) -> Values:
-        return _core._attention_forward(*[*inputs, *self.options, True])
+        return _FORWARD(*inputs, *self.options, True)
 
     def saved(self, inputs: Values, outputs: Values, wanted: Flags) -> Values:
         return [*inputs, *outputs]
 
     def backward(self, grads: Values, inputs: Values, saved: Values, wanted: Flags) -> Values:
-        return [*_core._attention_backward(*[*inputs, *self.options, *saved, *grads, wanted]), None]
+        return [*_BACKWARD(*inputs, *self.options, *saved, *grads, wanted), None]
 
     def fakes(self, inputs: Values, wanted: Flags) -> list[torch.Tensor]:
         return _fakes(inputs, False, any(wanted))

@@ -73,7 +73,8 @@ class BlockMask:
 
     def _find(self, empty: tn.Tensor, tensors: Sequence[tn.Tensor]) -> _core.BlockMask:
         traced = _core._Traced(self._text, self._numbers, tensors)
-        return _core._create_block_mask(traced, *self.shape, empty.device)
+        create: Callable[..., _core.BlockMask] = _core._create_block_mask
+        return create(traced, *self.shape, empty.device)
 
     def __repr__(self) -> str:
         return f"BlockMask(shape={self.shape}, device={self.device})"
@@ -96,7 +97,8 @@ def blocks_for(key: tn.Tensor | None, tensors: Sequence[tn.Tensor]) -> _core.Blo
             "fused_attention: a tensor that the block mask reads has been changed in place; call "
             "create_block_mask again, or pass the function itself"
         )
-    return mask._native
+    blocks: _core.BlockMask | None = mask._native
+    return blocks
 
 
 def create_block_mask(
