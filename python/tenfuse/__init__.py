@@ -39,4 +39,4 @@ __version__ = _core.version()
 
 for _directory in _libraries.directories():
     _core.add_library_directory(_directory)
-_workers.seed_a_new_worker()
+_workers.seed_workers()

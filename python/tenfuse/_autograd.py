@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from tenfuse import _core
 from tenfuse._core import Tensor
+from tenfuse._free_names import Bindings
 
 if TYPE_CHECKING:
     from tenfuse._hints import TensorLike
@@ -140,20 +141,23 @@ def checkpoint(function: Callable[..., _Result], /, *args: Any, **kwargs: Any) -
         key: x.copy("K") for key, x in others.items() if numpy and isinstance(x, numpy.ndarray)
     }
     results: list[_Result] = []
-    first = True
+    bindings: Bindings | None = None
 
     def run(tensors: Sequence[Tensor]) -> None:
         given = others | dict(zip(places, tensors, strict=True))
+        first = bindings is None
+        call = function if bindings is None else bindings.restored()
         outer = repeating.set(repeating.get() or not first)
         try:
-            result = function(*map(given.get, range(count)), **{key: given[key] for key in names})
+            result = call(*map(given.get, range(count)), **{key: given[key] for key in names})
         finally:
             repeating.reset(outer)
         if first:
             results.append(result)
 
     _core._checkpoint(run, inputs)
-    first = False
+    # A loop may rebind what the function captures before the second run.
+    bindings = Bindings(function)
     others |= copies
     # The graph holds `run`, which must not hold the graph.
     return results.pop()

@@ -6,6 +6,7 @@ NumPy is imported on first use, because it takes longer than all the rest of `im
 from __future__ import annotations
 
 import sys
+from collections import UserList, deque
 from typing import TYPE_CHECKING, Any
 
 from tenfuse import _array_api, _core, _dtype, _expr
@@ -24,6 +25,7 @@ _DLPACK_CPU = (1, 0)
 _DLPACK_HOST_DEVICES = (1, 3)
 _DLPACK_CUDA_DEVICES = (2, 13)
 _DLPACK_DEFAULT_STREAM = 1
+_LISTS = (list, tuple, deque, UserList)
 # NumPy has these only through the ml_dtypes package, and cannot export them.
 _NOT_IN_NUMPY = ("bfloat16", "float8_e4m3fn", "float8_e5m2")
 # These functions of NumPy's would call a tensor's own method, with keywords that it lacks.
@@ -91,7 +93,7 @@ def asarray(
 
     Python's floats give float32, and arrays keep their dtype. Another library's array is copied,
     unless `copy` is False. A tensor is returned as it is if nothing has to change. With
-    `requires_grad` the result is a new leaf.
+    `requires_grad` the result is a new leaf; otherwise gradients reach the tensors in a list.
     """
     if isinstance(x, Tensor):
         tensor = _converted("asarray", x.detach() if requires_grad else x, dtype, device, copy)
@@ -99,7 +101,27 @@ def asarray(
         source, default = _source_of(x, dtype, may_copy=copy is not False)
         wanted = default if dtype is None else dtype
         tensor = _converted("asarray", source, wanted, device, copy is not False)
+        if not requires_grad and _core.is_grad_enabled() and _holds_tracked(x):
+            return _stacked(x, tensor)
     return tensor.requires_grad_() if requires_grad else tensor
+
+
+def _holds_tracked(x: Any) -> bool:
+    """Whether nested lists hold a tensor that requires a gradient."""
+    if isinstance(x, Tensor):
+        return x.requires_grad
+    if not isinstance(x, _LISTS) or set(map(type, x)) <= {float, int, bool}:
+        return False
+    return any(map(_holds_tracked, x))
+
+
+def _stacked(x: Any, values: Tensor) -> Tensor:
+    """`values`, which were read from `x`, by recorded ops."""
+    if not _core.is_floating(values.dtype) or not _holds_tracked(x):
+        return values
+    if isinstance(x, Tensor):
+        return _converted("asarray", x, values.dtype, values.device, None)
+    return _core.stack([_stacked(part, values[place]) for place, part in enumerate(x)])
 
 
 def _source_of(x: Any, dtype: DTypeLike | None, may_copy: bool) -> tuple[Tensor, str]:

@@ -54,6 +54,11 @@ Tensor Tensor::grad() const {
   autograd::Node* node = state().edge.node.get();
   if (node == nullptr) return {};
   const std::lock_guard lock(node->mutex);
+  // Being its own base marks it as a gradient, which no operator in place may rebind.
+  if (node->grad.defined()) {
+    auto& held = node->grad.state();
+    if (held.base.lock().get() != &held) held.base = held.weak_from_this();
+  }
   return node->grad;
 }
 
@@ -90,8 +95,9 @@ binding::Sources binding::sources_of(const Tensor& x) {
   Sources sources;
   if (!x.requires_grad()) return sources;
   for (const autograd::Edge& leaf : autograd::leaves_below(x.state().edge)) {
-    (leaf.node->is_module_state ? sources.module_state : sources.other) = true;
-    sources.dropped |= !leaf.node->is_module_state && leaf.node->tensor.expired();
+    const bool dropped = leaf.node->tensor.expired();
+    (leaf.node->is_module_state && !dropped ? sources.module_state : sources.other) = true;
+    sources.dropped |= dropped;
   }
   return sources;
 }

@@ -222,7 +222,11 @@ void dispatch(const PreparedGemm& kernel, const GemmDesc& desc) {
 }
 
 ViewObserver::ViewObserver(Callback callback)
-    : callback_(std::move(callback)), previous_(std::exchange(observer, &callback_)) {}
+    : callback_([own = std::move(callback), outer = observer](const View& view, Access access) {
+        own(view, access);
+        if (outer != nullptr) (*outer)(view, access);
+      }),
+      previous_(std::exchange(observer, &callback_)) {}
 
 ViewObserver::~ViewObserver() { observer = previous_; }
 

@@ -1,8 +1,8 @@
 // An index is JSON: {"metadata": {"total_size": bytes}, "weight_map": {tensor: file}}, where each
 // file is a safetensors file in the index's folder.
 //
-// Many files cannot be replaced in one step. So a save gives its shards names that the old index
-// does not use, replaces the index, and only then removes the old shards.
+// Many files cannot be replaced in one step. So a save gives its shards names that no index in the
+// folder uses, replaces the index, and only then removes the shards that none lists.
 
 #include <algorithm>
 #include <charconv>
@@ -10,6 +10,7 @@
 #include <iomanip>
 #include <nlohmann/json.hpp>
 #include <optional>
+#include <set>
 
 #include "io/elements.hpp"
 #include "io/formats.hpp"
@@ -133,15 +134,43 @@ class ShardNames {
   std::string stem_;
 };
 
-/// Removes the shards of earlier saves, finished or not, that `kept` does not list.
-void remove_unlisted(const fs::path& folder, const ShardNames& names, const Index& kept) {
+/// The shards of every index in `folder`. A copy may have any name, since `load` goes by content.
+std::set<std::string> listed_in(const fs::path& folder) {
+  std::set<std::string> listed;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder.empty() ? "." : folder, error), end;
+       !error && entry != end; entry.increment(error)) {
+    if (std::error_code ignored; !entry->is_regular_file(ignored)) continue;
+    try {
+      const platform::InputFile file("save", entry->path());
+      if (format_by_content(file) != Format::Shards) continue;
+      const Index index = read_index(file);
+      for (const auto& [shard, tensors] : index.shards) listed.insert(shard);
+    } catch (const FormatError&) {
+      continue;
+    } catch (const Error&) {
+      // An index that cannot be read may list any shard.
+      std::error_code ignored;
+      if (has_ending(entry->path().native(), kIndexEnding) && fs::exists(entry->path(), ignored))
+        throw;
+    }
+  }
+  if (error) {
+    fail<InvalidArgument>("save", "cannot look for shard indexes in ", folder, ": ",
+                          error.message());
+  }
+  return listed;
+}
+
+/// Removes the shards of earlier saves, finished or not, that are not among `kept`.
+void remove_unlisted(const fs::path& folder, const ShardNames& names,
+                     const std::set<std::string>& kept) {
   std::error_code error;
   for (fs::directory_iterator entry(folder.empty() ? "." : folder, error), end;
        !error && entry != end; entry.increment(error)) {
     const std::string file = entry->path().filename();
     std::error_code ignored;
-    if (names.generation_of(file) && !kept.shards.contains(file))
-      fs::remove(entry->path(), ignored);
+    if (names.generation_of(file) && !kept.contains(file)) fs::remove(entry->path(), ignored);
   }
 }
 
@@ -209,13 +238,11 @@ void write_shards(const std::string& path, const TensorMap& tensors, const Metad
   const platform::WriterLock lock(path);
   const fs::path folder = fs::path(path).parent_path();
   const ShardNames names(path);
-  const std::optional<Index> old = index_at(path);
+  const std::set<std::string> in_use = listed_in(folder);
+  if (index_at(path)) remove_unlisted(folder, names, in_use);
   int64_t generation = 0;
-  if (old) {
-    remove_unlisted(folder, names, *old);
-    for (const auto& [shard, listed] : old->shards) {
-      generation = std::max(generation, names.generation_of(shard).value_or(-1) + 1);
-    }
+  for (const std::string& shard : in_use) {
+    generation = std::max(generation, names.generation_of(shard).value_or(-1) + 1);
   }
 
   const std::vector<TensorMap> shards = split(tensors, max_shard_bytes);
@@ -233,7 +260,7 @@ void write_shards(const std::string& path, const TensorMap& tensors, const Metad
     for (const auto& [shard, listed] : index.shards) fs::remove(folder / shard, ignored);
     throw;
   }
-  remove_unlisted(folder, names, index);
+  remove_unlisted(folder, names, listed_in(folder));
 }
 
 }  // namespace tenfuse::io

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import threading
+import types
 
 import pytest
 import torch
@@ -284,3 +285,48 @@ def test_no_grad_on_a_coroutine_holds_only_while_it_runs():
         return await asyncio.gather(inside(), outside())
 
     assert asyncio.run(both()) == [False, [(False, True)] * 2]
+
+
+@pytest.mark.parametrize("as_globals", [False, True])
+@pytest.mark.parametrize("make", [float, lambda x: tn.asarray(float(x), requires_grad=True)])
+def test_a_checkpoint_keeps_what_its_names_meant(make, as_globals):
+    h = x = tn.ones((), requires_grad=True)
+    scope = {}
+    for factor in (make(2), make(3)):
+        scope["factor"] = factor
+        function = eval("lambda h: h * factor", scope) if as_globals else lambda h: h * factor  # noqa: B023
+        h = tn.checkpoint(function, h)
+    h.backward()
+    assert x.grad.item() == 6
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_a_checkpoint_refuses_a_plain_tensor_that_has_changed(replaced):
+    w, mask = tn.ones(2, requires_grad=True), tn.asarray([1.0, 0.0])
+    holder = types.SimpleNamespace(mask=mask)
+    y = tn.checkpoint(lambda w: w * (holder.mask * 2), w)
+    if replaced:
+        holder.mask = tn.full(2, 5.0)
+    else:
+        mask[:] = 5
+    with pytest.raises(tn.InvalidArgument, match="checkpoint"):
+        y.sum().backward()
+
+
+def test_asarray_passes_gradients_to_the_tensors_in_lists():
+    w = tn.ones(2, requires_grad=True)
+    y = tn.asarray([[w[0] * 2, 4], w * 3])
+    assert y.tolist() == [[2, 4], [3, 3]]
+    y.sum().backward()
+    assert w.grad.tolist() == [5, 3]
+    assert tn.asarray([w[0]], requires_grad=True).is_leaf
+
+
+def test_every_update_of_a_gradient_in_place_arrives():
+    w = tn.ones(2, requires_grad=True)
+    w.sum().backward()
+    g = w.grad
+    g += 0.5 * w
+    g += 0.5 * w
+    w.grad += 0.5 * w
+    assert w.grad.tolist() == g.tolist() == [2.5, 2.5] and not w.grad.requires_grad

@@ -198,3 +198,11 @@ def test_a_difference_of_order_zero_adds_no_ends():
     x, end = tn.asarray([1, 2]), tn.asarray([9])
     expected = list(np.diff([1, 2], n=0, prepend=[9], append=[9]))
     assert tn.diff(x, n=0, prepend=end, append=end).tolist() == expected == [1, 2]
+
+
+def test_arange_does_not_wrap():
+    assert tn.arange(254, 256, dtype="uint8").tolist() == [254, 255]
+    assert tn.arange(1, -1, -1, dtype="uint8").tolist() == [1, 0]
+    for bounds in [(254, 258), (-1, 2), (1, -2, -1), (254.0, 258.0)]:
+        with pytest.raises(tn.InvalidArgument, match="does not fit in uint8"):
+            tn.arange(*bounds, dtype="uint8")

@@ -1,8 +1,10 @@
 """The Module base and its containers."""
 
+import collections
 import copy
 import pickle
 import sys
+import types
 
 import pytest
 import torch
@@ -272,3 +274,60 @@ for thread in threads: thread.join()
 print(max(abs(each - expected) for each in sums))
 """
     assert float(run(sys.executable, "-c", code, timeout=120)) < 1e-3
+
+
+@pytest.mark.parametrize("make", [lambda: tn.nn.Linear(2, 2), lambda: tn.nn.Parameter(tn.ones(2))])
+@pytest.mark.parametrize(
+    "hide",
+    [
+        lambda x: {x},
+        lambda x: [collections.deque([x])],
+        lambda x: collections.UserDict(a=x),
+        lambda x: collections.UserList([x]),
+        lambda x: types.SimpleNamespace(a=[x]),
+    ],
+)
+def test_a_weight_in_a_container_that_is_not_searched_is_refused(hide, make):
+    model, weight = tn.nn.Sequential(tn.nn.Module()), make()
+    model[0].hidden = hide(weight)
+    for call in (model.parameters, model.state_dict):
+        with pytest.raises(tn.InvalidArgument, match='"hidden" keeps a parameter'):
+            call()
+    model.shown = weight
+    assert model.parameters()
+
+
+def test_a_weight_computed_from_a_discarded_leaf_is_refused():
+    class Lazy(tn.nn.Module):
+        def forward(self, x):
+            self.w = tn.randn(2, requires_grad=True) * 0.02
+
+    class Borrowing(tn.nn.Module):
+        def __init__(self):
+            self.w = tn.nn.Linear(2, 2).weight * 0.02
+
+    for call in (lambda: Lazy()(tn.ones(2, requires_grad=True)), Borrowing):
+        with pytest.raises(tn.InvalidArgument, match=r"nn\.Parameter"):
+            call()
+
+
+def test_activations_may_be_kept_whatever_became_of_the_input():
+    class Caching(tn.nn.Module):
+        def __init__(self):
+            self.history = collections.deque()
+
+        def forward(self, x):
+            self.history.append(x)
+            self.last = x * 2
+
+    for x in (tn.ones(2, requires_grad=True) * 3, tn.ones(2, requires_grad=True)):
+        model = Caching()
+        model(x)
+        assert model.parameters() == [] and model.last.requires_grad
+
+
+def test_two_tensors_cannot_share_a_key():
+    model = tn.nn.Module()
+    model.table = {1: tn.ones(1), "1": tn.zeros(1)}
+    with pytest.raises(tn.InvalidArgument, match=r'key "table\.1"'):
+        model.state_dict()

@@ -3,6 +3,7 @@
 import json
 import sys
 
+import pytest
 import torch
 
 import tenfuse as tn
@@ -50,6 +51,30 @@ if __name__ == "__main__":
     *workers, parent = map(float, run(sys.executable, script).split())
     assert len({*workers, parent}) == 3
     assert parent == tn.rand((), generator=tn.Generator(0)).item()
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_fresh_workers_follow_the_parents_seed_and_not_the_scripts_top(tmp_path, method):
+    script = tmp_path / "workers.py"
+    script.write_text("""
+import multiprocessing, sys, tenfuse as tn
+tn.manual_seed(1)
+def draw():
+    inherited = tn.rand(()).item()
+    tn.manual_seed(7)
+    print(inherited, tn.rand(()).item())
+if __name__ == "__main__":
+    for seed in (1, None, 2, 1):
+        if seed:
+            tn.manual_seed(seed)
+        worker = multiprocessing.get_context(sys.argv[1]).Process(target=draw)
+        worker.start()
+        worker.join()
+""")
+    numbers = list(map(float, run(sys.executable, script, method).split()))
+    first, second, other, again = numbers[::2]
+    assert first == again and len({first, second, other}) == 3
+    assert set(numbers[1::2]) == {tn.rand((), generator=tn.Generator(7)).item()}
 
 
 def test_each_replay_of_pytorchs_graph_draws_new_numbers(cuda):

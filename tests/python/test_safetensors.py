@@ -296,3 +296,19 @@ def test_an_option_that_the_format_lacks_is_refused(tmp_path):
     with pytest.raises(tn.InvalidArgument, match="pass a dict"):
         tn.save(tmp_path / "a.safetensors", tn.ones(1))
     assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["best.safetensors.index.json", "backup"])
+@pytest.mark.parametrize("keep", [os.rename, os.link])
+def test_a_save_spares_the_shards_of_another_index(tmp_path, keep, name):
+    path = tmp_path / "model.safetensors.index.json"
+    (tmp_path / "config.json").write_text("{}")
+    tn.save(path, {"w": tn.ones(2)})
+    keep(path, tmp_path / name)
+    for _ in range(3):
+        tn.save(path, {"w": tn.zeros(2)})
+        assert tn.load(tmp_path / name)["w"].tolist() == [1, 1]
+        assert tn.load(path)["w"].tolist() == [0, 0]
+    (tmp_path / name).unlink()
+    tn.save(path, {"w": tn.zeros(2)})
+    assert len(list(tmp_path.glob("*.safetensors"))) == 1

@@ -81,7 +81,7 @@ class Module(StateHolder):
 
     def named_parameters(self) -> list[tuple[str, Tensor]]:
         """Its own parameters and its children's, such as "0.weight", frozen ones included."""
-        return [(each.key, each.tensor) for each in self._entries() if each.is_parameter]
+        return [(each.key, each.tensor) for each in self._all_entries() if each.is_parameter]
 
     def parameters(self) -> list[Tensor]:
         """Each parameter once, also where layers share it."""
@@ -157,7 +157,7 @@ class Module(StateHolder):
 
     def state_dict(self) -> dict[str, Tensor]:
         """The parameters and the persistent buffers, detached but not copied."""
-        return {each.key: each.tensor.detach() for each in self._entries() if each.persistent}
+        return {each.key: each.tensor.detach() for each in self._all_entries() if each.persistent}
 
     def load_state_dict(
         self, state: Mapping[str, TensorLike], strict: bool = True
@@ -169,11 +169,38 @@ class Module(StateHolder):
         own = list(self.state_dict().items())
         return IncompatibleKeys(*_core._load_state_dict(own, dict(state), bool(strict)))
 
-    def _entries(self, prefix: str = "") -> Iterator[_Entry]:
+    def _all_entries(self) -> list[_Entry]:
+        """Raises if they would miss a weight."""
+        modules: list[Module] = []
+        entries = list(self._entries(visited=modules))
+        keys: set[str] = set()
+        for key, *_ in entries:
+            if key in keys:
+                raise InvalidArgument(
+                    f'{type(self).__name__}: two tensors have the key "{key}"; rename one'
+                )
+            keys.add(key)
+        found = {id(each.tensor) for each in entries}
+        for module in modules:
+            for name, container, member in module._out_of_sight():
+                held = [member]
+                if isinstance(member, Module):
+                    held = [each.tensor for each in member._entries() if each.is_parameter]
+                if any(each.requires_grad and id(each) not in found for each in held):
+                    raise InvalidArgument(
+                        f'{type(module).__name__}: "{name}" keeps a parameter in a {container}, '
+                        "where it would be neither trained nor saved; use a list or a dict, "
+                        "or freeze it"
+                    )
+        return entries
+
+    def _entries(self, prefix: str = "", visited: list[Module] | None = None) -> Iterator[_Entry]:
+        if visited is not None:
+            visited.append(self)
         # A copy, since another thread's `forward` may set an attribute.
         for key, member in list(flattened(dict(self._members()))):
             if isinstance(member, Module):
-                yield from member._entries(f"{prefix}{key}.")
+                yield from member._entries(f"{prefix}{key}.", visited)
             elif kind := self._kind_of(key, member):
                 persistent = key not in self._transient_keys
                 yield _Entry(prefix + key, member, kind == "parameter", persistent)

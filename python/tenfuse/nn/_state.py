@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Iterator
-from types import FrameType
+from types import FrameType, MappingProxyType, SimpleNamespace
 from typing import Any
 
 from tenfuse import _core
@@ -12,6 +14,10 @@ from tenfuse._core import Tensor
 from tenfuse._errors import InvalidArgument
 
 _METHODS = ("__init__", "__call__", "forward")
+_KEY_SETS = ("_parameter_keys", "_buffer_keys", "_transient_keys", "_scratch_names")
+# Not any Mapping, since reading one may load a file.
+_MAPPINGS = (dict, UserDict, ChainMap, MappingProxyType)
+_UNSEARCHED = (set, frozenset, deque, UserList, SimpleNamespace, *_MAPPINGS)
 _ADVICE = "wrap it in nn.Parameter to train it"
 
 
@@ -36,7 +42,7 @@ class StateHolder:
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
-        for keys in ("_parameter_keys", "_buffer_keys", "_transient_keys", "_scratch_names"):
+        for keys in _KEY_SETS:
             setattr(self, keys, _without(getattr(self, keys), name))
 
     def __setstate__(self, state: Any) -> None:
@@ -63,8 +69,10 @@ class StateHolder:
             elif key in self._parameter_keys:
                 self._check_replacement(key, tensor)
                 parameters.add(key)
-            elif not tensor.is_leaf and not in_forward and self._is_undeclared(key):
-                self._check_trained(key, tensor, is_new=method is not None)
+            elif tensor.is_leaf or not self._is_undeclared(key):
+                continue
+            elif not in_forward or self._is_made_in_forward(tensor):
+                self._check_trained(key, tensor, is_new=method is not None and not in_forward)
 
         others = {key for key, tensor in tensors if tensor.is_leaf} - parameters
         if in_forward and any(key not in parameters | self._buffer_keys for key, _ in tensors):
@@ -110,6 +118,36 @@ class StateHolder:
                 f"gradient and is no module's parameter; {_ADVICE}, or detach it"
             )
 
+    def _is_made_in_forward(self, result: Tensor) -> bool:
+        """Whether `result` has a leaf that nobody holds, and no input can have brought that."""
+        from_module, _, from_dropped = _core._sources_of(result)
+        if from_module or not from_dropped:
+            return False
+        given: list[Any] = [self._members()]
+        method = _running_method()
+        while method is not None:
+            arguments = inspect.getargvalues(method)
+            names = [*arguments.args, arguments.varargs, arguments.keywords]
+            given += [arguments.locals.get(name) for name in names if name]
+            method = _method_from(method.f_back)
+        inputs = (each for each, _ in _contents(given, set()) if isinstance(each, Tensor))
+        return not any(_core._sources_of(each)[2] for each in inputs)
+
+    def _out_of_sight(self) -> Iterator[tuple[str, str, Any]]:
+        """Each module or parameter in a container that is not searched.
+
+        It comes after the attribute's name and the container's type.
+        """
+        for name, value in dict(self._members()).items():
+            if name in _KEY_SETS or isinstance(value, Tensor | StateHolder | int | float | str):
+                continue
+            for member, container in _contents(value, set()):
+                if container and (
+                    isinstance(member, StateHolder)
+                    or (name not in self._scratch_names and _core._is_parameter(member))
+                ):
+                    yield name, container, member
+
     def _kind_of(self, key: str, tensor: Tensor) -> str | None:
         """Gives "parameter", "buffer" or None. Lists and dicts change unseen, so it looks again."""
         if not tensor.is_leaf:
@@ -135,7 +173,9 @@ class StateHolder:
         self._scratch_names |= {
             name
             for name, value in dict(self._members()).items()
-            if isinstance(value, dict | list) and next(flattened(value), None) is None
+            if name not in _KEY_SETS
+            and (isinstance(value, dict | list) or _is_unsearched(value))
+            and next(_contents(value, set()), None) is None
         }
 
 
@@ -153,6 +193,37 @@ def tensors_in(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Te
     return ((key, each) for key, each in flattened(value, path) if isinstance(each, Tensor))
 
 
+def _is_unsearched(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple | type | StateHolder):
+        return False
+    return isinstance(value, _UNSEARCHED) or dataclasses.is_dataclass(value)
+
+
+def _contents(value: Any, seen: set[int], within: str = "") -> Iterator[tuple[Any, str]]:
+    """The tensors and modules in any containers, each with the type of one that hides it, or ""."""
+    if isinstance(value, Tensor | StateHolder):
+        yield value, within
+        return
+    if _is_unsearched(value):
+        within = type(value).__name__
+    elif not isinstance(value, dict | list | tuple):
+        return
+    if id(value) in seen:
+        return
+    seen.add(id(value))
+    if isinstance(value, _MAPPINGS):
+        members = list(value.values())
+    elif isinstance(value, list | tuple | set | frozenset | deque | UserList):
+        members = list(value)
+    elif isinstance(value, SimpleNamespace):
+        members = list(vars(value).values())
+    else:
+        members = [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    for member in members:
+        if not isinstance(member, int | float | str):
+            yield from _contents(member, seen, within)
+
+
 def _without(keys: frozenset[str], name: str) -> frozenset[str]:
     return frozenset(key for key in keys if key.partition(".")[0] != name)
 
@@ -162,7 +233,10 @@ def _running_method() -> FrameType | None:
 
     Reading the stack at an assignment costs a call nothing, and also sees a direct `forward`.
     """
-    frame = inspect.currentframe()
+    return _method_from(inspect.currentframe())
+
+
+def _method_from(frame: FrameType | None) -> FrameType | None:
     while frame is not None:
         code = frame.f_code
         is_method = code.co_name in _METHODS and code.co_argcount > 0

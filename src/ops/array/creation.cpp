@@ -78,8 +78,16 @@ Tensor arange(Scalar start, Scalar stop, Scalar step, const TensorOptions& optio
   const bool integers =
       !is_floating(start.dtype()) && !is_floating(stop.dtype()) && !is_floating(step.dtype());
   const DType dtype = options.dtype.value_or(integers ? DType::Int64 : DType::Float32);
-  const Tensor x =
-      empty({count_steps(start, stop, step, integers)}, {.dtype = dtype, .device = options.device});
+  const int64_t count = count_steps(start, stop, step, integers);
+  if (count > 0 && is_integer(dtype)) {
+    check_in_range("arange", start, dtype);
+    const Scalar last =
+        integers ? Scalar(static_cast<int64_t>(start.to_int64() +
+                                               (__int128{step.to_int64()} * (count - 1))))
+                 : Scalar(start.to_double() + (step.to_double() * static_cast<double>(count - 1)));
+    check_in_range("arange", last, dtype);
+  }
+  const Tensor x = empty({count}, {.dtype = dtype, .device = options.device});
   // Integers from 0.0 in steps of 1.0 must not pass through float32.
   const bool exact = integers || (is_integer(dtype) && is_whole(start) && is_whole(step));
   const auto make = [](DType dtype, bool exact) {

@@ -25,6 +25,9 @@ struct Loan {
   std::shared_ptr<void> exposure{};
 };
 
+/// Whether `x` came from `Tensor::grad`.
+bool is_gradient(const Tensor& x) { return x.state().base.lock().get() == &x.state(); }
+
 }  // namespace
 
 Tensor snapshot(const Tensor& x) {
@@ -50,6 +53,7 @@ void check_recordable_in_place(const char* op, const Tensor& target) {
     fail<InvalidArgument>(op, "the right side requires a gradient, which a write to a frozen ",
                           "parameter or a buffer cannot record; ", kAdvice);
   }
+  if (is_gradient(target)) return;
   if (!target.state().base.expired()) {
     fail<InvalidArgument>(op, "a write through a view is not recorded, and a tensor here ",
                           "requires a gradient; ", kAdvice);
@@ -64,7 +68,10 @@ void check_recordable_in_place(const char* op, const Tensor& target) {
 }
 
 void record_in_place(Tensor& target, const Tensor& result) {
-  if (!target.is_leaf()) {
+  if (is_gradient(target)) {
+    // As with `set_grad`, a gradient stays outside the graph.
+    assign(target, result.detach());
+  } else if (!target.is_leaf()) {
     target = result;
   } else if (is_checkpointing()) {
     // The second run must find the old values where the first did.

@@ -3,10 +3,13 @@
 
 #include "tenfuse/ops/checkpoint.hpp"
 
+#include <algorithm>
+#include <map>
 #include <mutex>
 
 #include "autograd/reads.hpp"
 #include "autograd/saved.hpp"
+#include "backend/dispatch.hpp"
 #include "core/fail.hpp"
 #include "ops/core/replay.hpp"
 #include "ops/graph/callbacks.hpp"
@@ -16,6 +19,47 @@ namespace tenfuse {
 namespace {
 
 constexpr const char* kOp = "checkpoint";
+
+/// The memory that a run's kernels touch, whether or not their ops are recorded.
+class Footprint {
+ public:
+  void note(const View& view, Access access) {
+    uses_[view.storage->weak_from_this()].is_source &= access == Access::Read;
+  }
+
+  /// Leaves as sources what the run found and only read. Its inputs have a check of their own.
+  void finish(const std::vector<Tensor>& inputs) {
+    for (const Tensor& input : inputs) {
+      if (input.defined()) uses_[input.storage()].is_source = false;
+    }
+    std::erase_if(uses_, [](const auto& entry) { return entry.first.expired(); });
+    for (auto& [watched, use] : uses_) {
+      if (const auto storage = watched.lock()) use.version = storage->version();
+    }
+  }
+
+  bool has_changed() const {
+    return std::ranges::any_of(uses_, [](const auto& entry) {
+      const auto storage = entry.first.lock();
+      return entry.second.is_source && storage != nullptr &&
+             storage->version() != entry.second.version;
+    });
+  }
+
+  bool has_source_outside(const Footprint& other) const {
+    return std::ranges::any_of(uses_, [&](const auto& entry) {
+      return entry.second.is_source && !other.uses_.contains(entry.first);
+    });
+  }
+
+ private:
+  struct Use {
+    bool is_source = true;
+    uint64_t version = 0;
+  };
+
+  std::map<std::weak_ptr<Storage>, Use, std::owner_less<>> uses_;
+};
 
 struct Segment;
 
@@ -39,6 +83,7 @@ struct Segment : Checkpointed {
   /// The random state that the first run took.
   std::vector<Tensor> draws;
   autograd::LeafReads captured;
+  Footprint footprint;
   std::recursive_mutex mutex;
   bool running = false;
 };
@@ -55,9 +100,10 @@ thread_local Run* innermost = nullptr;
 /// The scope of a run of a segment's function.
 class Run final : public autograd::SaveHook {
  public:
-  Run(std::shared_ptr<Segment> segment, bool repeats)
+  Run(std::shared_ptr<Segment> segment, Footprint& footprint, bool repeats)
       : segment_(std::move(segment)),
         reading_(segment_->captured),
+        observer_([&footprint](const View& view, Access access) { footprint.note(view, access); }),
         repeats_(repeats),
         outer_(std::exchange(innermost, this)) {
     segment_->running = true;
@@ -95,6 +141,7 @@ class Run final : public autograd::SaveHook {
  private:
   std::shared_ptr<Segment> segment_;
   autograd::LeafReads::Scope reading_;
+  ViewObserver observer_;
   bool repeats_;
   Run* outer_;
   size_t filled_ = 0;
@@ -103,7 +150,7 @@ class Run final : public autograd::SaveHook {
 
 void repeat(const std::shared_ptr<Segment>& segment) {
   if (segment->running) fail<InvalidArgument>(kOp, "the function must not call backward or grad");
-  if (segment->captured.have_changed()) {
+  if (segment->captured.have_changed() || segment->footprint.has_changed()) {
     fail<InvalidArgument>(kOp, "a tensor that the function reads has been changed in place since ",
                           "its first run; change it after backward");
   }
@@ -112,9 +159,17 @@ void repeat(const std::shared_ptr<Segment>& segment) {
   for (const autograd::SavedTensor& input : segment->inputs) inputs.push_back(input.restore(kOp));
   const GradMode mode(true);
   try {
-    Run run(segment, true);
+    Footprint second;
+    Run run(segment, second, true);
     segment->function(inputs);
     if (!run.has_filled_all() || !run.has_drawn_all()) fail_to_repeat();
+    second.finish(inputs);
+    // Either alone is harmless: a cache that the first run filled, or a constant made anew.
+    if (second.has_source_outside(segment->footprint) &&
+        segment->footprint.has_source_outside(second)) {
+      fail<InvalidArgument>(kOp, "the function read another tensor in backward than at first; ",
+                            "pass a tensor that gets replaced as an argument");
+    }
   } catch (...) {
     for (const Segment::Entry& entry : segment->entries) {
       if (const std::shared_ptr<Slot> slot = entry.slot.lock()) slot->value = {};
@@ -149,8 +204,9 @@ std::vector<Tensor> checkpoint(const TensorFunction& function, const std::vector
   const auto segment = std::make_shared<Segment>();
   segment->function = function;
   for (const Tensor& input : inputs) segment->inputs.emplace_back(input);
-  Run run(segment, false);
+  Run run(segment, segment->footprint, false);
   std::vector<Tensor> outputs = function(inputs);
+  segment->footprint.finish(inputs);
   // The inputs are saved tensors, which have their own check and may move to a snapshot.
   for (const Tensor& input : inputs) {
     if (input.defined()) segment->captured.ignore(input);
