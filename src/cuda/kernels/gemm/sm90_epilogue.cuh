@@ -371,21 +371,21 @@ class WarpEpilogue {
     using Reducer = ReducerOf<Out>;
     // It depends on the row, or ptxas would keep each column's test in a register for the next.
     const int columns = tile.row + row_of(chunk) < int(gemm_.m) ? int(gemm_.n) - tile.column : 0;
-    if (columns < column_of(chunk) + kChunkColumns) {
-      const int inside = columns - column_of(chunk) - column_of_pair(0);
-#pragma unroll
-      for (int i = 0; i < kChunkPairs; ++i) {
-        if (i / 2 * 8 + i % 2 >= inside) terms[0][i] = terms[1][i] = Fold<kSlot>::identity();
-      }
-    }
+    const int inside = columns - column_of(chunk) - column_of_pair(0);
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       ReducedValue<Out> total = chunk % kChunksAcross == 0 ? Reducer::identity() : totals[row];
+#pragma unroll
+      for (int i = 0; i < kChunkPairs; ++i) {
+        const bool is_inside = i / 2 * 8 + i % 2 < inside;
+        if constexpr (Out::kOp == ReduceOp::LogSumExp) {
+          if (!is_inside) terms[row][i] = Fold<kSlot>::identity();
+        } else if (is_inside) {
+          total = Reducer::combine(total, terms[row][i]);
+        }
+      }
       if constexpr (Out::kOp == ReduceOp::LogSumExp) {
         total = Reducer::combine(total, reduce_terms<Out>(terms[row]));
-      } else {
-#pragma unroll
-        for (int i = 0; i < kChunkPairs; ++i) total = Reducer::combine(total, terms[row][i]);
       }
       // Else all the terms would stay in registers until the last chunk.
       auto words = bit_cast<Array<uint32, sizeof(total) / 4>>(total);
