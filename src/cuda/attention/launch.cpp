@@ -292,9 +292,19 @@ AttentionProblem describe(const AttentionDesc& desc) {
 
 void launch_attention(Context& context, const IndexFaults& faults, const AttentionDesc& desc) {
   Call call(context, faults, desc);
-  call.run({Forward,
-            {call.readable(desc.query), {}, call.readable(desc.key), call.readable(desc.value)},
-            {desc.output}});
+  std::vector<Pass> passes = {
+      {Forward,
+       {call.readable(desc.query), {}, call.readable(desc.key), call.readable(desc.value)},
+       {desc.output}}};
+  // Backward is likely to follow. Its `score_mod` would be another program, with the slope.
+  const bool fits_both = fits_key_and_value_gradients(call.problem());
+  if (desc.statistics.storage != nullptr && !desc.score_mod && fits_both &&
+      desc.query.shape[2] > 1) {
+    passes.push_back({QueryGradient, {}, {desc.output}});
+    passes.push_back({KeyValueGradient, {}, {desc.output}});
+  }
+  call.load(passes);
+  call.run(passes[0]);
 }
 
 void launch_attention_backward(Context& context, const IndexFaults& faults,

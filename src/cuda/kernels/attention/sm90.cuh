@@ -20,7 +20,7 @@ struct TensorMaps {
 };
 
 template <int kStages>
-using Ring = Pipeline<kStages, kConsumerWarps>;
+using Ring = Pipeline<kStages, kConsumers * kWarpgroupSize>;
 
 struct Shared {
   Residents residents[Tiling::kResidentStages];
@@ -197,8 +197,7 @@ class Feed {
  private:
   template <class AnyRing>
   static __forceinline__ void release(AnyRing& ring, typename AnyRing::Cursor& cursor) {
-    __syncwarp();
-    ring.release(cursor.slot);
+    ring.release_own(cursor.slot);
     cursor.advance();
   }
 

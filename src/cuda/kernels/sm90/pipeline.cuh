@@ -24,7 +24,8 @@ struct RingCursor {
   }
 };
 
-// `kReaders` warps of each block of the cluster read each stage.
+// `kReaders` of each block of the cluster read each stage: warps that `release` it, or threads that
+// each `release_own` it.
 template <int kStages, int kReaders, int kClusterSize = 1>
 class Pipeline {
  public:
@@ -62,6 +63,10 @@ class Pipeline {
       if (lane_id() < kClusterSize) ptx::mbarrier_arrive_remote(empty_[stage], lane_id());
     }
   }
+
+  // For a stage that threads read by themselves. compute-sanitizer does not count one lane's
+  // arrival for the rest of its warp.
+  __forceinline__ void release_own(int stage) { ptx::mbarrier_arrive(empty_[stage]); }
 
  private:
   uint64 full_[kStages];
