@@ -117,12 +117,12 @@ void use_tile(Launch& launch, const Tile& tile, const GemmKernel& kernel, bool m
 class GemmLauncher {
  public:
   GemmLauncher(Runner& runner, const GemmDesc& desc, const GemmKernel& kernel,
-               GroupedAxis grouped = GroupedAxis::None, View ends = {})
+               GroupedAxis grouped = GroupedAxis::None, const View& ends = {})
       : runner_(runner),
         desc_(desc),
         kernel_(kernel),
         grouped_(grouped),
-        ends_(std::move(ends)),
+        ends_(ends),
         accumulator_(compute_type(desc.a.dtype)),
         epilogue_{desc.program, desc.outputs[0].shape, desc.inputs, desc.scalars, desc.outputs},
         space_(epilogue_.shape) {

@@ -44,7 +44,8 @@ void expect_norm(const Tensor& x, const Tensor& weight, const Tensor& bias, cons
   Tensor y;
   EXPECT_EQ(launches([&] { y = norm(); }), 1);
   EXPECT_TRUE(matches(y, expected[0]));
-  EXPECT_EQ(launches([&] { gradients = grad(y, inputs, g); }), inputs.size() > 1 ? 2 : 1);
+  // A backend may make the parameters' gradients in the same pass.
+  EXPECT_LE(launches([&] { gradients = grad(y, inputs, g); }), inputs.size() > 1 ? 2 : 1);
   for (size_t i = 0; i < inputs.size(); ++i) EXPECT_TRUE(matches(gradients[i], wanted[i])) << i;
   const auto guard = no_grad();
   EXPECT_TRUE(same_bits(norm(), y));

@@ -78,7 +78,7 @@ def with_gradients(call, values, seed, device):
 
 
 def expected_gradients(values, seed, *functions, **options):
-    wide = [x.double().requires_grad_() for x in values]
+    wide = [x.detach().double().requires_grad_() for x in values]
     y = attention(*wide, *functions, **options)[0]
     return [y.detach(), *torch.autograd.grad(y, wide, seed.double())]
 

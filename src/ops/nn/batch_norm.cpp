@@ -6,6 +6,7 @@
 #include "ops/core/apply_map.hpp"
 #include "ops/core/replay.hpp"
 #include "ops/core/sum_to.hpp"
+#include "ops/nn/or_number.hpp"
 #include "ops/nn/windows.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"
@@ -86,8 +87,6 @@ Moments moments_of(const Tensor& x, const Channels& channels) {
       apply_map(kOp, finish, {channels.total(sums[0]), channels.total(sums[1]), count});
   return {origin, moments[0], moments[1]};
 }
-
-Operand or_number(const Tensor& x, int number) { return x.defined() ? Operand(x) : number; }
 
 /// A channel's results are `(x - origin) * scale + shift`.
 struct Affine {

@@ -5,6 +5,7 @@
 #include "ops/core/apply_map.hpp"
 #include "ops/core/probability.hpp"
 #include "ops/nn/classes.hpp"
+#include "ops/nn/or_number.hpp"
 #include "ops/nn/row_shift.hpp"
 #include "tenfuse/ops/elementwise.hpp"
 #include "tenfuse/ops/loss.hpp"
@@ -35,8 +36,6 @@ Result logit_gradient(DType dtype, bool smooths) {
   return {smooths ? slope + weight * d_spread : slope, dtype};
 }
 
-Operand or_number(const Tensor& x, double absent) { return x.defined() ? Operand(x) : absent; }
-
 autograd::Gradients row_sums_gradient(const autograd::Backward& backward) {
   const auto& [grads, saved, wants] = backward;
   const Tensor& rows = saved[0];
@@ -44,8 +43,8 @@ autograd::Gradients row_sums_gradient(const autograd::Backward& backward) {
                                           rows.dtype(), grads[2].defined());
   return apply_map(kCrossEntropy, formula,
                    {rows, saved[1], positions({rows.shape()[-1]}, rows.device()), saved[2],
-                    or_number(saved[3], 1), or_number(grads[0], 0), or_number(grads[1], 0),
-                    or_number(grads[2], 0), saved[4]});
+                    or_number(saved[3], 1.0), or_number(grads[0], 0.0), or_number(grads[1], 0.0),
+                    or_number(grads[2], 0.0), saved[4]});
 }
 
 /// The three are one node of the tape, so that their gradients meet in one kernel.
@@ -64,7 +63,7 @@ RowSums row_sums(const Tensor& logits, const Targets& targets, const Tensor& wei
                     ReduceAxis::Columns};
     };
     return apply_map(kCrossEntropy, cached_formula(make, wide, of_powers),
-                     {rows.detach(), sums.largest, or_number(weight, 1)})[0];
+                     {rows.detach(), sums.largest, or_number(weight, 1.0)})[0];
   };
   sums.total = add_up(true);
   if (smooths) sums.spread = add_up(false);

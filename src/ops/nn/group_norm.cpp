@@ -11,6 +11,7 @@
 #include "ops/core/apply_map.hpp"
 #include "ops/core/replay.hpp"
 #include "ops/core/sum_to.hpp"
+#include "ops/nn/or_number.hpp"
 #include "ops/nn/windows.hpp"
 #include "tenfuse/ops/batch_norm.hpp"
 #include "tenfuse/ops/copy.hpp"
@@ -67,7 +68,7 @@ class Groups {
                                           const Tensor& bias) const {
     const Tensor y = empty_like(x);
     const GroupMoments found = are_rows() ? standardize(x, y) : moments(x);
-    const Operand gain = unless_absent(weight, 1), shift = unless_absent(bias, 0);
+    const Operand gain = or_number(weight, 1), shift = or_number(bias, 0);
     // In half precision, the standardized values are already rounded.
     if (are_rows() && dtype_ == compute_type(dtype_)) {
       const auto make = [](DType dtype) {
@@ -113,7 +114,7 @@ class Groups {
       return Results{{d_weight}, {weight * scale}, {weight * d_bias}, {weight * d_weight}};
     });
     const std::vector<Tensor> each =
-        apply_map(op_, of_channels, {sums[0], sums[1], rest, scale, unless_absent(weight, 1)});
+        apply_map(op_, of_channels, {sums[0], sums[1], rest, scale, or_number(weight, 1)});
 
     autograd::Gradients gradients(3);
     if (backward.wants[0]) {
@@ -151,10 +152,6 @@ class Groups {
     const auto [x, origin, grad] = operands<3>();
     return {{grad.astype(wide), wide, sum}, {grad * (x - origin), wide, sum}};
   }
-  static Operand unless_absent(const Tensor& x, int number) {
-    return x.defined() ? Operand(x) : number;
-  }
-
   /// Differentiable, through the rest and the scale.
   GroupMoments moments(const Tensor& x) const {
     const Tensor origin = group_sums(channel_sums(first_pass, x.detach())[0]) / count();
