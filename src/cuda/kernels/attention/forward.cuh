@@ -39,8 +39,7 @@ __forceinline__ void finish(const Attention& attention, const Tile& tile, const 
     if (is_split) {
       index = index * attention.splits + tile.split;
       float* target = attention.split_outputs + index * attention.value_width;
-      store_row<false>(output, r, factor, row.exists && total != 0 ? target : nullptr,
-                       attention.value_width);
+      store_row<false>(output, r, factor, row.exists ? target : nullptr, attention.value_width);
     } else {
       Element* target = row_of<Element>(attention.results[0], tile.batch, row.head, row.index);
       store_row<Tiling::kAlignedResults>(output, r, factor, row.exists ? target : nullptr,

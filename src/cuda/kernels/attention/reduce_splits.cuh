@@ -29,8 +29,7 @@ extern "C" __global__ void attention_reduce_splits(const __grid_constant__ Atten
 #pragma unroll 16
   for (int split = 0; split < attention.splits; ++split) {
     const auto [split_largest, split_total] = statistics[split];
-    // A split with no visible key has written no output.
-    const float output = split_total == 0 ? 0 : outputs[int64(split) * attention.value_width];
+    const float output = outputs[int64(split) * attention.value_width];
     const float weight = split_total * exp2_approximate((split_largest - largest) * float(kLog2E));
     total += split_total == 0 ? 0 : weight;
     sum = split_total == 0 ? sum : fmaf(weight, output, sum);
