@@ -97,7 +97,7 @@ struct AttentionTarget {
 
 // A spill slows a main loop by more than any tuning wins back, and so does ptxas when it finds that
 // it must wait for each `wgmma` in turn.
-void expect_compile_cleanly(const std::vector<AttentionTarget>& targets) {
+void expect_compile_cleanly(const std::vector<AttentionTarget>& targets, bool may_spill = false) {
   std::vector<std::pair<std::string, const Hardware*>> sources;
   for (const auto& [gpu, problem] : targets) {
     for (const AttentionPass pass : passes_of(problem)) {
@@ -110,7 +110,7 @@ void expect_compile_cleanly(const std::vector<AttentionTarget>& targets) {
   in_parallel(sources.size(), [&](size_t i) {
     const auto& [source, gpu] = sources[i];
     const cuda::Cubin cubin = cuda::compile(source, gpu->architecture());
-    EXPECT_EQ(cubin.spill_bytes + cubin.stack_bytes, 0) << cubin.log << source;
+    EXPECT_TRUE(may_spill || cubin.spill_bytes + cubin.stack_bytes == 0) << cubin.log << source;
     EXPECT_THAT(cubin.log, testing::Not(testing::ContainsRegex("warning|C75[0-9][0-9]"))) << source;
   });
 }
@@ -125,6 +125,15 @@ TEST_F(AttentionCompile, TheCommonKernelsKeepToTheirRegisters) {
     const std::string source = cuda::attention_helper_source(helper, BFloat16);
     EXPECT_EQ(cuda::compile(source, "sm_80").stack_bytes, 0) << source;
   }
+}
+
+// NVRTC 12.1 spills two registers of dQ's kernel under a score function.
+TEST_F(AttentionCompile, TheOldestNvrtcOverlapsHoppersWgmmas) {
+  if (!platform::environment_variable("TENFUSE_TEST_OLDEST_NVRTC")) {
+    GTEST_SKIP() << "for scripts/test-oldest-nvrtc.sh";
+  }
+  expect_compile_cleanly({{&kH100, {BFloat16, 128, 128, 4096}}});
+  expect_compile_cleanly({{&kH100, {Float16, 64, 64, 4096, 1, true, true}}}, /*may_spill=*/true);
 }
 
 TEST_F(AttentionCompile, EveryFamilyAndWidthKeepsToItsRegisters) {
