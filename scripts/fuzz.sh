@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 build=$1
 seconds=$2
 shift 2
-(($#)) || set -- safetensors index npy npz idx einsum
+(($#)) || set -- safetensors index npy npz idx gguf einsum
 
 "${PYTHON:-.venv/bin/python}" tests/fuzz/seeds.py "$build/fuzz"
 TIMEFORMAT='%0U s user, %0S s system'

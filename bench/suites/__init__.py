@@ -12,6 +12,7 @@ from suites import (
     everyday,
     experts,
     gemms,
+    generation,
     host,
     language,
     layers,
@@ -56,5 +57,7 @@ SUITES: dict[str, Callable[[Settings], Iterable[Table]]] = {
     "gpt2-train": language.training,
     "gpt2-generate": language.generation,
     "llama": llama_step.training,
+    "token": generation.token,
+    "gguf": generation.from_files,
 }
 DEFAULT_SUITES = ("forward", "backward", "softmax")

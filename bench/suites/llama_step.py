@@ -71,6 +71,17 @@ def our_step(settings: Settings, config: Config) -> Step:
     return step
 
 
+def invariantly(work: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*arguments: Any) -> Any:
+        tn.set_batch_invariant(True)
+        try:
+            return work(*arguments)
+        finally:
+            tn.set_batch_invariant(False)
+
+    return call
+
+
 def with_liger(model: Any) -> Callable[..., Any]:
     """Liger also replaces names in `transformers` itself. Only this model's calls see those."""
     module = sys.modules[type(model).__module__]
@@ -201,6 +212,10 @@ def step_case(settings: Settings, shape: Sequence[int]) -> Case:
         return found | ({"our ms by kernel": profile_text(work)} if is_cuda else {})
 
     others = [Contender(name, lazily(name, peer_step, wrap)) for name, wrap in peers.items()]
+    if settings.device == "cpu":
+        others.append(
+            Contender("batch-invariant", invariantly(lazily("tenfuse", our_step)), "tenfuse", False)
+        )
     bare = Contender("bare GEMMs", lazily("bare", bare_gemms, batch * length), is_peer=False)
     scores = config.num_hidden_layers * config.num_attention_heads * config.head_dim * length
     return Case(

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
-import math
 from collections.abc import Iterator, Sequence
 
 import tenfuse as tn
 from gpt2 import GPT2
+from sampling import GREEDY, Sampling
 from tenfuse import Tensor
 
 
@@ -49,38 +48,6 @@ class Cache:
         stored = tn.slice(stored, 3, 0, self.length)
         tn.assign(tn.slice(stored, 3, -count), fresh)
         return tn.scaled_dot_product_attention(query, stored[0], stored[1], is_causal=count > 1)
-
-
-# The largest of logits plus Gumbel noise is a draw from their softmax, and needs no host.
-NOISY = tn.Epilogue(lambda logit, uniform, heat: logit - heat * tn.log(-tn.log(uniform)))
-
-
-@dataclasses.dataclass(frozen=True)
-class Sampling:
-    temperature: float = 0
-    """0 always takes the likeliest token."""
-    top_k: int = 0
-    """Draws from this many of the likeliest; 0 means from all."""
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.temperature < math.inf or self.top_k < 0:
-            raise tn.InvalidArgument("the temperature and top_k must be finite, and 0 or more")
-
-    def choose(self, logits: Tensor, generator: tn.Generator) -> Tensor:
-        """A column of tokens."""
-        if self.temperature == 0:
-            return tn.argmax(logits, axis=1, keepdims=True)
-        tokens = None
-        if 0 < self.top_k < logits.shape[1]:
-            logits, tokens = tn.topk(logits, self.top_k)
-        uniform = tn.rand(logits.shape, device=logits.device, generator=generator)
-        noisy = tn.fused_map(NOISY, logits, uniform, float(self.temperature))
-        drawn = tn.argmax(noisy, axis=1, keepdims=True)
-        return drawn if tokens is None else tn.gather(tokens, 1, drawn)
-
-
-GREEDY = Sampling()
 
 
 def generate(

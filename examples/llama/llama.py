@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tenfuse as tn
 from tenfuse import Tensor, nn
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""From queries, keys and values, each [batch, heads, length, width], to the heads' results."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,14 +32,15 @@ class Config:
     rope_theta: float = 10000.0
     rope_scaling: dict[str, Any] | None = None
     """Llama 3's, for long texts."""
+    max_position_embeddings: int | None = None
 
     @property
     def qkv_heads(self) -> list[int]:
         return [self.num_attention_heads, self.num_key_value_heads, self.num_key_value_heads]
 
 
-def rotary_tables(config: Config, length: int, device: str) -> tuple[Tensor, Tensor]:
-    """The cosines and sines [length, head_dim / 2], in float32."""
+def rotary_rates(config: Config, device: str) -> Tensor:
+    """The angle by which each pair of a head turns from one position to the next."""
     exponents = tn.arange(0, config.head_dim, 2, dtype="float32", device=device) / config.head_dim
     rates = 1 / config.rope_theta**exponents
     if (scaling := config.rope_scaling) is not None:
@@ -44,32 +49,42 @@ def rotary_tables(config: Config, length: int, device: str) -> tuple[Tensor, Ten
         low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
         kept = tn.clip((turns - low) / (high - low), 0, 1)
         rates = rates * (kept + (1 - kept) / scaling["factor"])
-    angles = tn.arange(length, dtype="float32", device=device)[:, None] * rates
-    return tn.cos(angles), tn.sin(angles)
+    return rates
+
+
+def rounded(weight: Any, dtype: str) -> Any:
+    """A quantized weight serves any dtype as it is."""
+    return weight.astype(dtype) if isinstance(weight, Tensor) else weight
 
 
 class Attention(nn.Module):
     def __init__(self, config: Config, **options: Any) -> None:
         self.config = config
         width, size, bias = config.hidden_size, config.head_dim, config.attention_bias
-        self.qkv_proj = nn.Linear(width, sum(config.qkv_heads) * size, bias, **options)
+        self.qkv_proj: nn.Module = nn.Linear(width, sum(config.qkv_heads) * size, bias, **options)
         self.o_proj = nn.Linear(config.num_attention_heads * size, width, bias, **options)
 
-    def forward(self, x: Tensor, tables: tuple[Tensor, Tensor], residual: Tensor) -> Tensor:
+    def forward(
+        self, x: Tensor, tables: tuple[Tensor, Tensor], attend: Attend | None, residual: Tensor
+    ) -> Tensor:
         batch, length, _ = x.shape
         heads = tn.reshape(self.qkv_proj(x), (batch, length, -1, self.config.head_dim))
         query, key, value = tn.split(heads, self.config.qkv_heads, axis=2)
-        y = tn.scaled_dot_product_attention(
+        y = (attend or self.attend)(
             tn.rotary_embedding(tn.transpose(query, 1, 2), *tables),
             tn.rotary_embedding(tn.transpose(key, 1, 2), *tables),
             # Backward keeps the values. As a view they would keep all of the projection.
-            tn.transpose(tn.contiguous(value), 1, 2),
-            dropout_p=self.config.attention_dropout if self.training else 0,
-            is_causal=True,
-            enable_gqa=True,
+            tn.transpose(tn.contiguous(value) if value.requires_grad else value, 1, 2),
         )
         y = tn.reshape(tn.transpose(y, 1, 2), (batch, length, -1))
-        return tn.linear(y, self.o_proj.weight.astype(y.dtype), self.o_proj.bias, residual=residual)
+        weight = rounded(self.o_proj.weight, y.dtype)
+        return tn.linear(y, weight, self.o_proj.bias, residual=residual)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        rate = self.config.attention_dropout if self.training else 0
+        return tn.scaled_dot_product_attention(
+            query, key, value, dropout_p=rate, is_causal=True, enable_gqa=True
+        )
 
 
 class FeedForward(nn.Module):
@@ -93,13 +108,15 @@ class Block(nn.Module):
         self.post_attention_layernorm = nn.RMSNorm(width, eps, **options)
         self.mlp = FeedForward(config, **options)
 
-    def forward(self, x: Tensor, tables: tuple[Tensor, Tensor]) -> Tensor:
-        x = self.self_attn.forward(self.input_layernorm(x), tables, residual=x)
+    def forward(self, x: Tensor, tables: tuple[Tensor, Tensor], attend: Attend | None) -> Tensor:
+        x = self.self_attn.forward(self.input_layernorm(x), tables, attend, residual=x)
         return self.mlp.forward(self.post_attention_layernorm(x), residual=x)
 
 
 class Llama(nn.Module):
     """It computes in `dtype`. With `master_weights`, the parameters are at least float32."""
+
+    rates: Tensor
 
     def __init__(
         self,
@@ -117,24 +134,31 @@ class Llama(nn.Module):
         self.norm = nn.RMSNorm(width, config.rms_norm_eps, **options)
         is_tied = config.tie_word_embeddings
         self.lm_head = None if is_tied else nn.Linear(width, words, False, **options)
+        self.register_buffer("rates", rotary_rates(config, device), persistent=False)
 
     def forward(self, ids: Tensor) -> Tensor:
         """The logits [batch, length, vocab_size] of the token after each of `ids`."""
-        return tn.linear(self._hidden(ids), self._head())
+        return tn.linear(self.hidden(ids), self.head())
 
     def loss(self, ids: Tensor, targets: Tensor) -> Tensor:
         """The mean cross-entropy of `targets`, which are shaped as `ids`; -100 does not count."""
-        return tn.linear_cross_entropy(self._hidden(ids), self._head(), targets)
+        return tn.linear_cross_entropy(self.hidden(ids), self.head(), targets)
 
-    def _hidden(self, ids: Tensor) -> Tensor:
+    def hidden(
+        self, ids: Tensor, positions: Tensor | None = None, attends: Sequence[Attend] = ()
+    ) -> Tensor:
+        """What the head is given. A cache brings `positions`, like `ids`, and each layer's attention."""
         if ids.ndim != 2:
             raise tn.ShapeMismatch(f"the ids are {list(ids.shape)}; they must be [batch, length]")
-        tables = rotary_tables(self.config, ids.shape[1], self.device)
+        if positions is None:
+            positions = tn.arange(ids.shape[1], device=self.device)[None]
+        angles = positions[:, None, :, None] * self.rates
+        tables = tn.cos(angles), tn.sin(angles)
         x = self.embed_tokens.forward(ids).astype(self.dtype)
-        for block in self.layers:
-            x = block.forward(x, tables)
+        for index, block in enumerate(self.layers):
+            x = block.forward(x, tables, attends[index] if attends else None)
         return self.norm.forward(x)
 
-    def _head(self) -> Tensor:
+    def head(self) -> Any:
         layer = self.embed_tokens if self.lm_head is None else self.lm_head
-        return layer.weight.astype(self.dtype)
+        return rounded(layer.weight, self.dtype)

@@ -85,7 +85,7 @@ def load(folder: Path, **options: Any) -> Llama:
     except (TypeError, ValueError) as error:
         raise tn.FormatError(f"{path}: {error}") from error
     whole, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    model = Llama(config, **options)
+    model = tn.nn.skip_init(Llama, config, **options)
     load_weights(model, tn.load(index if index.exists() and not whole.exists() else whole))
     return model.eval()
 

@@ -80,6 +80,16 @@ class TENFUSE_API Backend {
   virtual void direct_conv(const DirectConvDesc& desc);
   virtual void direct_conv_wgrad(const DirectConvWgradDesc& desc);
 
+  /// Whether it has the next two, and a GEMM's `b` may be a view of a storage that stands for
+  /// blocks. If not, such a `b` is dequantized by a map, for the call.
+  virtual bool reads_blocks() const { return false; }
+  virtual void dequantize(const BlocksDesc& desc);
+  /// Throws InvalidArgument for a value that the format cannot hold.
+  virtual void quantize(const BlocksDesc& desc);
+
+  /// Whether its kernels heed `get_batch_invariant`.
+  virtual bool has_batch_invariance() const { return false; }
+
   /// Waits for the current stream.
   virtual void synchronize() {}
   /// Makes later work on stream `consumer` wait for what `producer` has been given so far.

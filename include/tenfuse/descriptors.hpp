@@ -47,6 +47,9 @@ struct MapDesc {
 /// Inputs and outputs are [batch..., m, n]. All are broadcast by zero strides. Batch axes are
 /// merged, into m too, as far as possible, so there is usually none or one. With a reduced output
 /// there is none, and that output is as in a MapDesc.
+///
+/// If the backend `reads_blocks`, the storage of `b` may stand for blocks. One of its last two axes
+/// then has stride 1 and is whole blocks, and no other stride is negative or cuts a block.
 struct GemmDesc {
   Program program;
   View a{};
@@ -70,6 +73,15 @@ struct GemmDesc {
   int64_t n() const { return b.shape[-1]; }
   int64_t k() const { return a.shape[-1]; }
   Shape batch_shape() const { return a.shape.range(0, a.shape.size() - 2); }
+};
+
+/// Quantized weights and their values. `blocks` is uint8 [count, bytes of a block], at an even
+/// address unless a block's size is odd, and `values` floating [count, weights of a block]. Both
+/// are contiguous.
+struct BlocksDesc {
+  QuantFormat format{};
+  View blocks{};
+  View values{};
 };
 
 /// `output = (input - mean) * scale * weight + bias` on each row of [rows, extent], where `scale`

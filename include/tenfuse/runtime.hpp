@@ -36,6 +36,16 @@ TENFUSE_API int get_num_threads();
 TENFUSE_API void set_allow_tf32(bool allow);
 TENFUSE_API bool get_allow_tf32();
 
+/// Lets a GEMM with a quantized weight round its other operand to 8 bits. Off by default.
+TENFUSE_API void set_allow_int8_activations(bool allow);
+TENFUSE_API bool get_allow_int8_activations();
+
+/// While it is on, a row's result has the same bits whatever other rows are in the call, for GEMMs,
+/// reductions, norms, softmax and attention. On a device that cannot promise that, those ops then
+/// throw NotImplemented. Off by default.
+TENFUSE_API void set_batch_invariant(bool on);
+TENFUSE_API bool get_batch_invariant();
+
 /// Waits for the work that `device` has been given, and throws what it has found wrong.
 TENFUSE_API void synchronize(Device device = {});
 /// Gives the memory that `device` has cached back to the system.

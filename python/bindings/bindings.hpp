@@ -29,6 +29,7 @@ void bind_epilogue(nb::module_& module);
 void bind_plans(nb::module_& module);
 void bind_training(nb::module_& module);
 void bind_files(nb::module_& module);
+void bind_quantized(nb::module_& module);
 void bind_runtime(nb::module_& module);
 void bind_layer_steps(nb::module_& module);
 void bind_torch_bridge(nb::module_& module);

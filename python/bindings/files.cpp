@@ -7,6 +7,7 @@
 #include "bindings.hpp"
 #include "tenfuse/error.hpp"
 #include "tenfuse/io.hpp"
+#include "tenfuse/quantized.hpp"
 
 namespace tenfuse::python {
 
@@ -65,13 +66,23 @@ void warn_of_left_out(const Path& path, const FileContents& contents) {
   }
 }
 
-void save_contents(const Path& path, const Contents& contents, const Metadata& metadata,
-                   bool compress, int64_t max_shard_bytes) {
+nb::object wrapped(const Tensor& tensor) {
+  if (!is_quantized(tensor)) return nb::cast(tensor);
+  return package_attribute("_quantized", "wrapped")(tensor);
+}
+
+void save_contents(Given<Path> given_path, Given<Contents> given, Given<Metadata> given_metadata,
+                   Given<bool> compress, Given<int64_t> max_shard_bytes) {
+  constexpr const char* kOp = "save";
+  const Path path = given_path.as(kOp);
+  const Contents contents = given.as(kOp);
+  const Metadata metadata = given_metadata.as(kOp);
+  const SaveOptions options{compress.as(kOp), max_shard_bytes.as(kOp)};
   if (contents.is_unnamed && !is_npy(path)) {
     throw InvalidArgument("save: cannot write " + path.text +
                           ": only an .npy file takes a tensor with no name; pass a dict");
   }
-  save_in_order(path.text, contents.tensors, metadata, {compress, max_shard_bytes});
+  without_gil([&] { save_in_order(path.text, contents.tensors, metadata, options); });
 }
 
 nb::any load_file(Given<Path> given_path, Given<Device> given_device, Given<bool> mmap,
@@ -88,21 +99,26 @@ nb::any load_file(Given<Path> given_path, Given<Device> given_device, Given<bool
     return nb::borrow<nb::any>(nb::cast(tensors.front().second));
   }
   const nb::dict by_name;
-  for (const auto& [name, tensor] : tensors) by_name[nb::cast(name)] = nb::cast(tensor);
+  for (const auto& [name, tensor] : tensors) by_name[nb::cast(name)] = wrapped(tensor);
   return nb::borrow<nb::any>(by_name);
+}
+
+nb::any load_only_tensor(Given<Path> given_path, Given<Device> given_device, Given<bool> mmap,
+                         Given<bool> widen, Given<int64_t> max_decompressed_bytes) {
+  constexpr const char* kOp = "load_tensor";
+  const Path path = given_path.as(kOp);
+  const Device device = given_device.as(kOp);
+  const LoadOptions options{mmap.as(kOp), widen.as(kOp), max_decompressed_bytes.as(kOp)};
+  return nb::borrow<nb::any>(
+      wrapped(without_gil([&] { return load_tensor(path.text, device, options); })));
 }
 
 }  // namespace
 
 void bind_files(nb::module_& module) {
-  define(
-      module, "save", &save_contents, "path"_a, "tensors"_a, "metadata"_a = nb::none(),
-      nb::kw_only(), "compress"_a = false, "max_shard_bytes"_a = SaveOptions().max_shard_bytes,
-      "Writes the format that the name ends in: .npz, .npy (one tensor), .safetensors.index.json\n"
-      "(an index, with shards beside it), and otherwise safetensors.\n\n"
-      "Only safetensors hold metadata, and only .npz can be compressed. What was there is "
-      "replaced\n"
-      "in one step, once the new is whole and on disk. An .npz file keeps the dict's order.");
+  module.def("_save", &save_contents, "path"_a, "tensors"_a.none(), "metadata"_a.none(), "compress"_a,
+         "max_shard_bytes"_a);
+  module.attr("_MAX_SHARD_BYTES") = SaveOptions().max_shard_bytes;
   define(
       module, "check_writable", +[](const Path& path) { check_writable(path.text); }, "path"_a,
       "Raises what `save` would for a path that it cannot write, and changes nothing.");
@@ -110,24 +126,20 @@ void bind_files(nb::module_& module) {
       "load", &load_file, "path"_a, "device"_a = "cpu", nb::kw_only(),
       "mmap"_a = LoadOptions().mmap, "widen"_a = LoadOptions().widen,
       "max_decompressed_bytes"_a = LoadOptions().max_decompressed_bytes,
-      "The tensors of a safetensors file, a shard index or an .npz file, in a dict; or the tensor\n"
+      "The tensors of a safetensors, GGUF or .npz file or a shard index, in a dict; or the tensor\n"
       "of a file whose name ends in .npy. A damaged file, or a pickle, raises FormatError.\n\n"
-      "An .npz file's order is kept. An entry that no tensor can hold is left out, with a "
-      "warning.\n"
-      "`widen` reads int16 and uint16 as int32, and uint32 and uint64 as int64. `mmap` maps a\n"
-      "safetensors file, which no program may then rewrite in place while its tensors are in use.");
-  define(
-      module, "load_tensor",
-      +[](const Path& path, Device device, bool mmap, bool widen, int64_t max_decompressed_bytes) {
-        return load_tensor(path.text, device, {mmap, widen, max_decompressed_bytes});
-      },
+      "The order of an .npz or GGUF file is kept, and quantized tensors stay so. An entry that no\n"
+      "tensor can hold is left out, with a warning. `widen` reads int16 and uint16 as int32, and\n"
+      "uint32 and uint64 as int64. `mmap` maps a safetensors or GGUF file, which no program may\n"
+      "then rewrite in place while its tensors are in use.");
+  module.def(
+      "load_tensor", &load_only_tensor,
       "path"_a, "device"_a = "cpu", nb::kw_only(), "mmap"_a = LoadOptions().mmap,
       "widen"_a = LoadOptions().widen,
       "max_decompressed_bytes"_a = LoadOptions().max_decompressed_bytes,
       "The tensor of an .npy file, or of any other that holds exactly one. Options are `load`'s.");
   define(
-      module, "load_metadata", +[](const Path& path) { return load_metadata(path.text); }, "path"_a,
-      "The metadata of a safetensors file or a shard index. NumPy's formats have none.");
+      module, "_load_metadata", +[](const Path& path) { return load_metadata(path.text); }, "path"_a);
   define(
       module, "load_idx", +[](const Path& path) { return load_idx(path.text); }, "path"_a,
       "The tensor of an IDX file, such as MNIST's, gzipped or plain. int16 is read as int32.");

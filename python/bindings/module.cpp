@@ -29,6 +29,7 @@ NB_MODULE(_core, module) {
   bind_plans(module);
   bind_training(module);
   bind_files(module);
+  bind_quantized(module);
   bind_runtime(module);
   bind_layer_steps(module);
   bind_torch_bridge(module);

@@ -64,6 +64,15 @@ void bind_settings(nb::module_& module) {
   module.def("set_allow_tf32", &set_allow_tf32, "allow"_a,
              "Lets float32 GEMMs round their operands to TF32 on a GPU that has it.");
   module.def("get_allow_tf32", &get_allow_tf32, "Whether TF32 is allowed. By default it is not.");
+  module.def("set_allow_int8_activations", &set_allow_int8_activations, "allow"_a,
+             "Lets a GEMM with a quantized weight round its other operand to 8 bits.");
+  module.def("get_allow_int8_activations", &get_allow_int8_activations,
+             "Whether 8-bit activations are allowed. By default they are not.");
+  module.def("set_batch_invariant", &set_batch_invariant, "on"_a,
+             "While it is on, a row's result has the same bits whatever other rows are in the\n"
+             "call. On a device that cannot promise that, ops that sum raise NotImplemented.");
+  module.def("get_batch_invariant", &get_batch_invariant,
+             "Whether batch invariance is on. By default it is not.");
   module.def("_stats", [] {
     const Stats now = stats();
     return std::tuple(now.launches, now.cpu_fallbacks, now.compiles, now.peak_bytes,

@@ -19,9 +19,11 @@ std::vector<Tensor> unique_members(const Tensor& x) {
 }
 
 void bind_masks(nb::module_& module, nb::class_<Tensor>& tensor) {
-  define(module, "masked_fill", &masked_fill, "x"_a, "mask"_a, "value"_a,
+  constexpr auto kMaskedFill =
+      nb::overload_cast<const Tensor&, const Tensor&, const Operand&>(&masked_fill);
+  define(module, "masked_fill", kMaskedFill, "x"_a, "mask"_a, "value"_a,
          "`x`, in its own dtype, with `value` wherever the bool `mask` holds.");
-  define(tensor, "masked_fill", &masked_fill, "mask"_a, "value"_a, "See `tenfuse.masked_fill`.");
+  define(tensor, "masked_fill", kMaskedFill, "mask"_a, "value"_a, "See `tenfuse.masked_fill`.");
   define(module, "one_hot", &one_hot, "x"_a, "num_classes"_a = -1,
          "int64 zeros with a new last axis, which has a 1 at each class of `x`. By default there\n"
          "is one more class than the largest, which waits for the device.");

@@ -9,6 +9,7 @@
 
 from tenfuse import _core, _libraries, _workers
 from tenfuse import distributed as distributed
+from tenfuse import gguf as gguf
 from tenfuse import nn as nn
 from tenfuse import optim as optim
 from tenfuse import scalar_op as scalar_op
@@ -24,11 +25,13 @@ from tenfuse._elementary import *
 from tenfuse._elementwise import *
 from tenfuse._errors import *
 from tenfuse._expr import *
+from tenfuse._files import *
 from tenfuse._function import *
 from tenfuse._fused import *
 from tenfuse._interchange import *
 from tenfuse._loss import *
 from tenfuse._plans import *
+from tenfuse._quantized import *
 from tenfuse._reductions import *
 from tenfuse._runtime import *
 from tenfuse._sampling import *

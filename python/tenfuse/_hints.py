@@ -9,9 +9,10 @@ import numpy.typing as npt
 
 from tenfuse._core import Tensor
 from tenfuse._fused import Epilogue
+from tenfuse._quantized import QuantizedTensor
 
 NumpyArray: TypeAlias = npt.NDArray[Any]
-TensorLike: TypeAlias = Tensor | NumpyArray
+TensorLike: TypeAlias = Tensor | NumpyArray | QuantizedTensor
 Operand: TypeAlias = TensorLike | float | np.number[Any] | np.bool_
 Activation: TypeAlias = str | Callable[[Any], Any] | Epilogue
 PerAxis: TypeAlias = int | Sequence[int]

@@ -9,7 +9,7 @@ import sys
 from collections import UserList, deque
 from typing import TYPE_CHECKING, Any
 
-from tenfuse import _array_api, _core, _dtype, _expr
+from tenfuse import _array_api, _core, _dtype, _expr, _quantized
 from tenfuse._core import Tensor
 from tenfuse._device import Device
 from tenfuse._errors import DTypeMismatch, InvalidArgument
@@ -202,6 +202,8 @@ def _converted(
 
 def tensor_argument(op: str, x: object) -> Tensor:
     """Serves a function that wants a tensor and was given something else."""
+    if isinstance(x, _quantized.QuantizedTensor):
+        return _quantized.argument_of(op, x)
     import numpy as np
 
     if isinstance(x, np.ndarray | np.generic):

@@ -40,6 +40,8 @@ bool Tensor::is_leaf() const {
 
 Tensor Tensor::set_requires_grad(bool value) const {
   if (value == requires_grad()) return *this;
+  if (storage()->blocks() != nullptr)
+    fail<DTypeMismatch>("requires_grad", "the tensor is quantized, and so frozen; dequantize it");
   if (!is_floating(dtype())) {
     fail<DTypeMismatch>("requires_grad", "the tensor is ", dtype(),
                         "; only a floating dtype has gradients");

@@ -32,6 +32,8 @@ void Backend::attention_backward(const AttentionBackwardDesc& /*desc*/) {
 }
 void Backend::direct_conv(const DirectConvDesc& /*desc*/) { lacks("direct_conv"); }
 void Backend::direct_conv_wgrad(const DirectConvWgradDesc& /*desc*/) { lacks("direct_conv_wgrad"); }
+void Backend::dequantize(const BlocksDesc& /*desc*/) { lacks("dequantize"); }
+void Backend::quantize(const BlocksDesc& /*desc*/) { lacks("quantize"); }
 std::string Backend::source(const Program& /*program*/) const { lacks("source"); }
 double Backend::measure_peak_flops(DType /*dtype*/) { lacks("measure_peak_flops"); }
 std::function<void()> Backend::record(const std::function<void()>& /*work*/) { lacks("record"); }

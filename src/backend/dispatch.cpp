@@ -4,7 +4,10 @@
 #include <utility>
 #include <vector>
 
+#include "backend/blocks.hpp"
+#include "core/block_layout.hpp"
 #include "core/counters.hpp"
+#include "core/fail.hpp"
 #include "core/layout.hpp"
 #include "tenfuse/attention_descriptors.hpp"
 #include "tenfuse/conv_descriptors.hpp"
@@ -12,6 +15,7 @@
 #include "tenfuse/grouped_gemm_descriptor.hpp"
 #include "tenfuse/map_list_descriptor.hpp"
 #include "tenfuse/norm_gradients_descriptor.hpp"
+#include "tenfuse/runtime.hpp"
 
 namespace tenfuse {
 namespace {
@@ -80,6 +84,7 @@ void map_views(NormGradientsDesc& desc, ViewMapper& map) {
   map(desc.d_weight, desc.addend);
   map.write(desc.d_bias);
 }
+void map_views(BlocksDesc& desc, ViewMapper& map) { map(desc.values, desc.blocks); }
 void map_views(ScanDesc& desc, ViewMapper& map) { map(desc.output, desc.input); }
 void map_views(ArgsortDesc& desc, ViewMapper& map) { map(desc.indices, desc.input); }
 void map_views(DirectConvDesc& desc, ViewMapper& map) {
@@ -175,29 +180,82 @@ void run(void (Backend::*kernel)(const Desc&), const Desc& desc, const View& out
   }
 }
 
+/// For a kernel that sums along rows.
+void check_invariance(const char* op, const View& output) {
+  const Device device = output.storage->device();
+  if (!get_batch_invariant() || backend_for(device).has_batch_invariance()) return;
+  fail<NotImplemented>(op, device, " has no batch-invariant kernels; use the CPU, or call ",
+                       "set_batch_invariant(false)");
+}
+
+void check_whole_blocks(const View& b) {
+  const int64_t size = layout_of(b.storage->blocks()->format).size;
+  const int64_t along = b.strides[-2] == 1 && b.shape[-2] != 1 ? -2 : -1;
+  bool is_whole = b.byte_offset % (size * itemsize(b.dtype)) == 0 && b.strides[along] == 1 &&
+                  b.shape[along] % size == 0;
+  for (int64_t axis = -b.shape.size(); axis < 0; ++axis) {
+    if (axis != along && b.shape[axis] > 1)
+      is_whole = is_whole && b.strides[axis] >= 0 && b.strides[axis] % size == 0;
+  }
+  if (is_whole || b.shape.numel() == 0) return;
+  fail<InvalidArgument>("gemm", "this view of a quantized tensor cuts its blocks of ", size);
+}
+
+/// Whether `b` has blocks that its backend cannot read.
+bool needs_dequantizing(const GemmDesc& desc) {
+  check_invariance("gemm", desc.outputs[0]);
+  if (!has_blocks(desc.b)) return false;
+  check_whole_blocks(desc.b);
+  return !backend_for(desc.b.storage->device()).reads_blocks();
+}
+
 }  // namespace
 
 void dispatch(const MapDesc& desc) { run(&Backend::map, desc, desc.outputs[0]); }
-void dispatch(const GemmDesc& desc) { run(&Backend::gemm, desc, desc.outputs[0]); }
-void dispatch(const GroupedGemmDesc& desc) {
-  run(&Backend::grouped_gemm, desc, desc.gemm.outputs[0]);
+void dispatch(const GemmDesc& desc) {
+  const auto launch = [](const GemmDesc& gemm) { run(&Backend::gemm, gemm, gemm.outputs[0]); };
+  if (needs_dequantizing(desc)) return run_dequantized_in_parts(desc, launch);
+  launch(desc);
 }
-void dispatch(const ReduceDesc& desc) { run(&Backend::reduce, desc, desc.output); }
+void dispatch(const GroupedGemmDesc& desc) {
+  const auto launch = [&](const GemmDesc& gemm) {
+    run(&Backend::grouped_gemm, {gemm, desc.axis, desc.ends}, gemm.outputs[0]);
+  };
+  if (needs_dequantizing(desc.gemm)) return run_dequantized(desc.gemm, launch);
+  launch(desc.gemm);
+}
+void dispatch_dequantize(const BlocksDesc& desc) {
+  if (!backend_for(desc.blocks.storage->device()).reads_blocks()) return dequantize_by_map(desc);
+  run(&Backend::dequantize, desc, desc.values);
+}
+void dispatch(const ReduceDesc& desc) {
+  check_invariance(name(desc.op).data(), desc.output);
+  run(&Backend::reduce, desc, desc.output);
+}
 void dispatch(const ArgmaxDesc& desc) { run(&Backend::argmax, desc, desc.output); }
-void dispatch(const SoftmaxDesc& desc) { run(&Backend::softmax, desc, desc.output); }
+void dispatch(const SoftmaxDesc& desc) {
+  check_invariance("softmax", desc.output);
+  run(&Backend::softmax, desc, desc.output);
+}
 void dispatch(const SoftmaxBackwardDesc& desc) {
   run(&Backend::softmax_backward, desc, desc.result);
 }
 void dispatch(const IndexSelectDesc& desc) { run(&Backend::index_select, desc, desc.output); }
 void dispatch(const IndexAddDesc& desc) { run(&Backend::index_add, desc, desc.target); }
-void dispatch(const NormDesc& desc) { run(&Backend::norm, desc, desc.output); }
+void dispatch(const NormDesc& desc) {
+  check_invariance("norm", desc.output);
+  run(&Backend::norm, desc, desc.output);
+}
 void dispatch(const NormBackwardDesc& desc) { run(&Backend::norm_backward, desc, desc.result); }
 void dispatch(const NormGradientsDesc& desc) {
   run(&Backend::norm_gradients, desc, desc.backward.result);
 }
 void dispatch(const ScanDesc& desc) { run(&Backend::scan, desc, desc.output); }
 void dispatch(const ArgsortDesc& desc) { run(&Backend::argsort, desc, desc.indices); }
-void dispatch(const AttentionDesc& desc) { run(&Backend::attention, desc, desc.output); }
+void dispatch(const AttentionDesc& desc) {
+  check_invariance(desc.op, desc.output);
+  run(&Backend::attention, desc, desc.output);
+}
 void dispatch(const AttentionBackwardDesc& desc) {
   run(&Backend::attention_backward, desc, desc.grad);
 }
@@ -217,6 +275,7 @@ void dispatch(const MapListDesc& desc) {
 }
 
 void dispatch(const PreparedGemm& kernel, const GemmDesc& desc) {
+  check_invariance("gemm", desc.outputs[0]);
   announce(desc);
   kernel.run(desc);
 }

@@ -26,6 +26,7 @@ void dispatch(const AttentionBackwardDesc& desc);
 void dispatch(const DirectConvDesc& desc);
 void dispatch(const DirectConvWgradDesc& desc);
 void dispatch(const PreparedGemm& kernel, const GemmDesc& desc);
+void dispatch_dequantize(const BlocksDesc& desc);
 
 enum class Access : uint8_t { Read, Write };
 

@@ -7,6 +7,8 @@ namespace tenfuse {
 namespace {
 
 std::atomic<bool> tf32_allowed = false;
+std::atomic<bool> int8_activations_allowed = false;
+std::atomic<bool> batch_invariant = false;
 
 }  // namespace
 
@@ -24,6 +26,12 @@ void reset_stats() {
 
 void set_allow_tf32(bool allow) { tf32_allowed = allow; }
 bool get_allow_tf32() { return tf32_allowed || current_context().allow_tf32; }
+
+void set_allow_int8_activations(bool allow) { int8_activations_allowed = allow; }
+bool get_allow_int8_activations() { return int8_activations_allowed; }
+
+void set_batch_invariant(bool on) { batch_invariant = on; }
+bool get_batch_invariant() { return batch_invariant; }
 
 void synchronize(Device device) { backend_for(device).synchronize(); }
 void empty_cache(Device device) { backend_for(device).empty_cache(); }

@@ -57,6 +57,11 @@ class CpuBackend final : public Backend {
   void direct_conv(const DirectConvDesc& desc) override { cpu::direct_conv(desc); }
   void direct_conv_wgrad(const DirectConvWgradDesc& desc) override { cpu::direct_conv_wgrad(desc); }
 
+  bool reads_blocks() const override { return true; }
+  void dequantize(const BlocksDesc& desc) override { cpu::dequantize(desc); }
+  void quantize(const BlocksDesc& desc) override { cpu::quantize(desc); }
+  bool has_batch_invariance() const override { return true; }
+
   std::unique_ptr<PreparedGemm> prepare_gemm(const GemmDesc& desc, bool constant_b) override {
     return cpu::prepare_gemm(desc, constant_b);
   }

@@ -15,9 +15,10 @@ inline Planes planes_of_lines(const Shape& shape) {
   return {.row_axis = shape[2] >= 8 || shape[2] > shape[0] ? 2 : 0, .column_axis = 1};
 }
 
-/// Whether vectors should run across the lines. Along them they need `least` elements.
+/// Whether vectors should run across the lines. Along them they need `least` elements. A short
+/// line goes across even alone, so that it has the bits that it has among others.
 inline bool goes_across(const Matrix& lines, Extent extent, int64_t least) {
-  if (extent.columns < least) return extent.rows > 1;
+  if (extent.columns < least) return true;
   return extent.rows >= 8 && lines.row_step != 0 &&
          std::abs(lines.row_step) < std::abs(lines.column_step);
 }

@@ -6,6 +6,7 @@
 #include "cpu/interpreter.hpp"
 #include "cpu/operations.hpp"
 #include "cpu/thread_pool.hpp"
+#include "tenfuse/runtime.hpp"
 
 namespace tenfuse::cpu {
 namespace {
@@ -52,7 +53,8 @@ Extent choose_cell(const BoundProgram& bound, Extent whole, int64_t planes) {
     if (output.axis == ReduceAxis::Rows) {
       cell.rows = std::max({cell.rows, 4 * kChunk, ceil_div(whole.rows, kMostCellsPerSum)});
     } else if (output.axis == ReduceAxis::Columns) {
-      cell.columns = std::max(cell.columns, round_up(whole.columns / kMostCellsPerSum + 1, 1024));
+      const int64_t least = round_up(whole.columns / kMostCellsPerSum + 1, 1024);
+      cell.columns = get_batch_invariant() ? least : std::max(cell.columns, least);
     }
   }
   return cell;

@@ -19,6 +19,8 @@ void norm(const NormDesc& desc);
 void norm_backward(const NormBackwardDesc& desc);
 void index_select(const IndexSelectDesc& desc);
 void index_add(const IndexAddDesc& desc);
+void dequantize(const BlocksDesc& desc);
+void quantize(const BlocksDesc& desc);
 bool supports(const AttentionDesc& desc);
 void attention(const AttentionDesc& desc);
 void attention_backward(const AttentionBackwardDesc& desc);

@@ -11,6 +11,7 @@
 #include "cpu/operations.hpp"
 #include "cpu/sums.hpp"
 #include "cpu/thread_pool.hpp"
+#include "tenfuse/runtime.hpp"
 
 namespace tenfuse::cpu {
 namespace {
@@ -45,6 +46,7 @@ struct Cut {
     const int64_t worthwhile = cell.rows * whole.columns / kTaskElements;
     cell.columns =
         round_up(ceil_div(whole.columns, std::max<int64_t>(std::min(wanted, worthwhile), 1)), 32);
+    if (get_batch_invariant()) cell.columns = kTaskElements;
     segments = ceil_div(whole.columns, cell.columns);
   }
 

@@ -95,6 +95,20 @@ Tensor read_array(const StoredArray& array, const Read& read, const LoadOptions&
   return x;
 }
 
+Tensor read_or_map(const platform::InputFile& file, const std::shared_ptr<std::byte>& mapping,
+                   int64_t offset, const StoredArray& array, Device device,
+                   const LoadOptions& options) {
+  const ElementType& type = *array.type;
+  if (mapping != nullptr && type.lacking.empty() && type.dtype != DType::Bool &&
+      array.bytes() > 0 && offset % type.bytes == 0) {
+    // A storage each, or a write to one tensor would count as a write to all that backward saved.
+    return from_memory(mapping.get() + offset, type.dtype, array.shape,
+                       contiguous_strides(array.shape), device, mapping);
+  }
+  const auto read = [&](void* data, int64_t bytes) { file.read(offset, data, bytes); };
+  return read_array(array, read, options).to(device);
+}
+
 HostBytes::HostBytes(const Tensor& x) : dense_(contiguous(x.detach().to(Device()))) {}
 
 std::string_view HostBytes::view() const {

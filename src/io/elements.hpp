@@ -6,6 +6,7 @@
 #include <span>
 #include <string_view>
 
+#include "platform/files.hpp"
 #include "tenfuse/io.hpp"
 
 namespace tenfuse::io {
@@ -41,6 +42,12 @@ using Read = std::function<void(void* data, int64_t bytes)>;
 
 /// A new row-major tensor on the CPU.
 Tensor read_array(const StoredArray& array, const Read& read, const LoadOptions& options);
+
+/// The array at `offset`: within `mapping` if that is not null and kernels can use it there, else
+/// read onto `device`.
+Tensor read_or_map(const platform::InputFile& file, const std::shared_ptr<std::byte>& mapping,
+                   int64_t offset, const StoredArray& array, Device device,
+                   const LoadOptions& options);
 
 /// The elements of a tensor on any device, in row-major order.
 class HostBytes {

@@ -14,7 +14,7 @@ constexpr std::pair<std::string_view, std::string_view> kOthers[] = {
     {"version https://git-lfs", "a Git LFS pointer; fetch the data with git lfs pull"},
     {"<!", "a web page; download the file again"},
     {"<html", "a web page; download the file again"},
-    {"GGUF", "a GGUF file; use the model's .safetensors file"},
+    {"tjgg", "a GGML file, which came before GGUF; convert it with llama.cpp"},
     {"\x89HDF", "an HDF5 file; use the model's .safetensors file"},
     {"\x1f\x8b\x08", "gzipped; decompress it first"}};
 
@@ -47,6 +47,7 @@ bool has_ending(std::string_view path, std::string_view ending) {
 Format format_by_name(const std::string& path) {
   if (has_ending(path, ".npy")) return Format::Npy;
   if (has_ending(path, ".npz")) return Format::Npz;
+  if (has_ending(path, ".gguf")) return Format::Gguf;
   return has_ending(path, ".index.json") ? Format::Shards : Format::Safetensors;
 }
 
@@ -56,6 +57,7 @@ Format format_by_content(const platform::InputFile& file) {
   if (starts_like_safetensors(start)) return Format::Safetensors;
   if (start.starts_with("\x93NUMPY")) return Format::Npy;
   if (start.starts_with("PK\3\4") || start.starts_with("PK\5\6")) return Format::Npz;
+  if (start.starts_with("GGUF")) return Format::Gguf;
   if (starts_like_json(start)) return Format::Shards;
   if (starts_like_pickle(start)) reject("it is a Python pickle", kPickleAdvice);
   for (const auto& [magic, what] : kOthers) {

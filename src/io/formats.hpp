@@ -6,11 +6,12 @@
 
 #include "platform/atomic_file.hpp"
 #include "platform/files.hpp"
+#include "tenfuse/gguf.hpp"
 #include "tenfuse/io.hpp"
 
 namespace tenfuse::io {
 
-enum class Format : uint8_t { Safetensors, Shards, Npy, Npz };
+enum class Format : uint8_t { Safetensors, Shards, Npy, Npz, Gguf };
 
 inline constexpr std::string_view kIndexEnding = ".safetensors.index.json";
 
@@ -38,6 +39,10 @@ void write_npy(const std::string& path, const Tensor& tensor);
 
 FileContents read_npz(const platform::InputFile& file, Device device, const LoadOptions& options);
 void write_npz(const std::string& path, const NamedTensors& tensors, bool compress);
+
+GgufContents read_gguf(const platform::InputFile& file, Device device, const LoadOptions& options);
+GgufMetadata read_gguf_metadata(const platform::InputFile& file);
+void write_gguf(const std::string& path, const NamedTensors& tensors, const GgufMetadata& metadata);
 
 /// What to tell somebody whose weights are a pickle.
 inline constexpr std::string_view kPickleAdvice =

@@ -8,6 +8,7 @@
 #include "io/formats.hpp"
 #include "io/reject.hpp"
 #include "io/text.hpp"
+#include "tenfuse/quantized.hpp"
 
 namespace tenfuse {
 namespace {
@@ -30,7 +31,9 @@ template <class E, class... Parts>
   fail<E>("save", "cannot write ", path, ": ", parts...);
 }
 
-void check_tensors(const std::string& path, const NamedTensors& tensors, bool for_numpy) {
+bool is_numpy(Format format) { return format == Format::Npy || format == Format::Npz; }
+
+void check_tensors(const std::string& path, const NamedTensors& tensors, Format format) {
   std::set<std::string_view> names;
   // Broadcast views cost no memory, so their sizes can add up to anything.
   int64_t room = int64_t{1} << 62;
@@ -41,7 +44,11 @@ void check_tensors(const std::string& path, const NamedTensors& tensors, bool fo
     if (!tensor.defined()) {
       refuse<InvalidArgument>(path, "the tensor ", io::in_quotes(name), " is undefined");
     }
-    if (for_numpy && io::element_type(tensor.dtype()).numpy_name.empty()) {
+    if (is_quantized(tensor) && format != Format::Gguf) {
+      refuse<DTypeMismatch>(path, io::in_quotes(name),
+                            " is quantized; use .gguf, or dequantize it");
+    }
+    if (is_numpy(format) && io::element_type(tensor.dtype()).numpy_name.empty()) {
       refuse<DTypeMismatch>(path, "NumPy has no ", tensor.dtype(), ", the dtype of ",
                             io::in_quotes(name), "; convert it to float32, or use .safetensors");
     }
@@ -50,8 +57,6 @@ void check_tensors(const std::string& path, const NamedTensors& tensors, bool fo
     }
   }
 }
-
-bool is_numpy(Format format) { return format == Format::Npy || format == Format::Npz; }
 
 void check_metadata(const std::string& path, const Metadata& metadata) {
   if (is_numpy(io::format_by_name(path)) && !metadata.empty()) {
@@ -76,7 +81,7 @@ void save(const std::string& path, const TensorMap& tensors, const Metadata& met
 void save_in_order(const std::string& path, const NamedTensors& tensors, const Metadata& metadata,
                    const SaveOptions& options) {
   const Format format = io::format_by_name(path);
-  check_tensors(path, tensors, is_numpy(format));
+  check_tensors(path, tensors, format);
   check_metadata(path, metadata);
   if (options.compress && format != Format::Npz) {
     refuse<InvalidArgument>(path, "only an .npz file can be compressed");
@@ -97,6 +102,8 @@ void save_in_order(const std::string& path, const NamedTensors& tensors, const M
                               options.max_shard_bytes);
     case Format::Npz:
       return io::write_npz(target, tensors, options.compress);
+    case Format::Gguf:
+      return io::write_gguf(target, tensors, {metadata.begin(), metadata.end()});
     case Format::Npy:
       break;
   }
@@ -123,6 +130,10 @@ FileContents load_contents(const std::string& path, Device device, const LoadOpt
         return io::read_shards(file, device, options);
       case Format::Npz:
         return io::read_npz(file, device, options);
+      case Format::Gguf: {
+        GgufContents contents = io::read_gguf(file, device, options);
+        return {std::move(contents.tensors), std::move(contents.left_out)};
+      }
       case Format::Npy:
         break;
     }
@@ -151,8 +162,31 @@ Tensor load_tensor(const std::string& path, Device device, const LoadOptions& op
 Metadata load_metadata(const std::string& path) {
   return read_file(path, [](const platform::InputFile& file, Format format) {
     if (format == Format::Safetensors) return io::read_safetensors_metadata(file);
-    return format == Format::Shards ? io::read_index_metadata(file) : Metadata();
+    if (format == Format::Shards) return io::read_index_metadata(file);
+    Metadata strings;
+    if (format != Format::Gguf) return strings;
+    for (const auto& [key, value] : io::read_gguf_metadata(file)) {
+      if (const auto* text = std::get_if<std::string>(&value)) strings[key] = *text;
+    }
+    return strings;
   });
+}
+
+GgufContents load_gguf(const std::string& path, Device device, const LoadOptions& options) {
+  return read_file(path, [&](const platform::InputFile& file, Format /*format*/) {
+    return io::read_gguf(file, device, options);
+  });
+}
+
+std::optional<GgufMetadata> load_gguf_metadata(const std::string& path) {
+  return read_file(path, [](const platform::InputFile& file, Format format) {
+    return format == Format::Gguf ? std::optional(io::read_gguf_metadata(file)) : std::nullopt;
+  });
+}
+
+void save_gguf(const std::string& path, const NamedTensors& tensors, const GgufMetadata& metadata) {
+  check_tensors(path, tensors, Format::Gguf);
+  io::write_gguf(platform::expand_home(path), tensors, metadata);
 }
 
 }  // namespace tenfuse

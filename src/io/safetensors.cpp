@@ -5,7 +5,6 @@
 #include "io/reject.hpp"
 #include "io/safetensors_header.hpp"
 #include "io/text.hpp"
-#include "tenfuse/ops/creation.hpp"
 
 namespace tenfuse::io {
 namespace {
@@ -32,12 +31,6 @@ Outline read_header(const platform::InputFile& file) {
   return {safetensors::parse_header(text, file.size() - data_start), data_start};
 }
 
-/// Whether kernels can use the bytes where they lie.
-bool is_usable_in_place(const StoredArray& array, int64_t offset) {
-  return array.type->lacking.empty() && array.type->dtype != DType::Bool && array.bytes() > 0 &&
-         offset % array.type->bytes == 0;
-}
-
 }  // namespace
 
 FileContents read_safetensors(const platform::InputFile& file, Device device,
@@ -51,16 +44,9 @@ FileContents read_safetensors(const platform::InputFile& file, Device device,
     if (array.type == nullptr) {
       contents.left_out[name] = concat("it has the unsupported dtype ", in_quotes(entry.dtype),
                                        "; convert it with the program that wrote it");
-    } else if (mapping != nullptr && is_usable_in_place(array, offset)) {
-      // A storage each, or a write to one tensor would count as a write to all that backward saved.
-      contents.tensors.emplace_back(
-          name, from_memory(mapping.get() + offset, array.type->dtype, array.shape,
-                            contiguous_strides(array.shape), device, mapping));
     } else {
-      const auto read = [&](void* data, int64_t bytes) { file.read(offset, data, bytes); };
-      contents.tensors.emplace_back(name, within("tensor " + in_quotes(name), [&] {
-                                      return read_array(array, read, options).to(device);
-                                    }));
+      const auto read = [&] { return read_or_map(file, mapping, offset, array, device, options); };
+      contents.tensors.emplace_back(name, within("tensor " + in_quotes(name), read));
     }
   }
   return contents;

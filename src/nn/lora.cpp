@@ -6,6 +6,7 @@
 #include "core/tensor_lock.hpp"
 #include "nn/parameters.hpp"
 #include "ops/core/check.hpp"
+#include "ops/core/quantized.hpp"
 #include "tenfuse/autograd.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"
@@ -62,7 +63,7 @@ Linear LoRALinear::merge() const {
   const Linear merged(weight.shape()[1], weight.shape()[0],
                       {bias.defined(), base_.activation(), weight.dtype(), weight.device()},
                       Generator(0));
-  assign(merged.weight(), gemm(lora_b_, lora_a_, {.alpha = scaling_, .residual = weight}));
+  assign(merged.weight(), gemm(lora_b_, lora_a_, {.alpha = scaling_, .residual = dequantized(weight)}));
   if (bias.defined()) assign(merged.bias(), bias);
   return merged;
 }

@@ -8,6 +8,7 @@
 #include "core/tensor_state.hpp"
 #include "nn/state_dict.hpp"
 #include "ops/core/check.hpp"
+#include "tenfuse/quantized.hpp"
 
 namespace tenfuse::nn {
 namespace {
@@ -98,7 +99,8 @@ Tensor Module::register_parameter(std::string name, const Tensor& parameter) {
                           "\" is not a floating-point leaf; make one with nn::Parameter");
   }
   state_->claim("register_parameter", name);
-  state_->parameters.emplace_back(std::move(name), parameter.set_requires_grad());
+  state_->parameters.emplace_back(std::move(name),
+                                  parameter.set_requires_grad(!is_quantized(parameter)));
   binding::mark_module_state(parameter);
   return parameter;
 }
@@ -154,7 +156,8 @@ void Module::zero_grad() const {
 }
 
 void Module::set_requires_grad(bool value) const {
-  for (const Tensor& parameter : parameters()) parameter.set_requires_grad(value);
+  for (const Tensor& parameter : parameters())
+    parameter.set_requires_grad(value && !is_quantized(parameter));
 }
 
 void Module::to(Device device) const {
@@ -178,8 +181,28 @@ StateDict Module::state_dict() const {
 }
 
 IncompatibleKeys Module::load_state_dict(const StateDict& state, bool strict) const {
-  const UsingTensors in_use;
-  return copy_state("model", state_dict(), state, strict);
+  StateDict own = state_dict(), given = state;
+  std::vector<std::pair<Tensor, Tensor>> replacements;
+  for (const auto& [key, parameter] : named_parameters()) {
+    const auto found = given.find(key);
+    if (found == given.end() || !is_quantized(found->second) || parameter.requires_grad()) continue;
+    check_same_shape("load_state_dict", concat('"', key, '"').c_str(), found->second,
+                     parameter.shape());
+    replacements.emplace_back(parameter,
+                              found->second.to(parameter.device()).astype(parameter.dtype()));
+    own.erase(key);
+    given.erase(found);
+  }
+  IncompatibleKeys keys = [&] {
+    const UsingTensors in_use;
+    return copy_state("model", own, given, strict);
+  }();
+  if (replacements.empty()) return keys;
+  binding::while_tensors_are_unused([&] {
+    for (const auto& [parameter, value] : replacements)
+      autograd::replace_leaf(parameter, value.detach());
+  });
+  return keys;
 }
 
 }  // namespace tenfuse::nn

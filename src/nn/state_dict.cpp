@@ -1,6 +1,7 @@
 #include "nn/state_dict.hpp"
 
 #include "ops/core/check.hpp"
+#include "ops/core/quantized.hpp"
 #include "tenfuse/autograd.hpp"
 #include "tenfuse/ops/copy.hpp"
 
@@ -42,6 +43,10 @@ IncompatibleKeys copy_state(const char* owner, const StateDict& own, const State
       continue;
     }
     check_same_shape(kOp, concat('"', key, '"').c_str(), found->second, target.shape());
+    if (is_quantized(target)) {
+      fail<DTypeMismatch>(kOp, '"', key, "\" is quantized in the ", owner,
+                          ", and its new value is not; call quantize on that");
+    }
     check_writable_tensor(concat(kOp, ": \"", key, '"').c_str(), target);
     copies.emplace_back(target, found->second);
   }
@@ -50,7 +55,7 @@ IncompatibleKeys copy_state(const char* owner, const StateDict& own, const State
   }
   if (strict) refuse(owner, keys);
   const auto guard = no_grad();
-  for (const auto& [target, source] : copies) assign(target, source);
+  for (const auto& [target, source] : copies) assign(target, dequantized(source));
   return keys;
 }
 

@@ -50,7 +50,7 @@ file(GLOB io_sources CONFIGURE_DEPENDS ${source_root}/io/*.cpp)
 tenfuse_fuzz_objects(io ${io_sources} ${source_root}/platform/files.cpp
                      ${source_root}/platform/atomic_file.cpp
                      ${CMAKE_CURRENT_SOURCE_DIR}/file_input.cpp)
-foreach(format IN ITEMS safetensors index npy npz idx)
+foreach(format IN ITEMS safetensors index npy npz idx gguf)
   tenfuse_fuzzer(${format} ${io} ${core})
 endforeach()
 tenfuse_fuzz_objects(equation ${source_root}/ops/array/einsum_equation.cpp)

@@ -8,6 +8,7 @@
 
 #include "tenfuse/backend.hpp"
 #include "tenfuse/error.hpp"
+#include "tenfuse/quantized.hpp"
 
 namespace tenfuse::fuzz {
 namespace {
@@ -37,6 +38,7 @@ Buffer allocate_exactly(Device /*device*/, int64_t bytes) {
 }
 
 void check_tensor(const Tensor& x) {
+  if (is_quantized(x)) return check_tensor(QuantizedTensor(x).blocks());
   const int64_t bytes = x.size() * itemsize(x.dtype());
   if (bytes == 0) return;
   // The copy reads every byte, under the sanitizer's eye.

@@ -62,6 +62,23 @@ def idx_seeds():
         yield from (plain, gzip.compress(plain, mtime=0), gzip.compress(plain, 0, mtime=0))
 
 
+def gguf_seeds():
+    def text(value):
+        return struct.pack("<Q", len(value)) + value
+
+    values = {
+        b"general.alignment": struct.pack("<II", 4, 8),
+        b"split.count": struct.pack("<IH", 2, 1),
+        b"text": struct.pack("<I", 8) + text(b"llama"),
+        b"nested": struct.pack("<IIQIQ2f", 9, 9, 1, 6, 2, 1, 2),
+    }
+    for kind in (0, 1, 2, 3, 6, 8, 12, 14, 24, 25, 27, 30, 39):
+        header = b"GGUF" + struct.pack("<IQQ", 3, 2, len(values))
+        header += b"".join(text(key) + value for key, value in values.items())
+        header += text(b"a") + struct.pack("<I2QIQ", 2, 256, 1, kind, 8)
+        yield header + text(b"b") + struct.pack("<IIQ", 0, 0, 0) + bytes(2064)
+
+
 def einsum_seeds():
     for ranks, equation in [
         ((2, 2), "ij,jk->ik"),
@@ -75,7 +92,8 @@ def einsum_seeds():
 
 
 if __name__ == "__main__":
-    for seeds in (safetensors_seeds, index_seeds, npy_seeds, npz_seeds, idx_seeds, einsum_seeds):
+    files = safetensors_seeds, index_seeds, npy_seeds, npz_seeds, idx_seeds, gguf_seeds
+    for seeds in (*files, einsum_seeds):
         folder = Path(sys.argv[1], seeds.__name__.removesuffix("_seeds"))
         folder.mkdir(parents=True, exist_ok=True)
         for i, seed in enumerate(seeds()):

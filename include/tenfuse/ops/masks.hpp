@@ -4,12 +4,14 @@
 
 #include <cstdint>
 
+#include "tenfuse/expr.hpp"
 #include "tenfuse/tensor.hpp"
 
 namespace tenfuse {
 
 /// `x`, in its own dtype, with `value` wherever the bool `mask` holds. Differentiable.
 TENFUSE_API Tensor masked_fill(const Tensor& x, const Tensor& mask, const Operand& value);
+TENFUSE_API Expr masked_fill(const Expr& x, const Expr& mask, const Expr& value);
 
 /// For int64 or int32 classes, int64 zeros with a new last axis that has a 1 at each class. With -1
 /// classes there is one more than the largest, which waits for the device. Throws IndexOutOfRange.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tenfuse import _core
 from tenfuse._core import Generator, Tensor
@@ -23,8 +23,10 @@ class Linear(Module):
 
     Parameters start uniform within ±1/sqrt(in_features). An `x` of a narrower floating dtype makes
     the layer compute in that dtype, from rounded copies of its parameters, which stay the master
-    weights.
+    weights. `weight` may be replaced by a QuantizedTensor.
     """
+
+    weight: Any
 
     def __init__(
         self,

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tenfuse import _core
 from tenfuse._autograd import no_grad
 from tenfuse._core import Generator, Tensor
 from tenfuse._errors import InvalidArgument
+from tenfuse._quantized import QuantizedTensor
 from tenfuse.nn._linear import Linear
 from tenfuse.nn._module import Module
 from tenfuse.nn._parameters import narrowed
@@ -43,24 +44,27 @@ class LoRALinear(Module):
             raise InvalidArgument("LoRALinear: alpha must be finite")
         self.scaling = 1.0 if alpha is None else alpha / rank
         self.activation = base.activation
-        self._parameter_keys |= {"weight", "bias"}
+        self._parameter_keys |= {"weight", "bias"} if isinstance(base.weight, Tensor) else {"bias"}
         vars(self)["weight"], self.bias = base.weight, base.bias
         outputs, inputs = self.base_weight.shape
-        dtype, device = _core.compute_type(self.base_weight.dtype), self.base_weight.device
+        dtype, device = _core.compute_type(self._dtype), self.base_weight.device
         self.lora_A, _ = _core._linear_parameters(inputs, rank, False, dtype, device, generator)
         self.lora_B = _core.zeros((outputs, rank), dtype=dtype, device=device, requires_grad=True)
         base.requires_grad_(False)
 
     @property
-    def base_weight(self) -> Tensor:
-        """The frozen parameter, whose key is "weight"."""
-        weight: Tensor = vars(self)["weight"]
-        return weight
+    def base_weight(self) -> Any:
+        """The frozen parameter or the QuantizedTensor, whose key is "weight"."""
+        return vars(self)["weight"]
 
     @base_weight.setter
-    def base_weight(self, value: Tensor) -> None:
+    def base_weight(self, value: Tensor | QuantizedTensor) -> None:
         self._declare("weight", value)
         vars(self)["weight"] = value
+
+    @property
+    def _dtype(self) -> str:
+        return str(getattr(self.base_weight, "dtype", "float32"))
 
     @property
     def weight(self) -> Tensor:
@@ -69,6 +73,8 @@ class LoRALinear(Module):
         It is computed at each use, is read-only, and passes its gradient on to the factors.
         """
         base = self.base_weight
+        if isinstance(base, QuantizedTensor):
+            base = base.dequantize()
         weight = _core.gemm(
             self.lora_B, self.lora_A, alpha=self.scaling, residual=base, out_dtype=base.dtype
         )
@@ -96,7 +102,7 @@ class LoRALinear(Module):
             outputs,
             self.bias is not None,
             activation=self.activation,
-            dtype=self.base_weight.dtype,
+            dtype=self._dtype,
             device=self.base_weight.device,
             generator=Generator(0),
         )

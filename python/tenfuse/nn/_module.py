@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeVar
 from tenfuse import _core
 from tenfuse._core import Tensor
 from tenfuse._device import is_dtype
-from tenfuse._errors import InvalidArgument
+from tenfuse._errors import DTypeMismatch, InvalidArgument, ShapeMismatch
+from tenfuse._quantized import QuantizedTensor
+from tenfuse.nn._slots import Slot, quantized_in, slots_of
 from tenfuse.nn._state import StateHolder, flattened
 
 if TYPE_CHECKING:
@@ -31,7 +33,8 @@ class Module(StateHolder):
 
     An attribute that is a tensor is part of its state: a parameter if it is an `nn.Parameter` or
     another leaf that requires a gradient, and else a buffer. One that is a Module, or a list or
-    dict of either, is searched in turn. What `forward` keeps under a new name is not state.
+    dict of either, is searched in turn. What `forward` keeps under a new name is not state. A
+    QuantizedTensor is in the state dict, and is neither a parameter nor a buffer.
     """
 
     training = True
@@ -153,11 +156,16 @@ class Module(StateHolder):
             _core._convert_tensors(tensors, dtype)
         if place is not None:
             _core._move_tensors(tensors, place)
+            moved: dict[int, QuantizedTensor] = {}
+            for slot, weight in list(quantized_in(self)):
+                moved[id(weight)] = moved.get(id(weight)) or weight.to(place)
+                slot.put(moved[id(weight)])
         return self
 
-    def state_dict(self) -> dict[str, Tensor]:
-        """The parameters and the persistent buffers, detached but not copied."""
-        return {each.key: each.tensor.detach() for each in self._all_entries() if each.persistent}
+    def state_dict(self) -> dict[str, Any]:
+        """The parameters and persistent buffers, detached but not copied, and quantized weights."""
+        dense = {each.key: each.tensor.detach() for each in self._all_entries() if each.persistent}
+        return dense | {slot.key: weight for slot, weight in quantized_in(self)}
 
     def load_state_dict(
         self, state: Mapping[str, TensorLike], strict: bool = True
@@ -165,9 +173,48 @@ class Module(StateHolder):
         """Copies values in.
 
         A misshapen key, or if `strict` a missing or unknown one, is named, and nothing changes.
+        A quantized value takes the place of a frozen weight, and is dequantized into any other.
         """
-        own = list(self.state_dict().items())
-        return IncompatibleKeys(*_core._load_state_dict(own, dict(state), bool(strict)))
+        own, given = self.state_dict(), dict(state)
+        replacements = self._take_quantized(own, given)
+        keys = _core._load_state_dict(list(own.items()), given, bool(strict))
+        for slot, weight in replacements:
+            slot.put(weight)
+        return IncompatibleKeys(*keys)
+
+    def _take_quantized(
+        self, own: dict[str, Any], given: dict[str, Any]
+    ) -> list[tuple[Slot, QuantizedTensor]]:
+        """The weights to replace. It leaves the two dicts with tensors alone."""
+        slots = {slot.key: slot for slot in slots_of(self) if slot.key in own}
+        nothing = _core.empty(0)
+        replacements, replaced = [], {}
+        for key, value in given.items():
+            slot, is_quantized = slots.get(key), isinstance(value, QuantizedTensor)
+            if slot is None:
+                given[key] = nothing if is_quantized else value
+            elif is_quantized and getattr(slot.value, "requires_grad", False):
+                given[key] = value.dequantize()
+            elif is_quantized:
+                if value.shape != slot.value.shape:
+                    raise ShapeMismatch(
+                        f'load_state_dict: "{key}" is {list(value.shape)}; '
+                        f"it must be {list(slot.value.shape)}"
+                    )
+                replaced[id(slot.value)] = value.to(slot.value.device)
+                own[key] = given[key] = nothing
+            elif isinstance(slot.value, QuantizedTensor):
+                raise DTypeMismatch(
+                    f'load_state_dict: "{key}" is quantized in the model, and its new value is '
+                    "not; call quantize on that"
+                )
+        for key, slot in slots.items():
+            # A weight that layers share stays shared.
+            if id(slot.value) in replaced:
+                replacements.append((slot, replaced[id(slot.value)]))
+            if isinstance(own[key], QuantizedTensor):
+                own[key] = nothing
+        return replacements
 
     def _all_entries(self) -> list[_Entry]:
         """Raises if they would miss a weight."""

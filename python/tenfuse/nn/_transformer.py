@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tenfuse import _core
 from tenfuse._core import Generator, Tensor
 from tenfuse._errors import InvalidArgument, ShapeMismatch
+from tenfuse._quantized import QuantizedTensor
 from tenfuse.nn._initial import skipping
 from tenfuse.nn._module import Module
 from tenfuse.nn._parameters import narrowed
@@ -105,15 +106,17 @@ class Embedding(Module):
 
     @classmethod
     def from_pretrained(
-        cls, embeddings: Tensor, freeze: bool = True, padding_idx: int | None = None
+        cls, embeddings: Tensor | QuantizedTensor, freeze: bool = True, padding_idx: int | None = None
     ) -> Embedding:
         """A layer on the memory of `embeddings`, which is trained unless it is frozen."""
+        if isinstance(embeddings, QuantizedTensor) and not freeze:
+            raise InvalidArgument("Embedding: a quantized table is frozen; dequantize it to train")
         layer = cls.__new__(cls)
         layer._hold(embeddings, padding_idx)
         return layer.requires_grad_(not freeze)
 
-    def _hold(self, table: Tensor, padding_idx: int | None) -> None:
-        if not isinstance(table, Tensor):
+    def _hold(self, table: Tensor | QuantizedTensor, padding_idx: int | None) -> None:
+        if not isinstance(table, Tensor | QuantizedTensor):
             raise TypeError(f"Embedding: expected a tensor, got {type(table).__name__}")
         if table.ndim != 2:
             shape = list(table.shape)
@@ -123,7 +126,8 @@ class Embedding(Module):
             raise InvalidArgument(
                 f"Embedding: padding_idx is {padding_idx}, and the table has {count} rows"
             )
-        self.weight, self.padding_idx = table.detach().requires_grad_(), padding_idx
+        self.weight: Any = table.detach().requires_grad_() if isinstance(table, Tensor) else table
+        self.padding_idx = padding_idx
 
     def forward(self, indices: Tensor) -> Tensor:
         return _core.embedding(indices, self.weight, self.padding_idx)

@@ -4,7 +4,7 @@ They follow `autocast` and `no_grad`, work in `torch.compile` and in CUDA graphs
 stream, and take their memory from PyTorch's allocator.
 """
 
-from tenfuse import Epilogue
+from tenfuse import Epilogue, set_allow_int8_activations, set_batch_invariant
 from tenfuse.torch import _spellings
 from tenfuse.torch._attention import fused_attention, scaled_dot_product_attention
 from tenfuse.torch._block_mask import BlockMask, create_block_mask
@@ -22,11 +22,13 @@ from tenfuse.torch._functional import (
 from tenfuse.torch._fusing import explain, fuse_modules, unfuse_modules
 from tenfuse.torch._loss import linear_cross_entropy
 from tenfuse.torch._modules import Linear
+from tenfuse.torch._quantized import QuantizedTensor, quantize
 
 __all__ = [
     "BlockMask",
     "Epilogue",
     "Linear",
+    "QuantizedTensor",
     "create_block_mask",
     "explain",
     "fuse_modules",
@@ -39,9 +41,12 @@ __all__ = [
     "linear_cross_entropy",
     "mlp",
     "moe",
+    "quantize",
     "rotary_embedding",
     "run",
     "scaled_dot_product_attention",
+    "set_allow_int8_activations",
+    "set_batch_invariant",
     "softmax",
     "unfuse_modules",
 ]

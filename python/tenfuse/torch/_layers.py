@@ -26,7 +26,7 @@ class Layer:
     """An op with its settings. Its outputs are its results, then what it keeps for backward."""
 
     name: ClassVar[str]
-    has_residual: ClassVar[bool] = False
+    has_residual = False
     """Whether the last input is added to the result. Its gradient needs no kernel."""
     has_differentiable_backward: ClassVar[bool] = False
     """Whether `backward` reads no kept tensor, and is made of differentiable ops."""

@@ -16,6 +16,9 @@ from tenfuse.torch._layers import Flags, Layer, Values, stand_ins
 
 SCHEMA = "(Tensor[] tensors, Scalar[] numbers, str roles, str settings) -> Tensor[]"
 
+KINDS: dict[str, type[Layer]] = {}
+"""The registered layers, by name."""
+
 # The letters of `roles`. A space ends a group of values.
 _ABSENT, _NUMBER, _TENSOR, _WANTED = "-", "n", "t", "w"
 
@@ -70,6 +73,18 @@ def forward_step(layer: Layer, inputs: Values, wanted: Flags) -> Values:
     return layer.forward(inputs, wanted) if any(wanted) else layer.results(inputs)
 
 
+def fake_outputs(layer: Layer, inputs: Values, wanted: Flags) -> list[torch.Tensor]:
+    if (fakes := layer.fakes(inputs, wanted)) is not None:
+        return fakes
+    outputs = forward_step(layer, stand_ins(inputs), wanted)
+    tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
+    like = next((x for x in tensors if x.device.type != "cpu"), tensors[0])
+    return [
+        like.new_empty(layer.output_shape(i, inputs, wanted), dtype=getattr(torch, y.dtype))
+        for i, y in enumerate(outputs)
+    ]
+
+
 def _as_promised(gradient: torch.Tensor | int | None, x: torch.Tensor, grads: Values) -> Any:
     """An operator's result is new, and has the form that its fake gave."""
     if gradient is None:
@@ -81,6 +96,7 @@ def _as_promised(gradient: torch.Tensor | int | None, x: torch.Tensor, grads: Va
 
 def register(kind: type[Layer]) -> Any:
     """Registers the layer's two operators, and returns the forward one."""
+    KINDS[kind.name] = kind
 
     def forward(*given: Any) -> list[torch.Tensor]:
         layer, inputs, wanted, _ = unpacked(kind, *given)
@@ -88,14 +104,7 @@ def register(kind: type[Layer]) -> Any:
 
     def fake_forward(*given: Any) -> list[torch.Tensor]:
         layer, inputs, wanted, _ = unpacked(kind, *given)
-        if (fakes := layer.fakes(inputs, wanted)) is not None:
-            return fakes
-        outputs = forward_step(layer, stand_ins(inputs), wanted)
-        like = next((x for x in given[0] if x.device.type != "cpu"), given[0][0])
-        return [
-            like.new_empty(layer.output_shape(i, inputs, wanted), dtype=getattr(torch, y.dtype))
-            for i, y in enumerate(outputs)
-        ]
+        return fake_outputs(layer, inputs, wanted)
 
     def backward(*given: Any) -> list[torch.Tensor]:
         layer, inputs, wanted, (grads, saved) = unpacked(kind, *given)

@@ -34,6 +34,14 @@ def _is_traced(values: Values) -> bool:
     return bool(_dispatch_modes() or _functorch_is_active() or _jit_trace())
 
 
+class StoredWeight(torch.Tensor):
+    """A tensor whose values lie in another form, and which knows how a layer reads them."""
+
+    @staticmethod
+    def apply_layer(layer: Layer, inputs: Values) -> Values:
+        raise NotImplementedError
+
+
 def apply(layer: Layer, inputs: Values) -> Values:
     """The layer's results."""
     if torch.is_grad_enabled():
@@ -41,6 +49,9 @@ def apply(layer: Layer, inputs: Values) -> Values:
     else:
         needed = [False] * len(inputs)
     if _is_traced(inputs):
+        for value in inputs:
+            if isinstance(value, StoredWeight):
+                return value.apply_layer(layer, inputs)
         if forward_ad._current_level >= 0:  # An operator would give zero tangents.
             raise NotImplementedError(f"{layer.name}: there is no forward-mode derivative")
         if not torch.compiler.is_compiling():

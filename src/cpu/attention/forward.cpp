@@ -217,7 +217,8 @@ bool supports(const AttentionDesc& desc) {
 void attention(const AttentionDesc& desc) {
   const Tiling tiling(desc);
   const int64_t splits = ceil_div(tiling.most_blocks(), kSplitBlocks);
-  if (tiling.tiles() == 1 && splits > 1) return attend_in_splits(tiling, splits);
+  if (tiling.tiles() == 1 && splits > 1 && !tiling.is_batch_invariant)
+    return attend_in_splits(tiling, splits);
   attend_in_runs(tiling);
 }
 

@@ -4,6 +4,7 @@
 
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
+#include "tenfuse/runtime.hpp"
 
 namespace tenfuse::cpu {
 namespace {
@@ -58,7 +59,9 @@ Tiling::Tiling(const AttentionDesc& attention)
       tile_rows(tile_heads * std::min<int64_t>(queries, kAttentionBlock)),
       head_tiles(ceil_div(group_heads, tile_heads)),
       query_tiles(ceil_div(queries, kAttentionBlock)),
-      is_gemv(group_heads * queries <= kMostGemvRows),
+      is_batch_invariant(get_batch_invariant()),
+      is_gemv(group_heads * queries <= kMostGemvRows && !is_batch_invariant &&
+              desc.statistics.storage == nullptr),
       kernel(fastest_kernel(desc.query.dtype)) {
   for (int64_t batch = 0; batch < desc.query.shape[0]; ++batch) {
     const int64_t offset = element_or(desc.q_offset, batch, 0);

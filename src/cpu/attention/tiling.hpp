@@ -100,7 +100,10 @@ class Tiling {
   const int64_t groups, group_heads, queries, width, value_width;
   /// The most heads and rows in a tile, and how many tiles that takes each way.
   const int64_t tile_heads, tile_rows, head_tiles, query_tiles;
-  /// So few queries read a key that packing it would cost more than its GEMMs.
+  /// Whether a query must be summed as it would be among any number of others.
+  const bool is_batch_invariant;
+  /// So few queries read a key that packing it would cost more than its GEMMs. Never with
+  /// statistics, since backward must find the same scores, whatever the settings are by then.
   const bool is_gemv;
   const MicroKernel& kernel;
 

@@ -7,7 +7,9 @@
 #include "cpu/gemm/macro_kernel.hpp"
 #include "cpu/grid.hpp"
 #include "cpu/hardware.hpp"
+#include "cpu/quantized/int8_gemm.hpp"
 #include "cpu/thread_pool.hpp"
+#include "tenfuse/runtime.hpp"
 
 namespace tenfuse::cpu {
 namespace {
@@ -17,6 +19,11 @@ constexpr int64_t kPage = 4096;
 /// Only a plain fold down the rows gives the same bits however the columns are cut.
 bool depends_on_cuts(const ProgramOutput& output) {
   return output.axis == ReduceAxis::Columns || output.op == ReduceOp::LogSumExp;
+}
+
+/// Sums of integers are exact in any order.
+bool is_batch_invariant(const GemmDesc& desc) {
+  return get_batch_invariant() && is_floating(desc.a.dtype);
 }
 
 Method method_for(const GemmDesc& desc) {
@@ -35,8 +42,17 @@ Method method_for(const GemmDesc& desc) {
       .b_aliases = desc.b.strides[-1] * itemsize(desc.b.dtype) % kPage == 0,
       .has_sums = program.has_sums,
       .epilogue_cycles = program.cycles,
-      .has_fixed_columns = std::ranges::any_of(desc.program.outputs(), depends_on_cuts)};
-  return choose_method(problem, machine_for(problem.dtype));
+      .has_fixed_columns = std::ranges::any_of(desc.program.outputs(), depends_on_cuts),
+      .b_has_blocks = desc.b.storage->blocks() != nullptr && desc.k() > 0,
+      .is_batch_invariant = is_batch_invariant(desc)};
+  Machine machine = machine_for(problem.dtype);
+  if (problem.b_has_blocks) {
+    // Dequantizing gives float32, which a GEMV need not round and widen again.
+    const Machine wide = machine_for(compute_type(problem.dtype));
+    machine.gemv = wide.gemv;
+    if (machine.ordered_gemv != nullptr) machine.ordered_gemv = wide.ordered_gemv;
+  }
+  return choose_method(problem, machine);
 }
 
 Planes planes_of(const GemmDesc& desc) {
@@ -94,9 +110,12 @@ class Launch {
   void multiply_cell(const Blocking& blocking, const Grid::Task& task, std::byte* scratch) const {
     const int64_t plane = task.plane / method_.splits, split = task.plane % method_.splits;
     Operands operands = {.packed_b = packed_b_};
-    if (problem_.k > 0) {
-      operands.a = oriented(method_.swapped ? desc_.b : desc_.a, plane);
-      operands.b = oriented(method_.swapped ? desc_.a : desc_.b, plane);
+    if (problem_.k > 0) (method_.swapped ? operands.b : operands.a) = oriented(desc_.a, plane);
+    if (problem_.a_has_blocks || problem_.b_has_blocks) {
+      const BlockMatrix b = BlockMatrix::of(desc_.b, bound_.planes, plane);
+      operands.quantized = method_.swapped ? b.transposed() : b;
+    } else if (problem_.k > 0) {
+      (method_.swapped ? operands.a : operands.b) = oriented(desc_.b, plane);
     }
     operands.result =
         method_.splits > 1 ? split_sums(plane, split) : oriented(desc_.outputs[0], plane);
@@ -174,7 +193,10 @@ class Prepared final : public PreparedGemm {
         .reason = describe(method_) + (packed_b_[0] != nullptr ? "\nb was packed in advance" : "")};
   }
 
-  void run(const GemmDesc& desc) const override { launch(desc, method_, packed_b_[0]); }
+  void run(const GemmDesc& desc) const override {
+    if (is_batch_invariant(desc) && !method_.problem.is_batch_invariant) return gemm(desc);
+    launch(desc, method_, packed_b_[0]);
+  }
 
  private:
   Method method_;
@@ -184,11 +206,16 @@ class Prepared final : public PreparedGemm {
 }  // namespace
 
 Machine machine_for(DType dtype) {
-  return {&vector_micro_kernel(dtype), &row_micro_kernel(dtype), &gemv_micro_kernel(dtype),
-          amx_micro_kernel(dtype), hardware().caches};
+  const MicroKernel &vector = vector_micro_kernel(dtype), *tiles = amx_micro_kernel(dtype);
+  const bool widens = vector.a_dtype == DType::Float32 && tiles == nullptr;
+  return {&vector, &row_micro_kernel(dtype), &gemv_micro_kernel(dtype), tiles, hardware().caches,
+          widens ? &ordered_gemv_micro_kernel(dtype) : nullptr};
 }
 
-void gemm(const GemmDesc& desc) { launch(desc, method_for(desc), nullptr); }
+void gemm(const GemmDesc& desc) {
+  if (takes_int8_activations(desc)) return int8_gemm(desc);
+  launch(desc, method_for(desc), nullptr);
+}
 
 std::unique_ptr<PreparedGemm> prepare_gemm(const GemmDesc& desc, bool constant_b) {
   return std::make_unique<Prepared>(desc, constant_b);

@@ -9,7 +9,7 @@ namespace {
 
 /// The parts of a thread's scratch memory, in bytes.
 struct ScratchSizes {
-  int64_t b, a, strip, partial_sums;
+  int64_t b, a, strip, partial_sums, staged_b;
 
   ScratchSizes(const Method& method, const Blocking& blocking) {
     const MicroKernel& kernel = *method.kernel;
@@ -22,6 +22,7 @@ struct ScratchSizes {
     partial_sums = method.split_depth > method.depth
                        ? blocking.block_rows * blocking.cell.columns * sum_bytes
                        : 0;
+    staged_b = method.problem.b_has_blocks ? staged_b_bytes(kernel, method.depth) : 0;
   }
 
   /// Otherwise a panel of A is packed, if at all, just before its only use.
@@ -53,7 +54,7 @@ void pack_whole_b(const Method& method, const Matrix& b, std::byte* target) {
 
 int64_t MacroKernel::scratch_bytes(const Method& method, const Blocking& blocking) {
   const ScratchSizes sizes(method, blocking);
-  return sizes.b + sizes.a + sizes.strip + sizes.partial_sums;
+  return sizes.b + sizes.a + sizes.strip + sizes.partial_sums + sizes.staged_b;
 }
 
 MacroKernel::MacroKernel(const Method& method, const Blocking& blocking, const Operands& operands,
@@ -68,7 +69,8 @@ MacroKernel::MacroKernel(const Method& method, const Blocking& blocking, const O
                itemsize(kernel_.a_dtype)};
   strip_ = Matrix::dense(packed_a_.data + sizes.a, compute_type(method.problem.dtype),
                          blocking.strip.columns);
-  partial_sums_ = strip_.data + sizes.strip;
+  staged_b_ = strip_.data + sizes.strip;
+  partial_sums_ = staged_b_ + sizes.staged_b;
   partial_step_ = kernel_.columns() * strip_.column_step;
 
   if (kernel_.enter != nullptr) kernel_.enter();
@@ -122,8 +124,12 @@ MacroKernel::Panels MacroKernel::panels_of_b(const Region& block) {
         whole_b_offset(method_, first_k_) + block.column / kernel_.columns() * bytes;
     return {operands_.packed_b + offset, bytes, row_bytes};
   }
+  if (method_.problem.b_has_blocks) {
+    pack_b(kernel_, operands_.quantized.at(first_k_, block.column), {depth_, block.extent.columns},
+           packed_b_, staged_b_);
+    return {packed_b_, bytes, row_bytes};
+  }
   const Matrix b = operands_.b.at(first_k_, block.column);
-
   if (method_.route == Route::Streamed && b.dtype == kernel_.b_dtype && kernel_.group == 1 &&
       b.has_dense_rows() && block.extent.columns % kernel_.lanes == 0) {
     return {b.data, kernel_.columns() * b.column_step, b.row_step};
@@ -141,6 +147,8 @@ void MacroKernel::aim_at_a(const Region& panel, const Region& cell) {
   if (method_.a_in_place && is_multiple(panel.extent.rows, kernel_.granule) &&
       tile_.depth * kernel_.group == depth_) {
     rows = source;
+  } else if (is_new && method_.problem.a_has_blocks) {
+    pack_a(kernel_, operands_.quantized.at(panel.row, first_k_), {panel.extent.rows, depth_}, rows);
   } else if (is_new && method_.problem.a_along_k) {
     pack_a(kernel_, source, {panel.extent.rows, depth_}, rows);
   } else if (is_new && panel.row == cell.row) {
@@ -149,7 +157,8 @@ void MacroKernel::aim_at_a(const Region& panel, const Region& cell) {
   tile_.a = rows.data;
   tile_.a_step = rows.row_step;
 
-  const Matrix& coming = is_new && method_.problem.a_along_k ? source : rows;
+  const bool fetches_source = is_new && method_.problem.a_along_k && !method_.problem.a_has_blocks;
+  const Matrix& coming = fetches_source ? source : rows;
   const bool has_more = panel.row + kernel_.rows < cell.row + cell.extent.rows;
   tile_.ahead = coming.at(has_more ? kernel_.rows : 0, 0).data;
   rows_to_fetch_ = kernel_.rows;

@@ -2,6 +2,7 @@
 
 #include "cpu/gemm/select.hpp"
 #include "cpu/interpreter.hpp"
+#include "cpu/quantized/matrix.hpp"
 
 namespace tenfuse::cpu {
 
@@ -9,6 +10,8 @@ namespace tenfuse::cpu {
 struct Operands {
   Matrix a{};
   Matrix b{};
+  /// In the place of whichever of the two has blocks.
+  BlockMatrix quantized{};
   /// All of B as `pack_whole_b` leaves it, or null.
   const std::byte* packed_b = nullptr;
   /// Where finished sums go: through `epilogue` if it is not null, else into the dense rows of
@@ -61,6 +64,7 @@ class MacroKernel {
   Matrix packed_a_;
   Matrix strip_;
   std::byte* partial_sums_;
+  std::byte* staged_b_;
   int64_t partial_step_;
 
   /// The current block of k.

@@ -41,6 +41,16 @@ void pack_rows(const MicroKernel& kernel, const Matrix& b, Extent extent, std::b
              {extent.rows, extent.columns - whole * width});
 }
 
+void pad_rows(const MicroKernel& kernel, Extent extent, const Matrix& a) {
+  const int64_t padding = words_of(kernel, extent.columns) * kernel.group - extent.columns;
+  for (int64_t row = 0; padding > 0 && row < extent.rows; ++row) {
+    std::memset(a.at(row, extent.columns).data, 0, padding * a.column_step);
+  }
+}
+
+/// Whole panels of every kernel, and whole blocks of every format.
+constexpr int64_t kStagedColumns = 256;
+
 }  // namespace
 
 int64_t words_of(const MicroKernel& kernel, int64_t depth) {
@@ -58,10 +68,12 @@ void pack_a(const MicroKernel& kernel, const Matrix& a, Extent extent, const Mat
   for_each_piece({.extent = extent}, limit, [&](const Region& piece) {
     copy_block(a.at(piece), target.at(piece), piece.extent);
   });
-  const int64_t padding = words_of(kernel, extent.columns) * kernel.group - extent.columns;
-  for (int64_t row = 0; padding > 0 && row < extent.rows; ++row) {
-    std::memset(target.at(row, extent.columns).data, 0, padding * target.column_step);
-  }
+  pad_rows(kernel, extent, target);
+}
+
+void pack_a(const MicroKernel& kernel, const BlockMatrix& a, Extent extent, const Matrix& target) {
+  dequantize_block(a, target, extent);
+  pad_rows(kernel, extent, target);
 }
 
 int64_t panel_bytes(const MicroKernel& kernel, int64_t depth) {
@@ -85,6 +97,26 @@ void pack_b(const MicroKernel& kernel, const Matrix& b, Extent extent, std::byte
     const Matrix panel = Matrix::dense(target + piece.column / width * bytes, word, width);
     if (kernel.group == 1) return copy_block(b.at(piece), panel.at(piece.row, 0), piece.extent);
     pack_words(b.at(piece), piece.extent, kernel.group, panel.at(piece.row / kernel.group, 0));
+  });
+}
+
+int64_t staged_b_bytes(const MicroKernel& kernel, int64_t depth) {
+  return round_up(depth * kStagedColumns * itemsize(kernel.b_dtype), kCacheLine);
+}
+
+void pack_b(const MicroKernel& kernel, const BlockMatrix& b, Extent extent, std::byte* target,
+            std::byte* staging) {
+  const bool is_along_k = b.row_stride == 1;
+  const Matrix staged =
+      is_along_k
+          ? Matrix{staging, kernel.b_dtype, itemsize(kernel.b_dtype),
+                   staggered_step(extent.rows * itemsize(kernel.b_dtype))}
+          : Matrix::dense(staging, kernel.b_dtype, kStagedColumns);
+  const Extent limit = {extent.rows, is_along_k ? kernel.columns() : kStagedColumns};
+  for_each_piece({.extent = extent}, limit, [&](const Region& piece) {
+    dequantize_block(b.at(0, piece.column), staged, piece.extent);
+    pack_b(kernel, staged, piece.extent,
+           target + piece.column / kernel.columns() * panel_bytes(kernel, extent.rows));
   });
 }
 

@@ -32,6 +32,10 @@ constexpr int64_t kStreamsUnderATile = 16;
 constexpr int64_t kLeastPanelsOfB = 3;
 constexpr int64_t kLeastBlockColumns = 96;
 constexpr int64_t kMostNarrowDepth = 4096;
+/// A quantized row is read from end to end, if it is not longer, as one stream.
+constexpr int64_t kMostDequantizedDepth = 8192;
+/// Every format's blocks divide it.
+constexpr int64_t kLargestBlock = 256;
 
 // An output within these two is small, and its k is split.
 constexpr int64_t kMostSmallSide = 1024;
@@ -79,7 +83,7 @@ int64_t even_pieces(int64_t total, int64_t limit, int64_t unit) {
 /// A is worth copying even if it is dense, when it is used often enough and is slow to read where
 /// it lies: for tile registers, or if its rows evict one another.
 bool can_read_a_in_place(const Problem& problem, const MicroKernel& kernel) {
-  if (!problem.a_along_k || problem.dtype != kernel.a_dtype) return false;
+  if (!problem.a_along_k || problem.a_has_blocks || problem.dtype != kernel.a_dtype) return false;
   if (kernel.granule > 1) return problem.n <= 2 * kernel.columns();
   return !problem.a_aliases || problem.n < kLeastColumnsToCopyAliased;
 }
@@ -118,13 +122,20 @@ Method oriented(Route route, const Problem& problem, bool swapped, const MicroKe
           .kernel = kernel};
 }
 
+/// A is dequantized as it is packed, a row at a time.
+bool can_swap(const Problem& problem) {
+  return !problem.has_sums && (problem.b_along_k || !problem.b_has_blocks);
+}
+
 /// Puts on the left whichever operand is cheaper to leave unpacked.
 Method cheapest_packed(const Problem& problem, const Machine& machine) {
   Method best;
   double least = std::numeric_limits<double>::infinity();
   for (const MicroKernel* kernel : {machine.vector, machine.tiles}) {
     for (const bool swapped : {false, true}) {
-      if (kernel == nullptr || (swapped && problem.has_sums)) continue;
+      if (kernel == nullptr || (swapped && !can_swap(problem))) continue;
+      if (problem.is_batch_invariant && machine.tiles != nullptr && kernel != machine.tiles)
+        continue;
       Method method = oriented(Route::Packed, problem, swapped, kernel);
       if (swapped) method.problem.epilogue_cycles += kSwappedResultCycles;
       const double cycles = gemm_cycles(method.problem, *kernel);
@@ -136,15 +147,19 @@ Method cheapest_packed(const Problem& problem, const Machine& machine) {
 }
 
 Method choose_route(const Problem& problem, const Machine& machine) {
-  if (problem.last_batch >= kLeastLanesBatch && problem.k > 0 &&
+  const bool only_packs = problem.is_batch_invariant || problem.b_has_blocks;
+  if (problem.last_batch >= kLeastLanesBatch && problem.k > 0 && !only_packs &&
       lanes_cycles(problem) < kMostLanesCycles) {
     return oriented(Route::Lanes, problem, false, machine.vector);
   }
-  const bool is_wide = problem.m < problem.n && !problem.has_sums;
+  const bool is_wide = problem.m < problem.n && can_swap(problem);
   const Problem tall = is_wide ? problem.swapped() : problem;
-  if (tall.n <= kMostGemvColumns && tall.a_along_k && tall.k >= kLeastGemvDepth) {
-    return oriented(Route::Gemv, problem, is_wide, machine.gemv);
+  const MicroKernel* gemv = problem.is_batch_invariant ? machine.ordered_gemv : machine.gemv;
+  if (tall.n <= kMostGemvColumns && tall.a_along_k && tall.k >= kLeastGemvDepth &&
+      gemv != nullptr) {
+    return oriented(Route::Gemv, problem, is_wide, gemv);
   }
+  if (only_packs) return cheapest_packed(problem, machine);
   const bool is_tall = problem.m > problem.n && !problem.has_sums;
   const Problem wide = is_tall ? problem.swapped() : problem;
   if (wide.m <= kMostSingleRows && !wide.b_along_k && wide.n >= machine.row->columns()) {
@@ -161,6 +176,7 @@ Method choose_route(const Problem& problem, const Machine& machine) {
 int64_t depth_limit(const Method& method, const platform::CacheSizes& caches) {
   const MicroKernel& kernel = *method.kernel;
   const int64_t word = kernel.word_bytes();
+  if (method.route == Route::Gemv && method.problem.a_has_blocks) return kMostDequantizedDepth;
   if (method.route == Route::Gemv) return caches.level1 / 2 / word;
   if (method.route == Route::Streamed)
     return kernel.rows == 1 ? kStreamsUnderOneRow : kStreamsUnderATile;
@@ -178,7 +194,17 @@ int64_t depth_limit(const Method& method, const platform::CacheSizes& caches) {
 int64_t choose_splits(const Problem& problem) {
   const bool is_small = std::max(problem.m, problem.n) <= kMostSmallSide &&
                         problem.batch * problem.m * problem.n <= kMostSmallElements;
+  if (problem.is_batch_invariant) return 1;
   return is_small ? std::clamp<int64_t>(problem.k / kLeastSplitDepth, 1, kMostSplits) : 1;
+}
+
+int64_t choose_depth(const Method& method, const platform::CacheSizes& caches, int64_t split) {
+  const Problem& problem = method.problem;
+  const int64_t group = method.kernel->group, limit = depth_limit(method, caches) * group;
+  if (problem.is_batch_invariant)
+    return method.route == Route::Gemv ? even_pieces(split, limit, kOrderedDepth) : kOrderedDepth;
+  if (problem.a_has_blocks || problem.b_has_blocks) return even_pieces(split, limit, kLargestBlock);
+  return even_pieces(split, limit, (method.route == Route::Streamed ? 4 : kWordsPerFetch) * group);
 }
 
 /// Cuts the output in `rows` pieces one way, and the other way in as few as keep threads level.
@@ -234,8 +260,7 @@ Method choose_method(const Problem& problem, const Machine& machine) {
   method.a_in_place = can_read_a_in_place(method.problem, kernel);
 
   const int64_t split = ceil_div(problem.k, choose_splits(problem));
-  method.depth = even_pieces(split, depth_limit(method, machine.caches) * kernel.group,
-                             (method.route == Route::Streamed ? 4 : kWordsPerFetch) * kernel.group);
+  method.depth = choose_depth(method, machine.caches, split);
   method.split_depth = round_up(std::max<int64_t>(split, 1), method.depth);
   method.splits = std::max<int64_t>(ceil_div(problem.k, method.split_depth), 1);
 
@@ -255,6 +280,7 @@ Blocking choose_blocking(const Method& method, int threads) {
                                   std::min(wanted, ceil_div(problem.m, kSummedCellSide)));
     cell = cell_for(method, std::min(rows, kMostSummedCells),
                     problem.has_fixed_columns ? kWantedSummedCells : threads);
+    if (problem.is_batch_invariant) cell.columns = method.block_columns;
   }
   return {cell, even_pieces(cell.rows, kMostBlockRows, method.kernel->rows),
           choose_strip(method, cell)};

@@ -3,6 +3,7 @@
 // How a GEMM is computed: pure functions of the problem and the hardware.
 
 #include <string>
+#include <utility>
 
 #include "cpu/kernels/micro_kernel.hpp"
 #include "cpu/matrix.hpp"
@@ -29,11 +30,20 @@ struct Problem {
   double epilogue_cycles = 0;
   /// Whether the sums need cells whose width does not depend on the thread count either.
   bool has_fixed_columns = false;
+  /// Whether the operand is quantized, and so is never read in place.
+  bool a_has_blocks = false;
+  bool b_has_blocks = false;
+  /// Whether a row's sums must not depend on m, the batch, or the layout of A.
+  bool is_batch_invariant = false;
 
   /// The transposed GEMM, `bᵀ @ aᵀ`.
   Problem swapped() const {
-    return {dtype,     batch,     last_batch, n,         m,        k,
-            b_along_k, a_along_k, b_aliases,  a_aliases, has_sums, epilogue_cycles};
+    Problem other = *this;
+    std::swap(other.m, other.n);
+    std::swap(other.a_along_k, other.b_along_k);
+    std::swap(other.a_aliases, other.b_aliases);
+    std::swap(other.a_has_blocks, other.b_has_blocks);
+    return other;
   }
 };
 
@@ -45,6 +55,8 @@ struct Machine {
   /// Null without AMX.
   const MicroKernel* tiles = nullptr;
   platform::CacheSizes caches{};
+  /// A GEMV that sums as `vector` does, or null.
+  const MicroKernel* ordered_gemv = nullptr;
 };
 
 enum class Route : uint8_t {

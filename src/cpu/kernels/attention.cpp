@@ -74,9 +74,9 @@ HWY_FLATTEN void update_softmax(const Matrix& scores, float scale, Extent extent
     for_each_pack(extent.columns, [&]<class P>(const P&, int64_t column) HWY_ATTR {
       P pack = weight_of(load<P>(source + column) * scale - shift);
       store(pack, target + column);
+      // In the order of the keys, so that hidden ones after a query's last change no bit.
       TENFUSE_UNROLL
-      for (int i = 1; i < P::kParts; ++i) pack.part[0] = hn::Add(pack.part[0], pack.part[i]);
-      sum = hn::Add(sum, pack.part[0]);
+      for (int i = 0; i < P::kParts; ++i) sum = hn::Add(sum, pack.part[i]);
     });
     softmax.sum[row] = softmax.sum[row] * factors[row] + hn::ReduceSum(Tag<float>(), sum);
   }

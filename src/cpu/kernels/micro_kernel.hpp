@@ -72,6 +72,10 @@ const MicroKernel& vector_micro_kernel(DType dtype);
 const MicroKernel& row_micro_kernel(DType dtype);
 /// Kernels of one column that run along k, for a GEMV.
 const MicroKernel& gemv_micro_kernel(DType dtype);
+/// A GEMV of a floating dtype whose sums have the bits of the float32 `vector_micro_kernel`'s, if
+/// that takes `kOrderedDepth` elements of k at a time.
+const MicroKernel& ordered_gemv_micro_kernel(DType dtype);
+inline constexpr int64_t kOrderedDepth = 512;
 /// Null unless AMX is in use and has the dtype.
 const MicroKernel* amx_micro_kernel(DType dtype);
 

@@ -7,6 +7,7 @@
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/views.hpp"
+#include "tenfuse/quantized.hpp"
 
 namespace tenfuse {
 namespace {
@@ -84,6 +85,18 @@ Tensor gather_along(const char* op, const Tensor& x, int64_t axis, const Tensor&
         add_along(op, total, axis, used, grad);
         return Gradients{total};
       });
+}
+
+Tensor dequantized_rows(const char* op, const Tensor& matrix, const Tensor& index) {
+  const QuantizedTensor table(matrix);
+  if (table.is_transposed()) {
+    fail<InvalidArgument>(op, "the weight is the transpose of a quantized tensor; its blocks must ",
+                          "lie along its rows");
+  }
+  const Tensor blocks = table.blocks();
+  const Tensor places = broadcast_to(index, {index.size(), blocks.shape()[1]});
+  return QuantizedTensor(gather_along(op, blocks, 0, places), table.format())
+      .dequantize(matrix.dtype());
 }
 
 Tensor index_select(const Tensor& x, int64_t axis, const Tensor& index) {

@@ -24,4 +24,7 @@ void add_along(const char* op, const Tensor& target, int64_t axis, const Tensor&
 /// A list of indices along `axis`, repeated to the shape of `x` on the other axes.
 Tensor spread_indices(const char* op, const Tensor& x, int64_t axis, const Tensor& index);
 
+/// The values of those rows of a quantized matrix that the column `index` names, in its dtype.
+Tensor dequantized_rows(const char* op, const Tensor& matrix, const Tensor& index);
+
 }  // namespace tenfuse

@@ -51,6 +51,10 @@ Tensor masked_fill(const Tensor& x, const Tensor& mask, const Operand& value) {
                    {x, mask, fill_for(kOp, value, x.dtype())})[0];
 }
 
+Expr masked_fill(const Expr& x, const Expr& mask, const Expr& value) {
+  return where(mask, value, x);
+}
+
 Tensor one_hot(const Tensor& x, int64_t num_classes) {
   constexpr const char* kOp = "one_hot";
   check_defined(kOp, {x});

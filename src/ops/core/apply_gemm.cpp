@@ -6,6 +6,7 @@
 #include "expr/program_data.hpp"
 #include "ops/core/copy.hpp"
 #include "ops/core/number_range.hpp"
+#include "ops/core/quantized.hpp"
 #include "ops/core/stored_terms.hpp"
 #include "tenfuse/matmul_plan.hpp"
 #include "tenfuse/ops/copy.hpp"
@@ -90,7 +91,10 @@ DType matmul_dtype(DType dtype) {
 Shape check_matmul(const char* op, const Tensor& a, const Tensor& b) {
   check_defined(op, {a, b});
   const Shape shape = plan_matmul(a.shape(), b.shape(), op).out_shape;
-  if (a.dtype() != b.dtype()) {
+  check_dense(op, a);
+  if (is_quantized(b)) {
+    check_floating(op, a);
+  } else if (a.dtype() != b.dtype()) {
     fail<DTypeMismatch>(op, "the operands are ", a.dtype(), " and ", b.dtype(),
                         "; they must share a dtype, so convert one with astype");
   }

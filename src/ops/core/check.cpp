@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "core/layout.hpp"
+#include "ops/core/quantized.hpp"
 
 namespace tenfuse {
 
@@ -60,6 +61,11 @@ void check_same_dtype(const char* op, const char* name, const Tensor& x, DType d
     fail<DTypeMismatch>(op, name, " is ", x.dtype(), "; it must be ", dtype,
                         ", so convert it with astype");
   }
+}
+
+void check_weight_dtype(const char* op, const char* name, const Tensor& weight, const Tensor& x) {
+  check_dense(op, x);
+  if (!is_quantized(weight)) check_same_dtype(op, name, weight, x.dtype());
 }
 
 void check_same_shape(const char* op, const char* name, const Tensor& x, const Shape& shape) {

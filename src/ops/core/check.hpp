@@ -36,6 +36,8 @@ Device common_device(const char* op, Operands operands);
 /// The shape that the tensors broadcast to together.
 Shape broadcast_shape(const char* op, Operands operands);
 void check_same_dtype(const char* op, const char* name, const Tensor& x, DType dtype);
+/// `weight` is quantized, or has the dtype of `x`.
+void check_weight_dtype(const char* op, const char* name, const Tensor& weight, const Tensor& x);
 void check_same_shape(const char* op, const char* name, const Tensor& x, const Shape& shape);
 /// `x` has the shape, dtype and device of `like`.
 void check_alike(const char* op, const char* name, const Tensor& x, const Tensor& like);

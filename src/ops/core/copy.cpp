@@ -3,6 +3,7 @@
 #include "ops/core/apply_map.hpp"
 #include "ops/core/copy.hpp"
 #include "ops/core/number_range.hpp"
+#include "ops/core/quantized.hpp"
 
 namespace tenfuse {
 
@@ -22,6 +23,7 @@ Tensor contiguous(const Tensor& x) {
 
 Tensor Tensor::astype(DType dtype) const {
   check_defined("astype", {*this});
+  if (is_quantized(*this)) return quantized_as(*this, dtype);
   return dtype == this->dtype() ? *this : apply_map("astype", conversion_to(dtype), {*this})[0];
 }
 

@@ -8,6 +8,7 @@
 #include "ops/core/replay.hpp"
 #include "tenfuse/binding.hpp"
 #include "tenfuse/ops/copy.hpp"
+#include "tenfuse/quantized.hpp"
 
 namespace tenfuse {
 namespace {
@@ -84,6 +85,7 @@ void record_in_place(Tensor& target, const Tensor& result) {
 }
 
 Tensor binding::borrowed(const Tensor& x) {
+  if (is_quantized(x)) return x;
   if (is_checkpointing()) {
     const Tensor first = repeatable([&] { return snapshot(x); });
     if (first.shape() != x.shape() || first.dtype() != x.dtype()) {

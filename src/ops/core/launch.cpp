@@ -9,6 +9,7 @@
 #include "expr/derive.hpp"
 #include "expr/program_data.hpp"
 #include "ops/core/program_views.hpp"
+#include "ops/core/quantized.hpp"
 #include "ops/core/stored_terms.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"
@@ -34,6 +35,7 @@ std::vector<View> gather_views(const char* op, const Program& program, const Sha
   views.reserve(outputs.size() + program.inputs().size() + 2);
   for (const Tensor& output : outputs) views.push_back(broadcast_view(output, shape));
   for (const ProgramArgument& input : program.inputs()) {
+    if (input.source == InputSource::Memory) check_dense(op, operands[input.operand].tensor());
     views.push_back(input.source == InputSource::Accumulator
                         ? View{nullptr, 0, input.dtype, shape, Strides::filled(shape.size(), 0)}
                         : broadcast_view(operands[input.operand].tensor(), shape));
@@ -255,6 +257,8 @@ void launch_gemm(const char* op, const Program& program, const Tensor& a, const 
                  const Shape& shape, Operands operands, std::span<const Tensor> outputs) {
   if (accumulator_of(program) == nullptr || shape.numel() == 0)
     return launch_map(op, program, shape, operands, outputs);
+  if (is_quantized(b) && b.dtype() != a.dtype())
+    return launch_gemm(op, program, a, b.astype(a.dtype()), shape, operands, outputs);
   const GemmArguments arguments(op, program, a, b, shape, operands, outputs);
   const GemmDesc desc = arguments.desc({.allow_tf32 = get_allow_tf32()});
   const bool is_one_matrix =

@@ -2,6 +2,7 @@
 
 #include "autograd/tape.hpp"
 #include "ops/core/check.hpp"
+#include "ops/core/quantized.hpp"
 #include "tenfuse/backend.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"
@@ -60,6 +61,7 @@ Scalar Tensor::scalar() const {
 
 Tensor Tensor::to(Device device) const {
   if (device == this->device()) return *this;
+  if (is_quantized(*this)) return quantized_on(*this, device);
   const Tensor host = on_host(*this);
   return autograd::record(
       "to", device.is_cpu() ? host : upload(host.data(), dtype(), shape(), device), {*this}, {},

@@ -7,6 +7,7 @@
 #include "core/arithmetic.hpp"
 #include "core/layout.hpp"
 #include "ops/core/apply_gemm.hpp"
+#include "ops/core/quantized.hpp"
 #include "ops/fused/builtin_epilogue.hpp"
 #include "ops/fused/epilogue_state.hpp"
 #include "tenfuse/ops/copy.hpp"
@@ -266,6 +267,7 @@ Tensor GemmPlan::run(const Tensor& a, const Tensor& b, std::span<const Tensor> o
                                            : "b is missing; give it, or call pack_weight");
   }
   problem.check_operand_count(operands.size());
+  for (const Tensor& x : {a, b}) check_dense(kOp, x);
   Arguments arguments{
       problem.a.conform(a),
       b.defined() ? problem.b.conform(b) : state_->weight,

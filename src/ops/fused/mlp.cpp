@@ -50,6 +50,12 @@ steps::MlpForward run_mlp(const Tensor& x, const Tensor& w1, const Tensor& b1, c
           hidden, kept};
 }
 
+void check_up(const Tensor& w_up, const Tensor& w_gate, const Tensor& x) {
+  check_defined(kGated, {w_up});
+  check_same_shape(kGated, "w_up", w_up, w_gate.shape());
+  check_weight_dtype(kGated, "w_up", w_up, x);
+}
+
 constexpr int kUp = 0;
 constexpr int kGate = 1;
 
@@ -74,7 +80,7 @@ steps::GatedMlpForward run_gated(const Tensor& x, const Tensor& w_gate, const Te
                                  const Tensor& residual, bool keep) {
   check_floating(kGated, x);
   const Tensor gate = layer(kGated, "w_gate", x, w_gate).forward().output;
-  check_alike(kGated, "w_up", w_up, w_gate);
+  check_up(w_up, w_gate, x);
   const std::vector<Tensor> hidden = apply_call(gating(x, w_up, gate, activation, keep));
   return {layer(kGated, "w_down", hidden[0], w_down, {.residual = residual}).forward().output, gate,
           keep ? hidden.at(1) : Tensor()};
@@ -145,7 +151,7 @@ GatedMlpGradients gated_mlp_backward(const Tensor& grad, const Tensor& x, const 
   const Tensor d_y = rows("grad", grad);
   const Tensor input = rows("the input", x);
   const LinearStep gate_layer = layer(kGated, "w_gate", input, w_gate);
-  check_alike(kGated, "w_up", w_up, w_gate);
+  check_up(w_up, w_gate, x);
   const ProgramCall call =
       gating(input, w_up, gate.defined() ? rows("gate", gate) : gate_layer.forward().output,
              activation, true);

@@ -8,6 +8,7 @@
 #include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/elementwise.hpp"
 #include "tenfuse/ops/views.hpp"
+#include "tenfuse/quantized.hpp"
 
 namespace tenfuse {
 namespace {
@@ -86,6 +87,10 @@ Tensor embedding(const Tensor& indices, const Tensor& weight, std::optional<int6
   if (padding_idx && *padding_idx < 0) *padding_idx += count;
   if (width == 0) check_indices(kEmbedding, indices, count);
   const Tensor list = reshape(indices, {indices.size()});
+  Shape shape = indices.shape();
+  shape.push_back(width);
+  if (is_quantized(weight))
+    return reshape(dequantized_rows(kEmbedding, weight, expand_dims(list, 1)), shape);
   const Tensor rows = autograd::record(
       kEmbedding, gather_along(kEmbedding, weight.detach(), 0, along_rows(list, width)), {weight},
       {list}, [count, padding_idx](const autograd::Backward& backward) {
@@ -94,8 +99,6 @@ Tensor embedding(const Tensor& indices, const Tensor& weight, std::optional<int6
         if (padding_idx) grad = where(expand_dims(used, 1) == *padding_idx, 0, grad);
         return autograd::Gradients{table_gradient(grad, used, count)};
       });
-  Shape shape = indices.shape();
-  shape.push_back(width);
   return reshape(rows, shape);
 }
 

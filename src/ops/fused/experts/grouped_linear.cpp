@@ -32,7 +32,7 @@ void validate(std::span<const Tensor> in) {
                         "; they must be [rows, K] and [groups, N, K], with at least one group");
   }
   if (x[0] > kMostRows) fail<InvalidArgument>(kOp, "x has more than ", kMostRows, " rows");
-  check_same_dtype(kOp, "weight", in[Weight], in[X].dtype());
+  check_weight_dtype(kOp, "weight", in[Weight], in[X]);
   check_index_dtype(kOp, "offsets", in[Offsets]);
   check_same_shape(kOp, "offsets", in[Offsets], {weight[0]});
   if (!in[Bias].defined()) return;

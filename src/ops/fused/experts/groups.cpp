@@ -4,6 +4,7 @@
 #include "expr/program_data.hpp"
 #include "ops/core/copy.hpp"
 #include "ops/core/program_views.hpp"
+#include "ops/core/quantized.hpp"
 #include "tenfuse/grouped_gemm_descriptor.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"
@@ -49,7 +50,7 @@ std::vector<Tensor> launch(const char* op, GroupedAxis axis, const Tensor& ends,
 
 std::vector<Tensor> Groups::gemm(const Tensor& a, const Tensor& b, const Formula& formula,
                                  Operands operands) const {
-  return launch(op_, GroupedAxis::M, ends_, row_major(a), b, formula, operands);
+  return launch(op_, GroupedAxis::M, ends_, row_major(a), as_weight_for(b, a), formula, operands);
 }
 
 Tensor Groups::matmul(const Tensor& a, const Tensor& b, const Tensor& addend) const {

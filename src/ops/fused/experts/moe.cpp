@@ -48,9 +48,10 @@ void validate(std::span<const Tensor> in) {
                         "; they must be [..., D], [experts, H, D] and [experts, N, H], with at ",
                         "least one expert");
   }
-  check_same_dtype(kOp, "w_gate", in[WGate], in[X].dtype());
-  check_alike(kOp, "w_up", in[WUp], in[WGate]);
-  check_same_dtype(kOp, "w_down", in[WDown], in[X].dtype());
+  check_same_shape(kOp, "w_up", in[WUp], gate);
+  check_weight_dtype(kOp, "w_gate", in[WGate], in[X]);
+  check_weight_dtype(kOp, "w_up", in[WUp], in[X]);
+  check_weight_dtype(kOp, "w_down", in[WDown], in[X]);
   check_index_dtype(kOp, "expert_ids", in[Ids]);
   if (in[Ids].ndim() == 0 || with_last(in[Ids].shape(), x[-1]) != x) {
     fail<ShapeMismatch>(kOp, "x is ", x, " and expert_ids ", in[Ids].shape(),

@@ -14,6 +14,7 @@
 #include "tenfuse/ops/sorting.hpp"
 #include "tenfuse/ops/statistics.hpp"
 #include "tenfuse/ops/views.hpp"
+#include "tenfuse/quantized.hpp"
 #include "tenfuse/runtime.hpp"
 
 namespace tenfuse::loss {
@@ -36,6 +37,7 @@ Tensor map_one(const Formula& formula, Operands operands) {
 }
 
 Tensor rows_at(const Tensor& matrix, const Tensor& index) {
+  if (is_quantized(matrix)) return dequantized_rows(kOp, matrix, index);
   return gather_along(kOp, matrix, 0, broadcast_to(index, {index.size(), matrix.shape()[1]}));
 }
 

@@ -6,6 +6,7 @@
 #include "ops/array/indexing.hpp"
 #include "ops/core/apply_map.hpp"
 #include "ops/core/probability.hpp"
+#include "ops/core/quantized.hpp"
 #include "ops/fused/epilogue_state.hpp"
 #include "tenfuse/ops/elementwise.hpp"
 #include "tenfuse/ops/reduce.hpp"
@@ -49,10 +50,11 @@ Settings::Settings(const LinearCrossEntropyOptions& options)
 
 Problem::Problem(const Settings& settings, const Tensor& x, const Tensor& weight,
                  const Tensor& target, const Tensor& bias, const Tensor& class_weight)
-    : settings(settings), weight(weight) {
+    : settings(settings) {
   check_defined(kOp, {x, weight, target});
   check_floating(kOp, x);
-  check_same_dtype(kOp, "weight", weight, x.dtype());
+  check_weight_dtype(kOp, "weight", weight, x);
+  this->weight = as_weight_for(weight, x);
   check_index_dtype(kOp, "target", target);
   common_device(kOp, {x, weight, target, bias, class_weight});
   if (x.ndim() == 0 || weight.ndim() != 2 || weight.shape()[1] != x.shape()[-1]) {
@@ -64,8 +66,8 @@ Problem::Problem(const Settings& settings, const Tensor& x, const Tensor& weight
   check_same_shape(kOp, "target", target, x.shape().range(0, x.ndim() - 1));
   this->x = reshape(x, {target.size(), x.shape()[-1]});
   this->target = reshape(target, {target.size()});
-  this->bias = per_class("bias", bias, weight);
-  this->class_weight = per_class("class_weight", class_weight, weight);
+  this->bias = per_class("bias", bias, this->weight);
+  this->class_weight = per_class("class_weight", class_weight, this->weight);
 }
 
 std::vector<Operand> Problem::with_logit(const Operand& logit, Operands rest) const {
