@@ -26,7 +26,7 @@ from llama import Config, Llama  # isort: skip
 KEYS = 512
 TOKENS = 32
 PROMPT = 128
-TURNS = 3
+TURNS = 5
 
 
 def config_of(settings: Settings) -> Config:
@@ -145,7 +145,7 @@ def quantized_case(settings: Settings, source: Callable[[], Path], kind: str) ->
             "prompt, tokens/s": f"{prompt:.1f}",
             "llama-bench's prompt": f"{prompt / their_prompt:.2f}",
             "float32 activations, tokens/s": f"{wide:.1f}",
-            "their prompt, tokens/s": f"{wide_prompt:.1f}",
+            "prompt with those, tokens/s": f"{wide_prompt:.1f}",
         }
 
     return Case(kind, lambda: [settings.randn(1)], ours(generate), [], notes=notes)

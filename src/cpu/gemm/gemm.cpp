@@ -7,7 +7,7 @@
 #include "cpu/gemm/macro_kernel.hpp"
 #include "cpu/grid.hpp"
 #include "cpu/hardware.hpp"
-#include "cpu/quantized/int8_gemm.hpp"
+#include "cpu/quantized/dots.hpp"
 #include "cpu/thread_pool.hpp"
 #include "tenfuse/runtime.hpp"
 
@@ -46,12 +46,9 @@ Method method_for(const GemmDesc& desc) {
       .b_has_blocks = desc.b.storage->blocks() != nullptr && desc.k() > 0,
       .is_batch_invariant = is_batch_invariant(desc)};
   Machine machine = machine_for(problem.dtype);
-  if (problem.b_has_blocks) {
-    // Dequantizing gives float32, which a GEMV need not round and widen again.
-    const Machine wide = machine_for(compute_type(problem.dtype));
-    machine.gemv = wide.gemv;
-    if (machine.ordered_gemv != nullptr) machine.ordered_gemv = wide.ordered_gemv;
-  }
+  // The packed route does not round the weights to half precision, so nor may this.
+  if (problem.b_has_blocks && machine.ordered_gemv != nullptr)
+    machine.ordered_gemv = &ordered_gemv_micro_kernel(DType::Float32);
   return choose_method(problem, machine);
 }
 
@@ -213,7 +210,7 @@ Machine machine_for(DType dtype) {
 }
 
 void gemm(const GemmDesc& desc) {
-  if (takes_int8_activations(desc)) return int8_gemm(desc);
+  if (takes_block_dots(desc)) return multiply_by_block_dots(desc);
   launch(desc, method_for(desc), nullptr);
 }
 

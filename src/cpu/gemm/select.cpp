@@ -32,8 +32,8 @@ constexpr int64_t kStreamsUnderATile = 16;
 constexpr int64_t kLeastPanelsOfB = 3;
 constexpr int64_t kLeastBlockColumns = 96;
 constexpr int64_t kMostNarrowDepth = 4096;
-/// A quantized row is read from end to end, if it is not longer, as one stream.
-constexpr int64_t kMostDequantizedDepth = 8192;
+/// The ordered GEMV reads a row from end to end, if it is not longer, as one stream.
+constexpr int64_t kMostOrderedDepth = 8192;
 /// Every format's blocks divide it.
 constexpr int64_t kLargestBlock = 256;
 
@@ -176,7 +176,7 @@ Method choose_route(const Problem& problem, const Machine& machine) {
 int64_t depth_limit(const Method& method, const platform::CacheSizes& caches) {
   const MicroKernel& kernel = *method.kernel;
   const int64_t word = kernel.word_bytes();
-  if (method.route == Route::Gemv && method.problem.a_has_blocks) return kMostDequantizedDepth;
+  if (method.route == Route::Gemv && method.problem.is_batch_invariant) return kMostOrderedDepth;
   if (method.route == Route::Gemv) return caches.level1 / 2 / word;
   if (method.route == Route::Streamed)
     return kernel.rows == 1 ? kStreamsUnderOneRow : kStreamsUnderATile;

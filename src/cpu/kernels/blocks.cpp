@@ -33,6 +33,12 @@ HWY_INLINE T read(const uint8_t* bytes) {
   return value;
 }
 
+/// A broadcast from memory costs no shuffle, but the compiler would take it from the registers.
+template <class Array>
+HWY_INLINE void keep_in_memory(Array& array) {
+  asm("" : "+m"(array));
+}
+
 template <class Byte, class D>
 HWY_INLINE hn::Vec<D> widened(D tag, const uint8_t* bytes) {
   return hn::PromoteTo(tag, hn::LoadU(hn::Rebind<Byte, D>(), reinterpret_cast<const Byte*>(bytes)));
@@ -124,27 +130,67 @@ HWY_INLINE Vector<int32_t> codes_as_words(const uint8_t* block, int weight) {
   return codes;
 }
 
-template <QuantFormat kFormat>
-HWY_FLATTEN void dequantize(const std::byte* blocks, int64_t count, float* HWY_RESTRICT values) {
+/// Calls `visit(weight, values)` for each vector of a block, in order.
+template <QuantFormat kFormat, class Visit>
+HWY_INLINE void for_each_vector(const uint8_t* block, const Visit& visit) {
   constexpr BlockLayout kLayout = layout_of(kFormat);
   constexpr bool kHasGroups = kLayout.group_scales != GroupScales::None;
   const Tag<float> tag;
+  for (int line = 0; line < kLayout.bytes; line += 64) __builtin_prefetch(block + kBytesAhead + line);
+  alignas(64) float scales[kSpanGroups], offsets[kSpanGroups];
+  if constexpr (kHasGroups) {
+    group_scales<kFormat>(block, scales, offsets);
+    keep_in_memory(scales);
+    keep_in_memory(offsets);
+  }
+  const auto scale = block_scale<kFormat>(tag, block);
+  TENFUSE_UNROLL
+  for (int weight = 0; weight < kLayout.size; weight += kLanes<float>) {
+    const auto codes = hn::ConvertTo(tag, codes_as_words<kFormat>(block, weight));
+    if constexpr (kHasGroups) {
+      const int group = weight / kLayout.group;
+      visit(weight, hn::MulAdd(codes, hn::Set(tag, scales[group]), hn::Set(tag, offsets[group])));
+    } else if constexpr (kLayout.zero != 0) {
+      visit(weight, hn::MulAdd(codes, scale, hn::Mul(scale, hn::Set(tag, -kLayout.zero))));
+    } else {
+      visit(weight, hn::Mul(codes, scale));
+    }
+  }
+}
+
+template <QuantFormat kFormat>
+HWY_FLATTEN void dequantize(const std::byte* blocks, int64_t count, float* HWY_RESTRICT values) {
+  constexpr BlockLayout kLayout = layout_of(kFormat);
   const auto* block = reinterpret_cast<const uint8_t*>(blocks);
   for (; count > 0; --count, block += kLayout.bytes, values += kLayout.size) {
-    for (int line = 0; line < kLayout.bytes; line += 64)
-      __builtin_prefetch(block + kBytesAhead + line);
-    alignas(64) float scales[kSpanGroups], offsets[kSpanGroups];
-    if constexpr (kHasGroups) group_scales<kFormat>(block, scales, offsets);
-    const auto scale = block_scale<kFormat>(tag, block);
+    for_each_vector<kFormat>(block, [&](int weight, Vector<float> own) HWY_ATTR {
+      hn::StoreU(own, Tag<float>(), values + weight);
+    });
+  }
+}
+
+template <QuantFormat kFormat, int kRows>
+HWY_FLATTEN void multiply(const DotsTile& tile) {
+  constexpr BlockLayout kLayout = layout_of(kFormat);
+  const Tag<float> tag;
+  const float* rows[kRows];
+  for (int row = 0; row < kRows; ++row) rows[row] = tile.rows[row].values;
+  for (int64_t column = 0; column < tile.count; ++column) {
+    const auto* block = reinterpret_cast<const uint8_t*>(tile.weights + column * tile.weight_step);
+    auto sums = splat<Pack<float, 2 * kRows>>(0);
+    for (int64_t first = 0; first < tile.depth; first += kLayout.size, block += kLayout.bytes) {
+      for_each_vector<kFormat>(block, [&](int weight, Vector<float> own) HWY_ATTR {
+        TENFUSE_UNROLL
+        for (int row = 0; row < kRows; ++row) {
+          auto& sum = sums.part[2 * row + weight / kLanes<float> % 2];
+          sum = hn::MulAdd(own, hn::LoadU(tag, rows[row] + first + weight), sum);
+        }
+      });
+    }
     TENFUSE_UNROLL
-    for (int weight = 0; weight < kLayout.size; weight += kLanes<float>) {
-      const auto codes = codes_as_words<kFormat>(block, weight);
-      const int group = weight / kLayout.group;
-      const auto own = kHasGroups
-                           ? hn::MulAdd(hn::ConvertTo(tag, codes), hn::Set(tag, scales[group]),
-                                        hn::Set(tag, offsets[group]))
-                           : hn::Mul(scale, hn::ConvertTo(tag, hn::Sub(codes, hn::Set(Tag<int32_t>(), kLayout.zero))));
-      hn::StoreU(own, tag, values + weight);
+    for (int row = 0; row < kRows; ++row) {
+      tile.result.row<float>(row)[column] =
+          hn::ReduceSum(tag, hn::Add(sums.part[2 * row], sums.part[2 * row + 1]));
     }
   }
 }
@@ -260,7 +306,7 @@ class Int8Sums {
   }
 
   /// Adds the `size` weights of `span`, which is at `first` in its row.
-  HWY_INLINE void add(const Int8Row* rows, const uint8_t* span, int64_t first, int size) {
+  HWY_INLINE void add(const Activations* rows, const uint8_t* span, int64_t first, int size) {
     const Singles tag;
     alignas(64) float scales[kSpanGroups], offsets[kSpanGroups], products[kRows][kSpanGroups];
     span_scales<kFormat>(span, size / kLayout.size, scales, offsets);
@@ -277,8 +323,7 @@ class Int8Sums {
         }
       }
     }
-    // A broadcast from memory costs no shuffle, but the compiler would take it from the registers.
-    asm("" : "+m"(products));
+    keep_in_memory(products);
     TENFUSE_UNROLL
     for (int weight = 0; weight < kInt8Span; weight += kBytes) {
       if (weight >= size) break;
@@ -311,10 +356,10 @@ class Int8Sums {
 };
 
 template <QuantFormat kFormat, int kRows>
-HWY_FLATTEN void multiply_int8(const Int8Tile& tile) {
+HWY_FLATTEN void multiply_int8(const DotsTile& tile) {
   constexpr BlockLayout kLayout = layout_of(kFormat);
   constexpr int64_t kSpanBytes = kInt8Span / kLayout.size * kLayout.bytes;
-  Int8Row rows[kRows];
+  Activations rows[kRows];
   std::copy_n(tile.rows, kRows, rows);
   for (int64_t column = 0; column < tile.count; ++column) {
     const auto* span = reinterpret_cast<const uint8_t*>(tile.weights + column * tile.weight_step);
@@ -332,7 +377,7 @@ HWY_FLATTEN void multiply_int8(const Int8Tile& tile) {
 }
 
 template <int kGroup>
-HWY_FLATTEN void round_to_int8(const float* values, int64_t depth, const Int8Row& row) {
+HWY_FLATTEN void round_to_int8(const float* values, int64_t depth, const Activations& row) {
   const Singles tag;
   const hn::Rebind<int8_t, Singles> bytes;
   for (int64_t first = 0; first < depth; first += kInt8Run) {
@@ -360,15 +405,19 @@ HWY_FLATTEN void round_to_int8(const float* values, int64_t depth, const Int8Row
     row.scales[group] = row.sums[group] = 0;
 }
 
-template <QuantFormat kFormat>
-constexpr BlockKernels kKernels = {dequantize<kFormat>,
-                                   round_to_int8<layout_of(kFormat).group>,
-                                   {multiply_int8<kFormat, 1>, multiply_int8<kFormat, 2>,
-                                    multiply_int8<kFormat, 3>, multiply_int8<kFormat, 4>}};
-#else
-template <QuantFormat kFormat>
-constexpr BlockKernels kKernels = {dequantize<kFormat>, nullptr, {}};
 #endif
+
+template <QuantFormat kFormat>
+constexpr BlockKernels kKernels = {
+    .dequantize = dequantize<kFormat>,
+    .multiply = {multiply<kFormat, 1>, multiply<kFormat, 2>, multiply<kFormat, 3>,
+                 multiply<kFormat, 4>},
+#if HWY_TARGET != HWY_SCALAR
+    .round_to_int8 = round_to_int8<layout_of(kFormat).group>,
+    .multiply_int8 = {multiply_int8<kFormat, 1>, multiply_int8<kFormat, 2>,
+                      multiply_int8<kFormat, 3>, multiply_int8<kFormat, 4>},
+#endif
+};
 
 constexpr auto kAllKernels =
     for_each_format([](auto format) { return kKernels<decltype(format)::value>; });

@@ -11,9 +11,10 @@ namespace tenfuse::cpu {
 inline constexpr int64_t kInt8Run = 32;
 inline constexpr int64_t kInt8Span = 256;
 
-/// A row of activations in 8 bits. The two arrays have an entry for each of the weights' groups,
-/// and zeros up to a whole span.
-struct Int8Row {
+/// A row as float32 `values`, or in 8 bits. The last two arrays have an entry for each of the
+/// weights' groups, and zeros up to a whole span.
+struct Activations {
+  float* values;
   int8_t* codes;
   float* scales;
   /// Of the group's rounded activations.
@@ -21,8 +22,8 @@ struct Int8Row {
 };
 
 /// Dot products of a few rows of activations with each of `count` rows of weights.
-struct Int8Tile {
-  const Int8Row* rows;
+struct DotsTile {
+  const Activations* rows;
   const std::byte* weights;
   int64_t weight_step;
   int64_t count;
@@ -32,13 +33,15 @@ struct Int8Tile {
 };
 
 struct BlockKernels {
-  static constexpr int64_t kInt8Rows = 4;
+  static constexpr int64_t kDotRows = 4;
 
   void (*dequantize)(const std::byte* blocks, int64_t count, float* values);
+  /// For each number of rows.
+  void (*multiply[kDotRows])(const DotsTile& tile);
   /// These are null where there are no vectors of bytes.
-  void (*round_to_int8)(const float* values, int64_t depth, const Int8Row& row);
-  /// For each number of rows. A row's result does not depend on that.
-  void (*multiply_int8[kInt8Rows])(const Int8Tile& tile);
+  void (*round_to_int8)(const float* values, int64_t depth, const Activations& row) = nullptr;
+  /// A row's result does not depend on the number of rows.
+  void (*multiply_int8[kDotRows])(const DotsTile& tile) = {};
 };
 
 const BlockKernels& block_kernels(QuantFormat format);

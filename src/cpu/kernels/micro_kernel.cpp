@@ -309,7 +309,11 @@ HWY_FLATTEN void multiply_gemv(const Tile& tile) {
     sums[row] = splat<P>(0);
   }
   const int64_t whole = tile.depth / P::kSize * P::kSize, rest = tile.depth - whole;
-  for (int64_t i = 0; i < whole; i += P::kSize) {
+  const int64_t ahead_step = tile.ahead_step;
+  const std::byte* ahead = tile.ahead;
+  for (int64_t i = 0; i < whole; i += P::kSize, ahead += P::kSize * sizeof(Stored)) {
+    // A hardware prefetcher starts anew on each row and each page.
+    if (ahead_step != 0) prefetch_rows<kRows>(ahead, ahead_step);
     const P right = load<P>(b + i);
     TENFUSE_UNROLL
     for (int row = 0; row < kRows; ++row) sums[row] = fma(load<P>(a[row] + i), right, sums[row]);

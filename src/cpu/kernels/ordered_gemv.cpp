@@ -20,11 +20,8 @@ namespace {
 
 using Singles = hn::CappedTag<float, 8>;
 using Sums = hn::Vec<Singles>;
-constexpr int kSingles = HWY_MAX_LANES_D(Singles);
-/// Two chains of multiply-adds: one alone waits longer for itself than for memory.
-constexpr int kChains = 2;
-constexpr int kRows = kChains * kSingles;
-constexpr int kLineBytes = 64;
+constexpr int kRows = HWY_MAX_LANES_D(Singles);
+constexpr int64_t kLineBytes = 64;
 
 /// Adds the terms of one word of each row: an element, or two of half precision.
 template <class Stored>
@@ -48,90 +45,124 @@ HWY_INLINE Sums add_word(Sums words, const float* b, Sums sums) {
   }
 }
 
-/// Adds the terms of a cache line's worth of each row.
+/// Adds the terms of four words of each row, from `offset` bytes on.
 template <class Stored>
-HWY_INLINE Sums add_line(const std::byte* const* rows, int64_t offset, const float* b, Sums sums) {
+HWY_INLINE Sums add_words(const std::byte* const* rows, int64_t offset, const float* b, Sums sums) {
   constexpr int kPerWord = 4 / sizeof(Stored);
   const Singles tag;
+  b += offset / int64_t{sizeof(Stored)};
 #if HWY_TARGET == HWY_SCALAR
-  for (int i = 0; i < kLineBytes / 4; ++i) {
+  for (int64_t i = 0; i < 4; ++i) {
     float word;
     std::memcpy(&word, rows[0] + offset + 4 * i, sizeof(word));
     sums = add_word<Stored>(hn::Set(tag, word), b + i * kPerWord, sums);
   }
 #else
-  const hn::Repartition<uint64_t, Singles> pairs;
-  TENFUSE_UNROLL
-  for (int64_t first = offset; first < offset + kLineBytes; first += 16, b += 4 * kPerWord) {
-    const auto load = [&](int row) HWY_ATTR {
-      const auto four = [&](int index) HWY_ATTR {
-        return hn::LoadU(hn::Full128<uint8_t>(), reinterpret_cast<const uint8_t*>(rows[index] + first));
-      };
+  const auto four = [&](int row) HWY_ATTR {
+    return hn::LoadU(hn::Full128<uint8_t>(), reinterpret_cast<const uint8_t*>(rows[row] + offset));
+  };
+  const auto load = [&](int row) HWY_ATTR {
 #if HWY_MAX_BYTES == 16
-      return hn::BitCast(tag, four(row));
+    return hn::BitCast(tag, four(row));
 #else
-      return hn::BitCast(tag, hn::Combine(hn::Repartition<uint8_t, Singles>(), four(row + 4), four(row)));
+    const hn::Repartition<uint8_t, Singles> bytes;
+    return hn::BitCast(tag, hn::Combine(bytes, four(row + 4), four(row)));
 #endif
-    };
-    const Sums r0 = load(0), r1 = load(1), r2 = load(2), r3 = load(3);
-    const auto add_pair = [&](Sums upper, Sums lower, const float* terms) HWY_ATTR {
-      const auto x = hn::BitCast(pairs, upper), y = hn::BitCast(pairs, lower);
-      sums = add_word<Stored>(hn::BitCast(tag, hn::InterleaveLower(pairs, x, y)), terms, sums);
-      sums = add_word<Stored>(hn::BitCast(tag, hn::InterleaveUpper(pairs, x, y)), terms + kPerWord,
-                              sums);
-    };
-    add_pair(hn::InterleaveLower(tag, r0, r1), hn::InterleaveLower(tag, r2, r3), b);
-    add_pair(hn::InterleaveUpper(tag, r0, r1), hn::InterleaveUpper(tag, r2, r3), b + 2 * kPerWord);
-  }
+  };
+  const auto add_pair = [&](Sums upper, Sums lower, const float* terms) HWY_ATTR {
+    const hn::Repartition<uint64_t, Singles> pairs;
+    const auto x = hn::BitCast(pairs, upper), y = hn::BitCast(pairs, lower);
+    sums = add_word<Stored>(hn::BitCast(tag, hn::InterleaveLower(pairs, x, y)), terms, sums);
+    sums = add_word<Stored>(hn::BitCast(tag, hn::InterleaveUpper(pairs, x, y)), terms + kPerWord,
+                            sums);
+  };
+  const Sums r0 = load(0), r1 = load(1), r2 = load(2), r3 = load(3);
+  add_pair(hn::InterleaveLower(tag, r0, r1), hn::InterleaveLower(tag, r2, r3), b);
+  add_pair(hn::InterleaveUpper(tag, r0, r1), hn::InterleaveUpper(tag, r2, r3), b + 2 * kPerWord);
 #endif
+  return sums;
+}
+
+template <class Stored>
+HWY_INLINE Sums add_line(const std::byte* const* rows, int64_t offset, const float* b, Sums sums) {
+  TENFUSE_UNROLL
+  for (int64_t i = 0; i < kLineBytes; i += 16) sums = add_words<Stored>(rows, offset + i, b, sums);
   return sums;
 }
 
 /// Adds one term of each row.
 template <class Stored>
 HWY_INLINE Sums add_element(const std::byte* const* rows, int64_t index, float b, Sums sums) {
-  alignas(32) float column[kSingles];
-  for (int row = 0; row < kSingles; ++row)
+  alignas(32) float column[kRows];
+  for (int row = 0; row < kRows; ++row)
     column[row] = hwy::ConvertScalarTo<float>(reinterpret_cast<const Stored*>(rows[row])[index]);
   return hn::MulAdd(hn::Load(Singles(), column), hn::Set(Singles(), b), sums);
 }
 
+/// Walks along the next tile's rows, one after another, which memory serves fastest.
+class Prefetcher {
+ public:
+  Prefetcher(const Tile& tile, int64_t row_bytes)
+      : row_(tile.ahead), step_(tile.ahead_step), row_bytes_(row_bytes) {}
+
+  HWY_INLINE void fetch(int lines) {
+    for (int64_t line = 0; line < lines; ++line)
+      __builtin_prefetch(row_ + offset_ + line * kLineBytes, 0, 2);
+    if ((offset_ += lines * kLineBytes) < row_bytes_) return;
+    row_ += step_;
+    offset_ = 0;
+  }
+
+ private:
+  const std::byte* row_;
+  int64_t step_;
+  int64_t row_bytes_;
+  int64_t offset_ = 0;
+};
+
 template <class Stored>
 HWY_FLATTEN HWY_NOINLINE void multiply_rows(const Tile& tile, int64_t count) {
-  constexpr int64_t kLine = kLineBytes / sizeof(Stored);
+  constexpr int64_t kSize = sizeof(Stored), kPeriod = kOrderedDepth * kSize;
   const Singles tag;
   const auto* b = reinterpret_cast<const float*>(tile.b);
   const std::byte* rows[kRows];
-  alignas(32) float totals[kRows];
+  alignas(32) float lanes[kRows];
   for (int64_t row = 0; row < kRows; ++row) {
     const int64_t own = std::min(row, count - 1);
     rows[row] = tile.a + own * tile.a_step;
     // Adding -0 changes no bit.
-    totals[row] = tile.partial != nullptr ? reinterpret_cast<const float*>(tile.partial)[own] : -0.f;
+    lanes[row] = tile.partial != nullptr ? reinterpret_cast<const float*>(tile.partial)[own] : -0.f;
   }
-  for (int64_t first = 0; first < tile.depth; first += kOrderedDepth) {
-    const int64_t end = std::min(first + kOrderedDepth, tile.depth);
-    Sums upper = hn::Zero(tag), lower = hn::Zero(tag);
-    int64_t i = first;
-    for (; i + kLine <= end; i += kLine) {
-      const int64_t offset = i * int64_t{sizeof(Stored)};
-      // The next tile's rows are fetched one after another, which memory serves fastest.
-      const int64_t fetched = offset * kRows, row_bytes = tile.depth * int64_t{sizeof(Stored)};
-      const std::byte* ahead = tile.ahead + fetched / row_bytes * tile.ahead_step + fetched % row_bytes;
-      TENFUSE_UNROLL
-      for (int64_t line = 0; line < kRows; ++line) __builtin_prefetch(ahead + line * kLineBytes, 0, 2);
-      upper = add_line<Stored>(rows, offset, b + i, upper);
-      lower = add_line<Stored>(rows + kSingles, offset, b + i, lower);
+  Sums totals = hn::Load(tag, lanes);
+  Prefetcher prefetcher(tile, tile.depth * kSize);
+  const int64_t end = tile.depth * kSize;
+  int64_t first = 0;
+  // Two periods at once, as one chain of multiply-adds waits longer for itself than for memory.
+  for (; first + 2 * kPeriod <= end; first += 2 * kPeriod) {
+    Sums early = hn::Zero(tag), late = hn::Zero(tag);
+    for (int64_t offset = first; offset < first + kPeriod; offset += kLineBytes) {
+      prefetcher.fetch(kRows);
+      early = add_line<Stored>(rows, offset, b, early);
+      prefetcher.fetch(kRows);
+      late = add_line<Stored>(rows, offset + kPeriod, b, late);
     }
-    for (; i < end; ++i) {
-      upper = add_element<Stored>(rows, i, b[i], upper);
-      lower = add_element<Stored>(rows + kSingles, i, b[i], lower);
-    }
-    hn::Store(hn::Add(upper, hn::Load(tag, totals)), tag, totals);
-    hn::Store(hn::Add(lower, hn::Load(tag, totals + kSingles)), tag, totals + kSingles);
+    totals = hn::Add(late, hn::Add(early, totals));
   }
+  for (; first < end; first += kPeriod) {
+    const int64_t last = std::min(first + kPeriod, end);
+    Sums sums = hn::Zero(tag);
+    int64_t offset = first;
+    for (; offset + 16 <= last; offset += 16) {
+      prefetcher.fetch(kRows / 4);
+      sums = add_words<Stored>(rows, offset, b, sums);
+    }
+    for (; offset < last; offset += kSize)
+      sums = add_element<Stored>(rows, offset / kSize, b[offset / kSize], sums);
+    totals = hn::Add(sums, totals);
+  }
+  hn::Store(totals, tag, lanes);
   for (int64_t row = 0; row < count; ++row)
-    *reinterpret_cast<float*>(tile.result + row * tile.result_step) = totals[row];
+    *reinterpret_cast<float*>(tile.result + row * tile.result_step) = lanes[row];
 }
 
 template <class Stored, size_t... kIndex>
@@ -148,7 +179,7 @@ const MicroKernel& family() {
                                           .rows = kRows,
                                           .vectors = 1,
                                           .lanes = 1,
-                                          .speed = kSingles / 2.0,
+                                          .speed = kRows / 2.0,
                                           .tiles = kTiles.data()};
   return kKernel;
 }

@@ -1,4 +1,4 @@
-#include "cpu/quantized/int8_gemm.hpp"
+#include "cpu/quantized/dots.hpp"
 
 #include <algorithm>
 #include <optional>
@@ -15,7 +15,8 @@
 namespace tenfuse::cpu {
 namespace {
 
-constexpr int64_t kTileRows = BlockKernels::kInt8Rows;
+constexpr int64_t kTileRows = BlockKernels::kDotRows;
+constexpr int64_t kSingleBytes = sizeof(float);
 // A cell's weights and its activations stay in the second-level cache.
 constexpr int64_t kCellWeightBytes = 96 << 10;
 constexpr int64_t kCellActivations = 192 << 10;
@@ -26,12 +27,21 @@ constexpr int64_t kPanelCells = 8;
 constexpr int64_t kStripsPerSummedCell = 16;
 constexpr double kMultiplyAddsPerCycle = 16;
 
-class Int8Gemm {
+/// With more rows in float32, it pays to dequantize the weights once, as they are packed.
+constexpr int64_t kMostSingleRows = 12;
+
+bool rounds_to_int8(const GemmDesc& desc) {
+  return get_allow_int8_activations() &&
+         block_kernels(desc.b.storage->blocks()->format).round_to_int8 != nullptr;
+}
+
+class BlockDots {
  public:
-  explicit Int8Gemm(const GemmDesc& desc)
+  explicit BlockDots(const GemmDesc& desc)
       : desc_(desc),
         layout_(layout_of(desc.b.storage->blocks()->format)),
         kernels_(block_kernels(desc.b.storage->blocks()->format)),
+        is_int8_(rounds_to_int8(desc)),
         bound_(desc, {desc.a.shape.size() - 2, desc.a.shape.size() - 1}) {
     const int64_t fitting = kCellWeightBytes / (desc.k() / layout_.size * layout_.bytes);
     strip_columns_ = std::clamp(fitting / kChunk * kChunk, kChunk, kMostCellColumns);
@@ -39,10 +49,12 @@ class Int8Gemm {
              strip_columns_ * (bound_.program.has_sums ? kStripsPerSummedCell : 1)};
     rows_.resize(std::min(desc.m(), kPanelCells * cell_.rows));
     const int64_t groups = round_up(desc.k(), kInt8Span) / layout_.group;
-    rounded_ = Scratch(std::ssize(rows_), desc.k() + 2 * groups * itemsize(DType::Float32));
+    activations_ = Scratch(std::ssize(rows_), is_int8_ ? desc.k() + 2 * groups * kSingleBytes
+                                                       : desc.k() * kSingleBytes);
     for (int64_t row = 0; row < std::ssize(rows_); ++row) {
-      auto* scales = reinterpret_cast<float*>(rounded_[row] + desc.k());
-      rows_[row] = {reinterpret_cast<int8_t*>(rounded_[row]), scales, scales + groups};
+      auto* scales = reinterpret_cast<float*>(activations_[row] + desc.k());
+      rows_[row] = {reinterpret_cast<float*>(activations_[row]),
+                    reinterpret_cast<int8_t*>(activations_[row]), scales, scales + groups};
     }
   }
 
@@ -54,7 +66,7 @@ class Int8Gemm {
     for (int64_t plane = 0; plane < desc_.batch_shape().numel(); ++plane) {
       for_each_piece({.extent = whole}, {std::ssize(rows_), whole.columns},
                      [&](const Region& panel) {
-                       round_rows(plane, panel);
+                       prepare_rows(plane, panel);
                        multiply(plane, panel);
                      });
     }
@@ -62,15 +74,15 @@ class Int8Gemm {
   }
 
  private:
-  void round_rows(int64_t plane, const Region& panel) const {
+  void prepare_rows(int64_t plane, const Region& panel) const {
     const Matrix a = bound_.planes.matrix(desc_.a, plane).at(panel.row, 0);
     const int64_t k = desc_.k(), count = panel.extent.rows;
     const int workers = workers_for(static_cast<double>(count * k), count);
-    const Scratch widened(workers, k * itemsize(DType::Float32));
+    const Scratch widened(is_int8_ ? workers : 0, k * kSingleBytes);
     parallel_for(count, workers, [&](int64_t row, int worker) {
-      const Matrix values = Matrix::dense(widened[worker], DType::Float32, k);
+      const Matrix values = Matrix::dense(is_int8_ ? widened[worker] : activations_[row], DType::Float32, k);
       copy_block(a.at(row, 0), values, {1, k});
-      kernels_.round_to_int8(values.row<float>(0), k, rows_[row]);
+      if (is_int8_) kernels_.round_to_int8(values.row<float>(0), k, rows_[row]);
     });
   }
 
@@ -85,7 +97,7 @@ class Int8Gemm {
       Interpreter epilogue(bound_, plane);
       for_each_piece(grid[index].region, {cell_.rows, strip_columns_}, [&](const Region& band) {
         for_each_piece(band, {kTileRows, strip_columns_}, [&](const Region& tile) {
-          kernels_.multiply_int8[tile.extent.rows - 1](
+          (is_int8_ ? kernels_.multiply_int8 : kernels_.multiply)[tile.extent.rows - 1](
               {&rows_[tile.row], weights.at(tile.column, 0).data(),
                weights.row_stride / layout_.size * layout_.bytes, tile.extent.columns, desc_.k(),
                strip});
@@ -98,22 +110,23 @@ class Int8Gemm {
   const GemmDesc& desc_;
   const BlockLayout& layout_;
   const BlockKernels& kernels_;
+  bool is_int8_;
   BoundProgram bound_;
   int64_t strip_columns_;
   Extent cell_;
-  Scratch rounded_;
-  std::vector<Int8Row> rows_;
+  Scratch activations_;
+  std::vector<Activations> rows_;
 };
 
 }  // namespace
 
-bool takes_int8_activations(const GemmDesc& desc) {
-  const Blocks* blocks = desc.b.storage->blocks();
-  return blocks != nullptr && get_allow_int8_activations() && desc.a.dtype != DType::Float64 &&
-         desc.k() > 1 && desc.b.strides[-2] == 1 &&
-         block_kernels(blocks->format).round_to_int8 != nullptr;
+bool takes_block_dots(const GemmDesc& desc) {
+  if (desc.b.storage->blocks() == nullptr || desc.a.dtype == DType::Float64 || desc.k() <= 1 ||
+      desc.b.strides[-2] != 1)
+    return false;
+  return rounds_to_int8(desc) || (desc.m() <= kMostSingleRows && !get_batch_invariant());
 }
 
-void int8_gemm(const GemmDesc& desc) { Int8Gemm(desc).run(); }
+void multiply_by_block_dots(const GemmDesc& desc) { BlockDots(desc).run(); }
 
 }  // namespace tenfuse::cpu
