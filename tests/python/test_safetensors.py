@@ -178,7 +178,7 @@ def test_pickles_are_named_and_never_run(tmp_path, name):
         (b"", "empty"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (b"<!DOCTYPE html>", "web page"),
-        (b"GGUF\3\0\0\0\0\0", "GGUF"),
+        (b"tjgg\3\0\0\0\0\0", "GGML"),
         (b'{"n_layer": 12}', "no weight_map"),
     ],
 )

@@ -64,6 +64,6 @@ endfunction()
 
 add_arm_program(conformance_test ${tests}/conformance/*.cpp)
 add_arm_program(cpu_test ${tests}/cpu/*.cpp)
-set(short main device_test elementwise_test matmul_test reduce_test softmax_test)
+set(short main device_test elementwise_test matmul_test quantized_test reduce_test softmax_test)
 list(TRANSFORM short REPLACE ".+" ${tests}/conformance/\\0.cpp)
 add_arm_program(short_test ${short})
