@@ -116,8 +116,8 @@ nb::any load_only_tensor(Given<Path> given_path, Given<Device> given_device, Giv
 }  // namespace
 
 void bind_files(nb::module_& module) {
-  module.def("_save", &save_contents, "path"_a, "tensors"_a.none(), "metadata"_a.none(), "compress"_a,
-         "max_shard_bytes"_a);
+  module.def("_save", &save_contents, "path"_a, "tensors"_a.none(), "metadata"_a.none(),
+             "compress"_a, "max_shard_bytes"_a);
   module.attr("_MAX_SHARD_BYTES") = SaveOptions().max_shard_bytes;
   define(
       module, "check_writable", +[](const Path& path) { check_writable(path.text); }, "path"_a,
@@ -133,13 +133,13 @@ void bind_files(nb::module_& module) {
       "uint32 and uint64 as int64. `mmap` maps a safetensors or GGUF file, which no program may\n"
       "then rewrite in place while its tensors are in use.");
   module.def(
-      "load_tensor", &load_only_tensor,
-      "path"_a, "device"_a = "cpu", nb::kw_only(), "mmap"_a = LoadOptions().mmap,
-      "widen"_a = LoadOptions().widen,
+      "load_tensor", &load_only_tensor, "path"_a, "device"_a = "cpu", nb::kw_only(),
+      "mmap"_a = LoadOptions().mmap, "widen"_a = LoadOptions().widen,
       "max_decompressed_bytes"_a = LoadOptions().max_decompressed_bytes,
       "The tensor of an .npy file, or of any other that holds exactly one. Options are `load`'s.");
   define(
-      module, "_load_metadata", +[](const Path& path) { return load_metadata(path.text); }, "path"_a);
+      module, "_load_metadata", +[](const Path& path) { return load_metadata(path.text); },
+      "path"_a);
   define(
       module, "load_idx", +[](const Path& path) { return load_idx(path.text); }, "path"_a,
       "The tensor of an IDX file, such as MNIST's, gzipped or plain. int16 is read as int32.");

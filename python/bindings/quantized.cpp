@@ -50,7 +50,8 @@ GgufValue gguf_value(size_t type, nb::handle value) {
 }
 
 nb::any gguf_metadata(Given<Path> given) {
-  const auto metadata = without_gil([path = given.as("load")] { return load_gguf_metadata(path.text); });
+  const auto metadata =
+      without_gil([path = given.as("load")] { return load_gguf_metadata(path.text); });
   if (!metadata) return nb::borrow<nb::any>(nb::none());
   nb::list entries;
   for (const auto& [key, value] : *metadata)
@@ -73,11 +74,14 @@ void save_as_gguf(Given<Path> path, const nb::list& tensors, const nb::list& ent
 }  // namespace
 
 void bind_quantized(nb::module_& module) {
-  module.def("_quantize", [](Given<Tensor> weight, Given<std::string> format) {
-    return without_gil([x = weight.as("quantize"), text = format.as("quantize")]() -> Tensor {
-      return quantize(x, parse_quant_format(text));
-    });
-  }, "weight"_a.none(), "format"_a.none());
+  module.def(
+      "_quantize",
+      [](Given<Tensor> weight, Given<std::string> format) {
+        return without_gil([x = weight.as("quantize"), text = format.as("quantize")]() -> Tensor {
+          return quantize(x, parse_quant_format(text));
+        });
+      },
+      "weight"_a.none(), "format"_a.none());
   module.def("_from_blocks", [](const Tensor& blocks, Given<std::string> format) -> Tensor {
     return QuantizedTensor(blocks, parse_quant_format(format.as("QuantizedTensor")));
   });

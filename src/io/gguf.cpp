@@ -23,10 +23,10 @@ constexpr std::pair<uint32_t, std::string_view> kPlainTypes[] = {
     {26, "I32"}, {27, "I64"}, {28, "F64"}, {30, "BF16"}};
 
 constexpr std::pair<uint32_t, std::string_view> kLackingTypes[] = {
-    {3, "q4_1"},     {7, "q5_1"},    {9, "q8_1"},    {10, "q2_k"},   {11, "q3_k"},
-    {13, "q5_k"},    {15, "q8_k"},   {16, "iq2_xxs"}, {17, "iq2_xs"}, {18, "iq3_xxs"},
-    {19, "iq1_s"},   {20, "iq4_nl"}, {21, "iq3_s"},  {22, "iq2_s"},  {23, "iq4_xs"},
-    {29, "iq1_m"},   {34, "tq1_0"},  {35, "tq2_0"},  {40, "nvfp4"}};
+    {3, "q4_1"},   {7, "q5_1"},    {9, "q8_1"},     {10, "q2_k"},   {11, "q3_k"},
+    {13, "q5_k"},  {15, "q8_k"},   {16, "iq2_xxs"}, {17, "iq2_xs"}, {18, "iq3_xxs"},
+    {19, "iq1_s"}, {20, "iq4_nl"}, {21, "iq3_s"},   {22, "iq2_s"},  {23, "iq4_xs"},
+    {29, "iq1_m"}, {34, "tq1_0"},  {35, "tq2_0"},   {40, "nvfp4"}};
 
 constexpr const char* kSplitCount = "split.count";
 constexpr const char* kSplitKeys[] = {"split.no", kSplitCount, "split.tensors.count"};

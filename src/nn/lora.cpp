@@ -63,7 +63,8 @@ Linear LoRALinear::merge() const {
   const Linear merged(weight.shape()[1], weight.shape()[0],
                       {bias.defined(), base_.activation(), weight.dtype(), weight.device()},
                       Generator(0));
-  assign(merged.weight(), gemm(lora_b_, lora_a_, {.alpha = scaling_, .residual = dequantized(weight)}));
+  assign(merged.weight(),
+         gemm(lora_b_, lora_a_, {.alpha = scaling_, .residual = dequantized(weight)}));
   if (bias.defined()) assign(merged.bias(), bias);
   return merged;
 }

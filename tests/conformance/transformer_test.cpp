@@ -42,7 +42,9 @@ TEST_P(Transformer, EachRowMeetsItsOwnExpert) {
   const Formula formula = {
       [&](const Tensors& in) { return moe(in[0], in[1], in[2], in[3], ids, in[4]); },
       [&](const Arrays& in) {
-        const auto each = [](const Array& x, const Array& w) { return matmul(x, matrix_transpose(w)); };
+        const auto each = [](const Array& x, const Array& w) {
+          return matmul(x, matrix_transpose(w));
+        };
         const Array hidden = activate(Activation::Silu, each(in[0], in[1])) * each(in[0], in[2]);
         const Array own = reshape(matrix_transpose(chosen(experts, 3)), {3, 5, 1});
         return sum(each(hidden, in[3]) * own, {0}) * in[4];

@@ -92,13 +92,24 @@ def test_a_file_of_the_package_is_read_and_written_back(alignment, mmap, tmp_pat
 
 def test_any_length_of_metadata_leaves_the_tensors_aligned(tmp_path):
     for length in range(33):
-        tn.save(tmp_path / "a.gguf", {"x": np.ones(3, "b"), "y": PLAIN["int32"]}, {"k": "x" * length})
+        tn.save(
+            tmp_path / "a.gguf", {"x": np.ones(3, "b"), "y": PLAIN["int32"]}, {"k": "x" * length}
+        )
         assert as_read(tmp_path / "a.gguf")[1][1][3] == PLAIN["int32"].tobytes()
         assert tn.load(tmp_path / "a.gguf")["y"].tolist() == PLAIN["int32"].tolist()
 
 
 def test_plain_values_come_back_equal(tmp_path):
-    given = {"a": 7, "b": -1, "c": 2**40, "d": 0.5, "e": 1e-5, "f": [1, 2.5], "g": [], "h": "\udcff"}
+    given = {
+        "a": 7,
+        "b": -1,
+        "c": 2**40,
+        "d": 0.5,
+        "e": 1e-5,
+        "f": [1, 2.5],
+        "g": [],
+        "h": "\udcff",
+    }
     typed = {"i": np.int16(3), "j": np.ones(2, "f"), "k": tn.gguf.Float32(0.25), "l": (True,)}
     tn.save(tmp_path / "a.gguf", {}, given | typed)
     found = tn.load_metadata(tmp_path / "a.gguf")

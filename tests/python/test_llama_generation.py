@@ -60,7 +60,12 @@ def write_gguf(path, peer, format_for):
         stored = gguf.quants.quantize(weight.numpy().copy(), kind)
         weight.copy_(torch.from_numpy(gguf.quants.dequantize(stored, kind)))
         if "q_proj" in key or "k_proj" in key:
-            pairs = [head + i + half for head in range(0, len(stored), 8) for i in range(4) for half in (0, 4)]
+            pairs = [
+                head + i + half
+                for head in range(0, len(stored), 8)
+                for i in range(4)
+                for half in (0, 4)
+            ]
             stored = stored[pairs]
         writer.add_tensor(names.get_name(key, try_suffixes=[".weight"]), stored, raw_dtype=kind)
     writer.write_header_to_file()
@@ -73,7 +78,9 @@ def write_gguf(path, peer, format_for):
 def greedy_of(peer, count):
     def alone(prompt):
         ids = torch.tensor([prompt])
-        return peer.generate(ids, max_new_tokens=count, eos_token_id=None)[0, len(prompt) :].tolist()
+        return peer.generate(ids, max_new_tokens=count, eos_token_id=None)[
+            0, len(prompt) :
+        ].tolist()
 
     return [list(step) for step in zip(*map(alone, PROMPTS), strict=True)]
 
@@ -94,7 +101,9 @@ def test_a_gguf_file_gives_the_originals_logits(format_for, folder, tmp_path):
     peer = peer_of(folder)
     model = from_gguf.load(write_gguf(tmp_path / "a.gguf", peer, format_for))
     expected = peer(torch.tensor(PROMPTS[:1])).logits.detach()
-    torch.testing.assert_close(as_torch(model(tn.asarray(PROMPTS[:1]))), expected, rtol=0, atol=1e-4)
+    torch.testing.assert_close(
+        as_torch(model(tn.asarray(PROMPTS[:1]))), expected, rtol=0, atol=1e-4
+    )
     assert list(kv_cache.generate(model, PROMPTS, 4)) == greedy_of(peer, 4)
 
 
@@ -149,7 +158,10 @@ def test_the_program_streams_text_from_a_gguf_file(folder, tmp_path, monkeypatch
 
     ids = tokenizer.encode("grüß ab").ids
     steps = kv_cache.generate(from_gguf.load(path), [ids], 12)
-    text, printed = tokenizer.decode(ids + [step[0] for step in steps]), run(path, "grüß ab", "--count", 12)
+    text, printed = (
+        tokenizer.decode(ids + [step[0] for step in steps]),
+        run(path, "grüß ab", "--count", 12),
+    )
     assert printed.out.removesuffix("\n").rstrip("\ufffd") == text.rstrip("\ufffd")
     assert printed.err.endswith("tokens/s\n")
     both = run(path, "one", "and two", "--temperature", 1, "--top-p", 0.9, "--count", 5).out

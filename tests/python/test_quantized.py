@@ -291,7 +291,9 @@ def test_a_state_dict_holds_quantized_weights(device, tmp_path):
     with pytest.raises(tn.DTypeMismatch, match=r"table.weight.*quantized"):
         frozen.load_state_dict(trained.state_dict())
     with pytest.raises(tn.InvalidArgument, match=r"table.weight.*missing"):
-        frozen.load_state_dict({"head.bias": state["head.bias"], "head.weight": state["head.weight"]})
+        frozen.load_state_dict(
+            {"head.bias": state["head.bias"], "head.weight": state["head.weight"]}
+        )
     with pytest.raises(tn.DTypeMismatch, match=r"is quantized; use .gguf"):
         tn.save(tmp_path / "a.safetensors", state)
 
@@ -349,7 +351,10 @@ def test_pytorchs_modules_hold_quantized_weights(torch_device, tmp_path):
         twin.load_state_dict(torch.load(tmp_path / "a.pt"))
         torch.testing.assert_close(twin(ids), model(ids))
     x = torch.randn(3, 32, device=torch_device, requires_grad=True)
-    for call in lambda x: model(ids) + x[0, :8], lambda x: tt.linear(x, model[1].weight, None, "gelu"):
+    for call in (
+        lambda x: model(ids) + x[0, :8],
+        lambda x: tt.linear(x, model[1].weight, None, "gelu"),
+    ):
         found, expected = torch.compile(call, backend="aot_eager", fullgraph=True)(x), call(x)
         torch.testing.assert_close(found, expected)
         torch.testing.assert_close(*[torch.autograd.grad(y.sum(), x) for y in (found, expected)])

@@ -244,6 +244,13 @@ def test_a_norm_and_rope_in_half_precision_keep_their_dtypes(weight_dtype, torch
     assert finding(fused) == "fused: rms_norm; rope"
 
 
+@pytest.mark.parametrize("eps", [None, 0.1])
+def test_pytorchs_own_rms_norm_is_taken_on_the_cpu(eps):
+    plain, fused = pair_of(Block(lambda m, x: F.rms_norm(x, [8], m.scale, eps=eps)))
+    assert assert_same(plain, fused, rows() * 1e-3)
+    assert finding(fused) == "fused: rms_norm"
+
+
 def test_a_norm_and_rope_have_second_derivatives():
     fused = pair_of(Block(lambda m, x: rope(FUSED["norm"][0](m, x))).double())[1]
     assert torch.autograd.gradgradcheck(fused, rows(1, 2).double().requires_grad_(), fast_mode=True)

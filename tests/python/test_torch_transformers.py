@@ -105,6 +105,24 @@ def test_a_model_is_fused_and_stays_the_same_model(name):
     assert ("linear_cross_entropy" in tt.explain(fused)) == (name not in ("t5", "vit"))
 
 
+@pytest.mark.parametrize("name", ["mixtral", long("qwen2_moe")])
+def test_experts_are_fused_while_they_are_the_stock_ones(name):
+    plain, fused = pair_of(tiny(name))
+    experts = next(
+        each for each in fused.modules() if hasattr(each, "down_proj") and hasattr(each, "has_gate")
+    )
+    routing = torch.tensor([[0, 3], [3, 1]]), torch.rand(2, 2)
+    assert assert_same(plain, fused, **batch(name))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert fused(**batch(name)).loss.isfinite()
+    assert "Experts): fused: moe" in tt.explain(fused)
+    assert launches(lambda: experts(torch.randn(2, 32), *routing))
+
+    experts.act_fn.register_forward_hook(lambda module, args, y: 2 * y)
+    assert not launches(lambda: experts(torch.randn(2, 32), *routing))
+    assert "left: its activation has a hook" in tt.explain(fused)
+
+
 @pytest.mark.parametrize("name", ["llama", long("bert")])
 def test_the_backend_fuses_a_whole_model(name):
     plain = tiny(name)

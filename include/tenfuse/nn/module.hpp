@@ -76,8 +76,8 @@ class TENFUSE_API Module {
   /// The parameters and the persistent buffers, detached but not copied.
   std::map<std::string, Tensor> state_dict() const;
   /// Copies values in. For a misshapen key (ShapeMismatch), or if `strict` for a missing or unknown
-  /// one (InvalidArgument), it names the key, and changes nothing. A quantized value takes the place
-  /// of a frozen parameter, and is dequantized into any other.
+  /// one (InvalidArgument), it names the key, and changes nothing. A quantized value takes the
+  /// place of a frozen parameter, and is dequantized into any other.
   IncompatibleKeys load_state_dict(const std::map<std::string, Tensor>& state,
                                    bool strict = true) const;
 

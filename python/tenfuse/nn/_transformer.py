@@ -106,7 +106,10 @@ class Embedding(Module):
 
     @classmethod
     def from_pretrained(
-        cls, embeddings: Tensor | QuantizedTensor, freeze: bool = True, padding_idx: int | None = None
+        cls,
+        embeddings: Tensor | QuantizedTensor,
+        freeze: bool = True,
+        padding_idx: int | None = None,
     ) -> Embedding:
         """A layer on the memory of `embeddings`, which is trained unless it is frozen."""
         if isinstance(embeddings, QuantizedTensor) and not freeze:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch import nn
 
+from tenfuse.torch._experts_route import ExpertsRoute, has_experts
 from tenfuse.torch._head import HeadRoute, head_route
 from tenfuse.torch._sequential import SequentialRoute, has_pairs
 from tenfuse.torch._takeover import hand_back, obstacle, own_class, route_of, take_over
@@ -33,7 +34,10 @@ def fuse_modules(model: nn.Module, *, loss: bool = True) -> int:
             hand_back(module)
         if route_of(module) is not None or obstacle(module):
             continue
-        if _is_block(module):
+        if has_experts(module):
+            take_over(module, ExpertsRoute(module))
+            count += 1
+        elif _is_block(module):
             take_over(module, SequentialRoute() if has_pairs(module) else TracedRoute(graphs))
             count += 1
         elif loss and (route := head_route(module)):
@@ -53,7 +57,7 @@ def explain(model: nn.Module) -> str:
     _check("explain", model)
     lines, described = [], set()
     for name, module in model.named_modules():
-        if isinstance(route := route_of(module), HeadRoute):
+        if isinstance(route := route_of(module), HeadRoute | ExpertsRoute):
             findings = route.describe(module)
         elif route is not None and "forward" not in vars(module):
             findings = route.describe(module)

@@ -32,7 +32,7 @@ from tenfuse.torch._nodes import (
     value_of,
     writes,
 )
-from tenfuse.torch._row_patterns import rms_norms, ropes
+from tenfuse.torch._row_patterns import called_norms, rms_norms, ropes
 from tenfuse.torch._sdpa import attentions
 
 # Beside the elementwise ones, the ops that a GEMM may be moved past.
@@ -43,7 +43,7 @@ _PURE = (
     *("chunk", "split", "getitem", "size", "dropout", "layer_norm", "cat", "mean"),
 )
 # A tail comes last, since it would take the first ops of another pattern.
-_PATTERNS = (rms_norms, ropes, attentions, mlps, tails)
+_PATTERNS = (rms_norms, called_norms, ropes, attentions, mlps, tails)
 
 
 def fuse_graph(module: GraphModule, inputs: Sequence[Any], loss: bool = False) -> list[str]:

@@ -1,4 +1,4 @@
-"""The matcher's patterns that have no GEMM: RMSNorm and RoPE as models write them out."""
+"""The matcher's patterns that have no GEMM: RMSNorm, and RoPE as models write it out."""
 
 from __future__ import annotations
 
@@ -82,6 +82,20 @@ def rms_norms(mean: Node) -> Iterator[Match]:
             nodes = (*(copies - {x}), square, mean, add, root, scaled, *after)
             function = _norm_call(eps, value_of(nodes[-1]).dtype)
             yield Match("rms_norm", nodes, function, (x, weight))
+
+
+def called_norms(node: Node) -> Iterator[Match]:
+    """PyTorch's `rms_norm` over one axis, which on the CPU is made of several passes."""
+    if op_of(node) != "rms_norm" or not _is_float(node) or value_of(node).is_cuda:
+        return
+    names = ("input", "normalized_shape", "weight", "eps")
+    given: Any = dict.fromkeys(names) | dict(zip(names, node.args, strict=False)) | node.kwargs
+    x, shape, weight, eps = (given[name] for name in names)
+    dtype = value_of(node).dtype
+    if eps is None and dtype.itemsize >= 4:
+        eps = torch.finfo(dtype).eps
+    if isinstance(shape, tuple | list) and len(shape) == 1 and is_number(eps) and eps >= 0:
+        yield Match("rms_norm", [node], _norm_call(eps, dtype), (x, weight))
 
 
 def _is_square(node: Any) -> bool:

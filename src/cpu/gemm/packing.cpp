@@ -107,11 +107,9 @@ int64_t staged_b_bytes(const MicroKernel& kernel, int64_t depth) {
 void pack_b(const MicroKernel& kernel, const BlockMatrix& b, Extent extent, std::byte* target,
             std::byte* staging) {
   const bool is_along_k = b.row_stride == 1;
-  const Matrix staged =
-      is_along_k
-          ? Matrix{staging, kernel.b_dtype, itemsize(kernel.b_dtype),
-                   staggered_step(extent.rows * itemsize(kernel.b_dtype))}
-          : Matrix::dense(staging, kernel.b_dtype, kStagedColumns);
+  const Matrix staged = is_along_k ? Matrix{staging, kernel.b_dtype, itemsize(kernel.b_dtype),
+                                            staggered_step(extent.rows * itemsize(kernel.b_dtype))}
+                                   : Matrix::dense(staging, kernel.b_dtype, kStagedColumns);
   const Extent limit = {extent.rows, is_along_k ? kernel.columns() : kStagedColumns};
   for_each_piece({.extent = extent}, limit, [&](const Region& piece) {
     dequantize_block(b.at(0, piece.column), staged, piece.extent);

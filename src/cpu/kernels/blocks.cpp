@@ -98,8 +98,8 @@ HWY_INLINE Vector<int32_t> field_as_words(const uint8_t* block, int weight) {
   const Tag<int32_t> tag;
   const auto mask = hn::Set(tag, kField.mask());
   if constexpr (kField.run == 1) {
-    return hn::And(hn::Shr(hn::Set(tag, read<int32_t>(block + kField.offset)), hn::Iota(tag, weight)),
-                   mask);
+    return hn::And(
+        hn::Shr(hn::Set(tag, read<int32_t>(block + kField.offset)), hn::Iota(tag, weight)), mask);
   } else {
     const auto bytes = widened<uint8_t>(tag, block + kField.byte_of(weight));
     const int shift = kField.shift_of(weight);
@@ -136,7 +136,8 @@ HWY_INLINE void for_each_vector(const uint8_t* block, const Visit& visit) {
   constexpr BlockLayout kLayout = layout_of(kFormat);
   constexpr bool kHasGroups = kLayout.group_scales != GroupScales::None;
   const Tag<float> tag;
-  for (int line = 0; line < kLayout.bytes; line += 64) __builtin_prefetch(block + kBytesAhead + line);
+  for (int line = 0; line < kLayout.bytes; line += 64)
+    __builtin_prefetch(block + kBytesAhead + line);
   alignas(64) float scales[kSpanGroups], offsets[kSpanGroups];
   if constexpr (kHasGroups) {
     group_scales<kFormat>(block, scales, offsets);
@@ -345,7 +346,8 @@ class Int8Sums {
   HWY_INLINE void store(const Matrix& result, int64_t column) const {
     TENFUSE_UNROLL
     for (int row = 0; row < kRows; ++row)
-      result.row<float>(row)[column] = hn::ReduceSum(Singles(), hn::Add(sums_[row][0], sums_[row][1]));
+      result.row<float>(row)[column] =
+          hn::ReduceSum(Singles(), hn::Add(sums_[row][0], sums_[row][1]));
   }
 
  private:

@@ -80,7 +80,8 @@ class BlockDots {
     const int workers = workers_for(static_cast<double>(count * k), count);
     const Scratch widened(is_int8_ ? workers : 0, k * kSingleBytes);
     parallel_for(count, workers, [&](int64_t row, int worker) {
-      const Matrix values = Matrix::dense(is_int8_ ? widened[worker] : activations_[row], DType::Float32, k);
+      const Matrix values =
+          Matrix::dense(is_int8_ ? widened[worker] : activations_[row], DType::Float32, k);
       copy_block(a.at(row, 0), values, {1, k});
       if (is_int8_) kernels_.round_to_int8(values.row<float>(0), k, rows_[row]);
     });

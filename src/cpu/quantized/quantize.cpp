@@ -169,7 +169,8 @@ class SpanQuantizer {
       line.scale[g] = products[g] * inverse_of(squares[g]);
       if constexpr (kHasMinima) {
         const float spread = kLayout.group * squares[g] - levels[g] * levels[g];
-        const float slope = (kLayout.group * products[g] - levels[g] * values[g]) * inverse_of(spread);
+        const float slope =
+            (kLayout.group * products[g] - levels[g] * values[g]) * inverse_of(spread);
         line.minimum[g] = std::max((slope * levels[g] - values[g]) / kLayout.group, 0.f);
         line.scale[g] = line.minimum[g] > 0 ? slope : line.scale[g];
       }
@@ -267,10 +268,10 @@ class SpanQuantizer {
   }
 
   /// The most times its block's scale that a weight can be.
-  static constexpr float kReach = std::max(-kLowest, kHighest) *
-                                  (kLayout.group_scales == GroupScales::None ? 1
-                                   : kHasMinima                              ? 63
-                                                                             : 128);
+  static constexpr float kReach =
+      std::max(-kLowest, kHighest) * (kLayout.group_scales == GroupScales::None ? 1
+                                      : kHasMinima                              ? 63
+                                                                                : 128);
 
   std::array<PerGroup, kLayout.group> x_;
   Choice best_;
