@@ -147,7 +147,7 @@ class Llama(nn.Module):
     def hidden(
         self, ids: Tensor, positions: Tensor | None = None, attends: Sequence[Attend] = ()
     ) -> Tensor:
-        """What the head is given. A cache brings `positions`, like `ids`, and each layer's attention."""
+        """What the head is given. A cache brings the `positions`, and each layer's attention."""
         if ids.ndim != 2:
             raise tn.ShapeMismatch(f"the ids are {list(ids.shape)}; they must be [batch, length]")
         if positions is None:

@@ -68,11 +68,11 @@ class QuantizedTensor:
         return self.blocks.size
 
     @property
-    def T(self) -> QuantizedTensor:  # noqa: N802
+    def T(self) -> QuantizedTensor:
         """The same blocks, with the last two axes swapped."""
         return wrapped(self._weights.mT)
 
-    mT = T  # noqa: N815
+    mT = T
 
     def to(self, device: str) -> QuantizedTensor:
         """This tensor if it is on `device` already, else a copy there."""
@@ -83,14 +83,21 @@ class QuantizedTensor:
         """The values, which are exact in float32."""
         return _core._dequantize(self._weights, dtype)
 
+    def _standing_for(self, dtype: DTypeLike) -> QuantizedTensor:
+        """The same blocks, from which `embedding` gives that dtype."""
+        return wrapped(self._weights.astype(dtype))
+
     def __rmatmul__(self, x: TensorLike) -> Tensor:
         return _core.matmul(x, self)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError("a QuantizedTensor is no array; call its dequantize")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> QuantizedTensor:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return on_blocks, _core._quantized_parts(self._weights)
+        return on_blocks, (*_core._quantized_parts(self._weights), str(self._weights.dtype))
 
     def __repr__(self) -> str:
         return f"QuantizedTensor({list(self.shape)}, format={self.format}, device={self.device})"
@@ -112,9 +119,11 @@ def wrapped(weights: Tensor) -> QuantizedTensor:
     return result
 
 
-def on_blocks(blocks: Tensor, format: str, is_transposed: bool = False) -> QuantizedTensor:
-    """On the memory of `blocks`."""
-    result = wrapped(_core._from_blocks(blocks, format))
+def on_blocks(
+    blocks: Tensor, format: str, is_transposed: bool = False, dtype: str = "float32"
+) -> QuantizedTensor:
+    """On the memory of `blocks`. Pickles refer to this by name."""
+    result = wrapped(_core._from_blocks(blocks, format).astype(dtype))
     return result.T if is_transposed else result
 
 

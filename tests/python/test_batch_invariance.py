@@ -60,6 +60,8 @@ def test_whatever_sums_along_a_row(width):
         (lambda x, t: tn.linear_cross_entropy(x, weight, t, reduction="none"), hidden, targets),
     ]:
         assert_rows_alike(function, *inputs)
+        if width == 1000:
+            assert_rows_alike(function, inputs[0].T.contiguous().T, *inputs[1:])
 
 
 @pytest.mark.parametrize("int8", [False, True])
@@ -102,5 +104,5 @@ def test_a_device_that_cannot_promise_it_says_so(device):
     if device == "cpu":
         assert (x @ x).tolist() == [[2, 2], [2, 2]]
         return
-    with pytest.raises(tn.NotImplemented, match="gemm.*no batch-invariant"):
+    with pytest.raises(tn.NotImplemented, match=r"gemm.*no batch-invariant"):
         x @ x

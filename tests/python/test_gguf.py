@@ -163,7 +163,7 @@ def test_any_file_of_a_split_model_gives_the_whole(device, tmp_path):
     parts[2].rename(tmp_path / "b.gguf")
     with pytest.raises(tn.FormatError, match="one of 3 files"):
         tn.load(tmp_path / "b.gguf")
-    with pytest.raises(tn.FormatError, match="00003-of-00003.gguf"):
+    with pytest.raises(tn.FormatError, match=r"00003-of-00003.gguf"):
         tn.load(parts[0])
 
 

@@ -298,6 +298,27 @@ def test_a_state_dict_holds_quantized_weights(device, tmp_path):
         tn.save(tmp_path / "a.safetensors", state)
 
 
+def test_a_module_keeps_its_rules_for_a_quantized_weight():
+    model = tn.nn.Sequential(tn.nn.Embedding(9, 32), tn.nn.Linear(32, 32), tn.nn.Linear(32, 4))
+    keys = list(model.state_dict())
+    for layer in model[0], model[1]:
+        layer.weight = tn.quantize(layer.weight, "q8_0")
+    model[1].register_buffer("spare", model[1].weight, persistent=False)
+    assert list(model.state_dict()) == keys
+    assert model.to("bfloat16")(tn.asarray([1])).dtype == "bfloat16"
+    model[1].weight = model[1].weight.dequantize()
+    assert "1.weight" in dict(model.named_parameters())
+
+
+def test_cross_attention_takes_a_quantized_projection():
+    layer, inputs = tn.nn.MultiheadAttention(32, 2), tn.randn((3, 5, 32))
+    weight = tn.quantize(layer.in_proj_weight, "q8_0")
+    layer.load_state_dict({"in_proj_weight": weight}, strict=False)
+    expected = as_torch(layer(*inputs)[0].detach()).double()
+    layer.in_proj_weight = weight
+    assert_near(layer(*inputs)[0], expected)
+
+
 def test_lora_trains_over_a_4_bit_base():
     base, x = tn.nn.Linear(64, 16, activation="tanh"), tn.randn((32, 64))
     target = base(x).detach()
@@ -365,3 +386,20 @@ def test_pytorchs_modules_hold_quantized_weights(torch_device, tmp_path):
         model[1].weight.exp()
     with pytest.raises(tn.InvalidArgument, match="frozen"):
         model.requires_grad_()(ids)
+
+
+def test_writing_to_pytorchs_quantized_weight_changes_nothing_else():
+    old, new = (tt.quantize(torch.randn(8, 32), "q8_0") for _ in range(2))
+    layer, x = torch.nn.Linear(32, 8), torch.randn(1, 32, requires_grad=True)
+    layer.weight = torch.nn.Parameter(old.to(copy=True), requires_grad=False)
+    y = layer.share_memory()(x)
+    layer.weight.data.copy_(new)
+    y.sum().backward()
+    torch.testing.assert_close(x.grad[0], old.dequantize().sum(0))
+    with torch.inference_mode():
+        torch.testing.assert_close(x @ layer.weight.to(torch.float16).T, x @ new.dequantize().T)
+    with pytest.raises(tn.InvalidArgument, match="new nn.Parameter"):
+        layer.weight.data = old
+    dense = torch.zeros(8, 32)
+    dense.data = old
+    assert dense.isnan().all()

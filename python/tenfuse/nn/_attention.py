@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tenfuse import _core
 from tenfuse._core import Generator, Tensor
 from tenfuse._elementwise import where
 from tenfuse._errors import DTypeMismatch, InvalidArgument, ShapeMismatch
+from tenfuse._quantized import QuantizedTensor, on_blocks
 from tenfuse.nn._initial import initializer
 from tenfuse.nn._linear import Linear
 from tenfuse.nn._module import Module
@@ -162,7 +163,10 @@ class MultiheadAttention(Module):
             return _core.split(_core.linear(query, packed, bias), self.embed_dim, -1)
         if packed is None:
             own = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
-            weights = [narrowed(weight, query) for weight in own]
+            weights: list[Any] = [narrowed(weight, query) for weight in own]
+        elif isinstance(packed, QuantizedTensor):
+            parts = _core.split(packed.blocks, self.embed_dim)
+            weights = [on_blocks(part, packed.format) for part in parts]
         else:
             weights = _core.split(packed, self.embed_dim)
         biases = [None] * 3 if bias is None else _core.split(bias, self.embed_dim)

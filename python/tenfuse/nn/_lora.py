@@ -44,7 +44,7 @@ class LoRALinear(Module):
             raise InvalidArgument("LoRALinear: alpha must be finite")
         self.scaling = 1.0 if alpha is None else alpha / rank
         self.activation = base.activation
-        self._parameter_keys |= {"weight", "bias"} if isinstance(base.weight, Tensor) else {"bias"}
+        self._parameter_keys |= {"weight", "bias"}
         vars(self)["weight"], self.bias = base.weight, base.bias
         outputs, inputs = self.base_weight.shape
         dtype, device = _core.compute_type(self._dtype), self.base_weight.device
@@ -59,7 +59,8 @@ class LoRALinear(Module):
 
     @base_weight.setter
     def base_weight(self, value: Tensor | QuantizedTensor) -> None:
-        self._declare("weight", value)
+        if isinstance(value, Tensor):
+            self._declare("weight", value)
         vars(self)["weight"] = value
 
     @property

@@ -10,7 +10,6 @@ from tenfuse._core import Tensor
 from tenfuse._device import is_dtype
 from tenfuse._errors import DTypeMismatch, InvalidArgument, ShapeMismatch
 from tenfuse._quantized import QuantizedTensor
-from tenfuse.nn._slots import Slot, quantized_in, slots_of
 from tenfuse.nn._state import StateHolder, flattened
 
 if TYPE_CHECKING:
@@ -92,7 +91,7 @@ class Module(StateHolder):
 
     def named_buffers(self) -> list[tuple[str, Tensor]]:
         """Its own and its children's state that is not trained, such as "1.running_mean"."""
-        return [(each.key, each.tensor) for each in self._entries() if not each.is_parameter]
+        return [(each.key, each.tensor) for each in self._entries() if each.kind == "buffer"]
 
     def buffers(self) -> list[Tensor]:
         """Each buffer once."""
@@ -147,7 +146,7 @@ class Module(StateHolder):
         """
         if dtype is None and is_dtype(device):
             device, dtype = None, device
-        tensors = [(each.key, each.tensor) for each in self._entries()]
+        tensors = [(each.key, each.tensor) for each in self._entries() if not each.is_quantized]
         place = None if device is None else _core._device_name(str(device))
         # A GPU may lack one of the two dtypes, and the CPU has them all.
         if place == "cpu" and dtype is not None and _core.is_floating(dtype):
@@ -156,16 +155,21 @@ class Module(StateHolder):
             _core._convert_tensors(tensors, dtype)
         if place is not None:
             _core._move_tensors(tensors, place)
-            moved: dict[int, QuantizedTensor] = {}
-            for slot, weight in list(quantized_in(self)):
-                moved[id(weight)] = moved.get(id(weight)) or weight.to(place)
-                slot.put(moved[id(weight)])
+        moved: dict[int, QuantizedTensor] = {}
+        for each in [each for each in self._entries() if each.is_quantized]:
+            if id(each.tensor) not in moved:
+                weight = each.tensor if dtype is None else each.tensor._standing_for(dtype)
+                moved[id(each.tensor)] = weight.to(place or weight.device)
+            each.owner._replace(each.own_key, moved[id(each.tensor)])
         return self
 
     def state_dict(self) -> dict[str, Any]:
         """The parameters and persistent buffers, detached but not copied, and quantized weights."""
-        dense = {each.key: each.tensor.detach() for each in self._all_entries() if each.persistent}
-        return dense | {slot.key: weight for slot, weight in quantized_in(self)}
+        return {
+            each.key: each.tensor if each.is_quantized else each.tensor.detach()
+            for each in self._all_entries()
+            if each.persistent
+        }
 
     def load_state_dict(
         self, state: Mapping[str, TensorLike], strict: bool = True
@@ -175,46 +179,26 @@ class Module(StateHolder):
         A misshapen key, or if `strict` a missing or unknown one, is named, and nothing changes.
         A quantized value takes the place of a frozen weight, and is dequantized into any other.
         """
-        own, given = self.state_dict(), dict(state)
-        replacements = self._take_quantized(own, given)
-        keys = _core._load_state_dict(list(own.items()), given, bool(strict))
-        for slot, weight in replacements:
-            slot.put(weight)
-        return IncompatibleKeys(*keys)
-
-    def _take_quantized(
-        self, own: dict[str, Any], given: dict[str, Any]
-    ) -> list[tuple[Slot, QuantizedTensor]]:
-        """The weights to replace. It leaves the two dicts with tensors alone."""
-        slots = {slot.key: slot for slot in slots_of(self) if slot.key in own}
+        entries = {each.key: each for each in self._all_entries() if each.persistent}
+        given: dict[str, Any] = dict(state)
+        replacements = {}
+        for key in [key for key in entries if key in given]:
+            if (weight := entries[key].replacement(given[key])) is not None:
+                replacements[id(entries[key].tensor)] = weight
+                del given[key], entries[key]
+        # The rest are copied. A quantized weight that is left is missing, or has no place.
         nothing = _core.empty(0)
-        replacements, replaced = [], {}
+        own = [
+            (key, nothing if e.is_quantized else e.tensor.detach()) for key, e in entries.items()
+        ]
         for key, value in given.items():
-            slot, is_quantized = slots.get(key), isinstance(value, QuantizedTensor)
-            if slot is None:
-                given[key] = nothing if is_quantized else value
-            elif is_quantized and getattr(slot.value, "requires_grad", False):
-                given[key] = value.dequantize()
-            elif is_quantized:
-                if value.shape != slot.value.shape:
-                    raise ShapeMismatch(
-                        f'load_state_dict: "{key}" is {list(value.shape)}; '
-                        f"it must be {list(slot.value.shape)}"
-                    )
-                replaced[id(slot.value)] = value.to(slot.value.device)
-                own[key] = given[key] = nothing
-            elif isinstance(slot.value, QuantizedTensor):
-                raise DTypeMismatch(
-                    f'load_state_dict: "{key}" is quantized in the model, and its new value is '
-                    "not; call quantize on that"
-                )
-        for key, slot in slots.items():
-            # A weight that layers share stays shared.
-            if id(slot.value) in replaced:
-                replacements.append((slot, replaced[id(slot.value)]))
-            if isinstance(own[key], QuantizedTensor):
-                own[key] = nothing
-        return replacements
+            if isinstance(value, QuantizedTensor):
+                given[key] = value.dequantize() if key in entries else nothing
+        keys = _core._load_state_dict(own, given, bool(strict))
+        for each in list(self._entries()):
+            if id(each.tensor) in replacements:
+                each.owner._replace(each.own_key, replacements[id(each.tensor)])
+        return IncompatibleKeys(*keys)
 
     def _all_entries(self) -> list[_Entry]:
         """Raises if they would miss a weight."""
@@ -249,15 +233,41 @@ class Module(StateHolder):
             if isinstance(member, Module):
                 yield from member._entries(f"{prefix}{key}.", visited)
             elif kind := self._kind_of(key, member):
-                persistent = key not in self._transient_keys
-                yield _Entry(prefix + key, member, kind == "parameter", persistent)
+                yield _Entry(prefix + key, member, kind, key not in self._transient_keys, self, key)
 
 
 class _Entry(NamedTuple):
     key: str
-    tensor: Tensor
-    is_parameter: bool
+    tensor: Any
+    kind: str
     persistent: bool
+    owner: Module
+    own_key: str
+
+    @property
+    def is_parameter(self) -> bool:
+        return self.kind == "parameter"
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.kind == "quantized"
+
+    def replacement(self, value: Any) -> QuantizedTensor | None:
+        """What takes this one's place when `value` is loaded, unless that is to be copied in."""
+        old = self.tensor._weights if self.is_quantized else self.tensor
+        if isinstance(value, QuantizedTensor) and not old.requires_grad:
+            if value.shape != old.shape:
+                raise ShapeMismatch(
+                    f'load_state_dict: "{self.key}" is {list(value.shape)}; '
+                    f"it must be {list(old.shape)}"
+                )
+            return value.to(old.device)._standing_for(old.dtype)
+        if self.is_quantized:
+            raise DTypeMismatch(
+                f'load_state_dict: "{self.key}" is quantized in the model, and its new value is '
+                "not; call quantize on that"
+            )
+        return None
 
 
 _Item = TypeVar("_Item")

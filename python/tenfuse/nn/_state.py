@@ -12,6 +12,7 @@ from typing import Any
 from tenfuse import _core
 from tenfuse._core import Tensor
 from tenfuse._errors import InvalidArgument
+from tenfuse._quantized import QuantizedTensor
 
 _METHODS = ("__init__", "__call__", "forward")
 _KEY_SETS = ("_parameter_keys", "_buffer_keys", "_transient_keys", "_scratch_names")
@@ -36,6 +37,12 @@ class StateHolder:
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, Tensor | dict | list | tuple):
             self._declare(name, value)
+        elif isinstance(value, QuantizedTensor):
+            # A parameter's key stays one, for the day that it is dequantized.
+            method = _running_method()
+            is_declared = name in self._parameter_keys or name in self._buffer_keys
+            if method is not None and method.f_code.co_name != "__init__" and not is_declared:
+                self._scratch_names |= {name}
         elif name in self._parameter_keys:
             self._parameter_keys -= {name}
         super().__setattr__(name, value)
@@ -148,8 +155,13 @@ class StateHolder:
                 ):
                     yield name, container, member
 
-    def _kind_of(self, key: str, tensor: Tensor) -> str | None:
-        """Gives "parameter", "buffer" or None. Lists and dicts change unseen, so it looks again."""
+    def _kind_of(self, key: str, tensor: Tensor | QuantizedTensor) -> str | None:
+        """Gives "parameter", "buffer", "quantized" or None.
+
+        Lists and dicts change unseen, so it looks again.
+        """
+        if isinstance(tensor, QuantizedTensor):
+            return None if key.partition(".")[0] in self._scratch_names else "quantized"
         if not tensor.is_leaf:
             if key in self._parameter_keys:
                 self._check_replacement(key, tensor)
@@ -164,6 +176,10 @@ class StateHolder:
             return None
         _core._mark_module_state(tensor)
         return "parameter" if is_parameter else "buffer"
+
+    def _replace(self, key: str, weight: QuantizedTensor) -> None:
+        """Puts `weight` in the place of the tensor that has `key` in this module."""
+        _replaced(vars(self), key, weight)
 
     def _begin_calls(self) -> None:
         """A list or dict that holds no state at the first call is `forward`'s to fill."""
@@ -180,13 +196,30 @@ class StateHolder:
 
 
 def flattened(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """The tensors and modules in nested lists and dicts."""
-    if isinstance(value, Tensor | StateHolder):
+    """The tensors, quantized or not, and the modules in nested lists and dicts."""
+    if isinstance(value, Tensor | QuantizedTensor | StateHolder):
         yield ".".join(path), value
     elif isinstance(value, dict | list | tuple):
         members = value.items() if isinstance(value, dict) else enumerate(value)
         for name, member in members:
             yield from flattened(member, (*path, str(name)))
+
+
+def _replaced(holder: Any, key: str, weight: QuantizedTensor) -> Any:
+    """`holder`, changed in place, or a copy if it is a tuple."""
+    for name in list(holder) if isinstance(holder, dict) else range(len(holder)):
+        member = holder[name]
+        if key == str(name):
+            member = weight
+        elif key.startswith(f"{name}.") and isinstance(member, dict | list | tuple):
+            member = _replaced(member, key.removeprefix(f"{name}."), weight)
+        else:
+            continue
+        if isinstance(holder, tuple):
+            members = [*holder[:name], member, *holder[name + 1 :]]
+            return getattr(holder, "_make", tuple)(members)
+        holder[name] = member
+    return holder
 
 
 def tensors_in(value: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, Tensor]]:

@@ -130,6 +130,7 @@ class Embedding(Module):
                 f"Embedding: padding_idx is {padding_idx}, and the table has {count} rows"
             )
         self.weight: Any = table.detach().requires_grad_() if isinstance(table, Tensor) else table
+        self._parameter_keys |= {"weight"}
         self.padding_idx = padding_idx
 
     def forward(self, indices: Tensor) -> Tensor:

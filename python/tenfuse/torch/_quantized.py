@@ -29,7 +29,8 @@ class QuantizedTensor(StoredWeight):
     that of the rows that `embedding` gives.
     """
 
-    blocks: Tensor
+    _cell: list[Tensor]
+    """Holds the blocks for this tensor and its views. A write replaces them, so copies share them."""
     format: str
     is_transposed: bool
 
@@ -44,10 +45,20 @@ class QuantizedTensor(StoredWeight):
             raise tn.DTypeMismatch("QuantizedTensor: blocks must be uint8 [..., bytes of a row]")
         shape = shape_of(blocks, (format, is_transposed))
         own: QuantizedTensor = Tensor._make_wrapper_subclass(
-            cls, shape, dtype=dtype, device=blocks.device
+            cls, shape, [0] * len(shape), dtype=dtype, device=blocks.device
         )
-        own.blocks, own.format, own.is_transposed = blocks.contiguous(), format, is_transposed
+        if type(blocks) is Tensor:
+            # `dense.data = own` takes this memory with no call to ask, and would crash with none.
+            memory = blocks.new_full((), torch.nan, dtype=dtype).untyped_storage()
+            with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunctionSubclass():
+                own.set_(memory, 0, shape, [0] * len(shape))
+        own._cell, own.format, own.is_transposed = [blocks.contiguous()], format, is_transposed
         return own
+
+    @property
+    def blocks(self) -> Tensor:
+        """Its memory, whether or not it is transposed."""
+        return self._cell[0]
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
@@ -55,9 +66,9 @@ class QuantizedTensor(StoredWeight):
         return self.blocks.nbytes
 
     @property
-    def T(self) -> QuantizedTensor:  # type: ignore[override]  # noqa: N802
+    def T(self) -> QuantizedTensor:  # type: ignore[override]
         """The same blocks, with the last two axes swapped."""
-        return QuantizedTensor(self.blocks, self.format, self.dtype, not self.is_transposed)
+        return self._view(not self.is_transposed)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values, which are exact in float32."""
@@ -69,8 +80,10 @@ class QuantizedTensor(StoredWeight):
     def _form(self) -> Form:
         return self.format, self.is_transposed
 
-    def _with(self, blocks: Tensor, dtype: torch.dtype | None = None) -> QuantizedTensor:
-        return QuantizedTensor(blocks, self.format, dtype or self.dtype, self.is_transposed)
+    def _view(self, is_transposed: bool) -> QuantizedTensor:
+        view = QuantizedTensor(self.blocks, self.format, self.dtype, is_transposed)
+        view._cell = self._cell
+        return view
 
     @staticmethod
     def apply_layer(layer: Layer, inputs: Values) -> Values:
@@ -85,6 +98,11 @@ class QuantizedTensor(StoredWeight):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"QuantizedTensor({list(self.shape)}, format={self.format}, device={self.device})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        twin: Any = QuantizedTensor(self.blocks, self.format, self.dtype, self.is_transposed)
+        vars(twin).update(vars(self), _cell=twin._cell)
+        return twin  # type: ignore[no-any-return]
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return ["blocks"], (self.format, self.dtype, self.is_transposed)
@@ -107,17 +125,19 @@ class QuantizedTensor(StoredWeight):
         cls, func: Any, types: Any, args: Any = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         x, options = args[0], dict(kwargs or {})
-        if func in (aten.detach.default, aten.alias.default, aten.clone.default):
-            return x._with(func(x.blocks))
-        if func is aten._to_copy.default:
-            dtype = options.pop("dtype", None)
-            is_moved = options.get("device", x.device) != x.device
-            return x._with(func(x.blocks, **options) if is_moved else x.blocks, dtype)
+        if func in (aten.detach.default, aten.alias.default):
+            return x._view(x.is_transposed)
+        if func in (aten._to_copy.default, aten.clone.default):
+            blocks = x.blocks.to(options.get("device"))
+            return cls(blocks, x.format, options.get("dtype") or x.dtype, x.is_transposed)
         swaps = func is aten.transpose.int and sum(a % x.ndim for a in args[1:]) == 2 * x.ndim - 3
         if swaps or func is aten.t.default:
             return x.T
         if func is aten.copy_.default:
             return _copy(x, args[1])
+        # In inference mode, ops that are made of others come here whole.
+        if (result := func.decompose(*args, **options)) is not NotImplemented:
+            return result
         raise NotImplementedError(f"{func}: it takes no QuantizedTensor; call its dequantize")
 
 
@@ -133,7 +153,9 @@ def _copy(target: Tensor, source: Tensor) -> Tensor:
         return target.copy_(source.dequantize())
     if not isinstance(source, QuantizedTensor) or source._form != target._form:
         raise tn.DTypeMismatch(f"copy_: the target is {target.format}, and the source must be too")
-    target.blocks.copy_(source.blocks)
+    if source.shape != target.shape:
+        raise tn.ShapeMismatch(f"copy_: the source is {source.shape}, the target {target.shape}")
+    target._cell[0] = source.blocks.to(target.device)
     return target
 
 
@@ -154,7 +176,20 @@ def _embedding(
     return rows.to(weight.dtype)
 
 
+def _share_memory(weight: QuantizedTensor) -> Tensor:
+    weight.blocks.share_memory_()  # type: ignore[no-untyped-call]
+    return weight
+
+
+def _set_data(weight: Tensor, value: Tensor) -> Tensor:
+    raise tn.InvalidArgument(
+        "a QuantizedTensor's data cannot be set; give the module a new nn.Parameter"
+    )
+
+
 _FUNCTIONS: dict[Any, Callable[..., Tensor]] = {
+    Tensor.share_memory_: _share_memory,
+    Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
     F.linear: _linear,
     F.embedding: _embedding,
     **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), _matmul),

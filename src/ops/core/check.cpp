@@ -27,6 +27,7 @@ void check_defined(const char* op, Operands operands) {
 
 void check_floating(const char* op, const Tensor& x) {
   check_defined(op, {x});
+  check_dense(op, x);
   if (!is_floating(x.dtype()) || itemsize(x.dtype()) == 1) {
     fail<DTypeMismatch>(op, "the tensor is ", x.dtype(),
                         "; convert it to float32, float64, float16 or bfloat16 with astype");

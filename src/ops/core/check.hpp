@@ -29,7 +29,7 @@ inline const Tensor* tensor_of(const Operand& operand) {
 int64_t resolve_axis(const char* op, int64_t axis, int64_t rank);
 
 void check_defined(const char* op, Operands operands);
-/// float64, float32, float16 or bfloat16.
+/// float64, float32, float16 or bfloat16, and not quantized.
 void check_floating(const char* op, const Tensor& x);
 /// The device of the tensors, of which there must be at least one.
 Device common_device(const char* op, Operands operands);

@@ -132,7 +132,6 @@ QuantizedTensor quantize(const Tensor& weight, QuantFormat format) {
   constexpr const char* kOp = "quantize";
   const BlockLayout& layout = layout_of(format);
   check_floating(kOp, weight);
-  check_dense(kOp, weight);
   if (weight.ndim() == 0 || weight.shape()[-1] % layout.size != 0) {
     fail<ShapeMismatch>(kOp, "the weight is ", weight.shape(), "; for ", layout.name,
                         " its last axis must be a multiple of ", layout.size);
@@ -146,7 +145,8 @@ QuantizedTensor quantize(const Tensor& weight, QuantFormat format) {
   } catch (const InvalidArgument& error) {
     fail<InvalidArgument>(kOp, "the weight of shape ", weight.shape(), " holds ", error.what());
   }
-  return {blocks.to(weight.device()), format};
+  return QuantizedTensor(
+      quantized_as(QuantizedTensor(blocks.to(weight.device()), format), weight.dtype()));
 }
 
 }  // namespace tenfuse
