@@ -27,6 +27,7 @@ from suites import (
 SUITES: dict[str, Callable[[Settings], Iterable[Table]]] = {
     "forward": layers.forward,
     "backward": layers.backward,
+    "random-shapes": layers.random_shapes,
     "softmax": softmax.both_ways,
     "epilogues": layers.epilogues,
     "reduced": losses.reduced_outputs,
@@ -48,6 +49,7 @@ SUITES: dict[str, Callable[[Settings], Iterable[Table]]] = {
     "grouped": experts.grouped_linear,
     "moe": experts.moe,
     "conv": convolutions.layers,
+    "resnet-50": convolutions.resnet_50,
     "resnet": convolutions.resnet,
     "resnet-step": convolutions.resnet_step,
     "scaling": scaling.growth,

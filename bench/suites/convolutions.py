@@ -32,6 +32,23 @@ LAYERS = [
     (144, 144, 56, 3, 1, 144),
     (192, 192, 28, 7, 1, 192),
 ]
+RESNET_50 = [
+    (3, 64, 224, 7, 2, 1),
+    *((64, 64, 56, 1, 1, 1), (64, 64, 56, 3, 1, 1), (64, 256, 56, 1, 1, 1), (256, 64, 56, 1, 1, 1)),
+    *(
+        layer
+        for width, size in ((128, 28), (256, 14), (512, 7))
+        for layer in (
+            (2 * width, width, 2 * size, 1, 1, 1),
+            (width, width, 2 * size, 3, 2, 1),
+            (width, 4 * width, size, 1, 1, 1),
+            (2 * width, 4 * width, 2 * size, 1, 2, 1),
+            (4 * width, width, size, 1, 1, 1),
+            (width, width, size, 3, 1, 1),
+        )
+    ),
+]
+DEPTHWISE = [(144, 144, 56, 3, 1, 144), (384, 384, 14, 3, 1, 384), (192, 192, 28, 7, 1, 192)]
 RESNET_FLOPS_PER_PIXEL = 2 * 1.814e9 / 224**2
 
 
@@ -61,6 +78,45 @@ def layers(settings: Settings) -> Iterator[Table]:
     batch = 64 if settings.on_gpu else 8
     cases = [_layer_case(settings, batch, layer) for layer in LAYERS]
     yield Table(f"relu(conv2d + bias), batch {batch}, channels-last", cases)
+
+
+def _both_ways(case: Case, layer: tuple[int, ...]) -> Case:
+    """Row-major PyTorch takes copies of the inputs, which are made in its first call."""
+
+    def make_inputs() -> list[torch.Tensor]:
+        inputs = case.make_inputs()
+        y = case.others[0].function(*inputs)
+        # Near 0, rounding decides whether the ReLU lets a gradient through.
+        return [*inputs, torch.randn_like(y) * (y > 0.05)]
+
+    def gradients(library: Any, forward: Any, *inputs: Any) -> Any:
+        leaves = [x.detach().requires_grad_() for x in inputs[:-1]]
+        # The first layer's images need no gradient.
+        return library(forward(*leaves), leaves[layer[0] == 3 :], inputs[-1])
+
+    theirs = partial(gradients, torch.autograd.grad, case.others[0].function)
+    copies = functools.lru_cache(maxsize=4)(torch.Tensor.contiguous)
+    return Case(
+        case.label,
+        make_inputs,
+        ours(partial(gradients, tn.grad, case.ours.function)),
+        [
+            Contender("channels-last", theirs),
+            Contender("row-major", lambda *inputs: theirs(*map(copies, inputs))),
+        ],
+        case.flops * (2 if layer[0] == 3 else 3),
+    )
+
+
+def resnet_50(settings: Settings) -> Iterator[Table]:
+    """Each of ResNet-50's convolutions, and depthwise ones, with bias and ReLU, both ways."""
+    batch = 128 if settings.on_gpu else 8
+    for name, listed in {"ResNet-50's": RESNET_50, "depthwise": DEPTHWISE}.items():
+        cases = [_layer_case(settings, batch, layer) for layer in listed]
+        if settings.on_gpu:
+            yield Table(f"{name} convolutions, batch {batch}", cases)
+        both = list(map(_both_ways, cases, listed))
+        yield Table(f"{name} convolutions, batch {batch}, forward and backward", both)
 
 
 class _Networks:

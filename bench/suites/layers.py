@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -102,6 +104,20 @@ def _forward_table(settings: Settings, activation: str, yardsticks: Sequence[Con
         for gemm in shapes(settings)
     ]
     return Table(f"linear with {activation}", cases)
+
+
+def random_shapes(settings: Settings) -> Iterator[Table]:
+    """linear on 40 shapes, log-uniform with M to 16384 and N and K from 64 to 8192; or SEEDxCOUNT."""
+    seed, count = next((shape for shape in settings.shapes if len(shape) == 2), (0, 40))
+    rng = random.Random(seed)
+
+    def size(least: int, most: int) -> int:
+        return round(least * (most / least) ** rng.random())
+
+    drawn = [(size(1, 16384), size(64, 8192), size(64, 8192)) for _ in range(count)]
+    yardsticks = [vendor_bare(settings)] if settings.on_gpu else []
+    table = _forward_table(replace(settings, shapes=sorted(drawn)), "gelu", yardsticks)
+    yield replace(table, title=f"{table.title}, random shapes")
 
 
 def _our_float32(activation: str) -> Contender:

@@ -18,6 +18,7 @@ struct NormGradientsDesc;
 struct AttentionDesc;
 struct AttentionBackwardDesc;
 // In conv_descriptors.hpp.
+struct ImplicitGemmDesc;
 struct DirectConvDesc;
 struct DirectConvWgradDesc;
 
@@ -74,6 +75,10 @@ class TENFUSE_API Backend {
   virtual bool supports(const AttentionDesc& /*desc*/) const { return false; }
   virtual void attention(const AttentionDesc& desc);
   virtual void attention_backward(const AttentionBackwardDesc& desc);
+
+  /// Whether it has the next. If not, the ops layer writes the patches out, a tile at a time.
+  virtual bool has_implicit_gemm() const { return false; }
+  virtual void implicit_gemm(const ImplicitGemmDesc& desc);
 
   /// Whether the next two take such filters. If not, the ops layer convolves by GEMMs or maps.
   virtual bool has_direct_conv(DType /*dtype*/, const Shape& /*filters*/) const { return false; }

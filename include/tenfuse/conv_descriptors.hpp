@@ -1,7 +1,7 @@
 #pragma once
 
-// What the ops layer asks of a backend's direct convolution, which serves groups that are too
-// narrow for a GEMM. `descriptors.hpp` says what every descriptor promises.
+// What the ops layer asks of a backend's convolutions: an implicit GEMM, and a direct kernel for
+// groups that are too narrow for one. `descriptors.hpp` says what every descriptor promises.
 
 #include "tenfuse/descriptors.hpp"
 
@@ -13,6 +13,20 @@ struct ConvAxis {
   int64_t stride = 1;
   int64_t dilation = 1;
   int64_t before = 0;
+};
+
+/// A GEMM one of whose operands has no memory: it is a view of the contiguous patches
+/// [groups, N, rows, columns, row taps, column taps, channels] of `images`, which is
+/// [N, H, W, groups * channels] and has a dense last axis. Each of the operand's matrices is whole
+/// patches that follow one another, as its rows. Only H and W may be 0, and no output is reduced.
+struct ImplicitGemmDesc {
+  GemmDesc gemm;
+  /// Whether that operand is `b`, as for the filters' gradient, or else `a`.
+  bool patches_are_b = false;
+  Shape patches{};
+  View images{};
+  ConvAxis rows{};
+  ConvAxis columns{};
 };
 
 /// Runs `program` once per window and output channel. Its accumulator is the sum of the window's

@@ -30,6 +30,7 @@ void Backend::attention(const AttentionDesc& /*desc*/) { lacks("attention"); }
 void Backend::attention_backward(const AttentionBackwardDesc& /*desc*/) {
   lacks("attention_backward");
 }
+void Backend::implicit_gemm(const ImplicitGemmDesc& /*desc*/) { lacks("implicit_gemm"); }
 void Backend::direct_conv(const DirectConvDesc& /*desc*/) { lacks("direct_conv"); }
 void Backend::direct_conv_wgrad(const DirectConvWgradDesc& /*desc*/) { lacks("direct_conv_wgrad"); }
 void Backend::dequantize(const BlocksDesc& /*desc*/) { lacks("dequantize"); }

@@ -87,6 +87,10 @@ void map_views(NormGradientsDesc& desc, ViewMapper& map) {
 void map_views(BlocksDesc& desc, ViewMapper& map) { map(desc.values, desc.blocks); }
 void map_views(ScanDesc& desc, ViewMapper& map) { map(desc.output, desc.input); }
 void map_views(ArgsortDesc& desc, ViewMapper& map) { map(desc.indices, desc.input); }
+void map_views(ImplicitGemmDesc& desc, ViewMapper& map) {
+  map(desc.gemm.outputs, desc.images, desc.patches_are_b ? desc.gemm.a : desc.gemm.b,
+      desc.gemm.inputs);
+}
 void map_views(DirectConvDesc& desc, ViewMapper& map) {
   map(desc.outputs, desc.images, desc.filters, desc.inputs);
 }
@@ -258,6 +262,9 @@ void dispatch(const AttentionDesc& desc) {
 }
 void dispatch(const AttentionBackwardDesc& desc) {
   run(&Backend::attention_backward, desc, desc.grad);
+}
+void dispatch(const ImplicitGemmDesc& desc) {
+  run(&Backend::implicit_gemm, desc, desc.gemm.outputs[0]);
 }
 void dispatch(const DirectConvDesc& desc) { run(&Backend::direct_conv, desc, desc.outputs[0]); }
 void dispatch(const DirectConvWgradDesc& desc) {

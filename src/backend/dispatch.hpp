@@ -23,6 +23,7 @@ void dispatch(const ScanDesc& desc);
 void dispatch(const ArgsortDesc& desc);
 void dispatch(const AttentionDesc& desc);
 void dispatch(const AttentionBackwardDesc& desc);
+void dispatch(const ImplicitGemmDesc& desc);
 void dispatch(const DirectConvDesc& desc);
 void dispatch(const DirectConvWgradDesc& desc);
 void dispatch(const PreparedGemm& kernel, const GemmDesc& desc);

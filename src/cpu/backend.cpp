@@ -30,7 +30,8 @@ class CpuBackend final : public Backend {
   void map(const MapDesc& desc) override { cpu::map(desc); }
   void map_list(const MapListDesc& desc) override { cpu::map_list(desc); }
   void gemm(const GemmDesc& desc) override {
-    if (has_live_sizes(desc)) return run_live_part(*this, desc, cpu::gemm);
+    if (has_live_sizes(desc))
+      return run_live_part(*this, desc, [](const GemmDesc& live) { cpu::gemm(live); });
     cpu::gemm(desc);
   }
   void grouped_gemm(const GroupedGemmDesc& desc) override { run_each_group(*this, desc); }
@@ -51,6 +52,8 @@ class CpuBackend final : public Backend {
     cpu::attention_backward(desc);
   }
 
+  bool has_implicit_gemm() const override { return true; }
+  void implicit_gemm(const ImplicitGemmDesc& desc) override { cpu::implicit_gemm(desc); }
   bool has_direct_conv(DType dtype, const Shape& filters) const override {
     return cpu::has_direct_conv(dtype, filters);
   }

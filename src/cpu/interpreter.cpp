@@ -78,7 +78,8 @@ void Interpreter::bind(int index, std::byte* chunk) {
 
 void Interpreter::run(const Region& region, const Matrix& accumulator) {
   const auto run_part = [&](int64_t first, int64_t columns) {
-    const bool tall = (has_transposed_ || is_transposed(accumulator)) && region.extent.rows > 1;
+    const bool tall = (has_transposed_ || is_transposed(accumulator)) &&
+                      (region.extent.rows > 1 || program_.has_sums);
     const int64_t widest = tall ? program_.capacity / kChunk : program_.capacity;
     const int64_t width = std::min(round_up(columns, kChunk), widest);
     const bool fits = region.extent.rows * width <= program_.capacity;

@@ -24,6 +24,7 @@ void quantize(const BlocksDesc& desc);
 bool supports(const AttentionDesc& desc);
 void attention(const AttentionDesc& desc);
 void attention_backward(const AttentionBackwardDesc& desc);
+void implicit_gemm(const ImplicitGemmDesc& desc);
 bool has_direct_conv(DType dtype, const Shape& filters);
 void direct_conv(const DirectConvDesc& desc);
 void direct_conv_wgrad(const DirectConvWgradDesc& desc);

@@ -36,7 +36,8 @@ struct Cut {
         plane_count(planes.count(input.shape)),
         whole(planes.extent(input.shape)) {
     const Matrix first = planes.matrix(input, 0);
-    across = goes_across(first, whole, least_along);
+    across = get_batch_invariant() ? whole.columns < least_along || input.shape[2] >= 8
+                                   : goes_across(first, whole, least_along);
     const int64_t least_lines = first.has_dense_rows() && !across ? 1 : kChunk;
     cell.rows = across && first.has_dense_columns()
                     ? kMostLines

@@ -98,7 +98,7 @@ def test_second_derivatives_stop_at_detach(call):
 
 
 def test_winograds_route_takes_numbers_too():
-    x, w = randn((2, 64, 16, 16)), randn((64, 64, 3, 3), scale=0.04)
+    x, w = randn((2, 128, 16, 16)), randn((128, 128, 3, 3), scale=0.03)
     f = FUNCTIONS["quick_gelu"]
     found = tn.conv2d(tn.from_dlpack(x), tn.from_dlpack(w), padding=1, activation=f)
     assert_close(found, f(F.conv2d(x.double(), w.double(), padding=1)))

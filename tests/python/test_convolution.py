@@ -144,11 +144,11 @@ def test_3x3_kernels_over_many_channels():
     rng = random.Random(5)
     for trial in range(trials("cpu", 6)):
         x = (
-            [2, 64, 60, 61]
+            [2, 128, 44, 45]
             if trial == 0
-            else [3, rng.choice([64, 70]), *rng.sample(range(14, 19), 2)]
+            else [3, rng.choice([128, 134]), *rng.sample(range(14, 19), 2)]
         )
-        weight = randn([rng.choice([64, 67]), x[1], 3, 3], scale=0.05)
+        weight = randn([rng.choice([128, 131]), x[1], 3, 3], scale=0.035)
         sides = [rng.choice([0, 1, 1, 3]) for _ in range(4)]
         shape = [x[0], len(weight), x[2] + sum(sides[2:]) - 2, x[3] + sum(sides[:2]) - 2]
         options = {"padding": [sides[2:], sides[:2]], "activation": "gelu"}
@@ -170,19 +170,10 @@ def test_3x3_kernels_over_many_channels():
 
 
 def test_a_nan_reaches_only_the_windows_that_hold_it():
-    x, weight = randn([1, 64, 24, 24]), randn([64, 64, 3, 3], scale=0.05)
+    x, weight = randn([1, 128, 24, 24]), randn([128, 128, 3, 3], scale=0.035)
     x[0, 5, 7, 8] = x[0, 0, 23, 0] = float("nan")
     found = tn.conv2d(tn.from_dlpack(x), tn.from_dlpack(weight), padding=1)
     assert_close(found, F.conv2d(x.double(), weight.double(), padding=1))
-
-
-def test_row_major_weights_that_outnumber_the_patches_are_not_copied(device):
-    x, weight = randn([1, 32, 4, 3]), randn([256, 16, 3, 2])
-    ours = [tn.from_dlpack(each, device=device) for each in (x, weight)]
-    assert_close(tn.conv2d(*ours, groups=2), F.conv2d(x, weight, groups=2))
-    last = tn.from_dlpack(weight.contiguous(memory_format=torch.channels_last), device=device)
-    counts = [launches(lambda w=w: tn.conv2d(ours[0], w, groups=2)) for w in (ours[1], last)]
-    assert counts[0] == counts[1]
 
 
 def scratch_bytes(work):
@@ -190,6 +181,25 @@ def scratch_bytes(work):
     result = work()
     assert result is not None
     return tn.stats().peak_bytes - tn.stats().live_bytes
+
+
+def test_row_major_weights_that_outnumber_the_patches_are_not_copied(device):
+    x, weight = randn([1, 32, 4, 3]), randn([256, 16, 3, 2])
+    ours = [tn.from_dlpack(each, device=device) for each in (x, weight)]
+    assert_close(tn.conv2d(*ours, groups=2), F.conv2d(x, weight, groups=2))
+    assert scratch_bytes(lambda: tn.conv2d(*ours, groups=2)) < weight.nbytes // 2
+
+
+@pytest.mark.parametrize(("stride", "dilation", "groups"), [(1, 1, 1), (2, 1, 2), (1, 3, 1)])
+def test_a_dense_convolution_is_one_kernel_with_no_patches_on_the_cpu(stride, dilation, groups):
+    x, weight = (
+        tn.from_dlpack(randn(shape).contiguous(memory_format=torch.channels_last))
+        for shape in ([2, 48, 60, 60], [40, 48 // groups, 5, 5])
+    )
+    options = (tn.ones(40), stride, 2, dilation, groups)
+    convolve = functools.partial(tn.conv2d, x, weight, *options, activation="gelu")
+    assert launches(convolve) == 1
+    assert scratch_bytes(convolve) < 1 << 20
 
 
 @pytest.mark.parametrize("groups", [1, 2])
@@ -224,9 +234,9 @@ def test_the_result_has_its_channels_last_in_memory():
         assert copy.is_contiguous()
 
 
-@pytest.mark.parametrize(("outputs", "groups"), [(66, 1), (64, 64), (48, 16)])
+@pytest.mark.parametrize(("outputs", "groups"), [(66, 1), (130, 1), (128, 128), (96, 32)])
 def test_the_bits_do_not_depend_on_the_thread_count(outputs, groups):
-    shapes = (2, 64, 48, 48), (outputs, 64 // groups, 3, 3), (outputs,)
+    shapes = (2, 128, 34, 34), (outputs, 128 // groups, 3, 3), (outputs,)
     leaves = [tn.randn(shape).requires_grad_() for shape in shapes]
     threads, runs = tn.get_num_threads(), []
     try:

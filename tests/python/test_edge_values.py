@@ -59,15 +59,15 @@ def test_an_ignored_row_has_no_effect_on_any_derivative(junk, smoothing, reducti
 
 
 def test_a_convolution_of_one_infinity_has_no_nan():
-    x = tn.ones((1, 64, 24, 24))
+    x = tn.ones((1, 128, 24, 24))
     x[0, 3, 10, 10] = math.inf
-    y = tn.conv2d(x, tn.ones((64, 64, 3, 3)), padding=1).numpy()
-    assert (np.isposinf(y).sum(), np.isnan(y).sum()) == (576, 0)
+    y = tn.conv2d(x, tn.ones((128, 128, 3, 3)), padding=1).numpy()
+    assert (np.isposinf(y).sum(), np.isnan(y).sum()) == (128 * 9, 0)
 
 
 @pytest.mark.parametrize("where", ["input", "weight", "overflow"])
 def test_a_convolution_at_the_ends_of_the_range_is_the_plain_sum(where):
-    x, weight = torch.rand(1, 64, 24, 24) + 1, (torch.rand(64, 64, 3, 3) + 1) / 1024
+    x, weight = torch.rand(1, 128, 24, 24) + 1, (torch.rand(128, 128, 3, 3) + 1) / 2048
     if where == "overflow":
         x[0, 5] = -3e38
     else:

@@ -7,7 +7,7 @@
 #include "cpu/gemm/macro_kernel.hpp"
 #include "cpu/grid.hpp"
 #include "cpu/hardware.hpp"
-#include "cpu/quantized/dots.hpp"
+#include "cpu/quantized/gemm.hpp"
 #include "cpu/thread_pool.hpp"
 #include "tenfuse/runtime.hpp"
 
@@ -26,10 +26,10 @@ bool is_batch_invariant(const GemmDesc& desc) {
   return get_batch_invariant() && is_floating(desc.a.dtype);
 }
 
-Method method_for(const GemmDesc& desc) {
+Method method_for(const GemmDesc& desc, const Loader* loader = nullptr) {
   const CompiledProgram& program = compiled(desc.program);
   const Shape batch = desc.batch_shape();
-  const Problem problem = {
+  Problem problem = {
       .dtype = desc.a.dtype,
       .batch = batch.numel(),
       .last_batch = batch.empty() ? 1 : batch[-1],
@@ -43,11 +43,15 @@ Method method_for(const GemmDesc& desc) {
       .has_sums = program.has_sums,
       .epilogue_cycles = program.cycles,
       .has_fixed_columns = std::ranges::any_of(desc.program.outputs(), depends_on_cuts),
-      .b_has_blocks = desc.b.storage->blocks() != nullptr && desc.k() > 0,
+      .a_is_loaded = loader != nullptr && !loader->is_b,
+      .b_is_loaded = loader != nullptr && loader->is_b,
+      .depth_granule = loader != nullptr ? loader->granule : 1,
       .is_batch_invariant = is_batch_invariant(desc)};
+  if (loader != nullptr)
+    (loader->is_b ? problem.b_along_k : problem.a_along_k) = loader->is_along_k;
   Machine machine = machine_for(problem.dtype);
-  // The packed route does not round the weights to half precision, so nor may this.
-  if (problem.b_has_blocks && machine.ordered_gemv != nullptr)
+  // The packed route does not round what is loaded to half precision, so nor may this.
+  if (loader != nullptr && machine.ordered_gemv != nullptr)
     machine.ordered_gemv = &ordered_gemv_micro_kernel(DType::Float32);
   return choose_method(problem, machine);
 }
@@ -59,12 +63,14 @@ Planes planes_of(const GemmDesc& desc) {
 /// One GEMM, cut into cells and splits of k for the threads.
 class Launch {
  public:
-  /// `packed_b` is one plane, or null.
-  Launch(const GemmDesc& desc, const Method& method, const std::byte* packed_b)
+  /// `packed_b` is one plane. It and `loader` may be null.
+  Launch(const GemmDesc& desc, const Method& method, const std::byte* packed_b,
+         const Loader* loader = nullptr)
       : desc_(desc),
         method_(method),
         problem_(method.problem),
         packed_b_(packed_b),
+        loader_(loader),
         bound_(desc, planes_of(desc)),
         type_(compute_type(problem_.dtype)) {}
 
@@ -106,14 +112,11 @@ class Launch {
 
   void multiply_cell(const Blocking& blocking, const Grid::Task& task, std::byte* scratch) const {
     const int64_t plane = task.plane / method_.splits, split = task.plane % method_.splits;
-    Operands operands = {.packed_b = packed_b_};
-    if (problem_.k > 0) (method_.swapped ? operands.b : operands.a) = oriented(desc_.a, plane);
-    if (problem_.a_has_blocks || problem_.b_has_blocks) {
-      const BlockMatrix b = BlockMatrix::of(desc_.b, bound_.planes, plane);
-      operands.quantized = method_.swapped ? b.transposed() : b;
-    } else if (problem_.k > 0) {
-      (method_.swapped ? operands.a : operands.b) = oriented(desc_.b, plane);
-    }
+    Operands operands = {.loaded = {loader_, plane, method_.swapped}, .packed_b = packed_b_};
+    if (problem_.k > 0 && !problem_.a_is_loaded)
+      operands.a = oriented(method_.swapped ? desc_.b : desc_.a, plane);
+    if (problem_.k > 0 && !problem_.b_is_loaded)
+      operands.b = oriented(method_.swapped ? desc_.a : desc_.b, plane);
     operands.result =
         method_.splits > 1 ? split_sums(plane, split) : oriented(desc_.outputs[0], plane);
     std::optional<Interpreter> epilogue;
@@ -151,6 +154,7 @@ class Launch {
   const Method& method_;
   const Problem& problem_;
   const std::byte* packed_b_;
+  const Loader* loader_;
   BoundProgram bound_;
   DType type_;
   Scratch splits_;
@@ -210,8 +214,12 @@ Machine machine_for(DType dtype) {
 }
 
 void gemm(const GemmDesc& desc) {
-  if (takes_block_dots(desc)) return multiply_by_block_dots(desc);
+  if (desc.b.storage->blocks() != nullptr && desc.k() > 0) return quantized_gemm(desc);
   launch(desc, method_for(desc), nullptr);
+}
+
+void gemm(const GemmDesc& desc, const Loader& loader) {
+  Launch(desc, method_for(desc, &loader), nullptr, &loader).run();
 }
 
 std::unique_ptr<PreparedGemm> prepare_gemm(const GemmDesc& desc, bool constant_b) {

@@ -22,7 +22,7 @@ struct ScratchSizes {
     partial_sums = method.split_depth > method.depth
                        ? blocking.block_rows * blocking.cell.columns * sum_bytes
                        : 0;
-    staged_b = method.problem.b_has_blocks ? staged_b_bytes(kernel, method.depth) : 0;
+    staged_b = method.problem.b_is_loaded ? staged_b_bytes(kernel, method.depth) : 0;
   }
 
   /// Otherwise a panel of A is packed, if at all, just before its only use.
@@ -124,9 +124,9 @@ MacroKernel::Panels MacroKernel::panels_of_b(const Region& block) {
         whole_b_offset(method_, first_k_) + block.column / kernel_.columns() * bytes;
     return {operands_.packed_b + offset, bytes, row_bytes};
   }
-  if (method_.problem.b_has_blocks) {
-    pack_b(kernel_, operands_.quantized.at(first_k_, block.column), {depth_, block.extent.columns},
-           packed_b_, staged_b_);
+  if (method_.problem.b_is_loaded) {
+    pack_b(kernel_, operands_.loaded, {first_k_, block.column, {depth_, block.extent.columns}},
+           method_.problem.b_along_k, packed_b_, staged_b_);
     return {packed_b_, bytes, row_bytes};
   }
   const Matrix b = operands_.b.at(first_k_, block.column);
@@ -147,8 +147,8 @@ void MacroKernel::aim_at_a(const Region& panel, const Region& cell) {
   if (method_.a_in_place && is_multiple(panel.extent.rows, kernel_.granule) &&
       tile_.depth * kernel_.group == depth_) {
     rows = source;
-  } else if (is_new && method_.problem.a_has_blocks) {
-    pack_a(kernel_, operands_.quantized.at(panel.row, first_k_), {panel.extent.rows, depth_}, rows);
+  } else if (is_new && method_.problem.a_is_loaded) {
+    pack_a(kernel_, operands_.loaded, {panel.row, first_k_, {panel.extent.rows, depth_}}, rows);
   } else if (is_new && method_.problem.a_along_k) {
     pack_a(kernel_, source, {panel.extent.rows, depth_}, rows);
   } else if (is_new && panel.row == cell.row) {
@@ -157,7 +157,7 @@ void MacroKernel::aim_at_a(const Region& panel, const Region& cell) {
   tile_.a = rows.data;
   tile_.a_step = rows.row_step;
 
-  const bool fetches_source = is_new && method_.problem.a_along_k && !method_.problem.a_has_blocks;
+  const bool fetches_source = is_new && method_.problem.a_along_k && !method_.problem.a_is_loaded;
   const Matrix& coming = fetches_source ? source : rows;
   const bool has_more = panel.row + kernel_.rows < cell.row + cell.extent.rows;
   tile_.ahead = coming.at(has_more ? kernel_.rows : 0, 0).data;

@@ -1,8 +1,8 @@
 #pragma once
 
+#include "cpu/gemm/loader.hpp"
 #include "cpu/gemm/select.hpp"
 #include "cpu/interpreter.hpp"
-#include "cpu/quantized/matrix.hpp"
 
 namespace tenfuse::cpu {
 
@@ -10,8 +10,8 @@ namespace tenfuse::cpu {
 struct Operands {
   Matrix a{};
   Matrix b{};
-  /// In the place of whichever of the two has blocks.
-  BlockMatrix quantized{};
+  /// In the place of whichever of the two is loaded.
+  LoadedMatrix loaded{};
   /// All of B as `pack_whole_b` leaves it, or null.
   const std::byte* packed_b = nullptr;
   /// Where finished sums go: through `epilogue` if it is not null, else into the dense rows of

@@ -71,9 +71,10 @@ void pack_a(const MicroKernel& kernel, const Matrix& a, Extent extent, const Mat
   pad_rows(kernel, extent, target);
 }
 
-void pack_a(const MicroKernel& kernel, const BlockMatrix& a, Extent extent, const Matrix& target) {
-  dequantize_block(a, target, extent);
-  pad_rows(kernel, extent, target);
+void pack_a(const MicroKernel& kernel, const LoadedMatrix& a, const Region& region,
+            const Matrix& target) {
+  a.load(region, target);
+  pad_rows(kernel, region.extent, target);
 }
 
 int64_t panel_bytes(const MicroKernel& kernel, int64_t depth) {
@@ -104,15 +105,15 @@ int64_t staged_b_bytes(const MicroKernel& kernel, int64_t depth) {
   return round_up(depth * kStagedColumns * itemsize(kernel.b_dtype), kCacheLine);
 }
 
-void pack_b(const MicroKernel& kernel, const BlockMatrix& b, Extent extent, std::byte* target,
-            std::byte* staging) {
-  const bool is_along_k = b.row_stride == 1;
+void pack_b(const MicroKernel& kernel, const LoadedMatrix& b, const Region& region, bool is_along_k,
+            std::byte* target, std::byte* staging) {
+  const Extent extent = region.extent;
   const Matrix staged = is_along_k ? Matrix{staging, kernel.b_dtype, itemsize(kernel.b_dtype),
                                             staggered_step(extent.rows * itemsize(kernel.b_dtype))}
                                    : Matrix::dense(staging, kernel.b_dtype, kStagedColumns);
   const Extent limit = {extent.rows, is_along_k ? kernel.columns() : kStagedColumns};
   for_each_piece({.extent = extent}, limit, [&](const Region& piece) {
-    dequantize_block(b.at(0, piece.column), staged, piece.extent);
+    b.load({region.row, region.column + piece.column, piece.extent}, staged);
     pack_b(kernel, staged, piece.extent,
            target + piece.column / kernel.columns() * panel_bytes(kernel, extent.rows));
   });

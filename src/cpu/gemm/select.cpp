@@ -34,8 +34,6 @@ constexpr int64_t kLeastBlockColumns = 96;
 constexpr int64_t kMostNarrowDepth = 4096;
 /// The ordered GEMV reads a row from end to end, if it is not longer, as one stream.
 constexpr int64_t kMostOrderedDepth = 8192;
-/// Every format's blocks divide it.
-constexpr int64_t kLargestBlock = 256;
 
 // An output within these two is small, and its k is split.
 constexpr int64_t kMostSmallSide = 1024;
@@ -83,7 +81,7 @@ int64_t even_pieces(int64_t total, int64_t limit, int64_t unit) {
 /// A is worth copying even if it is dense, when it is used often enough and is slow to read where
 /// it lies: for tile registers, or if its rows evict one another.
 bool can_read_a_in_place(const Problem& problem, const MicroKernel& kernel) {
-  if (!problem.a_along_k || problem.a_has_blocks || problem.dtype != kernel.a_dtype) return false;
+  if (!problem.a_along_k || problem.a_is_loaded || problem.dtype != kernel.a_dtype) return false;
   if (kernel.granule > 1) return problem.n <= 2 * kernel.columns();
   return !problem.a_aliases || problem.n < kLeastColumnsToCopyAliased;
 }
@@ -99,7 +97,8 @@ double cell_cycles(const Problem& problem, const MicroKernel& kernel, Extent cel
   const double a_cycles = can_read_a_in_place(problem, kernel) ? kReadCycles
                           : problem.a_along_k                  ? kCopyCycles
                                                                : kTransposeCycles;
-  const double b_cycles = problem.b_along_k ? kTransposeCycles : kCopyCycles;
+  const double b_cycles = (problem.b_along_k ? kTransposeCycles : kCopyCycles) +
+                          (problem.b_is_loaded ? kCopyCycles : 0);
   return words * (rows * columns * static_cast<double>(kernel.group) / speed + rows * a_cycles +
                   columns * b_cycles) +
          rows * columns * problem.epilogue_cycles + kCellSetupCycles;
@@ -122,9 +121,9 @@ Method oriented(Route route, const Problem& problem, bool swapped, const MicroKe
           .kernel = kernel};
 }
 
-/// A is dequantized as it is packed, a row at a time.
+/// A loader writes the rows of A straight into their packed form.
 bool can_swap(const Problem& problem) {
-  return !problem.has_sums && (problem.b_along_k || !problem.b_has_blocks);
+  return !problem.has_sums && (problem.b_along_k || !problem.b_is_loaded);
 }
 
 /// Puts on the left whichever operand is cheaper to leave unpacked.
@@ -147,7 +146,7 @@ Method cheapest_packed(const Problem& problem, const Machine& machine) {
 }
 
 Method choose_route(const Problem& problem, const Machine& machine) {
-  const bool only_packs = problem.is_batch_invariant || problem.b_has_blocks;
+  const bool only_packs = problem.is_batch_invariant || problem.a_is_loaded || problem.b_is_loaded;
   if (problem.last_batch >= kLeastLanesBatch && problem.k > 0 && !only_packs &&
       lanes_cycles(problem) < kMostLanesCycles) {
     return oriented(Route::Lanes, problem, false, machine.vector);
@@ -203,8 +202,8 @@ int64_t choose_depth(const Method& method, const platform::CacheSizes& caches, i
   const int64_t group = method.kernel->group, limit = depth_limit(method, caches) * group;
   if (problem.is_batch_invariant)
     return method.route == Route::Gemv ? even_pieces(split, limit, kOrderedDepth) : kOrderedDepth;
-  if (problem.a_has_blocks || problem.b_has_blocks) return even_pieces(split, limit, kLargestBlock);
-  return even_pieces(split, limit, (method.route == Route::Streamed ? 4 : kWordsPerFetch) * group);
+  const int64_t unit = (method.route == Route::Streamed ? 4 : kWordsPerFetch) * group;
+  return even_pieces(split, limit, std::max(unit, problem.depth_granule));
 }
 
 /// Cuts the output in `rows` pieces one way, and the other way in as few as keep threads level.

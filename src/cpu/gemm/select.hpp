@@ -30,9 +30,10 @@ struct Problem {
   double epilogue_cycles = 0;
   /// Whether the sums need cells whose width does not depend on the thread count either.
   bool has_fixed_columns = false;
-  /// Whether the operand is quantized, and so is never read in place.
-  bool a_has_blocks = false;
-  bool b_has_blocks = false;
+  /// Whether a Loader makes the operand, which so is never read in place, and its `granule`.
+  bool a_is_loaded = false;
+  bool b_is_loaded = false;
+  int64_t depth_granule = 1;
   /// Whether a row's sums must not depend on m, the batch, or the layout of A.
   bool is_batch_invariant = false;
 
@@ -42,7 +43,7 @@ struct Problem {
     std::swap(other.m, other.n);
     std::swap(other.a_along_k, other.b_along_k);
     std::swap(other.a_aliases, other.b_aliases);
-    std::swap(other.a_has_blocks, other.b_has_blocks);
+    std::swap(other.a_is_loaded, other.b_is_loaded);
     return other;
   }
 };

@@ -122,9 +122,7 @@ class BlockDots {
 }  // namespace
 
 bool takes_block_dots(const GemmDesc& desc) {
-  if (desc.b.storage->blocks() == nullptr || desc.a.dtype == DType::Float64 || desc.k() <= 1 ||
-      desc.b.strides[-2] != 1)
-    return false;
+  if (desc.a.dtype == DType::Float64 || desc.k() <= 1 || desc.b.strides[-2] != 1) return false;
   return rounds_to_int8(desc) || (desc.m() <= kMostSingleRows && !get_batch_invariant());
 }
 

@@ -6,7 +6,7 @@
 
 namespace tenfuse::cpu {
 
-/// Whether `b` has blocks along k, and `a` has few rows or may be rounded to 8 bits.
+/// Whether the blocks of `b` lie along k, and `a` has few rows or may be rounded to 8 bits.
 bool takes_block_dots(const GemmDesc& desc);
 void multiply_by_block_dots(const GemmDesc& desc);
 

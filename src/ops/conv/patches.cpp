@@ -84,6 +84,23 @@ std::vector<Tile> cut_into_tiles(int64_t images, const Geometry& geometry, int64
   return tiles;
 }
 
+Windowed band_of(const Tensor& x, const Geometry& geometry, const Tile& tile) {
+  Windowed band = {along(x, 0, tile.images), geometry};
+  const auto narrow = [&](int64_t axis, Slide& slide, const Steps& windows) {
+    const Steps reach = reach_of(slide, windows), kept = inside(reach, slide.size);
+    const int64_t first = kept.count > 0 ? reach.first + kept.first : 0;
+    band.images = along(band.images, axis, {first, kept.count});
+    slide = {kept.count,   windows.count,  slide.taps,
+             slide.stride, slide.dilation, first - reach.first};
+  };
+  narrow(1, band.geometry.rows, tile.rows);
+  narrow(2, band.geometry.columns, tile.columns);
+  if (has_dense_channels(x)) return band;
+  const Tensor copy = scratch(band.images.shape(), x);
+  assign(copy, band.images);
+  return {copy, band.geometry};
+}
+
 Tensor windows_of(const Tensor& x, const Geometry& geometry, const Tile& tile) {
   const Tensor images = along(x, 0, tile.images);
   const int64_t channels = x.shape()[3];

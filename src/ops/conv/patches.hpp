@@ -37,6 +37,17 @@ Tensor scratch(const Shape& shape, const Tensor& like);
 /// About equal tiles of at most `pixels`, or of one, that cover the result.
 std::vector<Tile> cut_into_tiles(int64_t images, const Geometry& geometry, int64_t pixels);
 
+inline bool has_dense_channels(const Tensor& x) { return x.shape()[3] == 1 || x.strides()[3] == 1; }
+
+/// Images, and how windows slide over them.
+struct Windowed {
+  Tensor images;
+  Geometry geometry;
+};
+
+/// What the tile's windows reach of `x`, with dense channels: a copy, unless `x` has those.
+Windowed band_of(const Tensor& x, const Geometry& geometry, const Tile& tile);
+
 /// The tile's windows, as [images, rows, columns, row taps, column taps, C]. This is a view of `x`,
 /// or of a copy that is no larger than the windows would be one after another.
 Tensor windows_of(const Tensor& x, const Geometry& geometry, const Tile& tile);

@@ -6,7 +6,9 @@
 
 #include "core/arithmetic.hpp"
 #include "core/layout.hpp"
+#include "expr/program_data.hpp"
 #include "ops/core/launch.hpp"
+#include "tenfuse/backend.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/elementwise.hpp"
@@ -49,6 +51,20 @@ Tensor in_order(const Tensor& filters, Order order) {
   return order == Order::TapsLast ? permute_dims(filters, {0, 1, 4, 2, 3}) : filters;
 }
 
+/// Patches that have their taps last are few, and are written out.
+bool is_implicit(const Tensor& x, const Geometry& geometry, Order order) {
+  return backend_for(x.device()).has_implicit_gemm() && x.shape()[3] > 0 &&
+         !is_pointwise(x, geometry) && (order == Order::ChannelsLast || geometry.taps() == 1);
+}
+
+/// An implicit GEMM needs tiles only to bring the channels of `x` together.
+std::vector<Tile> tiles_of_bands(const Tensor& x, const Geometry& geometry) {
+  const int64_t bytes = x.size() * itemsize(x.dtype());
+  const int64_t count = has_dense_channels(x) ? 1 : bytes / scratch_budget(x.device()) + 1;
+  const int64_t pixels = x.shape()[0] * geometry.rows.count * geometry.columns.count;
+  return cut_into_tiles(x.shape()[0], geometry, pixels / count);
+}
+
 /// A row for each window of the tile: [groups, images, pixels, taps * channels of a group].
 Tensor patches_of(const Tensor& x, const Geometry& geometry, const Tile& tile, Order order) {
   const auto& [rows, columns, groups] = geometry;
@@ -82,9 +98,11 @@ void multiply_into(const std::vector<Tensor>& outputs, const Tensor& x, const Te
                                in_order(filters, Order::TapsLast).is_contiguous();
   const Order order = keeps_taps_last ? Order::TapsLast : Order::ChannelsLast;
   const Tensor b = as_right_operand(in_order(filters, order));
+  const bool implicit = is_implicit(x, geometry, order);
   const std::vector<Tile> tiles = is_pointwise(x, geometry)
                                       ? cut_into_tiles(x.shape()[0], geometry, outputs[0].size())
-                                      : tiles_of_patches(x, geometry);
+                                  : implicit ? tiles_of_bands(x, geometry)
+                                             : tiles_of_patches(x, geometry);
   for (const Tile& tile : tiles) {
     const auto part = [&](const Tensor& whole) {
       return whole.defined() ? by_group(tile.of(whole), geometry.groups) : whole;
@@ -92,8 +110,16 @@ void multiply_into(const std::vector<Tensor>& outputs, const Tensor& x, const Te
     const std::vector<Operand> operands = finish.on(part).operands();
     std::vector<Tensor> targets(outputs.size());
     std::ranges::transform(outputs, targets.begin(), part);
-    launch_gemm(kOp, program_for(formula, operands, x.dtype()),
-                patches_of(x, geometry, tile, order), b, targets[0].shape(), operands, targets);
+    const Program& program = program_for(formula, operands, x.dtype());
+    if (accumulator_of(program) == nullptr) {
+      launch_map(kOp, program, targets[0].shape(), operands, targets);
+    } else if (implicit) {
+      const Windowed band = band_of(x, geometry, tile);
+      launch_implicit_gemm(band, false, program, implicit_patches(band), b, operands, targets);
+    } else {
+      launch_gemm(kOp, program, patches_of(x, geometry, tile, order), b, targets[0].shape(),
+                  operands, targets);
+    }
   }
 }
 
@@ -202,10 +228,12 @@ Tensor conv_wgrad(const Tensor& x, const Tensor& grad, const Geometry& geometry)
   if (is_direct(x, shape)) return direct_filters(x, grad, geometry, shape);
   if (is_depthwise(shape)) return depthwise_filters(x, grad, geometry, shape).astype(x.dtype());
 
-  const std::vector<Tile> tiles = tiles_of_patches(x, geometry);
   const int64_t k = shape.range(2, 5).numel();
   // A leaf's gradient is made row-major in the end.
   const Order order = has_more_weights(x, shape, geometry) ? Order::TapsLast : Order::ChannelsLast;
+  const bool implicit = is_implicit(x, geometry, order);
+  const std::vector<Tile> tiles =
+      implicit ? tiles_of_bands(x, geometry) : tiles_of_patches(x, geometry);
   const DType dtype = tiles.size() == 1 ? x.dtype() : compute_type(x.dtype());
   const Tensor total = empty({groups, shape[1], k}, {.dtype = dtype, .device = x.device()});
   const auto accumulate = [](DType dtype, bool is_first) {
@@ -217,10 +245,16 @@ Tensor conv_wgrad(const Tensor& x, const Tensor& grad, const Geometry& geometry)
     const int64_t pixels = tile.images.count * tile.pixels_per_image();
     const Tensor a =
         reshape(by_group(contiguous(tile.of(grad)), groups), {groups, pixels, shape[1]});
-    const Tensor b = reshape(patches_of(x, geometry, tile, order), {groups, pixels, k});
     const Formula& formula = cached_formula(accumulate, dtype, &tile == tiles.data());
-    launch_gemm(kOp, program_for(formula, operands, x.dtype()), matrix_transpose(a), b,
-                total.shape(), operands, {&total, 1});
+    const Program& program = program_for(formula, operands, x.dtype());
+    if (implicit) {
+      const Windowed band = band_of(x, geometry, tile);
+      const Tensor b = reshape(implicit_patches(band), {groups, pixels, k});
+      launch_implicit_gemm(band, true, program, matrix_transpose(a), b, operands, {&total, 1});
+    } else {
+      const Tensor b = reshape(patches_of(x, geometry, tile, order), {groups, pixels, k});
+      launch_gemm(kOp, program, matrix_transpose(a), b, total.shape(), operands, {&total, 1});
+    }
   }
   const Tensor result = total.astype(x.dtype());
   if (order == Order::ChannelsLast) return reshape(result, shape);

@@ -10,6 +10,7 @@
 
 #include "expr/derive.hpp"
 #include "ops/conv/patches.hpp"
+#include "ops/core/check.hpp"
 
 namespace tenfuse::windows {
 
@@ -63,6 +64,15 @@ std::vector<Tensor> conv_fprop(const Tensor& x, const Tensor& filters, const Geo
 Tensor conv_dgrad(const Tensor& grad, const Tensor& filters, const Geometry& geometry);
 /// The gradient of the filters from that of the sums.
 Tensor conv_wgrad(const Tensor& x, const Tensor& grad, const Geometry& geometry);
+
+// A backend may find the patches as it multiplies them.
+
+/// A stand-in with no memory for all the patches: [groups, N, pixels, taps * channels of a group].
+Tensor implicit_patches(const Windowed& band);
+/// As `launch_gemm`, where `a`, or else `b`, is a view of those.
+void launch_implicit_gemm(const Windowed& band, bool patches_are_b, const Program& program,
+                          const Tensor& a, const Tensor& b, Operands operands,
+                          std::span<const Tensor> outputs);
 
 // A backend may have a kernel for narrow groups. Its outputs have any strides.
 
