@@ -107,7 +107,7 @@ def _forward_table(settings: Settings, activation: str, yardsticks: Sequence[Con
 
 
 def random_shapes(settings: Settings) -> Iterator[Table]:
-    """linear on 40 shapes, log-uniform with M to 16384 and N and K from 64 to 8192; or SEEDxCOUNT."""
+    """linear on 40 log-uniform shapes, M to 16384, N and K from 64 to 8192; or SEEDxCOUNT."""
     seed, count = next((shape for shape in settings.shapes if len(shape) == 2), (0, 40))
     rng = random.Random(seed)
 

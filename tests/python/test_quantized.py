@@ -398,7 +398,7 @@ def test_writing_to_pytorchs_quantized_weight_changes_nothing_else():
     torch.testing.assert_close(x.grad[0], old.dequantize().sum(0))
     with torch.inference_mode():
         torch.testing.assert_close(x @ layer.weight.to(torch.float16).T, x @ new.dequantize().T)
-    with pytest.raises(tn.InvalidArgument, match="new nn.Parameter"):
+    with pytest.raises(tn.InvalidArgument, match=r"new nn\.Parameter"):
         layer.weight.data = old
     dense = torch.zeros(8, 32)
     dense.data = old

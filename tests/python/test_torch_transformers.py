@@ -56,7 +56,7 @@ def long(*values):
     return pytest.param(*values, marks=pytest.mark.full)
 
 
-def tiny(name):
+def tiny(name, **sizes):
     """The architecture with random weights, and no dropout."""
     kind = transformers.CONFIG_MAPPING[name]
     defaults = kind().to_dict()
@@ -68,7 +68,7 @@ def tiny(name):
     if "qk_rope_head_dim" in defaults:  # Latent attention derives its widths from these.
         settings.pop("head_dim", None)
         settings |= dict.fromkeys(("qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim"), 8)
-    config = kind(**settings)
+    config = kind(**settings | sizes)
     if name in ("t5", "vit"):
         factory = transformers.AutoModel
     elif kind in transformers.MODEL_FOR_MASKED_LM_MAPPING:
@@ -219,6 +219,20 @@ def test_deterministic_mode_takes_our_attention_and_keeps_the_padding(use_cache)
         torch.use_deterministic_algorithms(False)
     assert not any("aten::scaled_dot_product" in event.name for event in profile.events())
     assert "rms_norm" in tt.explain(fused) and "gated_mlp" in tt.explain(fused)
+
+
+@pytest.mark.parametrize("name", ["llama", "bert"])
+def test_attention_over_long_sequences_is_ours_on_the_cpu(name):
+    plain, fused = pair_of(tiny(name, max_position_embeddings=256))
+    for length, padding in [(20, 3), (130, 0), (150, 40), (30, 0)]:
+        tokens = torch.randint(3, 64, (2, length))
+        mask = torch.arange(length) >= torch.tensor([[0], [padding]])
+        inputs = {"input_ids": tokens, "labels": tokens, "attention_mask": mask, "use_cache": False}
+        assert assert_same(plain, fused, **inputs)
+        with torch.profiler.profile() as profile:
+            fused(**inputs)
+        is_theirs = any("aten::scaled_dot_product" in event.name for event in profile.events())
+        assert is_theirs == (length < 128)
 
 
 def test_generation_and_saving_give_what_they_gave(tmp_path):

@@ -30,7 +30,7 @@ class QuantizedTensor(StoredWeight):
     """
 
     _cell: list[Tensor]
-    """Holds the blocks for this tensor and its views. A write replaces them, so copies share them."""
+    """The blocks of this tensor and its views. A write replaces them, so copies share them."""
     format: str
     is_transposed: bool
 

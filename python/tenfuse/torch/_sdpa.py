@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from tenfuse.torch._attention import scaled_dot_product_attention
 from tenfuse.torch._guards import DTYPES, OwnMode, is_ordinary, recording_state
@@ -23,13 +24,28 @@ def _split(args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
     return [given.pop(name, None) for name in _TENSORS], given
 
 
+def _is_faster(query: Node, mask: Node | None, options: dict[str, Any]) -> bool:
+    """Dropout is left out, since ours would draw other masks."""
+    x = value_of(query)
+    return (
+        (x.device.type, x.dtype) == ("cpu", torch.float32)
+        and not options.get("dropout_p")
+        and (mask is None or value_of(mask).dtype == torch.bool)
+        and guard_or_false(x.shape[-2] >= 128)
+    )
+
+
 def attentions(node: Node) -> Iterator[Match]:
-    """PyTorch's kernels are fast, but their gradients repeat only in a slower variant."""
-    if node.target is not _THEIRS or not torch.are_deterministic_algorithms_enabled():
+    """PyTorch's GPU kernels are fast, but their gradients repeat only in a slower variant."""
+    if node.target is not _THEIRS:
         return
     tensors, options = _split(node.args, node.kwargs)
     given = [each for each in tensors if each is not None]
     if not all(map(is_tensor, given)) or any(isinstance(x, Node) for x in options.values()):
+        return
+    if not (
+        torch.are_deterministic_algorithms_enabled() or _is_faster(tensors[0], tensors[3], options)
+    ):
         return
 
     def fused_attention(query: Any, key: Any, value: Any, mask: Any) -> torch.Tensor:

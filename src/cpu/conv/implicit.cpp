@@ -52,8 +52,8 @@ class PatchLoader final : public Loader {
     const int64_t left = part.row * stride - before, row_terms = column_taps_ * channels_;
     const int64_t span = (count - 1) * stride, width = images_.shape[2];
     // Where no window meets the padding at the sides, a row of taps is one run.
-    const bool joins = are_taps_adjacent_ && left >= 0 &&
-                       left + span + (column_taps_ - 1) * dilation < width;
+    const bool joins =
+        are_taps_adjacent_ && left >= 0 && left + span + (column_taps_ - 1) * dilation < width;
     const int64_t run = joins ? row_terms : channels_;
     int64_t row_tap = part.column / row_terms, place = part.column % row_terms;
     int64_t column_tap = place / run, skipped = place % run;

@@ -7,7 +7,8 @@ namespace tenfuse::cpu {
 /// An operand of a GEMM that is no matrix in memory, and is made a piece at a time as it is packed.
 class Loader {
  public:
-  Loader(bool is_b, bool is_along_k, int64_t granule) : is_b(is_b), is_along_k(is_along_k), granule(granule) {}
+  Loader(bool is_b, bool is_along_k, int64_t granule)
+      : is_b(is_b), is_along_k(is_along_k), granule(granule) {}
   virtual ~Loader() = default;
 
   /// Writes `region` of a plane. `target` is floating.

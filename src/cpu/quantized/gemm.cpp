@@ -9,7 +9,10 @@ namespace {
 
 class BlockLoader final : public Loader {
  public:
-  explicit BlockLoader(const View& b) : Loader(true, b.strides[-2] == 1 && b.shape[-2] > 1, block_size(b.storage->blocks()->format)), b_(b) {}
+  explicit BlockLoader(const View& b)
+      : Loader(true, b.strides[-2] == 1 && b.shape[-2] > 1,
+               block_size(b.storage->blocks()->format)),
+        b_(b) {}
 
   void load(int64_t plane, const Region& region, const Matrix& target) const override {
     const Planes planes = {b_.shape.size() - 2, b_.shape.size() - 1};
