@@ -11,8 +11,8 @@ namespace tenfuse {
 /// reads or writes. There is at least one.
 ///
 /// No input is a position. The outputs are contiguous, as is each input that is not one of
-/// `single_inputs`. If an output is reduced, all are, by a sum along `ReduceAxis::Columns`,
-/// and there are at most `kMostColumns` of those.
+/// `single_inputs`. If an output is reduced, all are, by a sum or a maximum along
+/// `ReduceAxis::Columns`, and there are at most `kMostColumns` of those.
 struct MapListDesc {
   std::span<const MapDesc> maps{};
   /// A bit for each input that is one element, broadcast.

@@ -28,27 +28,29 @@ std::vector<Tensor> gradients_of(const char* op, const std::vector<Tensor>& para
   return gradients;
 }
 
-/// The sum of |x|^power over the tensors. The powers are summed as they are made, and never stored.
-Tensor sum_of_powers(const char* op, const std::vector<Tensor>& tensors, double power,
-                     const TensorOptions& options) {
-  const auto make = [](DType dtype, bool squares) {
+/// For runs of the tensors' elements, the sum of |x|^power, or the largest |x| if that is infinite.
+/// The terms are reduced as they are made, and never stored.
+Tensor totals_of_runs(const char* op, const std::vector<Tensor>& tensors, double power,
+                      const TensorOptions& options) {
+  const auto make = [](DType dtype, bool squares, bool largest) {
     const auto [x, exponent] = operands<2>();
     const Expr wide = x.astype(dtype);
+    if (largest) return Result{abs(wide), dtype, ReduceAxis::Columns, ReduceOp::Max};
     return Result{squares ? wide * wide : pow(abs(wide), exponent), dtype, ReduceAxis::Columns};
   };
   int64_t count = 0;
-  for (const Tensor& x : tensors) count += MapList::sum_count(x);
-  const Tensor sums = empty({count}, options);
-  const Formula& formula = cached_formula(make, sums.dtype(), power == 2);
+  for (const Tensor& x : tensors) count += MapList::run_count(x);
+  const Tensor totals = empty({count}, options);
+  const Formula& formula = cached_formula(make, totals.dtype(), power == 2, std::isinf(power));
   MapList maps(op);
   int64_t first = 0;
   for (const Tensor& x : tensors) {
-    const int64_t last = first + MapList::sum_count(x);
-    maps.add_sums(formula, x.to(options.device), {power}, slice(sums, 0, first, last));
+    const int64_t last = first + MapList::run_count(x);
+    maps.add_totals(formula, x.to(options.device), {power}, slice(totals, 0, first, last));
     first = last;
   }
   maps.run();
-  return sum(sums);
+  return totals;
 }
 
 Tensor total_norm(const char* op, const std::vector<Tensor>& tensors, double norm_type) {
@@ -64,13 +66,10 @@ Tensor total_norm(const char* op, const std::vector<Tensor>& tensors, double nor
     if (x.size() > 0) filled.push_back(x);
   }
   if (!tensors.empty()) options.device = tensors[0].device();
-  if (std::isinf(norm_type)) {
-    Tensor largest = zeros({}, options);
-    for (const Tensor& x : filled) largest = maximum(largest, max(abs(x)).to(options.device));
-    return largest;
-  }
-  const Tensor total = sum_of_powers(op, filled, norm_type, options);
-  return norm_type == 2 ? sqrt(total) : pow(total, 1 / norm_type);
+  if (filled.empty()) return zeros({}, options);
+  const Tensor totals = totals_of_runs(op, filled, norm_type, options);
+  if (std::isinf(norm_type)) return max(totals);
+  return norm_type == 2 ? sqrt(sum(totals)) : pow(sum(totals), 1 / norm_type);
 }
 
 }  // namespace

@@ -1,5 +1,7 @@
 """An optimizer's step and gradient clipping, which run over all parameters together."""
 
+import math
+
 import pytest
 import torch
 
@@ -40,7 +42,19 @@ def test_clipping_and_a_step(dtype, device):
         assert_close(mine, other)
 
 
-def test_launches_do_not_grow_with_the_parameters(device):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_infinity_norm_finds_the_largest_wherever_it_is(dtype, device):
+    ours, _ = parameters(device, dtype, SIZES[:9] if device == "webgpu" else SIZES)
+    gradients = [x.grad for x in ours]
+    for size, (index, place) in enumerate([(0, ()), (5, -1), (6, (1, 77)), (7, -1), (-1, (2, 2))]):
+        gradients[index][place] = -10 - size
+        assert tn.nn.get_total_norm(gradients, math.inf).item() == 10 + size
+    gradients[7][5000] = math.nan
+    assert math.isnan(tn.nn.get_total_norm(gradients, math.inf).item())
+
+
+@pytest.mark.parametrize("norm_type", [2, math.inf])
+def test_launches_do_not_grow_with_the_parameters(device, norm_type):
     if device == "webgpu":
         pytest.skip("a shader binds too few buffers to take a list")
 
@@ -48,7 +62,7 @@ def test_launches_do_not_grow_with_the_parameters(device):
         ours, _ = parameters(device, sizes=[(5, 8)] * copies)
         optimizer = tn.optim.AdamW(ours)
         optimizer.step()
-        return launches(lambda: (tn.nn.clip_grad_norm_(ours, 1.0), optimizer.step()))
+        return launches(lambda: (tn.nn.clip_grad_norm_(ours, 1.0, norm_type), optimizer.step()))
 
     assert count(20) == count(2)
 

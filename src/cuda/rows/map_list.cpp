@@ -17,7 +17,7 @@ constexpr int64_t kElementsPerBlock = 4096;
 
 static_assert(sizeof(arguments::MapList) + sizeof(PackedScalars) <= 4096);
 
-MapListKernel select_kernel(const MapListDesc& desc, bool sums) {
+MapListKernel select_kernel(const MapListDesc& desc, bool reduces) {
   const MapDesc& first = desc.maps[0];
   MapListKernel kernel{first.program, 1, desc.single_inputs};
   int64_t widest = 1;
@@ -26,7 +26,7 @@ MapListKernel select_kernel(const MapListDesc& desc, bool sums) {
       widest = std::max(widest, itemsize(first.inputs[slot].dtype));
   }
   for (const View& output : first.outputs)
-    widest = std::max(widest, sums ? 1 : itemsize(output.dtype));
+    widest = std::max(widest, reduces ? 1 : itemsize(output.dtype));
   kernel.width = static_cast<int>(kPackBytes / widest);
   return kernel;
 }
@@ -36,14 +36,14 @@ MapListKernel select_kernel(const MapListDesc& desc, bool sums) {
 std::string MapListKernel::source() const {
   return concat(program_source(program), "constexpr int kWidth = ", width,
                 ";\nconstexpr uint32 kSingles = ", singles,
-                ";\nconstexpr bool kSums = ", has_reduction(program),
+                ";\nconstexpr bool kReduces = ", has_reduction(program),
                 ";\n#include \"rows/map_list.cuh\"\n");
 }
 
 void launch_map_list(Context& context, const MapListDesc& desc) {
   const MapDesc& first = desc.maps[0];
-  const bool sums = has_reduction(first.program);
-  const MapListKernel kernel = select_kernel(desc, sums);
+  const bool reduces = has_reduction(first.program);
+  const MapListKernel kernel = select_kernel(desc, reduces);
   const Function function = context.kernel({"map_list", {first.program.id(), kernel.singles}}, [&] {
     return KernelSource(kernel.source(), {first.program});
   });
@@ -58,7 +58,7 @@ void launch_map_list(Context& context, const MapListDesc& desc) {
     int64_t blocks = 0;
     long long* entry = list.words;
     for (const MapDesc& map : desc.maps.subspan(start, list.maps)) {
-      const int64_t run = sums ? map.shape[1] : kElementsPerBlock;
+      const int64_t run = reduces ? map.shape[1] : kElementsPerBlock;
       entry[arguments::kFirstBlock] = blocks;
       entry[arguments::kElements] = map.shape.numel();
       entry[arguments::kRun] = run;

@@ -108,10 +108,10 @@ void MapList::add(const Formula& formula, Operands operands, autograd::TensorLis
                    {targets.begin(), targets.end()}});
 }
 
-int64_t MapList::sum_count(const Tensor& x) { return ceil_div(x.size(), kRun); }
+int64_t MapList::run_count(const Tensor& x) { return ceil_div(x.size(), kRun); }
 
-void MapList::add_sums(const Formula& formula, const Tensor& x, Operands numbers,
-                       const Tensor& sums) {
+void MapList::add_totals(const Formula& formula, const Tensor& x, Operands numbers,
+                         const Tensor& totals) {
   const Tensor dense = contiguous(x.detach());
   const auto matrix = [](const Tensor& of, int64_t first, int64_t rows, int64_t columns) {
     return Tensor(of.storage(), of.dtype(), {rows, columns}, {columns, 1},
@@ -125,7 +125,7 @@ void MapList::add_sums(const Formula& formula, const Tensor& x, Operands numbers
                      &program_for(formula, operands),
                      {rows, columns},
                      operands,
-                     {matrix(sums, first, rows, 1)}});
+                     {matrix(totals, first, rows, 1)}});
   };
   add_rows(0, x.size() / kRun, kRun);
   add_rows(x.size() / kRun, 1, x.size() % kRun);
@@ -173,7 +173,7 @@ void MapList::run_alone(const Map& map) const {
 void MapList::run_together(const Batch& batch) const {
   const Map& first = *batch.maps[0];
   const Program& program = *first.program;
-  const bool sums = has_reduction(program);
+  const bool reduces = has_reduction(program);
   const size_t inputs = program.inputs().size(), outputs = program.outputs().size();
   std::vector<Scalar> scalars;
   for (const ProgramArgument& scalar : program.scalars())
@@ -184,14 +184,14 @@ void MapList::run_together(const Batch& batch) const {
   std::vector<MapDesc> descs;
   descs.reserve(batch.maps.size());
   for (const Map* map : batch.maps) {
-    const Shape shape = sums ? map->shape : Shape{map->shape.numel()};
+    const Shape shape = reduces ? map->shape : Shape{map->shape.numel()};
     const Strides dense = contiguous_strides(shape), still = Strides::filled(shape.size(), 0);
     for (size_t slot = 0; slot < inputs; ++slot) {
       views.push_back(view_of(map->operands[program.inputs()[slot].operand].tensor(), shape,
                               (batch.singles >> slot & 1) != 0 ? still : dense));
     }
     for (const Tensor& target : map->targets)
-      views.push_back(view_of(target, shape, sums ? Strides{1, 0} : dense));
+      views.push_back(view_of(target, shape, reduces ? Strides{1, 0} : dense));
     const std::span<const View> own = std::span(views).last(inputs + outputs);
     descs.push_back({program, shape, own.first(inputs), scalars, own.last(outputs)});
   }

@@ -15,11 +15,11 @@ class MapList {
 
   /// As `write_map`, once `run` is called. `formula` must live until then.
   void add(const Formula& formula, Operands operands, autograd::TensorList targets);
-  /// For a formula whose one result is summed along `ReduceAxis::Columns`: sums of it over runs of
-  /// the elements of `x`, which is operand 0, go to `sums`. That is a vector of `sum_count(x)`.
-  /// `numbers` are the other operands.
-  void add_sums(const Formula& formula, const Tensor& x, Operands numbers, const Tensor& sums);
-  static int64_t sum_count(const Tensor& x);
+  /// For a formula whose one result is a sum or a maximum along `ReduceAxis::Columns`: its totals
+  /// over runs of the elements of `x`, which is operand 0, go to `totals`. That is a vector of
+  /// `run_count(x)`. `numbers` are the other operands.
+  void add_totals(const Formula& formula, const Tensor& x, Operands numbers, const Tensor& totals);
+  static int64_t run_count(const Tensor& x);
 
   /// Maps whose memory overlaps, or is not contiguous, run one at a time.
   void run() const;

@@ -3,11 +3,11 @@
 // One program over many contiguous tensors. A block takes a run of elements of one of them.
 //
 // The source defines `Program`; `kWidth`, the elements in a pack; `kSingles`, with a bit for each
-// input that is one element; and `kSums`, if each output is the sum over a block's run.
+// input that is one element; and `kReduces`, if each output is reduced over a block's run.
 
 #include "common/grid.cuh"
 #include "common/pack.cuh"
-#include "common/reducers.cuh"
+#include "common/reduced_outputs.cuh"
 #include "common/teams.cuh"
 #include "common/warp.cuh"
 #include "rows/list_arguments.cuh"
@@ -20,7 +20,7 @@ template <int kSlot>
 constexpr bool kIsSingle = (kSingles >> kSlot & 1) != 0;
 
 template <int kSlot>
-using SumFor = SumOf<Compute<Program::Output<kSlot>>>;
+using FoldFor = FoldOf<Program::WrittenAs<kSlot>>;
 
 template <int kCount>
 struct Elements {
@@ -65,8 +65,8 @@ struct Run {
       constexpr int kOperand = Program::kInputs + kSlot;
       constexpr int kBytes = sizeof(Program::Output<kSlot>);
       outputs[kSlot] =
-          kSums ? reinterpret_cast<char*>(word(kFirstAddress + kOperand) + block * kBytes)
-                : streamed(kOperand, kBytes);
+          kReduces ? reinterpret_cast<char*>(word(kFirstAddress + kOperand) + block * kBytes)
+                   : streamed(kOperand, kBytes);
     });
   }
 };
@@ -75,7 +75,7 @@ struct Run {
 // of the single inputs.
 template <int kCount>
 __forceinline__ void run_packs(const Run& run, int first, int end, Program::Inputs element,
-                               const Program::Scalars& scalars, Program::Outputs& sums) {
+                               const Program::Scalars& scalars, Program::Outputs& totals) {
   constexpr int kStep = kThreads * kCount;
 #pragma unroll 1
   for (int start = first + threadIdx.x * kCount; start < end; start += kDepth * kStep) {
@@ -109,10 +109,11 @@ __forceinline__ void run_packs(const Run& run, int first, int end, Program::Inpu
       static_for<Program::kOutputs>([&]<int kSlot>(Index<kSlot>) {
         using T = Program::Output<kSlot>;
         if (at >= end) return;
-        if constexpr (kSums) {
+        if constexpr (kReduces) {
 #pragma unroll
           for (int j = 0; j < kCount; ++j)
-            get<kSlot>(sums) = SumFor<kSlot>::combine(get<kSlot>(sums), get<kSlot>(results)[j]);
+            get<kSlot>(totals) =
+                FoldFor<kSlot>::combine(get<kSlot>(totals), get<kSlot>(results)[j]);
         } else {
           store_pack<T, kCount>(run.outputs[kSlot] + at * sizeof(T), get<kSlot>(results));
         }
@@ -122,17 +123,17 @@ __forceinline__ void run_packs(const Run& run, int first, int end, Program::Inpu
 }
 
 template <int kSlot>
-__forceinline__ void store_sum(char* address, typename SumFor<kSlot>::Value sum) {
-  using Reducer = SumFor<kSlot>;
+__forceinline__ void store_total(char* address, typename FoldFor<kSlot>::Value total) {
+  using Reducer = FoldFor<kSlot>;
   __shared__ typename Reducer::Value of_warps[kThreads / kWarpSize];
-  sum = combine_lanes<Reducer>(sum, 1, kWarpSize);
-  if (lane_id() == 0) of_warps[threadIdx.x / kWarpSize] = sum;
+  total = combine_lanes<Reducer>(total, 1, kWarpSize);
+  if (lane_id() == 0) of_warps[threadIdx.x / kWarpSize] = total;
   __syncthreads();
   if (threadIdx.x != 0) return;
 #pragma unroll
   for (int warp = 1; warp < kThreads / kWarpSize; ++warp)
-    sum = Reducer::combine(sum, of_warps[warp]);
-  store(address, narrow<Program::Output<kSlot>>(sum));
+    total = Reducer::combine(total, of_warps[warp]);
+  store(address, narrow<Program::Output<kSlot>>(total));
 }
 
 extern "C" __global__ __launch_bounds__(kThreads, 1) void map_list(
@@ -146,10 +147,12 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void map_list(
       get<kSlot>(element) = load_pack<Program::Input<kSlot>>(run.inputs[kSlot])[0];
   });
 
-  Program::Outputs sums = {};
+  Program::Outputs totals;
+  static_for<Program::kOutputs>(
+      [&]<int kSlot>(Index<kSlot>) { get<kSlot>(totals) = FoldFor<kSlot>::identity(); });
   const int packed = run.is_aligned ? run.size / kWidth * kWidth : 0;
-  run_packs<kWidth>(run, 0, packed, element, scalars, sums);
-  run_packs<1>(run, packed, run.size, element, scalars, sums);
-  static_for<kSums ? Program::kOutputs : 0>(
-      [&]<int kSlot>(Index<kSlot>) { store_sum<kSlot>(run.outputs[kSlot], get<kSlot>(sums)); });
+  run_packs<kWidth>(run, 0, packed, element, scalars, totals);
+  run_packs<1>(run, packed, run.size, element, scalars, totals);
+  static_for<kReduces ? Program::kOutputs : 0>(
+      [&]<int kSlot>(Index<kSlot>) { store_total<kSlot>(run.outputs[kSlot], get<kSlot>(totals)); });
 }
