@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -112,7 +113,7 @@ def random_shapes(settings: Settings) -> Iterator[Table]:
     rng = random.Random(seed)
 
     def size(least: int, most: int) -> int:
-        return round(least * (most / least) ** rng.random())
+        return round(least * math.pow(most / least, rng.random()))
 
     drawn = [(size(1, 16384), size(64, 8192), size(64, 8192)) for _ in range(count)]
     yardsticks = [vendor_bare(settings)] if settings.on_gpu else []

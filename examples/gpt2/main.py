@@ -15,9 +15,10 @@ from pathlib import Path
 from typing import Any
 
 import tenfuse as tn
-from decoding import Sampling, generate
+from decoding import generate
 from finetuning import fine_tune
 from gpt2 import GPT2
+from sampling import Sampling
 from sources import find_model
 
 FILES = ["config.json", "model.safetensors", "tokenizer.json"]

@@ -83,7 +83,7 @@ def join_projections(model: Llama, state: dict[str, Any]) -> None:
                 parts = [state.pop(f"{prefix}.{part}.{kind}") for part in run]
                 state[f"{name}.{kind}"] = joined_rows(parts, [turned[part] for part in run])
             rows, width = state[f"{name}.weight"].shape
-            options = {"dtype": model.dtype, "device": model.device}
+            options: dict[str, Any] = {"dtype": model.dtype, "device": model.device}
             layers.append(nn.skip_init(nn.Linear, width, rows, config.attention_bias, **options))
         block.self_attn.qkv_proj = layers[0] if len(runs) == 1 else Joined(layers)
 

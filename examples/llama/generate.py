@@ -19,9 +19,13 @@ from typing import Any
 import from_gguf
 import pretrained
 import tenfuse as tn
-from finetune import FILES, find_model, positive
-from kv_cache import Sampling, generate
+from finetune import FILES, positive
+from kv_cache import generate
 from llama import Llama
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "gpt2"))
+from sampling import Sampling
+from sources import find_model
 
 
 def read_tokenizer(path: Path) -> Any:
@@ -34,7 +38,9 @@ def load(arguments: argparse.Namespace) -> tuple[Llama, Any, set[int]]:
     tokenizer = arguments.tokenizer and read_tokenizer(arguments.tokenizer)
     if path.is_file() or path.suffix.lower() == ".gguf":
         metadata = tn.load_metadata(path)
-        ends = [metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot")]
+        ends: list[Any] = [
+            metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot")
+        ]
         model = from_gguf.load(path, **options)
         return model, tokenizer or from_gguf.tokenizer_in(metadata), set(ends) - {None}
     folder = find_model(arguments.model, FILES)

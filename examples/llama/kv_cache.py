@@ -51,8 +51,10 @@ class Cache:
     ) -> Tensor:
         keys[:, :, self.slots], values[:, :, self.slots] = key, value
         causal = None if query.shape[2] == 1 else lambda batch, head, q, kv: q >= kv
-        ranges = {"kv_start": self.padding, "kv_length": self.filled}
-        return tn.fused_attention(query, keys, values, None, causal, enable_gqa=True, **ranges)
+        start, length = self.padding, self.filled
+        return tn.fused_attention(
+            query, keys, values, None, causal, enable_gqa=True, kv_start=start, kv_length=length
+        )
 
 
 def generate(

@@ -34,7 +34,7 @@ struct GgufValue;
 struct GgufArray {
   /// That of every item.
   GgufType type = GgufType::Int32;
-  std::vector<GgufValue> items{};
+  std::vector<GgufValue> items;
 };
 
 /// Its alternatives are in the order of GgufType.

@@ -37,7 +37,7 @@ GgufValue gguf_value(size_t type, nb::handle value) {
   }
   if constexpr (std::is_same_v<T, GgufArray>) {
     const auto item_type = nb::cast<size_t>(value[0]);
-    GgufArray array{static_cast<GgufType>(item_type)};
+    GgufArray array{static_cast<GgufType>(item_type), {}};
     for (nb::handle item : nb::cast<nb::list>(value[1]))
       array.items.push_back(gguf_value(item_type, item));
     return array;
@@ -59,7 +59,9 @@ nb::any gguf_metadata(Given<Path> given) {
   return nb::borrow<nb::any>(entries);
 }
 
-void save_as_gguf(Given<Path> path, const nb::list& tensors, const nb::list& entries) {
+using Tuples = nb::typed<nb::list, nb::object>;
+
+void save_as_gguf(Given<Path> path, const Tuples& tensors, const Tuples& entries) {
   NamedTensors named;
   for (nb::handle pair : tensors)
     named.emplace_back(convert<std::string>("save", pair[0]), convert<Tensor>("save", pair[1]));

@@ -36,7 +36,7 @@ def save(
         return _core._save(path, tensors, metadata, compress, max_shard_bytes)
     if compress or max_shard_bytes != _core._MAX_SHARD_BYTES:
         raise InvalidArgument(f"save: cannot write {path!s}: GGUF is neither compressed nor split")
-    return _core._save_gguf(path, list(tensors.items()), gguf._to_entries(metadata))
+    return _core._save_gguf(path, [*tensors.items()], [*gguf._to_entries(metadata)])
 
 
 def load_metadata(path: Path) -> dict[str, Any]:

@@ -117,7 +117,7 @@ class Reader {
       if (static_cast<size_t>(wanted) != kIndex) return value<kIndex + 1>(wanted, depth);
     }
     if constexpr (std::is_same_v<T, GgufArray>) {
-      GgufArray array{type()};
+      GgufArray array{type(), {}};
       for (uint64_t left = count(depth + 1); left > 0; --left)
         array.items.push_back(value(array.type, depth + 1));
       return array;

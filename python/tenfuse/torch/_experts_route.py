@@ -45,7 +45,8 @@ class ExpertsRoute(Route):
             return forward(module, *args)
         if module.is_transposed:
             gate_up, down = gate_up.mT, down.mT
-        return moe(x, *gate_up.chunk(2, 1), down, ids, shares, module.act_fn).to(x.dtype)
+        gate, up = gate_up.chunk(2, 1)
+        return moe(x, gate, up, down, ids, shares, module.act_fn).to(x.dtype)
 
     def describe(self, module: nn.Module) -> list[str]:
         obstacle = self._obstacle(module)

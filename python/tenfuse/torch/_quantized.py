@@ -177,7 +177,7 @@ def _embedding(
 
 
 def _share_memory(weight: QuantizedTensor) -> Tensor:
-    weight.blocks.share_memory_()  # type: ignore[no-untyped-call]
+    weight.blocks.share_memory_()
     return weight
 
 

@@ -47,9 +47,10 @@ class PatchLoader final : public Loader {
  private:
   /// `part` has a row for each of some windows in one `row` of an image's results.
   void load_line(std::byte* image, int64_t row, const Region& part, const Matrix& target) const {
-    const auto [stride, dilation, before] = desc_.columns;
+    const int64_t stride = desc_.columns.stride, dilation = desc_.columns.dilation;
     const int64_t count = part.extent.rows, end = part.column + part.extent.columns;
-    const int64_t left = part.row * stride - before, row_terms = column_taps_ * channels_;
+    const int64_t left = part.row * stride - desc_.columns.before,
+                  row_terms = column_taps_ * channels_;
     const int64_t span = (count - 1) * stride, width = images_.shape[2];
     // Where no window meets the padding at the sides, a row of taps is one run.
     const bool joins =

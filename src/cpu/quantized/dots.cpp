@@ -20,7 +20,7 @@ constexpr int64_t kSingleBytes = sizeof(float);
 // A cell's weights and its activations stay in the second-level cache.
 constexpr int64_t kCellWeightBytes = 96 << 10;
 constexpr int64_t kCellActivations = 192 << 10;
-constexpr int64_t kMostCellColumns = 256;
+constexpr int64_t kMostCellWeightRows = 256;
 /// Rows of cells whose activations are rounded together.
 constexpr int64_t kPanelCells = 8;
 /// Each cell keeps totals of its own, so with sums it is this many times as wide.
@@ -28,7 +28,7 @@ constexpr int64_t kStripsPerSummedCell = 16;
 constexpr double kMultiplyAddsPerCycle = 16;
 
 /// With more rows in float32, it pays to dequantize the weights once, as they are packed.
-constexpr int64_t kMostSingleRows = 12;
+constexpr int64_t kMostFloatRows = 12;
 
 bool rounds_to_int8(const GemmDesc& desc) {
   return get_allow_int8_activations() &&
@@ -44,7 +44,7 @@ class BlockDots {
         is_int8_(rounds_to_int8(desc)),
         bound_(desc, {desc.a.shape.size() - 2, desc.a.shape.size() - 1}) {
     const int64_t fitting = kCellWeightBytes / (desc.k() / layout_.size * layout_.bytes);
-    strip_columns_ = std::clamp(fitting / kChunk * kChunk, kChunk, kMostCellColumns);
+    strip_columns_ = std::clamp(fitting / kChunk * kChunk, kChunk, kMostCellWeightRows);
     cell_ = {std::max<int64_t>(kCellActivations / desc.k() / kTileRows, 1) * kTileRows,
              strip_columns_ * (bound_.program.has_sums ? kStripsPerSummedCell : 1)};
     rows_.resize(std::min(desc.m(), kPanelCells * cell_.rows));
@@ -93,7 +93,7 @@ class BlockDots {
     const auto terms = static_cast<double>(panel.extent.rows * panel.extent.columns * desc_.k());
     const int workers = workers_for(terms / kMultiplyAddsPerCycle, grid.size());
     parallel_for(grid.size(), workers, [&](int64_t index, int /*worker*/) {
-      alignas(kCacheLine) float sums[kTileRows * kMostCellColumns];
+      alignas(kCacheLine) float sums[kTileRows * kMostCellWeightRows];
       const Matrix strip = Matrix::dense(sums, DType::Float32, strip_columns_);
       Interpreter epilogue(bound_, plane);
       for_each_piece(grid[index].region, {cell_.rows, strip_columns_}, [&](const Region& band) {
@@ -123,7 +123,7 @@ class BlockDots {
 
 bool takes_block_dots(const GemmDesc& desc) {
   if (desc.a.dtype == DType::Float64 || desc.k() <= 1 || desc.b.strides[-2] != 1) return false;
-  return rounds_to_int8(desc) || (desc.m() <= kMostSingleRows && !get_batch_invariant());
+  return rounds_to_int8(desc) || (desc.m() <= kMostFloatRows && !get_batch_invariant());
 }
 
 void multiply_by_block_dots(const GemmDesc& desc) { BlockDots(desc).run(); }
