@@ -13,7 +13,15 @@ namespace {
 class Lowering {
  public:
   explicit Lowering(const Program& program)
-      : instructions_(program.instructions()), inputs_(program.inputs()) {
+      : instructions_(program.instructions()),
+        inputs_(program.inputs()),
+        uses_(instructions_.size()) {
+    for (const ProgramOutput& output : program.outputs()) ++uses_[output.instruction];
+    for (const Instruction& instruction : instructions_) {
+      for (const int argument : instruction.arguments) {
+        if (argument >= 0) ++uses_[argument];
+      }
+    }
     for (const Instruction& instruction : instructions_) {
       const int stored = lower(instruction);
       stored_.push_back(stored);
@@ -55,6 +63,22 @@ class Lowering {
     return add(step);
   }
 
+  /// One loop for `outer` and an argument that nothing else reads, whose own step is then unused.
+  std::optional<Step> fused_pair(const Instruction& outer) const {
+    for (const int side : {0, 1}) {
+      const int argument = outer.arguments[side];
+      const Instruction& inner = instructions_[argument];
+      const auto [a, b, third] = steps_[widened_[argument]].arguments;
+      if (inner.kind != Instruction::Kind::Binary || inner.type != DType::Float32 ||
+          uses_[argument] > 1 || third >= 0) {
+        continue;
+      }
+      if (const auto kernel = fused_pair_kernel(inner.binary, outer.binary, side == 1))
+        return Step{.kernel = kernel, .arguments = {a, b, widened_[outer.arguments[1 - side]]}};
+    }
+    return std::nullopt;
+  }
+
   int lower(const Instruction& instruction) {
     const auto leaf = [&](Step::Kind kind, DType dtype) {
       return add({kind, dtype, instruction.slot, instruction.constant});
@@ -78,6 +102,7 @@ class Lowering {
         if (instruction.binary == BinaryOp::NextAfter) {
           return apply(instruction, next_after_kernel(instruction.dtype));
         }
+        if (const std::optional<Step> pair = fused_pair(instruction)) return add(*pair);
         return apply(instruction, binary_kernel(instruction.binary, instructions_[first].type));
       case Instruction::Kind::Select:
         return apply(instruction, select_kernel(instruction.type));
@@ -91,6 +116,8 @@ class Lowering {
 
   std::span<const Instruction> instructions_;
   std::span<const ProgramArgument> inputs_;
+  /// For each instruction, how many instructions and outputs read it.
+  std::vector<int> uses_;
   std::vector<Step> steps_;
   /// For each instruction, its step before and after it is widened to its type.
   std::vector<int> stored_;

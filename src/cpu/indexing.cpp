@@ -69,7 +69,12 @@ void select(const Matrix& input, const Indices& indices, const Matrix& output, E
 
 /// `T` is unsigned for integers, which wrap.
 template <class T>
-void add_as(const Matrix& target, const Indices& indices, const Matrix& source, Extent extent) {
+void add_as(Matrix target, Indices indices, Matrix source, Extent extent) {
+  if (extent.columns == 1) {
+    for (int64_t row = 0; row < extent.rows; ++row)
+      *target.row<T>(indices.at(row, 0)) += *source.row<T>(row);
+    return;
+  }
   const bool by_rows =
       indices.moves_rows(extent.columns) && target.has_dense_rows() && source.has_dense_rows();
   const int64_t whole = by_rows ? extent.columns / kChunk * kChunk : 0;

@@ -1,7 +1,9 @@
 """Tracing: what a fused function may do, and what it is told when it may not."""
 
 import copy
+import itertools
 import math
+import operator
 import pickle
 
 import numpy as np
@@ -210,3 +212,19 @@ def test_a_long_iteration_compiles_and_converges(device):
     x = np.linspace(0.5, 8, 12, dtype=np.float32).reshape(3, 4)
     found = tn.fused_map(reciprocal, tn.asarray(x, device=device))
     np.testing.assert_allclose(found.to("cpu").numpy(), 1 / x, rtol=1e-6)
+
+
+def test_two_operations_in_one_cpu_loop_round_as_two_do():
+    rng = np.random.default_rng(0)
+    arrays = [rng.standard_normal(shape, np.float32) for shape in [(5, 37), (37,), (5, 1)]]
+    arithmetic = (operator.add, operator.sub, operator.mul)
+    for inner, outer in itertools.product(arithmetic, repeat=2):
+
+        def formulas(a, b, c, inner=inner, outer=outer):
+            shared = inner(a, c)
+            return outer(inner(a, b), c), outer(c, inner(b, 3)), outer(shared, b), shared
+
+        for given in itertools.permutations(arrays):
+            found = tn.fused_map(formulas, *map(tn.from_dlpack, given))
+            for ours, expected in zip(found, formulas(*given), strict=True):
+                np.testing.assert_array_equal(ours.numpy(), np.broadcast_to(expected, (5, 37)))

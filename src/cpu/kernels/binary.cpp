@@ -273,6 +273,35 @@ ElementwiseKernel find_binary(BinaryOp op, DType type) {
   return type == DType::Int32 ? kernel_for<int32_t>(op) : kernel_for<int64_t>(op);
 }
 
+template <class Inner, class Outer>
+struct FusedPair {
+  static void chunk(float* target, const float* a, const float* b, const float* c) {
+    using P = Chunk<float>;
+    store(Outer{}(Inner{}(load<P>(a), load<P>(b)), load<P>(c)), target);
+  }
+};
+
+template <class Inner, class Outer>
+ElementwiseKernel fused_pair(Inner /*inner*/, Outer /*outer*/) {
+  return &for_each_chunk<FusedPair<Inner, Outer>, float, float>;
+}
+
+template <class Inner>
+ElementwiseKernel pair_after(Inner inner, BinaryOp outer, bool is_second) {
+  if (outer == BinaryOp::Add) return fused_pair(inner, TENFUSE_SPELL(a + b));
+  if (outer == BinaryOp::Multiply) return fused_pair(inner, TENFUSE_SPELL(a * b));
+  if (outer != BinaryOp::Subtract) return nullptr;
+  if (is_second) return fused_pair(inner, TENFUSE_SPELL(b - a));
+  return fused_pair(inner, TENFUSE_SPELL(a - b));
+}
+
+ElementwiseKernel find_fused_pair(BinaryOp inner, BinaryOp outer, bool is_second) {
+  if (inner == BinaryOp::Add) return pair_after(TENFUSE_SPELL(a + b), outer, is_second);
+  if (inner == BinaryOp::Subtract) return pair_after(TENFUSE_SPELL(a - b), outer, is_second);
+  if (inner == BinaryOp::Multiply) return pair_after(TENFUSE_SPELL(a * b), outer, is_second);
+  return nullptr;
+}
+
 template <DType kDType, class Bits, class T = float>
 constexpr ElementwiseKernel kNextAfter = &for_each_chunk<NextAfter<kDType, Bits, T>, T, T>;
 
@@ -304,6 +333,10 @@ namespace tenfuse::cpu {
 
 ElementwiseKernel binary_kernel(BinaryOp op, DType type) {
   return TENFUSE_DISPATCH(find_binary)(op, type);
+}
+
+ElementwiseKernel fused_pair_kernel(BinaryOp inner, BinaryOp outer, bool is_second) {
+  return TENFUSE_DISPATCH(find_fused_pair)(inner, outer, is_second);
 }
 
 ElementwiseKernel next_after_kernel(DType dtype) {

@@ -24,6 +24,9 @@ using ElementwiseKernel = void (*)(const Matrix& result, const Arguments& argume
 ElementwiseKernel unary_kernel(UnaryOp op, DType type);
 /// `type` is that of the arguments.
 ElementwiseKernel binary_kernel(BinaryOp op, DType type);
+/// `outer(inner(a, b), c)` in float32, or `outer(c, inner(a, b))` if `is_second`, with both results
+/// rounded. Null unless each op adds, subtracts or multiplies.
+ElementwiseKernel fused_pair_kernel(BinaryOp inner, BinaryOp outer, bool is_second);
 /// Steps through the numbers of `dtype`, which it takes and gives in their `compute_type`.
 ElementwiseKernel next_after_kernel(DType dtype);
 ElementwiseKernel select_kernel(DType type);
