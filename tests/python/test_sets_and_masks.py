@@ -136,6 +136,17 @@ def test_unique_is_numpys(device):
         assert tn.unique_inverse(tensor)[1].tolist() == expected.inverse_indices.tolist()
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64"])
+def test_unique_integers_at_the_ends_of_their_range(dtype):
+    limits, steps = np.iinfo(dtype), np.random.default_rng(0).integers(0, 40, 300, dtype) * 3
+    low, high = limits.min + steps, limits.max - steps
+    for x in (low, high, np.stack([low, high]).T):
+        found, expected = tn.unique_counts(tn.asarray(x)), np.unique_counts(x)
+        assert found.values.dtype == dtype
+        assert [each.tolist() for each in found] == [each.tolist() for each in expected]
+        assert tn.unique_values(tn.asarray(x)).tolist() == expected.values.tolist()
+
+
 def test_each_nan_is_unique_and_the_zeros_are_one(device):
     found = tn.unique_all(tn.asarray([math.nan, -0.0, 2, 0.0, math.nan], device=device))
     assert [each.tolist() for each in found[1:]] == [[1, 2, 0, 4], [2, 0, 1, 0, 3], [2, 1, 1, 1]]

@@ -1,6 +1,7 @@
 #include "tenfuse/ops/sets.hpp"
 
 #include <algorithm>
+#include <optional>
 
 #include "ops/array/indexing.hpp"
 #include "ops/core/apply_map.hpp"
@@ -60,6 +61,20 @@ class Runs {
   Tensor firsts_;
 };
 
+/// The values and their counts by a histogram, if they are integers close together. On the CPU that
+/// is far quicker than a sort.
+std::optional<Unique> counted(const char* op, const Tensor& x) {
+  check_defined(op, {x});
+  if (!x.device().is_cpu() || !is_integer(x.dtype()) || x.size() == 0) return std::nullopt;
+  const auto ends = stack({min(x), max(x)}).to_vector<int64_t>();
+  int64_t span = 0;
+  if (__builtin_sub_overflow(ends[1], ends[0], &span) || span >= x.size()) return std::nullopt;
+  const Tensor counts = bincount(flatten(x).astype(DType::Int64) - ends[0]);
+  const Tensor present = nonzero(counts)[0];
+  return Unique{.values = (present + ends[0]).astype(x.dtype()),
+                .counts = gather_along(op, counts, 0, present)};
+}
+
 Tensor compared_with_each(const char* op, const Tensor& x, const Tensor& values) {
   const auto make = [](int64_t count) {
     Expr found = Expr::operand(0);
@@ -105,9 +120,13 @@ Tensor searched_for(const char* op, const Tensor& x, const Tensor& values) {
 
 }  // namespace
 
-Tensor unique_values(const Tensor& x) { return Runs("unique_values", x).values(); }
+Tensor unique_values(const Tensor& x) {
+  const std::optional<Unique> found = counted("unique_values", x);
+  return found ? found->values : Runs("unique_values", x).values();
+}
 
 Unique unique_counts(const Tensor& x) {
+  if (const std::optional<Unique> found = counted("unique_counts", x)) return *found;
   const Runs runs("unique_counts", x);
   return {.values = runs.values(), .counts = runs.counts()};
 }
