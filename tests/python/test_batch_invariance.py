@@ -90,6 +90,17 @@ def test_a_decoded_query_has_the_bits_that_it_has_in_the_prompt(dtype):
         assert alone.tobytes() == whole[:, :, position].tobytes(), position
 
 
+@pytest.mark.parametrize("in_forward", [False, True])
+def test_a_switch_before_backward_keeps_the_gradient_of_huge_scores(in_forward):
+    query, (key, value) = 1e9 * tn.randn((8, 1, 1, 64)), tn.randn((2, 8, 1, 50, 64))
+    tn.set_batch_invariant(in_forward)
+    y = tn.scaled_dot_product_attention(query, key, value.requires_grad_())
+    tn.set_batch_invariant(not in_forward)
+    scores = key.numpy() @ query.numpy().swapaxes(-1, -2)
+    expected = np.broadcast_to(scores == scores.max(-2, keepdims=True), value.shape)
+    np.testing.assert_allclose(tn.grad(y.sum(), [value])[0].numpy(), expected, atol=1e-6)
+
+
 def test_a_query_over_many_keys_beside_a_short_prompt():
     query, (key, value) = tn.randn((2, 2, 1, 16)), tn.randn((2, 2, 1, 19_802, 16))
     alone = tn.fused_attention(query[:1], key[:1], value[:1], enable_gqa=True)

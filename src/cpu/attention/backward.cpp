@@ -14,6 +14,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/layout.hpp"
 #include "cpu/attention/scores.hpp"
 #include "cpu/gemm/packing.hpp"
 #include "cpu/kernels/kernels.hpp"
@@ -336,9 +337,7 @@ void clear_unread_keys(const Tiling& tiling, int64_t plane, const View& gradient
   }
 }
 
-}  // namespace
-
-void attention_backward(const AttentionBackwardDesc& desc) {
+void run_rounds(const AttentionBackwardDesc& desc) {
   const Tiling tiling(desc.forward);
   const int64_t hands = hands_for(tiling), tasks = tiling.planes() * hands;
   const int workers = workers_for(2.5 * tiling.cycles() / static_cast<double>(hands), tasks);
@@ -367,6 +366,24 @@ void attention_backward(const AttentionBackwardDesc& desc) {
       BackwardRun(tiling, desc, arena).run(task, gradients);
     });
   }
+}
+
+}  // namespace
+
+void attention_backward(const AttentionBackwardDesc& desc) {
+  if (!Tiling(desc.forward).has_few_rows) return run_rounds(desc);
+  // Few rows' scores round differently under batch invariance, which may have been switched since
+  // forward. Large scores need statistics of their very bits, so these are found again.
+  const auto room_for = [](View& view) {
+    auto storage = allocate_storage(Device{}, view.shape.numel() * itemsize(view.dtype));
+    view = {storage.get(), 0, view.dtype, view.shape, contiguous_strides(view.shape)};
+    return storage;
+  };
+  AttentionBackwardDesc again = desc;
+  const std::array rooms = {room_for(again.forward.output), room_for(again.forward.statistics)};
+  attention(again.forward);
+  again.forward.output = desc.forward.output;
+  run_rounds(again);
 }
 
 }  // namespace tenfuse::cpu

@@ -60,8 +60,8 @@ Tiling::Tiling(const AttentionDesc& attention)
       head_tiles(ceil_div(group_heads, tile_heads)),
       query_tiles(ceil_div(queries, kAttentionBlock)),
       is_batch_invariant(get_batch_invariant()),
-      is_gemv(group_heads * queries <= kMostGemvRows && !is_batch_invariant &&
-              desc.statistics.storage == nullptr),
+      has_few_rows(group_heads * queries <= kMostGemvRows),
+      is_gemv(has_few_rows && !is_batch_invariant),
       kernel(fastest_kernel(desc.query.dtype)) {
   for (int64_t batch = 0; batch < desc.query.shape[0]; ++batch) {
     const int64_t offset = element_or(desc.q_offset, batch, 0);

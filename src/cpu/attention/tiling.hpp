@@ -102,8 +102,8 @@ class Tiling {
   const int64_t tile_heads, tile_rows, head_tiles, query_tiles;
   /// Whether a query must be summed as it would be among any number of others.
   const bool is_batch_invariant;
-  /// So few queries read a key that packing it would cost more than its GEMMs. Never with
-  /// statistics, since backward must find the same scores, whatever the settings are by then.
+  /// So few queries read a key that packing it would cost more than its GEMMs.
+  const bool has_few_rows;
   const bool is_gemv;
   const MicroKernel& kernel;
 
