@@ -22,6 +22,9 @@ RESPELLED = {"name", "to_string", "parse_dtype", "parse_activation", "binary_in_
 RESPELLED |= {"subscript", "assign_subscript", "at", "fused_attention_with_lse"}
 RESPELLED |= {"from_host", "from_memory", "only_result", "Scalar", "Shape"}
 RESPELLED |= {"load_contents", "save_in_order", "ActivationFunction"}
+RESPELLED |= {"load_gguf", "save_gguf", "load_gguf_metadata", "parse_quant_format"}
+# In Python a format is a string, and a QuantizedTensor's `blocks` shows these sizes.
+RESPELLED |= {"block_size", "block_bytes"}
 # Steps for another tape, which `tenfuse.torch` calls.
 RESPELLED |= {"linear_cross_entropy_forward", "linear_cross_entropy_backward", "rotary_backward"}
 
