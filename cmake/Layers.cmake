@@ -35,8 +35,8 @@ function(tenfuse_add_layer path)
   add_library(tenfuse_${name} OBJECT ${sources})
   target_include_directories(tenfuse_${name} PUBLIC ${root} ${PROJECT_SOURCE_DIR}/include)
   target_compile_options(tenfuse_${name} PRIVATE -fno-semantic-interposition)
-  # Only the CPU's kernels gain from -O3. The other layers are smaller without it.
-  if(NOT name STREQUAL cpu AND NOT TENFUSE_SANITIZE)
+  # -O3 is for the CPU's kernels, and for what every call goes through. The rest is smaller without.
+  if(NOT name MATCHES "^(cpu|core|backend|autograd|ops_core|cuda_runtime)$" AND NOT TENFUSE_SANITIZE)
     target_compile_options(tenfuse_${name} PRIVATE $<$<CONFIG:Release,>:-O2>)
   endif()
   list(TRANSFORM arg_USES PREPEND tenfuse_)
