@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 import tenfuse as tn
 from gpt2 import GPT2
 from sampling import GREEDY, Sampling
+from stepping import token_by_token
 from tenfuse import Tensor
 
 
@@ -70,27 +71,11 @@ def generate(
         )
     if count <= 0:
         return
-    if captured is None:
-        captured = model.device.startswith("cuda")
     cache, generator = Cache(model, len(prompts), length + count), tn.Generator(sampling.seed)
 
     def after(ids: Tensor) -> Tensor:
         with tn.no_grad():
             return sampling.choose(model.next_logits(ids, cache), generator)
 
-    tokens = after(tn.asarray(prompts, device=model.device))
-
-    def step() -> None:
-        tn.assign(tokens, after(tokens))
-
-    graph = None
-    yield tokens[:, 0].tolist()
-    for _ in range(count - 1):
-        if graph is not None:
-            graph.replay()
-        elif captured:
-            cache.fix_shapes()
-            graph = tn.capture(step, model.device)
-        else:
-            step()
-        yield tokens[:, 0].tolist()
+    ids = tn.asarray(prompts, device=model.device)
+    yield from token_by_token(after, ids, count, cache.fix_shapes, captured)

@@ -13,6 +13,7 @@ from tenfuse import Tensor
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "gpt2"))
 from sampling import GREEDY, Sampling
+from stepping import token_by_token
 
 
 class Cache:
@@ -75,24 +76,12 @@ def generate(
         raise tn.InvalidArgument(f"a prompt with its new tokens must fit in {limit} positions")
     if count <= 0:
         return
-    if captured is None:
-        captured = model.device.startswith("cuda")
     padding = [length - len(prompt) for prompt in prompts]
     cache, generator = Cache(model, padding, length + count), tn.Generator(sampling.seed)
     padded = [[0] * missing + list(each) for missing, each in zip(padding, prompts, strict=True)]
-    tokens = sampling.choose(cache.logits_after(tn.asarray(padded, device=model.device)), generator)
 
-    def step() -> None:
-        tn.assign(tokens, sampling.choose(cache.logits_after(tokens), generator))
+    def after(ids: Tensor) -> Tensor:
+        return sampling.choose(cache.logits_after(ids), generator)
 
-    graph = None
-    yield tokens[:, 0].tolist()
-    for _ in range(count - 1):
-        if graph is not None:
-            graph.replay()
-        elif captured:
-            cache.fix_shapes()
-            graph = tn.capture(step, model.device)
-        else:
-            step()
-        yield tokens[:, 0].tolist()
+    ids = tn.asarray(padded, device=model.device)
+    yield from token_by_token(after, ids, count, cache.fix_shapes, captured)
