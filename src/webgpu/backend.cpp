@@ -9,6 +9,7 @@
 #include "webgpu/codegen.hpp"
 #include "webgpu/gemm.hpp"
 #include "webgpu/map.hpp"
+#include "webgpu/map_list.hpp"
 #include "webgpu/rows.hpp"
 #include "webgpu/scan.hpp"
 #include "webgpu/sort.hpp"
@@ -91,6 +92,7 @@ void WebGpuBackend::download(Storage& source, int64_t byte_offset, void* target,
 }
 
 void WebGpuBackend::map(const MapDesc& desc) { webgpu::map(runner_, desc); }
+void WebGpuBackend::map_list(const MapListDesc& desc) { webgpu::map_list(runner_, desc); }
 void WebGpuBackend::gemm(const GemmDesc& desc) {
   const auto run = [&](const GemmDesc& part) { SelectedGemm(runner_, part).run(part); };
   if (has_live_sizes(desc)) return run_live_part(*this, desc, run);

@@ -17,6 +17,7 @@ class WebGpuBackend : public Backend {
   void download(Storage& source, int64_t byte_offset, void* target, int64_t bytes) override;
 
   void map(const MapDesc& desc) override;
+  void map_list(const MapListDesc& desc) override;
   void gemm(const GemmDesc& desc) override;
   void grouped_gemm(const GroupedGemmDesc& desc) override;
   void reduce(const ReduceDesc& desc) override;

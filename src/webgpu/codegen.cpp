@@ -159,6 +159,16 @@ const char* combining_function(ReduceOp op) {
   return "minimum";
 }
 
+std::string identity_text(const ProgramOutput& output) {
+  const DType type = compute_type(output.dtype);
+  const Scalar real = identity(output.op);
+  int64_t element = 0;
+  real.store(&element, type);
+  const auto [low, high] = scalar_words(Scalar::load(&element, type), type);
+  if (type == DType::Int64) return concat("Int64(", low, "u, ", high, "u)");
+  return concat(type == DType::Int32 ? "bitcast<i32>(" : "from_bits(", low, "u)");
+}
+
 bool needs_more_ops(const Program& program) {
   if (std::ranges::count(program.outputs(), ReduceOp::LogSumExp, &ProgramOutput::op) > 0)
     return true;
@@ -179,6 +189,14 @@ std::array<uint32_t, 2> scalar_words(const Scalar& value, DType type) {
   std::array<uint32_t, 2> words{};
   value.store(words.data(), type);
   return words;
+}
+
+void append_scalars(const Program& program, std::span<const Scalar> scalars,
+                    std::vector<uint32_t>& words) {
+  for (size_t slot = 0; slot < scalars.size(); ++slot) {
+    const DType type = compute_type(program.scalars()[slot].dtype);
+    for (const uint32_t word : scalar_words(scalars[slot], type)) words.push_back(word);
+  }
 }
 
 }  // namespace tenfuse::webgpu

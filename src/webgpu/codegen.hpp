@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "tenfuse/program.hpp"
 
@@ -16,6 +17,8 @@ DType rank_type(DType dtype);
 
 /// The WGSL function, less its type's suffix, that combines two terms of a reduction.
 const char* combining_function(ReduceOp op);
+/// What a reduced output starts from, in WGSL.
+std::string identity_text(const ProgramOutput& output);
 
 /// The names that generated code gives to a program's tensors and numbers.
 std::string input_name(size_t slot);
@@ -33,5 +36,8 @@ bool needs_more_ops(const Program& program);
 
 /// The words in which `value` reaches a kernel as a `type`, low one first.
 std::array<uint32_t, 2> scalar_words(const Scalar& value, DType type);
+/// Appends two such words for each of a program's numbers.
+void append_scalars(const Program& program, std::span<const Scalar> scalars,
+                    std::vector<uint32_t>& words);
 
 }  // namespace tenfuse::webgpu

@@ -63,6 +63,7 @@ void Queue::dispatch(const Dispatch& dispatch) {
   arguments_.resize(start + argument_bytes / kWord);
   std::ranges::copy(dispatch.arguments, &arguments_[start]);
 
+  ++dispatches_;
   batch_work_ += dispatch.work;
   if (++batch_dispatches_ == kBatchDispatches || batch_work_ >= kBatchWork) submit();
   gpu_.check();
@@ -102,6 +103,11 @@ void Queue::synchronize() {
   const auto guard = lock();
   submit();
   wait_until_in_flight(0);
+}
+
+int64_t Queue::dispatches() {
+  const auto guard = lock();
+  return dispatches_;
 }
 
 std::unique_lock<std::mutex> Queue::lock() {

@@ -44,6 +44,8 @@ class Queue {
   void upload(const std::byte* source, Block& target, int64_t offset, int64_t bytes, bool may_pad);
   void download(const Block& source, int64_t offset, std::byte* target, int64_t bytes);
   void synchronize();
+  /// How many kernels it has been given.
+  int64_t dispatches();
 
  private:
   std::unique_lock<std::mutex> lock();
@@ -70,6 +72,7 @@ class Queue {
   std::vector<uint32_t> arguments_;
   std::vector<WGPUBindGroupEntry> entries_;
   uint64_t batch_ = 1;
+  int64_t dispatches_ = 0;
   int64_t batch_dispatches_ = 0;
   int64_t batch_work_ = 0;
   std::deque<WGPUSubmissionIndex> in_flight_;

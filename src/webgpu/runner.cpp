@@ -100,27 +100,30 @@ void Runner::dispatch(const Launch& launch) {
                           " tensors, but this adapter binds at most ", hardware_.storage_bindings,
                           "; split it in two");
   }
-  queue_.dispatch({.pipeline = *pipeline(launch, access),
+  const auto code = [&] {
+    std::vector<bool> writable;
+    for (const Access& each : access) {
+      if (each.binds) writable.push_back(each.writable);
+    }
+    return Code(shader_source(launch, access), writable);
+  };
+  queue_.dispatch({.pipeline = *pipeline(shader_key(launch, access), code),
                    .bindings = bindings,
                    .arguments = argument_words(launch),
                    .workgroups = launch.workgroups,
                    .work = launch.work});
 }
 
-std::shared_ptr<const Pipeline> Runner::pipeline(const Launch& launch,
-                                                 const std::vector<Access>& access) {
-  std::string key = shader_key(launch, access);
+std::shared_ptr<const Pipeline> Runner::pipeline(std::string key,
+                                                 const std::function<Code()>& code) {
+  gpu_.check();
   {
     const std::lock_guard lock(mutex_);
     if (auto found = pipelines_.find(key)) return found;
   }
-  std::vector<bool> writable;
-  for (const Access& each : access) {
-    if (each.binds) writable.push_back(each.writable);
-  }
   // Unlocked, so that other threads go on meanwhile. If two compile one kernel, the first is kept.
-  auto compiled =
-      std::make_shared<const Pipeline>(compile(gpu_, shader_source(launch, access), writable));
+  const auto [source, writable] = code();
+  auto compiled = std::make_shared<const Pipeline>(compile(gpu_, source, writable));
   const std::lock_guard lock(mutex_);
   return pipelines_.add(std::move(key), std::move(compiled));
 }

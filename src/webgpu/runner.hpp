@@ -34,13 +34,18 @@ class Runner {
   void run(const Shape& shape, const Shape& granules,
            const std::function<Launch(const Box&)>& describe);
 
+  /// A kernel's source, and which of its bindings it may write.
+  using Code = std::pair<std::string, std::vector<bool>>;
+  /// For a kernel that no Launch describes. `code` is called if `key` is new.
+  std::shared_ptr<const Pipeline> pipeline(std::string key, const std::function<Code()>& code);
+  Queue& queue() { return queue_; }
+
  private:
   void run_box(const Box& box, const Shape& granules,
                const std::function<Launch(const Box&)>& describe);
   /// By how much a launch is too large; 0 if it fits.
   int64_t excess(const Launch& launch, const Box& box) const;
   void dispatch(const Launch& launch);
-  std::shared_ptr<const Pipeline> pipeline(const Launch& launch, const std::vector<Access>& access);
 
   Device device_;
   Hardware hardware_;

@@ -6,7 +6,6 @@
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
 #include "webgpu/codegen.hpp"
-#include "webgpu/text_template.hpp"
 
 namespace tenfuse::webgpu {
 
@@ -74,16 +73,6 @@ void add_operands(const Launch& launch, const std::vector<Access>& access, Scope
                                                 {"packed", flag(operand.packed)},
                                                 {"written", flag(owner.role == Role::Write)}}});
   }
-}
-
-std::string identity_text(const ProgramOutput& output) {
-  const DType type = compute_type(output.dtype);
-  const Scalar real = identity(output.op);
-  int64_t element = 0;
-  real.store(&element, type);
-  const auto [low, high] = scalar_words(Scalar::load(&element, type), type);
-  if (type == DType::Int64) return concat("Int64(", low, "u, ", high, "u)");
-  return concat(type == DType::Int32 ? "bitcast<i32>(" : "from_bits(", low, "u)");
 }
 
 void add_output(size_t slot, const ProgramOutput& output, bool is_running, Scope& scope) {
@@ -196,8 +185,7 @@ std::string shader_source(const Launch& launch, const std::vector<Access>& acces
   }
   add_operands(launch, access, scope);
 
-  std::vector<const char*> files = {"numbers.wgsl", "dtypes.wgsl", "scalar_ops.wgsl",
-                                    "operands.wgsl"};
+  std::vector<const char*> files = {"operands.wgsl"};
   std::string source;
   if (launch.accumulator) {
     source = add_evaluate(launch, *launch.accumulator, scope);
@@ -209,10 +197,14 @@ std::string shader_source(const Launch& launch, const std::vector<Access>& acces
     source += evaluate_source(function.program, function.prefix);
     has_more_ops = has_more_ops || needs_more_ops(function.program);
   }
-  if (has_more_ops) {
-    files.insert(files.end(), {"elementary_ops.wgsl", "discrete_ops.wgsl"});
-  }
   files.insert(files.end(), launch.files.begin(), launch.files.end());
+  return source + expand_files(std::move(files), has_more_ops, scope);
+}
+
+std::string expand_files(std::vector<const char*> files, bool has_more_ops, const Scope& scope) {
+  if (has_more_ops) files.insert(files.begin(), {"elementary_ops.wgsl", "discrete_ops.wgsl"});
+  files.insert(files.begin(), {"numbers.wgsl", "dtypes.wgsl", "scalar_ops.wgsl"});
+  std::string source;
   for (const char* file : files) {
     if (file != nullptr) source += expand(kernel_file(file), scope);
   }
@@ -257,14 +249,8 @@ std::vector<uint32_t> argument_words(const Launch& launch) {
       push_placement(view.strides, bytes / itemsize(view.dtype), 0);
     }
   }
-  const auto push_scalars = [&](const Program& program, std::span<const Scalar> scalars) {
-    for (size_t slot = 0; slot < scalars.size(); ++slot) {
-      const DType type = compute_type(program.scalars()[slot].dtype);
-      for (const uint32_t word : scalar_words(scalars[slot], type)) push(word);
-    }
-  };
-  if (launch.program) push_scalars(*launch.program, launch.scalars);
-  for (const Function& each : launch.functions) push_scalars(each.program, each.scalars);
+  if (launch.program) append_scalars(*launch.program, launch.scalars, words);
+  for (const Function& each : launch.functions) append_scalars(each.program, each.scalars, words);
   for (const Argument& argument : launch.arguments) push(argument.value);
   push(launch.workgroups);
   return words;

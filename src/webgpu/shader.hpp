@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "webgpu/launch.hpp"
+#include "webgpu/text_template.hpp"
 
 namespace tenfuse::webgpu {
 
@@ -24,6 +25,8 @@ std::vector<Access> plan_access(const Launch& launch);
 /// Equal for two launches exactly when their sources are.
 std::string shader_key(const Launch& launch, const std::vector<Access>& access);
 std::string shader_source(const Launch& launch, const std::vector<Access>& access);
+/// The dtypes and the scalar ops, and then those of `files` that are not null.
+std::string expand_files(std::vector<const char*> files, bool has_more_ops, const Scope& scope);
 
 /// The bytes of a buffer that an operand is bound to.
 struct Window {

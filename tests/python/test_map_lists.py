@@ -8,7 +8,7 @@ import torch
 import tenfuse as tn
 from reference import as_torch, assert_close, launches, randn
 
-# More than one CUDA kernel takes; sizes about the edges of a pack, of a block and of a summed run.
+# More than one GPU kernel takes; sizes about the edges of a pack, of a block and of a summed run.
 SIZES = [(), (0,), (1,), (3,), (4096,), (4099,), (2, 16384), (16389,), *[(5, 8)] * 40]
 
 
@@ -28,7 +28,7 @@ def parameters(device, dtype="float32", sizes=SIZES):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_clipping_and_a_step(dtype, device):
-    ours, theirs = parameters(device, dtype, SIZES[:9] if device == "webgpu" else SIZES)
+    ours, theirs = parameters(device, dtype)
     assert_close(tn.nn.clip_grad_norm_(ours, 100.0), torch.nn.utils.clip_grad_norm_(theirs, 100.0))
     tn.nn.clip_grad_value_(ours, 0.5)
     torch.nn.utils.clip_grad_value_(theirs, 0.5)
@@ -44,7 +44,7 @@ def test_clipping_and_a_step(dtype, device):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_infinity_norm_finds_the_largest_wherever_it_is(dtype, device):
-    ours, _ = parameters(device, dtype, SIZES[:9] if device == "webgpu" else SIZES)
+    ours, _ = parameters(device, dtype)
     gradients = [x.grad for x in ours]
     for size, (index, place) in enumerate([(0, ()), (5, -1), (6, (1, 77)), (7, -1), (-1, (2, 2))]):
         gradients[index][place] = -10 - size
@@ -55,9 +55,6 @@ def test_the_infinity_norm_finds_the_largest_wherever_it_is(dtype, device):
 
 @pytest.mark.parametrize("norm_type", [2, math.inf])
 def test_launches_do_not_grow_with_the_parameters(device, norm_type):
-    if device == "webgpu":
-        pytest.skip("a shader binds too few buffers to take a list")
-
     def count(copies):
         ours, _ = parameters(device, sizes=[(5, 8)] * copies)
         optimizer = tn.optim.AdamW(ours)

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 #include <tuple>
+#include <utility>
 
 #include "backend/dispatch.hpp"
 #include "core/arithmetic.hpp"
@@ -20,13 +21,16 @@ constexpr int64_t kRun = MapListDesc::kMostColumns;
 
 /// The memory of a contiguous tensor that a map uses.
 struct Use {
+  /// Its storage, on a device without addresses.
+  uintptr_t space;
   uintptr_t first;
   uintptr_t end;
   bool is_read;
   size_t map;
 
   Use(const Tensor& x, bool is_read, size_t map)
-      : first(reinterpret_cast<uintptr_t>(x.storage()->handle()) + x.byte_offset()),
+      : space(has_addresses(x.device()) ? 0 : reinterpret_cast<uintptr_t>(x.storage().get())),
+        first(space == 0 ? reinterpret_cast<uintptr_t>(x.data()) : x.byte_offset()),
         end(first + x.size() * itemsize(x.dtype())),
         is_read(is_read),
         map(map) {}
@@ -34,10 +38,15 @@ struct Use {
 
 /// Whether what is written overlaps nothing, but for the very same memory that its own map reads.
 bool are_independent(std::vector<Use> uses) {
-  std::ranges::sort(uses, {}, [](const Use& use) { return std::pair(use.first, use.is_read); });
+  std::ranges::sort(uses, {},
+                    [](const Use& use) { return std::tuple(use.space, use.first, use.is_read); });
   const Use* written = nullptr;
-  uintptr_t reach = 0;
+  uintptr_t space = 0, reach = 0;
   for (const Use& use : uses) {
+    if (std::exchange(space, use.space) != use.space) {
+      written = nullptr;
+      reach = 0;
+    }
     if (!use.is_read) {
       if (use.first < reach) return false;
       written = &use;
@@ -54,7 +63,7 @@ bool are_independent(std::vector<Use> uses) {
 /// A bit for each input that is one element; nothing if a list cannot hold such a map.
 std::optional<uint32_t> single_inputs(const Program& program, const Shape& shape, Operands operands,
                                       std::span<const Tensor> targets) {
-  if (!has_addresses(targets[0].device()) || shape.numel() == 0 || !fits_a_kernel(program) ||
+  if (shape.numel() == 0 || !fits_a_kernel(program) ||
       !std::ranges::all_of(targets, &Tensor::is_contiguous)) {
     return std::nullopt;
   }

@@ -57,3 +57,14 @@ fn decode_uint8(bits: u32) -> i32 { return i32(bits & 0xffu); }
 
 fn encode_bool(x: i32) -> u32 { return u32(x != 0); }
 fn decode_bool(bits: u32) -> i32 { return i32((bits & 0xffu) != 0u); }
+
+// Four elements of 4, 2 or 1 bytes, from their memory to a word each, and back.
+alias Packed_4 = vec4<u32>;
+alias Packed_2 = vec2<u32>;
+alias Packed_1 = u32;
+fn spread_4(bits: Packed_4) -> vec4<u32> { return bits; }
+fn spread_2(bits: Packed_2) -> vec4<u32> { return bits.xxyy >> vec4(0u, 16u, 0u, 16u); }
+fn spread_1(bits: Packed_1) -> vec4<u32> { return vec4(bits) >> vec4(0u, 8u, 16u, 24u); }
+fn join_4(words: vec4<u32>) -> Packed_4 { return words; }
+fn join_2(words: vec4<u32>) -> Packed_2 { return words.xz | (words.yw << vec2(16u)); }
+fn join_1(words: vec4<u32>) -> Packed_1 { return dot(words, vec4(1u, 1u << 8u, 1u << 16u, 1u << 24u)); }
