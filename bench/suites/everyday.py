@@ -130,11 +130,12 @@ def _discrete(settings: Settings) -> list[Case]:
         case("isclose", pair, tn.isclose, torch.isclose),
         case("isin, 8 values", integers(100, count, 8), tn.isin, torch.isin),
         case("isin, 1000 values", integers(50257, count, 1000), tn.isin, torch.isin),
-        case(
-            "unique_counts",
-            integers(50257, count),
-            tn.unique_counts,
-            lambda x: torch.unique(x, return_counts=True),
+        *(
+            case(label, inputs, tn.unique_counts, lambda x: torch.unique(x, return_counts=True))
+            for label, inputs in (
+                ("unique_counts", integers(50257, count)),
+                ("unique_counts of floats", lambda: [torch.randn(count, device=device)]),
+            )
         ),
         drawing("randint", list, lambda f, on: f.randint(0, 50257, (count,), device=on)),
         drawing("multinomial, 1", chances, lambda f, _, x: f.multinomial(x, 1)),

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "core/fail.hpp"
@@ -103,13 +104,33 @@ void for_each_cell(const char* op, const View& indexed, const View& indices, con
                    Extent cell, const Move& move) {
   // An empty axis has no memory, and no index is inside it.
   if (indexed.shape[1] == 0) Indices{op, kPlanes.matrix(indices, 0), 0}.at(0, 0);
-  const Grid grid(dense.shape[0], kPlanes.extent(dense.shape), cell);
+  const Extent whole = kPlanes.extent(dense.shape);
+  const int64_t planes = dense.shape[0];
+  const int64_t batch = ceil_div(kIndexTaskElements / 4, whole.rows * whole.columns);
+  const Grid grid(ceil_div(planes, batch), whole, cell);
   const double cycles = static_cast<double>(dense.shape.numel()) * (dense.shape[2] < 8 ? 4 : 0.4);
+  const auto plane_step = [](const View& view) { return view.strides[0] * itemsize(view.dtype); };
   parallel_for(grid.size(), workers_for(cycles, grid.size()), [&](int64_t index, int /*worker*/) {
-    const auto [plane, region] = grid[index];
-    move(kPlanes.matrix(indexed, plane).at(0, region.column),
-         Indices{op, kPlanes.matrix(indices, plane).at(region), indexed.shape[1]},
-         kPlanes.matrix(dense, plane).at(region), region.extent);
+    const auto [group, region] = grid[index];
+    const int64_t first = group * batch;
+    Matrix whole_axis = kPlanes.matrix(indexed, first).at(0, region.column);
+    Indices places{op, kPlanes.matrix(indices, first).at(region), indexed.shape[1]};
+    Matrix values = kPlanes.matrix(dense, first).at(region);
+    const std::array steps = {plane_step(indexed), plane_step(indices), plane_step(dense)};
+    const int64_t count = std::min(batch, planes - first);
+    if (whole.rows * whole.columns == 1 && count > 1) {
+      // With one element in each, the planes are the columns of one.
+      whole_axis.column_step = steps[0];
+      places.matrix.column_step = steps[1];
+      values.column_step = steps[2];
+      return move(whole_axis, places, values, {1, count});
+    }
+    for (int64_t plane = 0; plane < count; ++plane) {
+      move(whole_axis, places, values, region.extent);
+      whole_axis.data += steps[0];
+      places.matrix.data += steps[1];
+      values.data += steps[2];
+    }
   });
 }
 

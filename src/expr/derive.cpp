@@ -233,6 +233,7 @@ Expr recompute(const Program& program, const Instruction& step, const std::vecto
     case Kind::Random:
       break;
   }
+  if (step.type == DType::Int64) return random_word(argument(0), argument(1));
   return random_uniform(argument(0), argument(1), step.type);
 }
 

@@ -88,6 +88,10 @@ Expr random_uniform(const Expr& key, const Expr& counter, DType dtype) {
   return make_expr({.kind = NodeKind::Random, .dtype = type, .arguments = {key, counter}});
 }
 
+Expr random_word(const Expr& key, const Expr& counter) {
+  return make_expr({.kind = NodeKind::Random, .dtype = DType::Int64, .arguments = {key, counter}});
+}
+
 Expr reduce(ReduceOp op, const Expr& x, int64_t axis, bool keepdims) {
   if (op == ReduceOp::Prod)
     fail<InvalidArgument>(name(op), "a fused function reduces by sum, max, min or logsumexp");

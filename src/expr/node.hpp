@@ -39,6 +39,9 @@ struct detail::ExprNode {
 
 using detail::ExprNode;
 
+/// All of `random_bits(key, counter)`, as an int64.
+Expr random_word(const Expr& key, const Expr& counter);
+
 /// Calls `visit` once for each node below `roots`, arguments first.
 void for_each_node(std::span<const Expr> roots, const std::function<void(const ExprNode&)>& visit);
 

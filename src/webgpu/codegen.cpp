@@ -97,7 +97,7 @@ std::string formula(const Instruction& step, std::span<const Instruction> steps,
     case Instruction::Kind::Random:
       break;
   }
-  return concat("random_f32(", argument(0), ", ", argument(1), ")");
+  return concat("random_", type, "(", argument(0), ", ", argument(1), ")");
 }
 
 }  // namespace

@@ -103,6 +103,16 @@ TEST_F(Compile, MapSums) {
   expect_clean(MapKernel{product_with_sums(Float64), 4}.source(), "sm_80");
 }
 
+TEST_F(Compile, MapRowSums) {
+  const auto [x, y] = operands<2>();
+  const Results results = {{x * y},
+                           {x * x, Float32, ReduceAxis::Columns},
+                           {y, Float32, ReduceAxis::Columns, ReduceOp::LogSumExp}};
+  const Program program = program_of(results, {BFloat16, BFloat16});
+  expect_clean(MapKernel{program, 8, 2, true, 0b111}.source());
+  expect_clean(MapKernel{program, 1, 4}.source(), "sm_80");
+}
+
 TEST_F(Compile, MapLists) {
   const auto [x, y, factor] = operands<3>();
   const std::vector<DType> dtypes = {BFloat16, Float32, Float32};
@@ -162,6 +172,8 @@ TEST_F(Compile, Indexing) {
   expect_clean(cuda::index_select_source(16));
   expect_clean(cuda::index_add_source(Float32));
   expect_clean(cuda::index_add_source(Int64), "sm_80");
+  expect_clean(cuda::atomic_add_source(Int64));
+  expect_clean(cuda::atomic_add_source(Int32), "sm_80");
 }
 
 TEST_F(Compile, ReportsASpill) {

@@ -14,6 +14,7 @@ from arrays import (
     some_axis,
     some_shape,
 )
+from reference import assert_close
 
 
 def indices(rng, shape, low, high):
@@ -104,6 +105,17 @@ def test_second_derivatives_are_pytorchs(case):
 
 def test_take_with_no_axis_reads_in_row_major_order():
     assert tn.take(tn.arange(6).reshape(2, 3).T, tn.asarray([1, -2])).tolist() == [3, 2]
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_integers_add_exactly_to_rare_and_frequent_targets(dtype, device):
+    for rows, targets, count, columns in [(1, 5, 5000, 1), (2, 9000, 3000, 1), (3, 700, 40, 5)]:
+        most = torch.iinfo(dtype).max
+        x = torch.randint(100, (rows, targets, columns), dtype=dtype)
+        source = torch.randint(-most, most, (rows, count, columns), dtype=dtype)
+        index = torch.randint(targets, source.shape) * torch.randint(2, source.shape)
+        x_, index_, source_ = (tn.from_dlpack(each, device=device) for each in (x, index, source))
+        assert_close(tn.scatter_add(x_, 1, index_, source_), x.scatter_add(1, index, source))
 
 
 def test_scatter_replaces_nan_with_a_number(device):

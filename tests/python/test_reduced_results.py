@@ -7,6 +7,7 @@ import torch
 
 import tenfuse as tn
 import tenfuse.torch as tt
+from reference import assert_close
 
 THEIRS = {"sum": torch.sum, "max": torch.amax, "min": torch.amin, "logsumexp": torch.logsumexp}
 OPS = pytest.mark.parametrize("op", ["sum", "max", "logsumexp"])
@@ -84,6 +85,19 @@ SHAPES = [
     ((3, 3000), (3000, 40)),
     ((3, 0), (0, 5)),
 ]
+
+
+@pytest.mark.parametrize("shape", [(1, 8191), (3, 40000), (2, 70001), (9000, 6)])
+def test_a_map_reduces_rows_of_any_length(shape, device):
+    def function(x):
+        return -x, tn.sum(x * x, axis=-1), tn.max(x, axis=-1), tn.logsumexp(x, axis=-1)
+
+    x = torch.randn(shape)
+    wide = x.double()
+    expected = -wide, wide.square().sum(-1), wide.amax(-1), wide.logsumexp(-1)
+    found = tn.fused_map(function, tn.from_dlpack(x, device=device))
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_close(ours, theirs)
 
 
 @pytest.mark.parametrize("shapes", SHAPES, ids=str)

@@ -199,6 +199,17 @@ def test_searches_take_nan_and_the_ends_of_a_dtype(device):
     assert [tn.searchsorted(small, number).item() for number in (-1, 4.5, 300)] == [0, 1, 3]
 
 
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_searches_of_few_or_many_values_in_vectors_of_any_length(side, device):
+    for size, count in [(1, 1), (7, 3), (8, 3), (64, 100), (65, 100), (4095, 20), (70000, 300)]:
+        entries = torch.randint(size, (size,)).sort().values
+        values = torch.cat([torch.randint(size, (count,)), torch.tensor([-1, size, entries[-1]])])
+        found = tn.searchsorted(
+            *(tn.from_dlpack(x, device=device) for x in (entries, values)), side
+        )
+        assert_close(found, torch.searchsorted(entries, values, side=side))
+
+
 def test_topk_of_a_vocabulary_is_pytorchs(device):
     logits = torch.randn(2, 50257)
     for actual, expected in zip(

@@ -168,8 +168,12 @@ struct Uniform {
         x += keys[(round / 4 + 1) % 3];
         y += keys[(round / 4 + 2) % 3] + round / 4 + 1;
       }
-      values[i] = static_cast<T>(static_cast<int32_t>(x >> 8)) * T{0x1p-24};
-      if constexpr (sizeof(T) == 8) {
+      if constexpr (std::is_integral_v<T>) {
+        values[i] = T{x} << 32 | y;
+      } else {
+        values[i] = static_cast<T>(static_cast<int32_t>(x >> 8)) * T{0x1p-24};
+      }
+      if constexpr (std::is_same_v<T, double>) {
         values[i] += static_cast<int32_t>((x & 0xFF) << 21 | y >> 11) * 0x1p-53;
       }
     }
@@ -321,6 +325,7 @@ ElementwiseKernel find_select(DType type) {
 
 ElementwiseKernel find_random(DType type) {
   if (type == DType::Float32) return &for_each_chunk<Uniform<float>, float, uint64_t>;
+  if (type == DType::Int64) return &for_each_chunk<Uniform<uint64_t>, uint64_t, uint64_t>;
   return &for_each_chunk<Uniform<double>, double, uint64_t>;
 }
 

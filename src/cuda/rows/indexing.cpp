@@ -21,6 +21,25 @@ arguments::Indices indices_of(const View& view, int64_t extent, const char* op,
   return {lines_of(view), view.dtype == DType::Int64, extent, op, faults.address()};
 }
 
+void add_atomically(Context& context, const IndexAddDesc& desc, const arguments::Indices& indices) {
+  // Enough to be worth clearing the block's cache, and one round of its loads.
+  constexpr int64_t kLeastPerBlock = 8 * arguments::kThreads;
+  const LineShape shape = line_shape(desc.source);
+  const int64_t elements = shape.lines() * shape.extent;
+  const int64_t each = round_up(ceil_div(elements, 2 * kResidentBlocks), kLeastPerBlock);
+  const arguments::AtomicAddArguments add{.elements = elements,
+                                          .elements_per_block = each,
+                                          .count = make_divisor(shape.extent),
+                                          .inner = make_divisor(shape.inner),
+                                          .target = lines_of(desc.target),
+                                          .indices = indices,
+                                          .source = lines_of(desc.source)};
+  const DType dtype = desc.target.dtype;
+  const Function function = context.kernel({"index_add_atomic", {static_cast<int64_t>(dtype)}},
+                                           [&] { return atomic_add_source(dtype); });
+  context.launch(function, launch_of(ceil_div(elements, each) * arguments::kThreads), add);
+}
+
 }  // namespace
 
 IndexFaults::IndexFaults(const Context& context) {
@@ -48,6 +67,11 @@ std::string index_select_source(int64_t element_bytes) {
 std::string index_add_source(DType dtype) {
   return concat("#include \"common/numeric.cuh\"\nusing T = ", type_name(dtype),
                 ";\n#include \"rows/index_add.cuh\"\n");
+}
+
+std::string atomic_add_source(DType dtype) {
+  return concat("#include \"common/numeric.cuh\"\nusing T = ", type_name(dtype),
+                ";\n#include \"rows/index_add_atomic.cuh\"\n");
 }
 
 void launch_index_select(Context& context, const IndexFaults& faults, const IndexSelectDesc& desc) {
@@ -79,6 +103,8 @@ void launch_index_add(Context& context, const IndexFaults& faults, const IndexAd
   const LineShape shape = line_shape(desc.source);
   const int64_t rows = desc.target.shape[1];
   const arguments::Indices indices = indices_of(desc.indices, rows, desc.op, faults);
+  if (is_integer(desc.target.dtype) && shape.extent > kFewIndices)
+    return add_atomically(context, desc, indices);
   const int columns = indices.view.inner_stride == 0 ? arguments::kOwnerColumns : 1;
   const int64_t strips = shape.outer * ceil_div(shape.inner, columns);
   const int64_t useful_groups = std::min(rows, shape.extent / kFewIndices) / kWarps;

@@ -22,6 +22,7 @@ class IndexFaults {
 
 std::string index_select_source(int64_t element_bytes);
 std::string index_add_source(DType dtype);
+std::string atomic_add_source(DType dtype);
 
 void launch_index_select(Context& context, const IndexFaults& faults, const IndexSelectDesc& desc);
 void launch_index_add(Context& context, const IndexFaults& faults, const IndexAddDesc& desc);

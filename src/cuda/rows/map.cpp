@@ -36,6 +36,19 @@ struct Grouping {
   bool adjacent;
 };
 
+enum class Sums : uint8_t { None, OfRowsOnly, OfColumns };
+
+Sums sums_of(const Program& program) {
+  if (!has_reduction(program)) return Sums::None;
+  const bool of_columns =
+      std::ranges::count(program.outputs(), ReduceAxis::Rows, &ProgramOutput::axis) > 0;
+  return of_columns ? Sums::OfColumns : Sums::OfRowsOnly;
+}
+
+const char* entry_for(Sums sums) {
+  return sums == Sums::None ? "map" : sums == Sums::OfColumns ? "map_sum" : "map_row_sum";
+}
+
 // Calls `visit(view, bit, is_input)` for the operands that are neither a position nor a sum.
 template <class Visit>
 void for_each_streamed(const MapDesc& desc, const Visit& visit) {
@@ -107,10 +120,12 @@ std::optional<int64_t> transposed_axis(const MapDesc& desc) {
   return found;
 }
 
-Grouping choose_grouping(const MapDesc& desc, bool sums) {
+Grouping choose_grouping(const MapDesc& desc, Sums kind) {
+  const bool sums = kind != Sums::None;
   const int64_t last = desc.shape.size() - 1;
   if (desc.shape.numel() <= kMostSingleElements) {
-    return {{.program = desc.program, .unroll = sums ? 2 : 1}, last, false};
+    const bool is_light = kind == Sums::OfRowsOnly && desc.inputs.size() <= 4;
+    return {{.program = desc.program, .unroll = is_light ? 4 : sums ? 2 : 1}, last, false};
   }
   const Packing packing = try_packing(desc, last, sums);
   if (packing.kernel.whole && packing.loose == 0) return {packing.kernel, last, true};
@@ -183,12 +198,26 @@ struct PartialSums {
   ReduceOp op;
 };
 
-void launch_with_sums(Context& context, const Function& function, const MapDesc& desc, int unroll,
-                      MapArguments& map) {
+// A team takes a row of items. Two splits would save less time than their reduction takes.
+arguments::Teams plan_row_sums(int64_t rows, int64_t items, int unroll) {
+  arguments::Teams teams = plan_reduction({rows, items, 1}, /*across=*/false, unroll);
+  if (teams.splits == 2) {
+    teams.splits = 1;
+    teams.split_extent = items;
+  }
+  return teams;
+}
+
+void launch_with_sums(Context& context, const Function& function, const MapDesc& desc, Sums sums,
+                      int unroll, MapArguments& map) {
   const int64_t rows = desc.shape[0];
   const int64_t items_per_row = map.space.sizes[0].value;
-  const arguments::Teams teams = plan_reduction({1, rows, items_per_row}, /*across=*/true, unroll);
-  const int64_t warps_per_row = ceil_div(items_per_row, 1 << std::min(teams.spacing_log2, 5));
+  const arguments::Teams teams =
+      sums == Sums::OfRowsOnly ? plan_row_sums(rows, items_per_row, unroll)
+                               : plan_reduction({1, rows, items_per_row}, /*across=*/true, unroll);
+  const int64_t splits_per_row =
+      sums == Sums::OfRowsOnly ? teams.splits
+                               : ceil_div(items_per_row, 1 << std::min(teams.spacing_log2, 5));
 
   std::vector<PartialSums> partials;
   for (size_t slot = 0; slot < desc.outputs.size(); ++slot) {
@@ -196,7 +225,7 @@ void launch_with_sums(Context& context, const Function& function, const MapDesc&
     if (sum == ReduceAxis::None) continue;
     MapOperand& operand = map.operands[desc.inputs.size() + slot];
     const LineShape shape = sum == ReduceAxis::Rows ? LineShape{1, teams.splits, desc.shape[1]}
-                                                    : LineShape{1, warps_per_row, rows};
+                                                    : LineShape{1, splits_per_row, rows};
     operand.strides[kSplitAxis] = 0;
     if (shape.extent == 1) continue;
 
@@ -222,21 +251,22 @@ void launch_with_sums(Context& context, const Function& function, const MapDesc&
 std::string MapKernel::source() const {
   return concat(program_source(program), "constexpr int kWidth = ", width, ", kUnroll = ", unroll,
                 ";\nconstexpr bool kWhole = ", whole, ";\nconstexpr uint32 kPacked = ", packed,
-                ", kBroadcast = ", broadcast, ";\n#include \"rows/",
-                has_reduction(program) ? "map_sum" : "map", ".cuh\"\n");
+                ", kBroadcast = ", broadcast, ";\n#include \"rows/", entry_for(sums_of(program)),
+                ".cuh\"\n");
 }
 
 void launch_map(Context& context, const MapDesc& desc) {
-  const bool sums = has_reduction(desc.program);
+  const Sums sums = sums_of(desc.program);
   const Grouping grouping = choose_grouping(desc, sums);
   const MapKernel& kernel = grouping.kernel;
-  const KernelKey key{sums ? "map_sum" : "map",
+  const KernelKey key{entry_for(sums),
                       {desc.program.id(), kernel.width, kernel.unroll, kernel.whole, kernel.packed,
                        kernel.broadcast}};
   const Function function =
       context.kernel(key, [&] { return KernelSource(kernel.source(), {desc.program}); });
   MapArguments map(desc, grouping);
-  if (sums) return launch_with_sums(context, function, desc, kernel.unroll, map);
+  if (sums != Sums::None)
+    return launch_with_sums(context, function, desc, sums, kernel.unroll, map);
   context.launch(function, launch_of(ceil_div(map.space.items, kernel.unroll)), map.space,
                  map.operands, map.scalars);
 }

@@ -40,12 +40,12 @@ Tensor draw(const char* op, Distribution distribution, uint64_t counters_each, c
             const TensorOptions& options, const Generator& generator) {
   const Tensor x = empty(shape, {.dtype = options.dtype, .device = options.device});
   check_floating(op, x);
-  const Tensor state = take_counters(generator, counters_each * x.size(), x.device());
+  const auto [key, first] = take_counter_operands(generator, counters_each * x.size(), x.device());
   const auto make = [](Distribution distribution, DType dtype) {
     return Result{distribution(dtype), dtype};
   };
   write_map(op, cached_formula(make, distribution, x.dtype()),
-            {positions(shape, x.device()), select(state, 0, 0), select(state, 0, 1)}, {x});
+            {positions(shape, x.device()), key, first}, {x});
   return x.set_requires_grad(options.requires_grad);
 }
 
@@ -79,6 +79,14 @@ Tensor take_counters(const Generator& generator, uint64_t count, Device device) 
   return step_values(device, DType::Int64, 2, [generator, count] {
     return std::vector<Scalar>{generator.seed(), generator.advance(count)};
   });
+}
+
+std::array<Operand, 2> take_counter_operands(const Generator& generator, uint64_t count,
+                                             Device device) {
+  if (!is_capturing() && !is_checkpointing() && !is_captured_by_host(device))
+    return {static_cast<int64_t>(generator.seed()), static_cast<int64_t>(generator.advance(count))};
+  const Tensor state = take_counters(generator, count, device);
+  return {select(state, 0, 0), select(state, 0, 1)};
 }
 
 Generator::Generator(uint64_t seed) : state_(std::make_shared<State>()) { manual_seed(seed); }

@@ -5,17 +5,17 @@
 #include <cmath>
 #include <limits>
 
+#include "expr/node.hpp"
 #include "ops/array/axes.hpp"
 #include "ops/array/indexing.hpp"
 #include "ops/array/random_state.hpp"
+#include "ops/array/searching.hpp"
 #include "ops/core/apply_map.hpp"
 #include "ops/core/number_range.hpp"
 #include "ops/core/replay.hpp"
 #include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/elementwise.hpp"
 #include "tenfuse/ops/manipulation.hpp"
-#include "tenfuse/ops/pad.hpp"
-#include "tenfuse/ops/searching.hpp"
 #include "tenfuse/ops/sorting.hpp"
 #include "tenfuse/ops/statistics.hpp"
 #include "tenfuse/ops/views.hpp"
@@ -24,39 +24,29 @@ namespace tenfuse {
 namespace {
 
 constexpr const char* kMultinomial = "multinomial";
-/// A float32 draw has 24 random bits. Not every device has float64, so more bits take more draws.
-constexpr int kBitsPerDraw = 24;
-constexpr int kMostDraws = 3;
 
-/// Draw `which` of an element. A formula's first operands are its index, the key and the counter.
-Expr draw_of_element(int which) {
+/// An element's 64 random bits. A formula's first operands are its index, the key and the counter.
+Expr word_of_element() {
   const auto [index, key, first] = operands<3>();
-  return random_uniform(key, first + kMostDraws * index + which);
+  return random_word(key, first + index);
 }
 
-Expr bits_of_element(int which) {
-  return (draw_of_element(which) * double{1 << kBitsPerDraw})
-      .astype(DType::Int32)
-      .astype(DType::Int64);
+Expr bits_of(const Expr& word, int lowest, int count) {
+  return (word >> lowest) & static_cast<int64_t>((uint64_t{1} << count) - 1);
 }
 
-/// Uniform below `range`. One or two draws scale without a division, up to 2^8 and 2^32, where the
-/// chances of two numbers differ by at most 2^-16 of themselves.
-Expr integer_below(const Expr& range, int draws) {
-  if (draws == 1) return (bits_of_element(0) * range) >> kBitsPerDraw;
-  if (draws == 2) {
-    const Expr fraction = (bits_of_element(1) * range) >> kBitsPerDraw;
-    return (bits_of_element(0) * range + fraction) >> kBitsPerDraw;
-  }
-  return ((bits_of_element(0) << 39) | (bits_of_element(1) << 15) | (bits_of_element(2) >> 9)) %
-         range;
+/// Uniform below `range`. Up to 2^32 that needs no division: the bits are a fraction that scales
+/// it.
+Expr integer_below(const Expr& range, bool is_wide) {
+  const Expr word = word_of_element();
+  if (is_wide) return bits_of(word, 0, 63) % range;
+  return (bits_of(word, 32, 31) * range + ((bits_of(word, 0, 31) * range) >> 31)) >> 31;
 }
 
 Tensor draw_elements(const char* op, const Formula& formula, const Shape& shape, Device device,
                      const Generator& generator, Operands others) {
-  const Tensor state = take_counters(generator, kMostDraws * shape.numel(), device);
-  std::vector<Operand> operands = {positions(shape, device), select(state, 0, 0),
-                                   select(state, 0, 1)};
+  const auto [key, first] = take_counter_operands(generator, shape.numel(), device);
+  std::vector<Operand> operands = {positions(shape, device), key, first};
   operands.insert(operands.end(), others.begin(), others.end());
   return apply_map(op, formula, operands)[0];
 }
@@ -81,8 +71,12 @@ void check_marks(const Tensor& marks) {
 Tensor by_race(const Tensor& rows, int64_t count, const Generator& generator) {
   const auto make = [](DType wide) {
     const Expr weight = Expr::operand(3);
+    const Expr word = word_of_element();
+    const auto fraction = [&](int lowest) {
+      return bits_of(word, lowest, 24).astype(DType::Int32).astype(DType::Float32) * 0x1p-24;
+    };
     // With 24 bits, some class of a large vocabulary would often arrive at once, however unlikely.
-    const Expr uniform = draw_of_element(0) + (draw_of_element(1) + 0x1p-25) * 0x1p-24;
+    const Expr uniform = fraction(32) + (fraction(0) + 0x1p-25) * 0x1p-24;
     const Expr time = -log1p(-minimum(uniform, 1 - 0x1p-24));
     // Under the roots no weight overflows or vanishes. NaN sorts first, so a bad weight is seen.
     const Expr speed = sqrt(weight) / sqrt(time);
@@ -96,37 +90,32 @@ Tensor by_race(const Tensor& rows, int64_t count, const Generator& generator) {
   return winners;
 }
 
-/// Inverts the running sum of all rows. That is of integers, so that no rounding can give a class
-/// of weight 0 a chance.
+/// Inverts each row's running sum. That is of integers, so that no rounding can give a class of
+/// weight 0 a chance.
 Tensor by_running_sum(const Tensor& rows, int64_t count, const Generator& generator) {
-  const Formula& marked = cached_formula([] {
-    const auto [least, most] = operands<2>();
-    return where(is_weight(least) & is_weight(most), most,
-                 std::numeric_limits<double>::quiet_NaN());
-  });
-  const Tensor largest =
-      apply_map(kMultinomial, marked, {min(rows, 1, true), max(rows, 1, true)})[0];
-  check_marks(largest);
-  const int64_t classes = rows.shape()[1];
-  const auto width = [](int64_t size) {
-    return static_cast<int>(std::bit_width(static_cast<uint64_t>(size)));
+  const auto marked = [](DType wide) {
+    const Expr weight = Expr::operand(0);
+    return Result{where(is_weight(weight), weight, std::numeric_limits<double>::quiet_NaN()), wide,
+                  ReduceAxis::Columns, ReduceOp::Max};
   };
+  const Tensor largest =
+      apply_map(kMultinomial, cached_formula(marked, compute_type(rows.dtype())), {rows})[0];
+  const int64_t classes = rows.shape()[1];
   // A row's total stays far below 2^63, which keeps the remainder of a draw uniform.
-  const int bits = std::min(53 - width(classes), 62 - width(rows.size()));
+  const int bits = 53 - static_cast<int>(std::bit_width(static_cast<uint64_t>(classes)));
   const Formula& scaled = cached_formula([] {
     const auto [weight, largest, scale] = operands<3>();
     return (weight / largest * scale).astype(DType::Int64);
   });
   const Tensor shares = apply_map(kMultinomial, scaled, {rows, largest, std::ldexp(1.0, bits)})[0];
-  const Tensor sums = cumulative_sum(flatten(shares));
-  const Tensor bounds = expand_dims(pad(slice(sums, 0, classes - 1, {}, classes), {1, 0}), 1);
-  const Formula& pick = cached_formula([] {
-    const Expr start = Expr::operand(3), end = Expr::operand(4);
-    return start + integer_below(end - start, kMostDraws);
-  });
+  const Tensor sums = cumulative_sum(shares, 1);
+  const Formula& pick = cached_formula([] { return integer_below(Expr::operand(3), true); });
   const Tensor picks = draw_elements(kMultinomial, pick, {rows.shape()[0], count}, rows.device(),
-                                     generator, {slice(bounds, 0, 0, -1), slice(bounds, 0, 1, {})});
-  return searchsorted(sums, picks, SearchSide::Right) % classes;
+                                     generator, {slice(sums, 1, -1, {})});
+  const Tensor drawn = search_rows(kMultinomial, slice(sums, 1, 0, -1), picks, SearchSide::Right);
+  // Last, so that the device works while the host launches. Bad weights do no harm until then.
+  check_marks(largest);
+  return drawn;
 }
 
 }  // namespace
@@ -144,12 +133,11 @@ Tensor randint(int64_t low, int64_t high, const Shape& shape, const TensorOption
     if (!holds(dtype, end) || (dtype == DType::Bool && end != 0 && end != 1))
       fail<InvalidArgument>(kOp, dtype, " cannot hold every number in [", low, ", ", high, ")");
   }
-  const auto make = [](DType dtype, int draws) {
-    return Result{Expr::operand(3) + integer_below(Expr::operand(4), draws), dtype};
+  const auto make = [](DType dtype, bool is_wide) {
+    return Result{Expr::operand(3) + integer_below(Expr::operand(4), is_wide), dtype};
   };
-  const int draws = range <= 1 << 8 ? 1 : range <= int64_t{1} << 32 ? 2 : kMostDraws;
-  return draw_elements(kOp, cached_formula(make, dtype, draws), shape, options.device, generator,
-                       {low, range})
+  return draw_elements(kOp, cached_formula(make, dtype, range > int64_t{1} << 32), shape,
+                       options.device, generator, {low, range})
       .set_requires_grad(options.requires_grad);
 }
 

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "ops/array/indexing.hpp"
+#include "ops/array/searching.hpp"
 #include "ops/core/apply_map.hpp"
 #include "ops/core/replay.hpp"
 #include "tenfuse/dtype_info.hpp"
@@ -22,8 +23,48 @@ namespace {
 /// Up to this many values, comparing with each takes fewer passes than a binary search.
 constexpr int64_t kFewValues = 56;
 constexpr int64_t kValuesPerPass = kMaxInputs - 2;
-/// Additions to one histogram are sequential, so each run of this many numbers gets its own.
+/// Additions to one histogram may be sequential, so each run of at least this many gets its own.
 constexpr int64_t kNumbersPerHistogram = 4096;
+constexpr int64_t kMostHistograms = 256;
+
+/// The least and the greatest of some integers. It takes one pass, and waits for the device.
+struct IntegerRange {
+  int64_t low;
+  int64_t high;
+
+  IntegerRange(const char* op, const Tensor& x) {
+    const auto make = [](DType wide) {
+      return Results{{Expr::operand(0), wide, ReduceAxis::Columns, ReduceOp::Min},
+                     {Expr::operand(0), wide, ReduceAxis::Columns, ReduceOp::Max}};
+    };
+    const Tensor elements = flatten(x), ends = empty({2}, {compute_type(x.dtype()), x.device()});
+    launch_map(op, program_for(cached_formula(make, ends.dtype()), {elements}), elements.shape(),
+               {elements}, std::array{slice(ends, 0, 0, 1), slice(ends, 0, 1, 2)});
+    const auto found = ends.to(DeviceType::Cpu).to_vector<int64_t>();
+    low = found[0];
+    high = found[1];
+  }
+
+  bool is_narrower_than(int64_t width) const {
+    int64_t span = 0;
+    return !__builtin_sub_overflow(high, low, &span) && span < width;
+  }
+};
+
+/// The sum of the `terms` in each of `length` bins; or without terms, the count.
+Tensor histogram(const char* op, const Tensor& bins, int64_t length, Tensor terms = {}) {
+  if (!terms.defined()) terms = broadcast_to(ones({}, {DType::Int64, bins.device()}), bins.shape());
+  const int64_t run = std::max({kNumbersPerHistogram, 4 * length, bins.size() / kMostHistograms});
+  const int64_t runs = bins.size() / run, whole = runs * run;
+  if (runs < 2) return scatter_along(op, {}, {length}, 0, bins, terms);
+  const auto head = [&](const Tensor& all) {
+    return reshape(slice(all, 0, 0, whole), {runs, run});
+  };
+  Tensor total = sum(scatter_along(op, {}, {runs, length}, 1, head(bins), head(terms)), 0);
+  if (whole == bins.size()) return total;
+  return scatter_along(op, total, {length}, 0, slice(bins, 0, whole, {}),
+                       slice(terms, 0, whole, {}));
+}
 
 /// The elements in order, as runs of equal ones.
 class Runs {
@@ -61,17 +102,19 @@ class Runs {
   Tensor firsts_;
 };
 
-/// The values and their counts by a histogram, if they are integers close together. On the CPU that
-/// is far quicker than a sort.
+/// The values and their counts by a histogram, if they are integers close together. That is far
+/// quicker than a sort.
 std::optional<Unique> counted(const char* op, const Tensor& x) {
   check_defined(op, {x});
-  if (!x.device().is_cpu() || !is_integer(x.dtype()) || x.size() == 0) return std::nullopt;
-  const auto ends = stack({min(x), max(x)}).to_vector<int64_t>();
-  int64_t span = 0;
-  if (__builtin_sub_overflow(ends[1], ends[0], &span) || span >= x.size()) return std::nullopt;
-  const Tensor counts = bincount(flatten(x).astype(DType::Int64) - ends[0]);
-  const Tensor present = nonzero(counts)[0];
-  return Unique{.values = (present + ends[0]).astype(x.dtype()),
+  if (!is_integer(x.dtype()) || x.size() == 0) return std::nullopt;
+  const IntegerRange range(op, x);
+  if (!range.is_narrower_than(x.size())) return std::nullopt;
+  const Tensor values = flatten(x);
+  const Tensor bins = range.low == 0 ? values.astype(compute_type(x.dtype()))
+                                     : values.astype(DType::Int64) - range.low;
+  const Tensor counts = histogram(op, bins, range.high - range.low + 1);
+  const Tensor present = flat_nonzero(counts);
+  return Unique{.values = (present + range.low).astype(x.dtype()),
                 .counts = gather_along(op, counts, 0, present)};
 }
 
@@ -108,10 +151,9 @@ Tensor looked_up(const char* op, const Tensor& x, const Tensor& values, int64_t 
 
 Tensor searched_for(const char* op, const Tensor& x, const Tensor& values) {
   if (is_integer(x.dtype()) && !is_capturing() && !is_captured_by_host(x.device())) {
-    const auto ends = stack({min(values), max(values)}).to_vector<int64_t>();
-    int64_t span = 0;
-    if (!__builtin_sub_overflow(ends[1], ends[0], &span) && span / 4 < x.size() + values.size())
-      return looked_up(op, x, values, ends[0], ends[1]);
+    const IntegerRange range(op, values);
+    if (range.is_narrower_than(4 * (x.size() + values.size())))
+      return looked_up(op, x, values, range.low, range.high);
   }
   const Tensor sorted = sort(values);
   const Tensor place = searchsorted(slice(sorted, 0, 0, -1), flatten(x));
@@ -164,7 +206,7 @@ Tensor isin(const Operand& x1, const Operand& x2, bool invert) {
 Tensor bincount(const Tensor& x, const Tensor& weights, int64_t minlength) {
   constexpr const char* kOp = "bincount";
   check_defined(kOp, {x});
-  const Device device = common_device(kOp, {x, weights});
+  common_device(kOp, {x, weights});
   if (!is_integer(x.dtype()))
     fail<DTypeMismatch>(kOp, "x is ", x.dtype(), "; it must be of an integer dtype");
   if (x.ndim() != 1) fail<ShapeMismatch>(kOp, "x is ", x.shape(), "; it must have one axis");
@@ -174,23 +216,13 @@ Tensor bincount(const Tensor& x, const Tensor& weights, int64_t minlength) {
   const Tensor bins = x.astype(compute_type(x.dtype()));
   int64_t length = minlength;
   if (x.size() > 0) {
-    const auto ends = stack({min(bins), max(bins)}).to_vector<int64_t>();
-    if (ends[0] < 0) fail<InvalidArgument>(kOp, "x holds ", ends[0], "; none may be negative");
-    length = std::max(length, Shape{ends[1]}.numel() + 1);
+    const IntegerRange range(kOp, bins);
+    if (range.low < 0) fail<InvalidArgument>(kOp, "x holds ", range.low, "; none may be negative");
+    length = std::max(length, Shape{range.high}.numel() + 1);
   }
-  const bool is_real = weights.defined() && is_floating(weights.dtype());
-  const DType dtype = is_real ? weights.dtype() : DType::Int64;
-  const Tensor terms = weights.defined() ? weights.astype(compute_type(dtype))
-                                         : broadcast_to(ones({}, {dtype, device}), x.shape());
-  const int64_t run = std::max(kNumbersPerHistogram, 4 * length);
-  const int64_t runs = x.size() / run, whole = runs * run;
-  const auto head = [&](const Tensor& all) {
-    return reshape(slice(all, 0, 0, whole), {runs, run});
-  };
-  const Tensor total = sum(scatter_along(kOp, {}, {runs, length}, 1, head(bins), head(terms)), 0);
-  return scatter_along(kOp, total, {length}, 0, slice(bins, 0, whole, {}),
-                       slice(terms, 0, whole, {}))
-      .astype(dtype);
+  if (!weights.defined()) return histogram(kOp, bins, length);
+  const DType dtype = is_floating(weights.dtype()) ? weights.dtype() : DType::Int64;
+  return histogram(kOp, bins, length, weights.astype(compute_type(dtype))).astype(dtype);
 }
 
 }  // namespace tenfuse

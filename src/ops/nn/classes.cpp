@@ -123,32 +123,41 @@ Tensor nll_loss(const Tensor& x, const Tensor& target, const NllLossOptions& opt
   constexpr const char* kOp = "nll_loss";
   check_classes(kOp, "x", x, target, options.weight);
   const int64_t axis = x.ndim() == 1 ? 0 : 1;
-  const Targets targets = targets_of(kOp, target, options.ignore_index);
-  const auto flat = [&](const Tensor& each) { return reshape(each, {target.size()}); };
-  const Operand weight = options.weight.defined()
-                             ? Operand(gather_along(kOp, options.weight, 0, flat(targets.classes)))
-                             : 1.0;
-  const auto make = [](DType dtype, Reduction reduction) {
-    const auto [score, is_ignored, weight] = operands<3>();
-    const Expr term = where(is_ignored, 0, -weight * score);
-    if (reduction != Reduction::Mean) {
-      const bool sums = reduction == Reduction::Sum;
-      return Results{{term, dtype, sums ? ReduceAxis::Columns : ReduceAxis::None}};
-    }
-    return Results{{term, compute_type(dtype), ReduceAxis::Columns},
-                   {where(is_ignored, 0, weight), compute_type(dtype), ReduceAxis::Columns}};
+  const Tensor given = reshape(target, {target.size()});
+  const bool averages = options.reduction == Reduction::Mean, weighs = options.weight.defined();
+  // Class 0 stands in for the ignored ones. What a mean divides by comes first, so that the terms'
+  // kernel can finish it.
+  const auto prepare = [](bool counts) {
+    const auto [value, ignored] = operands<2>();
+    Results results = {{where(value == ignored, 0, value)}};
+    if (counts) results.push_back({value != ignored, DType::Int64, ReduceAxis::Columns});
+    return results;
   };
-  const Tensor scores = scores_at(kOp, x, axis, expand_dims(targets.classes, axis));
-  const std::vector<Tensor> results =
-      apply_map(kOp, cached_formula(make, x.dtype(), options.reduction),
-                {flat(scores), flat(targets.is_ignored), weight});
-  if (options.reduction == Reduction::None) return reshape(results[0], target.shape());
-  if (options.reduction == Reduction::Sum) return reshape(results[0], {});
-  const auto quotient = [](DType dtype) {
-    return Result{Expr::operand(0) / Expr::operand(1), dtype};
+  const std::vector<Tensor> prepared =
+      apply_map(kOp, cached_formula(prepare, averages && !weighs), {given, options.ignore_index});
+  const Operand weight = weighs ? Operand(gather_along(kOp, options.weight, 0, prepared[0])) : 1.0;
+  Operand divisor = averages && !weighs ? Operand(prepared[1]) : 1.0;
+  if (averages && weighs) {
+    const auto total = [](DType wide) {
+      const auto [value, ignored, weight] = operands<3>();
+      return Result{where(value == ignored, 0, weight), wide, ReduceAxis::Columns};
+    };
+    divisor = apply_map(kOp, cached_formula(total, compute_type(x.dtype())),
+                        {given, options.ignore_index, weight})[0];
+  }
+  const auto make = [](DType dtype, ReduceAxis sum) {
+    const auto [score, value, ignored, weight, divisor] = operands<5>();
+    return Result{where(value == ignored, 0, -weight * score) / divisor, dtype, sum};
   };
-  return reshape(apply_map(kOp, cached_formula(quotient, x.dtype()), {results[0], results[1]})[0],
-                 {});
+  const bool sums = options.reduction != Reduction::None;
+  const Tensor scores =
+      scores_at(kOp, x, axis, reshape(prepared[0], with_size(x.shape(), axis, 1)));
+  const Tensor loss =
+      apply_map(kOp, cached_formula(make, x.dtype(), sums ? ReduceAxis::Columns : ReduceAxis::None),
+                {reshape(scores, given.shape()), given, options.ignore_index, weight, divisor})[0];
+  // The mean of no terms is NaN.
+  if (averages && given.size() == 0) return reshape(loss / 0.0, {});
+  return reshape(loss, sums ? Shape{} : target.shape());
 }
 
 }  // namespace tenfuse

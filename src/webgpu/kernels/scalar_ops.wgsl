@@ -239,7 +239,7 @@ fn threefry_round(words: vec2<u32>, rotation: u32) -> vec2<u32> {
 }
 
 // The top 24 bits of Threefry-2x32-20.
-fn random_f32(key: Int64, counter: Int64) -> f32 {
+fn random_i64(key: Int64, counter: Int64) -> Int64 {
   var keys = vec3(key, key.x ^ key.y ^ 0x1bd11bdau);
   var rotations = vec4(13u, 15u, 26u, 6u);
   var words = counter + key;
@@ -251,5 +251,9 @@ fn random_f32(key: Int64, counter: Int64) -> f32 {
   words += keys.xy + vec2(0u, $injection + 1u);
   rotations = vec4(30u, 44u, 42u, 30u) - rotations;
 #end
-  return f32(words.x >> 8u) * 0x1p-24f;
+  return words.yx;
+}
+
+fn random_f32(key: Int64, counter: Int64) -> f32 {
+  return f32(random_i64(key, counter).y >> 8u) * 0x1p-24f;
 }

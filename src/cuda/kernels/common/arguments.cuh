@@ -163,6 +163,17 @@ struct IndexAddArguments {
   int groups;
 };
 
+struct AtomicAddArguments {
+  Size elements;
+  Size elements_per_block;
+  Divisor count;
+  Divisor inner;
+  // Its strides are not negative.
+  Lines target;
+  Indices indices;
+  Lines source;
+};
+
 struct OperandCopyArguments {
   const char* source;
   char* target;

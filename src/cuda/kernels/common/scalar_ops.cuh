@@ -216,7 +216,9 @@ __forceinline__ uint64 random_bits(uint64 key, uint64 counter) {
 template <class T>
 __forceinline__ T random_uniform(int64 key, int64 counter) {
   const uint64 bits = random_bits(key, counter);
-  if constexpr (kSame<T, float>) {
+  if constexpr (kSame<T, int64>) {
+    return bits;
+  } else if constexpr (kSame<T, float>) {
     return float(uint32(bits >> 40)) * 0x1p-24f;
   } else {
     return double(bits >> 11) * 0x1p-53;

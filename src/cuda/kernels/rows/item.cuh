@@ -111,3 +111,18 @@ __forceinline__ void store_outputs(const MapSpace& space, const Operands& operan
     }
   });
 }
+
+// The axes of a program with reduced outputs; see map_sum.cuh.
+constexpr int kColumnAxis = 0;
+constexpr int kRowAxis = 1;
+constexpr int kSplitAxis = 2;
+
+template <class T>
+__forceinline__ void store_sum(const MapOperand& output, char* address, int64 split,
+                               Compute<T> sum) {
+  if (output.strides[kSplitAxis] == 0) {
+    store(address, narrow<T>(sum));
+  } else {
+    store(address + split * output.strides[kSplitAxis], sum);
+  }
+}

@@ -1,17 +1,13 @@
 #pragma once
 
-// A program with reduced outputs, over [rows, columns]. A line is a column of items, and its team
-// adds up a split of the rows. The items of a row are added up within a warp.
+// A program over [rows, columns] that reduces its columns. A line is a column of items, and its
+// team adds up a split of the rows. The items of a row are added up within a warp.
 //
 // A reduced output's operand has a third stride, from split to split. If that is 0 there is one
 // split, and the sum is the result; else it is stored unrounded, for `reduce` to finish.
 
 #include "common/reduced_outputs.cuh"
 #include "rows/item.cuh"
-
-constexpr int kColumnAxis = 0;
-constexpr int kRowAxis = 1;
-constexpr int kSplitAxis = 2;
 
 template <int kSlot>
 using SumFor = ReducerOf<Program::WrittenAs<kSlot>>;
@@ -33,13 +29,8 @@ __forceinline__ void store_row_sum(const MapSpace& space, const Teams& teams, co
   const auto sum = SumFor<kSlot>::template finish<Compute<Program::Output<kSlot>>>(
       combine_lanes<SumFor<kSlot>>(reduce_terms<Out>(terms), 1, lanes));
   if (!has_row || !me.has_line || (threadIdx.x & (lanes - 1)) != 0) return;
-
-  char* address = place.addresses[Program::kInputs + kSlot];
-  if (output.strides[kSplitAxis] == 0) {
-    store(address, narrow<Program::Output<kSlot>>(sum));
-  } else {
-    store(address + (me.inner >> lanes_log2) * output.strides[kSplitAxis], sum);
-  }
+  store_sum<Program::Output<kSlot>>(output, place.addresses[Program::kInputs + kSlot],
+                                    me.inner >> lanes_log2, sum);
 }
 
 template <int kSlot>

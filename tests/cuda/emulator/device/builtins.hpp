@@ -99,6 +99,14 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
 }
 
 inline void atomicOr(unsigned* word, unsigned bits) { *word |= bits; }
+template <class T>
+T atomicAdd(T* word, T addend) {
+  return __atomic_fetch_add(word, addend, __ATOMIC_RELAXED);
+}
+inline unsigned atomicCAS(unsigned* word, unsigned expected, unsigned value) {
+  __atomic_compare_exchange_n(word, &expected, value, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED);
+  return expected;
+}
 inline unsigned __cvta_generic_to_shared(const void* address) {
   return static_cast<const char*>(address) - emulator::machine->shared_memory;
 }
