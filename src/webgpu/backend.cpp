@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 
+#include "backend/blocks.hpp"
 #include "backend/live_sizes.hpp"
 #include "core/fail.hpp"
 #include "webgpu/attention/attention.hpp"
@@ -123,6 +124,8 @@ void WebGpuBackend::attention(const AttentionDesc& desc) {
 void WebGpuBackend::attention_backward(const AttentionBackwardDesc& desc) {
   webgpu::attention_backward(runner_, indexer_, desc);
 }
+
+void WebGpuBackend::dequantize(const BlocksDesc& desc) { dequantize_by_map(desc); }
 
 void WebGpuBackend::synchronize() {
   queue_.synchronize();

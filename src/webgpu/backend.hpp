@@ -35,6 +35,9 @@ class WebGpuBackend : public Backend {
   void attention(const AttentionDesc& desc) override;
   void attention_backward(const AttentionBackwardDesc& desc) override;
 
+  bool reads_blocks() const override { return true; }
+  void dequantize(const BlocksDesc& desc) override;
+
   void synchronize() override;
   void empty_cache() override;
   std::unique_ptr<PreparedGemm> prepare_gemm(const GemmDesc& desc, bool constant_b) override;

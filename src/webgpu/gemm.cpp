@@ -4,6 +4,7 @@
 
 #include "backend/groups.hpp"
 #include "core/arithmetic.hpp"
+#include "webgpu/blocks.hpp"
 #include "webgpu/codegen.hpp"
 #include "webgpu/map.hpp"
 #include "webgpu/program_operands.hpp"
@@ -89,7 +90,7 @@ void use_tile(Launch& launch, const Tile& tile, const GemmKernel& kernel, bool m
   const Side a_side = plan_side(a.view, -2, -1, granule);
   const Side b_side = plan_side(b.view, -1, -2, granule);
   a.packed = may_pack && a_side.packed;
-  b.packed = may_pack && b_side.packed;
+  b.packed = (may_pack || b.role == Role::Blocks) && b_side.packed;
   const int64_t blocks = (tile.m + tile.n) / 4 * (tile.k / 4);
   launch.files = {"gemm_tiled.wgsl", "gemm_groups.wgsl"};
   launch.settings.insert(launch.settings.end(), {{"tile_m", tile.m},
@@ -111,6 +112,18 @@ void use_tile(Launch& launch, const Tile& tile, const GemmKernel& kernel, bool m
   launch.grid[-2] = ceil_div(launch.grid[-2], tile.m);
   launch.grid[-1] = ceil_div(launch.grid[-1], tile.n);
   launch.workgroups = launch.grid.numel();
+}
+
+/// A quantized `b` whose blocks lie along k is read a group at a time, if no chunk cuts one.
+void use_direct(Launch& launch, const GemmKernel& kernel, bool groups_k) {
+  Operand& a = launch.operands.end()[-2];
+  const View& b = launch.operands.back().view;
+  const bool by_groups = blocks_of(b) != nullptr && !groups_k && b.strides[-2] == 1 &&
+                         (weights_skipped(b) | b.shape[-2] | kernel.chunk) % kLeastGroup == 0;
+  a.packed = by_groups && is_packed(a.view, -1);
+  launch.files = {"gemm_direct.wgsl", "gemm_groups.wgsl", "per_place.wgsl"};
+  launch.settings.push_back({"group_quads", by_groups ? kLeastGroup / 4 : 0});
+  launch.one_thread_per_place();
 }
 
 /// The launches of one GEMM.
@@ -177,7 +190,8 @@ class GemmLauncher {
   /// Completes a launch that has its epilogue.
   void add_multiplication(Launch& launch, const Box& box) const {
     launch.operands.push_back({"a", slice(desc_.a, without_axis(box, kColumns))});
-    launch.operands.push_back({"b", slice(desc_.b, box_of_b(box))});
+    launch.operands.push_back({"b", slice(desc_.b, box_of_b(box)),
+                               blocks_of(desc_.b) != nullptr ? Role::Blocks : Role::Read});
     for (Operand& operand : launch.operands) {
       if (operand.view.shape.size() < space_.size()) insert_chunk_axis(operand.view);
     }
@@ -189,8 +203,7 @@ class GemmLauncher {
     if (kernel_.tile) {
       use_tile(launch, *kernel_.tile, kernel_, may_pack(box), grouped_ == GroupedAxis::K);
     } else {
-      launch.files = {"gemm_direct.wgsl", "gemm_groups.wgsl", "per_place.wgsl"};
-      launch.one_thread_per_place();
+      use_direct(launch, kernel_, grouped_ == GroupedAxis::K);
     }
     add_groups(launch, box);
   }

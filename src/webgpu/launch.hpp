@@ -11,6 +11,8 @@ namespace tenfuse::webgpu {
 enum class Role : uint8_t {
   Read,
   Write,
+  /// Read, from a storage that stands for quantized blocks.
+  Blocks,
   /// Words that the kernel itself reaches, as `<name>_memory`.
   Atomic,
   /// Strides with no memory.

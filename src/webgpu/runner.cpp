@@ -91,9 +91,9 @@ void Runner::dispatch(const Launch& launch) {
   bindings.reserve(access.size());
   for (size_t index = 0; index < access.size(); ++index) {
     if (!access[index].binds) continue;
-    const View& view = launch.operands[index].view;
-    const Window window = window_of(view);
-    bindings.push_back({static_cast<Block*>(view.storage->handle()), window.start, window.bytes});
+    const Operand& operand = launch.operands[index];
+    const Window window = window_of(operand.view);
+    bindings.push_back({static_cast<Block*>(buffer_of(operand)), window.start, window.bytes});
   }
   if (std::ssize(bindings) > hardware_.storage_bindings) {
     fail<InvalidArgument>(gpu_.name(), "the expression reads and writes ", bindings.size(),

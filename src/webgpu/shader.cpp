@@ -5,6 +5,7 @@
 #include "backend/embedded_file.hpp"
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
+#include "webgpu/blocks.hpp"
 #include "webgpu/codegen.hpp"
 
 namespace tenfuse::webgpu {
@@ -40,6 +41,7 @@ Scope named(const std::string& name) { return {.words = {{"name", name}}}; }
 /// The element type of the operand's binding.
 std::string word_type(const Operand& operand) {
   const int64_t bytes = itemsize(operand.view.dtype);
+  if (operand.role == Role::Blocks) return "u32";
   if (operand.packed) return concat("Packed_", bytes);
   if (bytes == 8) return "Int64";
   const bool is_atomic = operand.role == Role::Atomic || (bytes < 4 && operand.role == Role::Write);
@@ -62,7 +64,7 @@ void add_operands(const Launch& launch, const std::vector<Access>& access, Scope
                                     {"access", access[index].writable ? "read_write" : "read"},
                                     {"word", word_type(operand)}}});
     }
-    if (operand.role == Role::Atomic) continue;
+    if (operand.role == Role::Atomic || operand.role == Role::Blocks) continue;
     const DType dtype = operand.view.dtype;
     scope.lists["tensors"].push_back({.words = {{"name", operand.name},
                                                 {"owner", owner.name},
@@ -140,11 +142,11 @@ std::vector<Access> plan_access(const Launch& launch) {
     access = {.owner = static_cast<uint8_t>(index),
               .binds = operand.role != Role::Position,
               .writable = operand.role == Role::Write || operand.role == Role::Atomic};
-    if (operand.role != Role::Read) continue;
+    if (operand.role != Role::Read && operand.role != Role::Blocks) continue;
     for (size_t other = 0; other < operands.size(); ++other) {
       const Operand& output = operands[other];
       if (output.role != Role::Write) continue;
-      if (output.view.storage->handle() != operand.view.storage->handle()) continue;
+      if (buffer_of(output) != buffer_of(operand)) continue;
       access.writable = true;
       if (is_same_view(operand, output)) access = {.owner = static_cast<uint8_t>(other)};
     }
@@ -170,6 +172,9 @@ std::string shader_key(const Launch& launch, const std::vector<Access>& access) 
     append_bytes(key, launch.operands[index].view.dtype);
     append_bytes(key, launch.operands[index].packed);
     append_bytes(key, access[index]);
+    const Blocks* blocks = blocks_of(launch.operands[index].view);
+    append_bytes(key,
+                 static_cast<int8_t>(blocks != nullptr ? static_cast<int>(blocks->format) : -1));
   }
   return key;
 }
@@ -197,6 +202,9 @@ std::string shader_source(const Launch& launch, const std::vector<Access>& acces
     source += evaluate_source(function.program, function.prefix);
     has_more_ops = has_more_ops || needs_more_ops(function.program);
   }
+  for (const Operand& operand : launch.operands) {
+    if (operand.role == Role::Blocks) source += block_loads(operand, kernel_file("blocks.wgsl"));
+  }
   files.insert(files.end(), launch.files.begin(), launch.files.end());
   return source + expand_files(std::move(files), has_more_ops, scope);
 }
@@ -211,7 +219,13 @@ std::string expand_files(std::vector<const char*> files, bool has_more_ops, cons
   return source;
 }
 
+void* buffer_of(const Operand& operand) {
+  const View& view = operand.view;
+  return (operand.role == Role::Blocks ? *blocks_of(view)->storage : *view.storage).handle();
+}
+
 Window window_of(const View& view) {
+  if (blocks_of(view) != nullptr) return window_of(bytes_of_blocks(view));
   int64_t first = view.byte_offset;
   int64_t last = view.byte_offset;
   for (int64_t axis = 0; axis < view.shape.size(); ++axis) {
@@ -244,6 +258,9 @@ std::vector<uint32_t> argument_words(const Launch& launch) {
     if (operand.role == Role::Position) {
       const int64_t offset = view.byte_offset / itemsize(view.dtype);
       for (const int shift : {0, 32}) push_placement(view.strides, offset, shift);
+    } else if (operand.role == Role::Blocks) {
+      push_placement(view.strides, weights_skipped(view), 0);
+      words.end()[-3] = bytes_of_blocks(view).byte_offset - window_of(view).start;
     } else {
       const int64_t bytes = view.byte_offset - window_of(view).start;
       push_placement(view.strides, bytes / itemsize(view.dtype), 0);

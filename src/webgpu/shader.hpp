@@ -34,6 +34,8 @@ struct Window {
   int64_t bytes = 0;
 };
 
+/// The handle of the memory behind it. Throws DTypeMismatch for blocks in another role.
+void* buffer_of(const Operand& operand);
 Window window_of(const View& view);
 
 /// The contents of `struct Arguments` in operands.wgsl.

@@ -92,7 +92,47 @@ TEST_P(GemmKernels, TheEpilogueSumsOverRows) {
                       sum(d_z, {0})));
 }
 
+/// Both ways, so that the blocks lie along k and then along n.
+void expect_quantized_layer(Inputs& inputs, QuantFormat format, int64_t rows, int64_t outputs) {
+  const QuantizedTensor w = quantize(inputs.normal({outputs, 512}), format);
+  const Array values = host(w.to(Device()).dequantize());
+  const Tensor x = inputs.normal({rows, 512}).set_requires_grad();
+  const Tensor g = inputs.normal({rows, outputs});
+  const Tensor y = linear(x, w);
+  EXPECT_TRUE(matches(y, linear(host(x), values))) << name(format);
+  EXPECT_TRUE(matches(grad(y, {x}, g)[0], matmul(host(g), values))) << name(format);
+}
+
+TEST_P(GemmKernels, QuantizedWeights) {
+  if (!is_real() && GetParam() && GetParam()->m > 16)
+    GTEST_SKIP() << "the tiles share their loads, which a software driver compiles slowly";
+  // The conformance suite has every format.
+  Inputs inputs = pin(192);
+  expect_quantized_layer(inputs, QuantFormat::Q4_K, 9, 131);
+}
+
 using Gemm = AdapterTest;
+
+TEST_F(Gemm, QuantizedWeightsThatAreCutWithinABlock) {
+  webgpu::Hardware small = hardware();
+  small.binding_bytes = 2048;
+  TestBackend& backend = TestBackend::start(small);
+  Inputs inputs(DType::Float32, backend.device());
+  for (const std::optional<Tile>& tile : {std::optional<Tile>(), {webgpu::tiles().back()}}) {
+    backend.pin(GemmKernel{tile, 50});
+    expect_quantized_layer(inputs, QuantFormat::Q6_K, 2, 11);
+  }
+}
+
+TEST_F(Gemm, AQuantizedWeightIsNeverMadeDense) {
+  Inputs inputs(DType::Float32, device());
+  const QuantizedTensor w = quantize(inputs.normal({512, 256}), QuantFormat::Q4_0);
+  const Tensor x = inputs.normal({1, 256});
+  reset_stats();
+  const int64_t before = stats().peak_bytes;
+  linear(x, w);
+  EXPECT_LT(stats().peak_bytes - before, w.nbytes());
+}
 
 TEST_F(Gemm, AnEpilogueThatLeavesNoBindingsRunsApart) {
   webgpu::Hardware few = hardware();

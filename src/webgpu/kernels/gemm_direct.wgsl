@@ -14,11 +14,26 @@ fn run_place(at: Place) {
   var b_offset = locate(args.b, b_at);
 
   var sum = Accumulator();
+#if group_quads
+  let a_stride = args.a.strides[0].x;
+  for (var left = steps.y - first; left != 0u; left -= 4u * $group_quads) {
+    let scales = group_scales(b_offset);
+    var sums = vec4(0.0);
+#for quad in group_quads
+    sums += load_quad_a(a_offset + 4u * $quad * a_stride, a_stride, 4u) *
+        group_quad(b_offset + 4u * $quad, scales);
+#end
+    sum += (sums.x + sums.y) + (sums.z + sums.w);
+    a_offset += 4u * $group_quads * a_stride;
+    b_offset += 4u * $group_quads;
+  }
+#else
   for (var left = steps.y - first; left != 0u; left--) {
     sum = add_$accumulator(sum, multiply_$accumulator(load_a(a_offset), load_b(b_offset)));
     a_offset += args.a.strides[0].x;
     b_offset += args.b.strides[0].y;
   }
+#end
   start_sums();
   apply(at, sum);
   store_sums(at);

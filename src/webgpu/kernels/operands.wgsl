@@ -9,6 +9,8 @@ alias Place = array<vec4<u32>, $axis_groups>;
 struct Placement {
   strides: Place,
   offset: u32,
+  // In bytes, for a quantized tensor; see blocks.wgsl.
+  first_block: u32,
 }
 
 // Up to four elements: `at`, `at + spacing`, ...
