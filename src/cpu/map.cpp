@@ -4,7 +4,9 @@
 
 #include "cpu/grid.hpp"
 #include "cpu/interpreter.hpp"
+#include "cpu/kernels/strip.hpp"
 #include "cpu/operations.hpp"
+#include "cpu/strip_program.hpp"
 #include "cpu/thread_pool.hpp"
 #include "tenfuse/runtime.hpp"
 
@@ -53,15 +55,24 @@ Extent choose_cell(const BoundProgram& bound, Extent whole, int64_t planes) {
     if (output.axis == ReduceAxis::Rows) {
       cell.rows = std::max({cell.rows, 4 * kChunk, ceil_div(whole.rows, kMostCellsPerSum)});
     } else if (output.axis == ReduceAxis::Columns) {
-      const int64_t least = round_up(whole.columns / kMostCellsPerSum + 1, 1024);
-      cell.columns = get_batch_invariant() ? least : std::max(cell.columns, least);
+      const int64_t least = round_up(whole.columns / kMostCellsPerSum + 1, kSummedColumns);
+      cell.columns =
+          get_batch_invariant() ? least : round_up(std::max(cell.columns, least), kSummedColumns);
     }
   }
   return cell;
 }
 
 /// A plain copy needs no interpreter, unless it is a transposition so large that it needs blocks.
-void run_region(const BoundProgram& bound, int64_t plane, const Region& region) {
+void run_region(const BoundProgram& bound, const StripProgram* strips, int64_t plane,
+                Region region) {
+  if (const int64_t whole = region.extent.columns / kStrip * kStrip;
+      strips != nullptr && whole > 0) {
+    run_strips(*strips, bound, plane, {region.row, region.column, {region.extent.rows, whole}});
+    region.column += whole;
+    region.extent.columns -= whole;
+    if (region.extent.columns == 0) return;
+  }
   const CompiledProgram& program = bound.program;
   if (program.steps.size() == 1 && program.steps[0].kind == Step::Kind::Input &&
       program.results.size() == 1 && !program.has_sums) {
@@ -75,8 +86,8 @@ void run_region(const BoundProgram& bound, int64_t plane, const Region& region) 
   Interpreter(bound, plane).run(region);
 }
 
-void map_in_cells(const MapDesc& desc, BoundProgram& bound, Extent whole, int64_t planes,
-                  double cycles) {
+void map_in_cells(const MapDesc& desc, BoundProgram& bound, const StripProgram* strips,
+                  Extent whole, int64_t planes, double cycles) {
   const Extent cell = choose_cell(bound, whole, planes);
   std::optional<Sums> sums;
   if (bound.program.has_sums) bound.sums = &sums.emplace(desc.program, desc.outputs, whole, cell);
@@ -88,7 +99,7 @@ void map_in_cells(const MapDesc& desc, BoundProgram& bound, Extent whole, int64_
   parallel_for(tasks, workers_for(cycles, tasks), [&](int64_t task, int /*worker*/) {
     for (int64_t index = task * batch; index < std::min((task + 1) * batch, grid.size()); ++index) {
       const auto [plane, region] = grid[index];
-      run_region(bound, plane, region);
+      run_region(bound, strips, plane, region);
     }
   });
   if (sums) sums->finish();
@@ -103,10 +114,11 @@ void map(const MapDesc& desc) {
   const int64_t planes = bound.planes.count(desc.shape);
   const double cycles =
       bound.program.cycles * static_cast<double>(planes * whole.rows * whole.columns);
+  const StripProgram* strips = strip_program_for(desc, bound);
   if (planes == 1 && cycles < kCyclesPerShare && !bound.program.has_sums) {
-    return run_region(bound, 0, {.extent = whole});
+    return run_region(bound, strips, 0, {.extent = whole});
   }
-  map_in_cells(desc, bound, whole, planes, cycles);
+  map_in_cells(desc, bound, strips, whole, planes, cycles);
 }
 
 }  // namespace tenfuse::cpu

@@ -78,7 +78,9 @@ struct Comparison {
       const auto holds = Formula{}(hn::LoadU(Tag<T>(), a + i), hn::LoadU(Tag<T>(), b + i));
       const auto ones = hn::IfThenElseZero(hn::RebindMask(wide, holds), hn::Set(wide, 1));
       if constexpr (sizeof(T) == 8) {
-        hn::StoreU(hn::DemoteTo(narrow, ones), narrow, target + i);
+        const hn::RebindToUnsigned<decltype(narrow)> low;
+        const auto halves = hn::TruncateTo(low, hn::BitCast(hn::RebindToUnsigned<Tag<T>>(), ones));
+        hn::StoreU(hn::BitCast(narrow, halves), narrow, target + i);
       } else {
         hn::StoreU(ones, narrow, target + i);
       }
@@ -197,9 +199,6 @@ ElementwiseKernel comparison(Formula /*formula*/) {
 }
 
 #define TENFUSE_SPELL(formula) [](auto a, auto b) HWY_ATTR { return formula; }
-
-/// `b` where it is NaN, else `a`.
-TENFUSE_PACK_FUNCTION(unless_nan, hn::IfThenElse(hn::Eq(b, b), a, b))
 
 template <std::floating_point T>
 ElementwiseKernel kernel_by_kind(BinaryOp op) {

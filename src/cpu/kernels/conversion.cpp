@@ -96,7 +96,17 @@ void convert(const Matrix& result, const Arguments& arguments, Extent extent) {
   for (int64_t row = 0; row < extent.rows; ++row) {
     const From* HWY_RESTRICT source = arguments[0]->row<From>(row);
     To* HWY_RESTRICT target = result.row<To>(row);
-    for (int64_t i = 0; i < extent.columns; ++i) target[i] = converted<To>(source[i]);
+    int64_t done = 0;
+    // AVX2 has no instruction for this, so the compiler would take a lane at a time.
+    if constexpr (HWY_TARGET == HWY_AVX2 && std::is_same_v<From, float> &&
+                  std::is_same_v<To, int64_t>) {
+      for (; done + kLanes<To> <= extent.columns; done += kLanes<To>) {
+        const auto values = hn::LoadU(hn::Rebind<From, Tag<To>>(), source + done);
+        hn::StoreU(hn::PromoteTo(Tag<To>(), hn::IfThenZeroElse(hn::IsNaN(values), values)),
+                   Tag<To>(), target + done);
+      }
+    }
+    for (int64_t i = done; i < extent.columns; ++i) target[i] = converted<To>(source[i]);
   }
 }
 

@@ -166,6 +166,8 @@ TENFUSE_PACK_FUNCTION(at_most, hn::Min(b, a))
 TENFUSE_PACK_FUNCTION(at_least, hn::IfThenElse(hn::Lt(a, b), b, a))
 TENFUSE_PACK_FUNCTION(at_most, hn::IfThenElse(hn::Gt(a, b), b, a))
 #endif
+/// `b` where it is NaN, else `a`.
+TENFUSE_PACK_FUNCTION(unless_nan, hn::IfThenElse(hn::Eq(b, b), a, b))
 
 template <AnyPack P, class B>
 HWY_INLINE P operator+(const P& a, const B& b) {
