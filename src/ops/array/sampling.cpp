@@ -51,7 +51,12 @@ Tensor draw_elements(const char* op, const Formula& formula, const Shape& shape,
   return apply_map(op, formula, operands)[0];
 }
 
-Expr is_weight(const Expr& x) { return (x >= 0) & isfinite(x); }
+/// `value` if `weight` is finite and not negative, else NaN.
+Expr if_weight(const Expr& weight, const Expr& value) {
+  using Limits = std::numeric_limits<double>;
+  const Expr bad = Limits::quiet_NaN();
+  return where(weight >= 0, where(weight < Limits::infinity(), value, bad), bad);
+}
 
 /// Throws unless every one of `marks` is positive.
 void check_marks(const Tensor& marks) {
@@ -80,7 +85,7 @@ Tensor by_race(const Tensor& rows, int64_t count, const Generator& generator) {
     const Expr time = -log1p(-minimum(uniform, 1 - 0x1p-24));
     // Under the roots no weight overflows or vanishes. NaN sorts first, so a bad weight is seen.
     const Expr speed = sqrt(weight) / sqrt(time);
-    return Result{where(is_weight(weight), speed, std::numeric_limits<double>::quiet_NaN()), wide};
+    return Result{if_weight(weight, speed), wide};
   };
   const Tensor speeds =
       draw_elements(kMultinomial, cached_formula(make, compute_type(rows.dtype())), rows.shape(),
@@ -95,8 +100,7 @@ Tensor by_race(const Tensor& rows, int64_t count, const Generator& generator) {
 Tensor by_running_sum(const Tensor& rows, int64_t count, const Generator& generator) {
   const auto marked = [](DType wide) {
     const Expr weight = Expr::operand(0);
-    return Result{where(is_weight(weight), weight, std::numeric_limits<double>::quiet_NaN()), wide,
-                  ReduceAxis::Columns, ReduceOp::Max};
+    return Result{if_weight(weight, weight), wide, ReduceAxis::Columns, ReduceOp::Max};
   };
   const Tensor largest =
       apply_map(kMultinomial, cached_formula(marked, compute_type(rows.dtype())), {rows})[0];

@@ -79,13 +79,13 @@ class Runs {
     run_ = slice(cumulative_sum(slice(sorted, 0, 1, {}) != slice(sorted, 0, 0, -1), 0, {}, true), 0,
                  0, size);
     const int64_t count = size == 0 ? 0 : select(run_, 0, -1).item<int64_t>() + 1;
-    bounds_ = searchsorted(run_, arange(0, count + 1, 1, {.device = x.device()}));
-    firsts_ = gather_along(op, order_, 0, slice(bounds_, 0, 0, -1));
+    counts_ = histogram(op, run_, count);
+    firsts_ = gather_along(op, order_, 0, slice(cumulative_sum(counts_, 0, {}, true), 0, 0, -1));
   }
 
   Tensor values() const { return gather_along(op_, elements_, 0, firsts_); }
   const Tensor& firsts() const { return firsts_; }
-  Tensor counts() const { return diff(bounds_); }
+  const Tensor& counts() const { return counts_; }
   Tensor inverse() const {
     return reshape(scatter_along(op_, {}, run_.shape(), 0, order_, run_), shape_);
   }
@@ -97,8 +97,7 @@ class Runs {
   Tensor order_;
   /// For each element in order, which run it is in.
   Tensor run_;
-  /// Where each run starts, and where the last one ends.
-  Tensor bounds_;
+  Tensor counts_;
   Tensor firsts_;
 };
 

@@ -1,5 +1,6 @@
-// Forward, the kernel of `layer_norm` finds the moments of row-major groups, and a map applies each
-// channel's weight. Every other sum is a map's, and is first taken for each channel of each sample.
+// Forward, one pass finds each group's moments, and a map applies each channel's weight. That pass
+// is the kernel of `layer_norm`, or a map whose sums are first taken for each channel of each
+// sample.
 
 #include "tenfuse/ops/group_norm.hpp"
 
@@ -7,6 +8,7 @@
 #include <utility>
 
 #include "backend/dispatch.hpp"
+#include "core/arithmetic.hpp"
 #include "ops/array/moments.hpp"
 #include "ops/core/apply_map.hpp"
 #include "ops/core/replay.hpp"
@@ -25,6 +27,11 @@ namespace {
 
 /// With fewer elements in a sample, a kernel for each costs more than a transposed copy of all.
 constexpr int64_t kLeastSampleForOwnKernel = 16384;
+/// The origin is the mean of one part of the pixels in so many. That lies within 4 deviations of
+/// the whole's, so little cancels in the variance about it.
+constexpr int64_t kPartsForOrigin = 16;
+constexpr int64_t kLongRow = 256;
+constexpr int64_t kLeastForOneWrite = 1 << 18;
 
 /// Each is [N, groups, 1], in the `compute_type`. The mean is `origin + rest`, and `scale` is `1 /
 /// sqrt(variance + eps)`.
@@ -67,10 +74,13 @@ class Groups {
   std::pair<Tensor, GroupMoments> forward(const Tensor& x, const Tensor& weight,
                                           const Tensor& bias) const {
     const Tensor y = empty_like(x);
-    const GroupMoments found = are_rows() ? standardize(x, y) : moments(x);
+    // On the CPU, writing the values twice costs more than the further launches of `moments`.
+    const bool standardizes = are_rows() && !(x.device().is_cpu() && dtype_ == DType::Float32 &&
+                                              pixels_ >= kLongRow && x.size() >= kLeastForOneWrite);
+    const GroupMoments found = standardizes ? standardize(x, y) : moments(x);
     const Operand gain = or_number(weight, 1), shift = or_number(bias, 0);
     // In half precision, the standardized values are already rounded.
-    if (are_rows() && dtype_ == compute_type(dtype_)) {
+    if (standardizes && dtype_ == compute_type(dtype_)) {
       const auto make = [](DType dtype) {
         const auto [unit, weight, bias] = operands<3>();
         return Result{unit * weight + bias, dtype};
@@ -154,7 +164,10 @@ class Groups {
   }
   /// Differentiable, through the rest and the scale.
   GroupMoments moments(const Tensor& x) const {
-    const Tensor origin = group_sums(channel_sums(first_pass, x.detach())[0]) / count();
+    const int64_t some = ceil_div(pixels_, kPartsForOrigin);
+    const Tensor part = slice(x.detach(), are_last_ ? 1 : 2, 0, some);
+    const Tensor origin =
+        group_sums(channel_sums(first_pass, part)[0]) / static_cast<double>(channels_[2] * some);
     // With no elements, NaN must not reach the parameters' gradients.
     if (x.size() == 0) return {origin, zeros_like(origin), ones_like(origin)};
     const std::vector<Tensor> sums = channel_sums(distances_and_squares, x, origin);
