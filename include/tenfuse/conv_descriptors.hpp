@@ -7,6 +7,10 @@
 
 namespace tenfuse {
 
+/// No position of a tap, and no count of windows, channels or terms of a patch, is larger. An
+/// implicit GEMM counts the windows of all its groups.
+inline constexpr int64_t kMaxConvIndex = int64_t{1} << 30;
+
 /// Tap `t` of window `i` lies at `i * stride + t * dilation - before`. Outside the images are
 /// zeros.
 struct ConvAxis {
@@ -18,7 +22,8 @@ struct ConvAxis {
 /// A GEMM one of whose operands has no memory: it is a view of the contiguous patches
 /// [groups, N, rows, columns, row taps, column taps, channels] of `images`, which is
 /// [N, H, W, groups * channels] and has a dense last axis. Each of the operand's matrices is whole
-/// patches that follow one another, as its rows. Only H and W may be 0, and no output is reduced.
+/// patches of one group that follow one another, as its rows. Only H and W may be 0, and no output
+/// is reduced.
 struct ImplicitGemmDesc {
   GemmDesc gemm;
   /// Whether that operand is `b`, as for the filters' gradient, or else `a`.

@@ -1,6 +1,7 @@
 #include "backend/host_capture.hpp"
 #include "core/fail.hpp"
 #include "cuda/attention/launch.hpp"
+#include "cuda/conv/direct.hpp"
 #include "cuda/gemm/gemm.hpp"
 #include "cuda/provider.hpp"
 #include "cuda/rows/indexing.hpp"
@@ -69,6 +70,16 @@ class CudaBackend final : public Backend, public HostCapture {
   void attention(const AttentionDesc& desc) override { run(launch_attention, faults_, desc); }
   void attention_backward(const AttentionBackwardDesc& desc) override {
     run(launch_attention_backward, faults_, desc);
+  }
+
+  bool has_implicit_gemm() const override { return true; }
+  void implicit_gemm(const ImplicitGemmDesc& desc) override { run(launch_implicit_gemm, desc); }
+  bool has_direct_conv(DType /*dtype*/, const Shape& filters) const override {
+    return suits_direct_conv(filters);
+  }
+  void direct_conv(const DirectConvDesc& desc) override { run(launch_direct_conv, desc); }
+  void direct_conv_wgrad(const DirectConvWgradDesc& desc) override {
+    run(launch_direct_conv_wgrad, desc);
   }
 
   void synchronize() override {

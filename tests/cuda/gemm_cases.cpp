@@ -1,9 +1,12 @@
 #include "cuda/gemm_cases.hpp"
 
+#include <gmock/gmock.h>
+
 #include <atomic>
 #include <future>
 #include <thread>
 
+#include "cuda/runtime/compiler.hpp"
 #include "expr/compile.hpp"
 #include "tenfuse/tenfuse.hpp"
 
@@ -240,6 +243,13 @@ AssertionResult GemmInstance::outputs_are_right() {
     }
   }
   return testing::AssertionSuccess();
+}
+
+void expect_compiles_cleanly(const std::string& source, const cuda::Hardware& gpu) {
+  const cuda::Cubin cubin = cuda::compile(source, gpu.architecture());
+  EXPECT_EQ(cubin.spill_bytes + cubin.stack_bytes, 0) << cubin.log << source;
+  EXPECT_THAT(cubin.log, testing::Not(testing::ContainsRegex("warning|Performance Loss")))
+      << source;
 }
 
 void in_parallel(size_t count, const std::function<void(size_t)>& body) {

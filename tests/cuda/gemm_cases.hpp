@@ -70,6 +70,10 @@ class GemmInstance {
   std::vector<Array> expected_;
 };
 
+/// A spill, or an array in local memory, slows a main loop by more than any tuning wins back. So
+/// does ptxas when it finds that it must wait for each `wgmma` in turn.
+void expect_compiles_cleanly(const std::string& source, const cuda::Hardware& gpu);
+
 /// Calls `body(0)` to `body(count - 1)` on all the processors, because compiling takes long.
 void in_parallel(size_t count, const std::function<void(size_t)>& body);
 

@@ -18,15 +18,6 @@ using enum DType;
 using enum EpilogueCase;
 using enum LayoutSku;
 
-// A spill, or an array in local memory, slows a main loop by more than any tuning wins back. So
-// does ptxas when it finds that it must wait for each `wgmma` in turn.
-void expect_compiles_cleanly(const std::string& source, const Hardware& gpu) {
-  const cuda::Cubin cubin = cuda::compile(source, gpu.architecture());
-  EXPECT_EQ(cubin.spill_bytes + cubin.stack_bytes, 0) << cubin.log << source;
-  EXPECT_THAT(cubin.log, testing::Not(testing::ContainsRegex("warning|Performance Loss")))
-      << source;
-}
-
 struct Target {
   const Hardware* gpu;
   GemmCase gemm;

@@ -85,6 +85,49 @@ def test_second_derivatives(device, kind):
         check_twice(problem.ours, problem.theirs, problem.values, device)
 
 
+def channels_last(x, device):
+    return tn.from_dlpack(x.contiguous(memory_format=torch.channels_last), device=device)
+
+
+@pytest.mark.parametrize(
+    ("channels", "outputs", "kernel", "stride", "padding", "groups"),
+    [
+        (64, 128, 3, 2, 1, 1),
+        (3, 64, 7, 2, 3, 1),
+        (64, 64, 4, 2, 1, 1),
+        (128, 128, (6, 4), (3, 4), (2, 5), 2),
+        (64, 72, 1, 2, 0, 1),
+        (72, 72, 3, 1, 1, 72),
+    ],
+)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_channels_last_layers_in_half_precision(
+    device, transposed, channels, outputs, kernel, stride, padding, groups
+):
+    """These are read in place, with a GPU's widest loads."""
+    if device == "webgpu":
+        pytest.skip("WebGPU has one route for all layouts")
+    kernel = kernel if isinstance(kernel, tuple) else (kernel, kernel)
+    values = [
+        randn([2, outputs, 5, 6] if transposed else [2, channels, 11, 12], "bfloat16"),
+        randn([outputs, channels // groups, *kernel], "bfloat16", 0.1),
+    ]
+    leaves = [channels_last(x, device) for x in values]
+    values.append(randn([channels if transposed else outputs], "bfloat16"))
+    leaves = [x.requires_grad_() for x in (*leaves, tn.from_dlpack(values[2], device=device))]
+    wide = [x.double().requires_grad_() for x in values]
+    name = "conv_transpose2d" if transposed else "conv2d"
+    found, expected = (
+        getattr(f, name)(*inputs, stride, padding, groups=groups)
+        for f, inputs in ((tn, leaves), (F, wide))
+    )
+    assert_close(found, expected)
+    seed = randn(expected.shape, "bfloat16")
+    gradients = tn.grad(found, leaves, channels_last(seed, device))
+    for pair in zip(gradients, torch.autograd.grad(expected, wide, seed.double()), strict=True):
+        assert_close(*pair)
+
+
 def test_gradients_of_a_2x3_kernel_with_unequal_strides_equal_finite_differences(device):
     values = [randn([2, 2, 5, 7]), randn([3, 2, 2, 3]), randn([3])]
     seed = tn.from_dlpack(randn([2, 3, 3, 3]), device=device)
@@ -191,15 +234,16 @@ def test_row_major_weights_that_outnumber_the_patches_are_not_copied(device):
 
 
 @pytest.mark.parametrize(("stride", "dilation", "groups"), [(1, 1, 1), (2, 1, 2), (1, 3, 1)])
-def test_a_dense_convolution_is_one_kernel_with_no_patches_on_the_cpu(stride, dilation, groups):
+def test_a_dense_convolution_is_one_kernel_with_no_patches(torch_device, stride, dilation, groups):
     x, weight = (
-        tn.from_dlpack(randn(shape).contiguous(memory_format=torch.channels_last))
+        channels_last(randn(shape), torch_device)
         for shape in ([2, 48, 60, 60], [40, 48 // groups, 5, 5])
     )
-    options = (tn.ones(40), stride, 2, dilation, groups)
+    options = (tn.ones(40, device=torch_device), stride, 2, dilation, groups)
     convolve = functools.partial(tn.conv2d, x, weight, *options, activation="gelu")
     assert launches(convolve) == 1
-    assert scratch_bytes(convolve) < 1 << 20
+    if torch_device == "cpu":
+        assert scratch_bytes(convolve) < 1 << 20
 
 
 @pytest.mark.parametrize("groups", [1, 2])
@@ -219,8 +263,9 @@ def test_a_1x1_convolution_and_its_epilogue_are_one_kernel_in_either_layout(devi
         assert launches(lambda: tn.conv2d(images, weight, bias, **terms)) == 1  # noqa: B023
 
 
-def test_a_depthwise_convolution_and_its_epilogue_are_one_kernel_on_the_cpu():
-    x, weight, bias = tn.ones((2, 8, 9, 9)), tn.ones((8, 1, 7, 7)), tn.ones(8)
+def test_a_depthwise_convolution_and_its_epilogue_are_one_kernel(torch_device):
+    x = channels_last(randn([2, 8, 9, 9]), torch_device)
+    weight, bias = tn.ones((8, 1, 7, 7), device=torch_device), tn.ones(8, device=torch_device)
     assert launches(lambda: tn.conv2d(x, weight, bias, 1, 3, 1, 8, activation="relu", skip=x)) == 1
 
 

@@ -29,9 +29,21 @@ void encode(TensorMap& map, int64_t element_bytes, const GemmArguments& argument
                     round_to_tf32);
 }
 
+void encode_patches(TensorMap& map, const Windows& windows, int lines) {
+  const int64_t bytes = windows.channel_step;
+  const auto axis = [&](const arguments::WindowAxis& each) {
+    return Im2colAxis{each.size, each.step / bytes, each.stride, -each.before,
+                      static_cast<int>(upper_corner(each))};
+  };
+  encode_im2col_map(map, windows.images, bytes, int64_t{windows.groups} * windows.channels.value,
+                    {axis(windows.columns), axis(windows.rows),
+                     Im2colAxis{windows.count, windows.image_step / bytes}},
+                    lines);
+}
+
 // The boxes of a `SwizzledPanel` (gemm/sm90_pipeline.cuh).
 void encode_operand(TensorMap& map, const GemmProblem& problem, const Tiling& tiling,
-                    const GemmArguments& arguments, bool is_a) {
+                    const GemmArguments& arguments, const Windows& windows, bool is_a) {
   const GemmArguments::Operand operand = arguments.operand(is_a ? 0 : 1);
   const GemmArguments::Header header = arguments.header();
   const int tile_rows = is_a ? tiling.loaded_rows : tiling.columns;
@@ -43,6 +55,8 @@ void encode_operand(TensorMap& map, const GemmProblem& problem, const Tiling& ti
   const int64_t bytes = itemsize(problem.dtype);
   const TensorMapAxis k{header.k, operand.column_stride,
                         static_cast<int>(128 / bytes) / (k_major ? 1 : sharers)};
+  if (problem.patches == (is_a ? Patches::A : Patches::B))
+    return encode_patches(map, windows, k_major ? rows.box : k.box);
   encode(map, bytes, arguments, operand, k_major ? k : rows, k_major ? rows : k,
          problem.grouped == GroupedAxis::K, bytes == 4);
 }
@@ -89,9 +103,9 @@ GemmArguments::Operand GemmArguments::operand(int index) const {
 }
 
 void encode_tensor_maps(const GemmProblem& problem, const Tiling& tiling,
-                        const GemmArguments& arguments, TensorMaps& maps) {
-  encode_operand(maps[0], problem, tiling, arguments, true);
-  encode_operand(maps[1], problem, tiling, arguments, false);
+                        const GemmArguments& arguments, TensorMaps& maps, const Windows& windows) {
+  encode_operand(maps[0], problem, tiling, arguments, windows, true);
+  encode_operand(maps[1], problem, tiling, arguments, windows, false);
   auto map = maps.begin() + 2;
   int index = 2;
   for (const Slot& slot : problem.epilogue.slots()) {

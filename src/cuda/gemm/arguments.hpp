@@ -68,7 +68,9 @@ inline constexpr int kMaxDenseSlots = 14;
 /// The WarpgroupMma kernel's `struct TensorMaps`.
 using TensorMaps = std::array<TensorMap, 2 + kMaxDenseSlots>;
 
+/// `windows` is read only if the problem has patches.
 void encode_tensor_maps(const GemmProblem& problem, const Tiling& tiling,
-                        const GemmArguments& arguments, TensorMaps& maps);
+                        const GemmArguments& arguments, TensorMaps& maps,
+                        const Windows& windows = {});
 
 }  // namespace tenfuse::cuda

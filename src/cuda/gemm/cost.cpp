@@ -191,8 +191,9 @@ double hopper_clocks(const GemmProblem& problem, const GemmConfig& config, doubl
 // ---- Device memory ----
 
 double operand_bytes(const GemmProblem& problem) {
-  return real(problem.batch) * real(problem.m + problem.n) *
-         real(problem.k * itemsize(problem.dtype));
+  const double a = real(problem.m) / (problem.patches == Patches::A ? problem.overlap : 1);
+  const double b = real(problem.n) / (problem.patches == Patches::B ? problem.overlap : 1);
+  return real(problem.batch) * (a + b) * real(problem.k * itemsize(problem.dtype));
 }
 
 double epilogue_bytes(const GemmProblem& problem) {

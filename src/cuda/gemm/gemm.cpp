@@ -103,6 +103,11 @@ void launch_grouped_gemm(Context& context, const GroupedGemmDesc& desc) {
   launcher_for(context, desc.gemm, describe(desc)).multiply(desc.gemm, desc.ends.data());
 }
 
+void launch_implicit_gemm(Context& context, const ImplicitGemmDesc& desc) {
+  const Windows windows = make_windows(desc.images, desc.patches, desc.rows, desc.columns);
+  launcher_for(context, desc.gemm, describe(desc, windows)).launch(in_patches(desc), windows);
+}
+
 std::unique_ptr<PreparedGemm> prepare_gemm(Context& context, const GemmDesc& desc) {
   return std::make_unique<PreparedCudaGemm>(context, desc);
 }

@@ -14,6 +14,7 @@ ArchSku arch_ceiling();
 void launch_gemm(Context& context, const GemmDesc& desc);
 
 void launch_grouped_gemm(Context& context, const GroupedGemmDesc& desc);
+void launch_implicit_gemm(Context& context, const ImplicitGemmDesc& desc);
 
 /// `Backend::prepare_gemm`. The kernel is compiled on the first run. A constant B is not packed: a
 /// recorded graph keeps alive only the memory of the descriptor's views.

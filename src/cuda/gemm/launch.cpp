@@ -75,39 +75,40 @@ GemmLauncher::Step GemmLauncher::load(const GemmSource& source) const {
   return step;
 }
 
-void GemmLauncher::launch(const GemmDesc& desc) const {
-  if (!copier_) return multiply(desc);
+void GemmLauncher::launch(const GemmDesc& desc, const Windows& windows) const {
+  if (!copier_) return multiply(desc, nullptr, windows);
   const GemmProblem& problem = gemm_.source.problem;
   GemmDesc aligned = desc;
   const auto a = config_.copied.a ? copier_->copy(aligned.a, problem.a.k_major ? -1 : -2) : nullptr;
   const auto b = config_.copied.b ? copier_->copy(aligned.b, problem.b.k_major ? -2 : -1) : nullptr;
-  multiply(aligned);
+  multiply(aligned, nullptr, windows);
 }
 
-void GemmLauncher::multiply(const GemmDesc& desc, const void* group_ends) const {
-  if (reduce_) return run_split(*reduce_, desc);
+void GemmLauncher::multiply(const GemmDesc& desc, const void* group_ends,
+                            const Windows& windows) const {
+  if (reduce_) return run_split(*reduce_, desc, windows);
   const GemmProblem& problem = gemm_.source.problem;
   GemmArguments arguments({desc.m(), desc.n(), desc.k(), desc.k(), 0, problem.batch,
                            address_of(desc.live_m), address_of(desc.live_k), group_ends},
                           desc.batch_shape(), gemm_.source.batch_axes());
   arguments.add(desc.a);
   arguments.add(desc.b, true);
-  run_with_epilogue(gemm_, arguments, desc);
+  run_with_epilogue(gemm_, arguments, desc, windows);
 }
 
 void GemmLauncher::run(const Step& step, const GemmArguments& arguments,
-                       const PackedScalars& scalars) const {
+                       const PackedScalars& scalars, const Windows& windows) const {
   if (step.source.tiling.kernel == GemmKernel::WarpgroupMma) {
     TensorMaps maps;
-    encode_tensor_maps(step.source.problem, step.source.tiling, arguments, maps);
-    context_->launch(step.function, step.launch, maps, arguments.words(), scalars);
+    encode_tensor_maps(step.source.problem, step.source.tiling, arguments, maps, windows);
+    context_->launch(step.function, step.launch, maps, arguments.words(), scalars, windows);
   } else {
-    context_->launch(step.function, step.launch, arguments.words(), scalars);
+    context_->launch(step.function, step.launch, arguments.words(), scalars, windows);
   }
 }
 
 void GemmLauncher::run_with_epilogue(const Step& step, GemmArguments& arguments,
-                                     const GemmDesc& desc) const {
+                                     const GemmDesc& desc, const Windows& windows) const {
   const std::span<const Slot> outputs = step.source.problem.epilogue.outputs();
   std::array<std::shared_ptr<Storage>, kMaxOutputs> partials;
   for (const View& input : desc.inputs) arguments.add(input);
@@ -123,7 +124,7 @@ void GemmLauncher::run_with_epilogue(const Step& step, GemmArguments& arguments,
     arguments.add(partials[slot]->handle(), access == Access::OverRows ? shape.inner : 1,
                   access == Access::OverRows ? 1 : shape.inner);
   }
-  run(step, arguments, pack_scalars(desc.program, desc.scalars));
+  run(step, arguments, pack_scalars(desc.program, desc.scalars), windows);
   for (size_t slot = 0; slot < outputs.size(); ++slot) {
     if (!partials[slot]) continue;
     const auto [access, dtype] = outputs[slot];
@@ -137,7 +138,8 @@ void GemmLauncher::run_with_epilogue(const Step& step, GemmArguments& arguments,
   }
 }
 
-void GemmLauncher::run_split(const Step& reduce, const GemmDesc& desc) const {
+void GemmLauncher::run_split(const Step& reduce, const GemmDesc& desc,
+                             const Windows& windows) const {
   const GemmProblem& problem = reduce.source.problem;
   Shape shape = desc.batch_shape();
   shape.insert(0, config_.splits);
@@ -154,14 +156,14 @@ void GemmLauncher::run_split(const Step& reduce, const GemmDesc& desc) const {
   first.add(desc.b, true);
   first.add(nullptr, 0, 0);  // The accumulator.
   first.add(workspace->handle(), problem.n, 1, strides);
-  run(gemm_, first, {});
+  run(gemm_, first, {}, windows);
 
   GemmArguments second({problem.m, problem.n, config_.splits, 0, strides[0], problem.batch,
                         address_of(desc.live_m), nullptr, nullptr},
                        desc.batch_shape(), reduce.source.batch_axes());
   second.add(workspace->handle(), problem.n, 1, {strides.begin() + 1, strides.end()});
   second.add(nullptr, 0, 0);
-  run_with_epilogue(reduce, second, desc);
+  run_with_epilogue(reduce, second, desc, {});
 }
 
 }  // namespace tenfuse::cuda

@@ -17,10 +17,12 @@ class GemmLauncher {
   GemmLauncher(Context& context, const Program& program, const GemmProblem& problem,
                const GemmConfig& config);
 
-  /// `desc` has the problem's sizes, and views that are at least as regular.
-  void launch(const GemmDesc& desc) const;
+  /// `desc` has the problem's sizes, and views that are at least as regular. The batch strides
+  /// of an operand of patches count whole patches of `windows`.
+  void launch(const GemmDesc& desc, const Windows& windows = {}) const;
   /// The same for operands that need no copy.
-  void multiply(const GemmDesc& desc, const void* group_ends = nullptr) const;
+  void multiply(const GemmDesc& desc, const void* group_ends = nullptr,
+                const Windows& windows = {}) const;
 
  private:
   struct Step {
@@ -30,9 +32,11 @@ class GemmLauncher {
   };
 
   Step load(const GemmSource& source) const;
-  void run(const Step& step, const GemmArguments& arguments, const PackedScalars& scalars) const;
-  void run_with_epilogue(const Step& step, GemmArguments& arguments, const GemmDesc& desc) const;
-  void run_split(const Step& reduce, const GemmDesc& desc) const;
+  void run(const Step& step, const GemmArguments& arguments, const PackedScalars& scalars,
+           const Windows& windows) const;
+  void run_with_epilogue(const Step& step, GemmArguments& arguments, const GemmDesc& desc,
+                         const Windows& windows) const;
+  void run_split(const Step& reduce, const GemmDesc& desc, const Windows& windows) const;
 
   Context* context_;
   GemmConfig config_;

@@ -188,6 +188,23 @@ GemmProblem describe(const GroupedGemmDesc& desc) {
   return problem;
 }
 
+GemmProblem describe(const ImplicitGemmDesc& desc, const Windows& windows) {
+  GemmProblem problem = describe(desc.gemm);
+  const bool is_b = desc.patches_are_b;
+  const int64_t bytes = itemsize(problem.dtype), run = windows.channels.value * bytes;
+  const int64_t alignment = std::min(pixel_alignment(windows), run & -run);
+  (is_b ? problem.b : problem.a) = {
+      .k_major = !is_b,
+      .copy_bytes = static_cast<uint8_t>(alignment < 4 ? bytes : alignment),
+      .mappable = has_im2col_map(windows)};
+  (is_b ? problem.b_pitch_alignment : problem.a_pitch_alignment) =
+      pitch_alignment(windows.columns.step);
+  problem.patches = is_b ? Patches::B : Patches::A;
+  problem.overlap = ceil_div(windows.rows.taps.value, windows.rows.stride) *
+                    ceil_div(windows.columns.taps.value, windows.columns.stride);
+  return problem;
+}
+
 int64_t copied_pitch(int64_t line_bytes) {
   // Whole cache lines, unless they would add more than half.
   const auto half = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(line_bytes / 2)));
@@ -235,6 +252,7 @@ GemmProblem reduction_of_splits(const GemmProblem& problem) {
   reduction.a = {.copy_bytes =
                      static_cast<uint8_t>(problem.n % 4 == 0 ? 16 : itemsize(reduction.dtype))};
   reduction.b = {};
+  reduction.patches = Patches::None;
   return reduction;
 }
 

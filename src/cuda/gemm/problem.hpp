@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <span>
 
+#include "cuda/gemm/windows.hpp"
 #include "tenfuse/grouped_gemm_descriptor.hpp"
 
 namespace tenfuse::cuda {
@@ -66,6 +67,9 @@ inline constexpr int kCacheLineBytes = 128;
 /// The power of two, up to a cache line, that divides `pitch_bytes`.
 uint8_t pitch_alignment(int64_t pitch_bytes);
 
+/// The operand of an implicit GEMM, whose lines are patches that the kernel finds in the images.
+enum class Patches : uint8_t { None, A, B };
+
 /// A GemmDesc without its addresses, strides and scalars: all that decides the kernel.
 struct GemmProblem {
   int64_t m = 0;
@@ -86,12 +90,16 @@ struct GemmProblem {
   bool has_live_k = false;
   /// The size of this axis is that of the mean group, rounded up.
   GroupedAxis grouped = GroupedAxis::None;
+  Patches patches = Patches::None;
+  /// How many patches hold each element of the images, about.
+  int32_t overlap = 1;
 
   bool operator==(const GemmProblem&) const = default;
 };
 
 GemmProblem describe(const GemmDesc& desc);
 GemmProblem describe(const GroupedGemmDesc& desc);
+GemmProblem describe(const ImplicitGemmDesc& desc, const Windows& windows);
 
 /// Some of A and B.
 struct CopiedOperands {

@@ -147,10 +147,13 @@ std::vector<GemmConfig> candidates_with(CopiedOperands copied, const GemmProblem
 CopiedOperands misaligned(const GemmProblem& problem, const Hardware& hardware,
                           const GemmRules& rules) {
   if (problem.k == 0 || problem.grouped != GroupedAxis::None) return {};
-  const GemmKernel kernel = kernel_for(with_copied(problem, {true, true}), hardware, rules);
+  const CopiedOperands may = {problem.patches != Patches::A, problem.patches != Patches::B};
+  const GemmKernel kernel = kernel_for(with_copied(problem, may), hardware, rules);
   if (kernel == GemmKernel::RegisterTiled) return {};
-  if (kernel == GemmKernel::WarpgroupMma) return {!problem.a.mappable, !problem.b.mappable};
-  return {problem.a.copy_bytes < 16, problem.b.copy_bytes < 16};
+  const auto is_slow = [&](const OperandLayout& layout) {
+    return kernel == GemmKernel::WarpgroupMma ? !layout.mappable : layout.copy_bytes < 16;
+  };
+  return {may.a && is_slow(problem.a), may.b && is_slow(problem.b)};
 }
 
 // From the fastest to the slowest.

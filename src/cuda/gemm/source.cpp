@@ -67,6 +67,8 @@ std::string problem_text(const GemmProblem& problem, int batch_axes) {
                 flag("kHasLiveK", problem.has_live_k),
                 flag("kGroupsM", problem.grouped == GroupedAxis::M),
                 flag("kGroupsK", problem.grouped == GroupedAxis::K),
+                flag("kPatchesA", problem.patches == Patches::A),
+                flag("kPatchesB", problem.patches == Patches::B),
                 "  static constexpr Access kAccess[] = {", accesses, "};\n};\n\n");
 }
 
@@ -103,7 +105,8 @@ KernelKey GemmSource::key() const {
            std::bit_cast<int32_t>(problem.a), std::bit_cast<int32_t>(problem.b),
            packed_accesses(problem.epilogue.inputs()), packed_accesses(problem.epilogue.outputs()),
            shape[0], shape[1], shape[2], shape[3],
-           4 * static_cast<int>(problem.grouped) + 2 * problem.has_live_m + problem.has_live_k}};
+           16 * static_cast<int>(problem.patches) + 4 * static_cast<int>(problem.grouped) +
+               2 * problem.has_live_m + problem.has_live_k}};
 }
 
 std::string GemmSource::text() const {

@@ -45,7 +45,8 @@ bool fits_registers(const GemmProblem& problem, const Tiling& tiling) {
   const bool whole_lines = problem.a.copy_bytes == 16 && problem.b.copy_bytes == 16;
   const bool k_major = problem.a.k_major && problem.b.k_major;
   const bool is_lean = tiling.kernel == GemmKernel::RegisterTiled
-                           ? bytes == 4 && problem.a.contiguous && problem.b.contiguous
+                           ? bytes == 4 && problem.a.contiguous && problem.b.contiguous &&
+                                 problem.patches != Patches::A
                            : whole_lines && (bytes > 1 || (k_major && is_integer(problem.dtype)));
   return words * tiling.resident_blocks <= kRegistersPerMultiprocessor * (is_lean ? 4 : 3) / 8;
 }
@@ -99,9 +100,11 @@ struct HopperShape {
   int16_t rows, columns;
   bool ping_pong;
   int16_t depth_bytes = 128;
+  /// The only problems that it is for, if not all.
+  Patches only = Patches::None;
 };
 
-constexpr std::array<HopperShape, 17> kHopperShapes = {{
+constexpr std::array<HopperShape, 19> kHopperShapes = {{
     {128, 192, true},
     {128, 160, true},
     {128, 128, true},
@@ -119,6 +122,9 @@ constexpr std::array<HopperShape, 17> kHopperShapes = {{
     {128, 128, false},
     {128, 96, false},
     {128, 64, false, 256},
+    // For convolutions into 64 channels.
+    {256, 64, true, 128, Patches::A},
+    {64, 192, true, 128, Patches::B},
 }};
 
 struct Buffering {
@@ -162,8 +168,8 @@ bool fits_hopper_registers(const GemmProblem& problem, const Tiling& tiling) {
   if (problem.epilogue.count(Access::OverColumns) > 0) epilogue += per_chunk * (reduced - 1);
   // So many matrices' addresses no longer fit among those 20.
   if (problem.epilogue.count(Access::Dense) > 4) epilogue += 16;
-  // Finding a group takes registers, of the producer too.
-  if (problem.grouped != GroupedAxis::None) epilogue += 10;
+  // Finding a group or a patch takes registers, which the producer gets from the consumers.
+  if (problem.grouped != GroupedAxis::None || problem.patches != Patches::None) epilogue += 10;
   const int64_t main_loop = is_float8(problem.dtype) ? tiling.columns / 2 : 0;
   // The smallest tile has to serve whatever is left.
   const int64_t accumulators = accumulators_per_thread(tiling);
@@ -224,6 +230,9 @@ void add_hopper_tilings(const GemmProblem& problem, const Hardware& hardware,
   for (const HopperShape& shape : kHopperShapes) {
     // In FP8 a consumer leaves the tensor cores idle while it adds, so both must be multiplying.
     if (is_float8(problem.dtype) && shape.ping_pong && shape.columns > 64) continue;
+    if (shape.only != Patches::None && shape.only != problem.patches) continue;
+    // A strip of patches holds one tap.
+    if (problem.patches == Patches::B && shape.columns % kStripRows != 0) continue;
     const bool is_short = shape.rows == 64 && problem.m <= 16 && problem.a.k_major &&
                           problem.grouped != GroupedAxis::M;
     Tiling tiling{.kernel = GemmKernel::WarpgroupMma,

@@ -125,6 +125,11 @@ struct Driver {
         const uint64_t* sizes, const uint64_t* byte_strides, const uint32_t* box,
         const uint32_t* element_strides, TensorMap::Interleave interleave,
         TensorMap::Swizzle swizzle, TensorMap::L2Promotion promotion, TensorMap::Fill fill);
+  ENTRY(cuTensorMapEncodeIm2col, TensorMap* map, TensorMap::Type type, uint32_t rank, void* address,
+        const uint64_t* sizes, const uint64_t* byte_strides, const int* lower_corner,
+        const int* upper_corner, uint32_t channels, uint32_t pixels,
+        const uint32_t* element_strides, TensorMap::Interleave interleave,
+        TensorMap::Swizzle swizzle, TensorMap::L2Promotion promotion, TensorMap::Fill fill);
 
   ENTRY(cuStreamCreate, Stream* stream, unsigned flags);
   ENTRY_V2(cuStreamDestroy, Stream stream);

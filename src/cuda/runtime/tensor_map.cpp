@@ -36,4 +36,23 @@ void encode_tensor_map(TensorMap& map, void* data, int64_t element_bytes,
       "encoding a tensor map");
 }
 
+void encode_im2col_map(TensorMap& map, void* data, int64_t element_bytes, int64_t channels,
+                       const std::array<Im2colAxis, 3>& axes, int windows) {
+  std::array<uint64_t, 4> sizes = {static_cast<uint64_t>(channels)};
+  std::array<uint64_t, 3> strides{};
+  std::array<uint32_t, 4> steps = {1};
+  for (size_t i = 0; i < axes.size(); ++i) {
+    sizes[i + 1] = axes[i].size;
+    strides[i] = (axes[i].size == 1 ? channels : axes[i].stride) * element_bytes;
+    steps[i + 1] = axes[i].step;
+  }
+  const std::array lower = {axes[0].lower, axes[1].lower}, upper = {axes[0].upper, axes[1].upper};
+  check(driver().cuTensorMapEncodeIm2col(
+            &map, element_bytes == 2 ? TensorMap::Type::UInt16 : TensorMap::Type::TFloat32, 4, data,
+            sizes.data(), strides.data(), lower.data(), upper.data(), 128 / element_bytes, windows,
+            steps.data(), TensorMap::Interleave::None, TensorMap::Swizzle::Bytes128,
+            TensorMap::L2Promotion::Bytes128, TensorMap::Fill::Zero),
+        "encoding an im2col tensor map");
+}
+
 }  // namespace tenfuse::cuda

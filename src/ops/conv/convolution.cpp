@@ -33,7 +33,38 @@ class Convolution {
   /// `activation(sums + bias + skip) + residual`.
   Tensor forward(const Tensor& x, const Tensor& filters, Finish finish = {},
                  const ActivationFunction& activation = Activation::None) const {
-    const BuiltinEpilogue epilogue{x.dtype(), activation.form(), finish.bias.defined(),
+    const Shape shape = {x.shape()[0], geometry_.rows.count, geometry_.columns.count,
+                         geometry_.groups * filters.shape()[1]};
+    return with_epilogue(
+        x, filters, shape, std::move(finish), activation,
+        [&](const Finish& planned) { return windows::conv_fprop(x, filters, geometry_, planned); },
+        [*this](const Tensor& grad, const Tensor& x, const Tensor& filters) {
+          return std::array{filters.defined() ? dgrad(grad, filters) : Tensor(),
+                            x.defined() ? wgrad(x, grad) : Tensor()};
+        });
+  }
+
+  Tensor dgrad(const Tensor& grad, const Tensor& filters, const Tensor& bias = {}) const {
+    const Shape shape = {grad.shape()[0], geometry_.rows.size, geometry_.columns.size,
+                         geometry_.groups * filters.shape()[4]};
+    return with_epilogue(
+        grad, filters, shape, {bias}, Activation::None,
+        [&](const Finish& planned) {
+          return std::vector{windows::conv_dgrad(grad, filters, geometry_, planned)};
+        },
+        [*this](const Tensor& x, const Tensor& grad, const Tensor& filters) {
+          return std::array{filters.defined() ? forward(x, filters) : Tensor(),
+                            grad.defined() ? wgrad(x, grad) : Tensor()};
+        });
+  }
+
+ private:
+  /// Records the outputs of `run`, whose sums are made of `a` and `filters`.
+  Tensor with_epilogue(const Tensor& a, const Tensor& filters, const Shape& shape, Finish finish,
+                       const ActivationFunction& activation,
+                       const std::function<std::vector<Tensor>(const Finish&)>& run,
+                       ProgramBackward::Through through) const {
+    const BuiltinEpilogue epilogue{a.dtype(), activation.form(), finish.bias.defined(),
                                    finish.skip.defined(), finish.residual.defined()};
     if (!activation.numbers().empty()) {
       finish.numbers.assign(BuiltinEpilogue::FirstNumber - BuiltinEpilogue::Alpha, 0);
@@ -41,35 +72,17 @@ class Convolution {
                             activation.numbers().end());
     }
     const std::vector<Operand> operands = finish.operands();
-    const Shape shape = {x.shape()[0], geometry_.rows.count, geometry_.columns.count,
-                         geometry_.groups * filters.shape()[1]};
-    const ProgramCall call{op_,      program_for(epilogue.formula(), operands, x.dtype()),
-                           shape,    x.device(),
-                           operands, x,
-                           filters,  x.dtype()};
+    const ProgramCall call{op_,      program_for(epilogue.formula(), operands, a.dtype()),
+                           shape,    a.device(),
+                           operands, a,
+                           filters,  a.dtype()};
     const SavedForBackward plan = call.plan(call.tracked());
     finish.program = plan.forward;
-    const std::vector<Tensor> outputs =
-        unrecorded([&] { return windows::conv_fprop(x, filters, geometry_, finish); });
-    const auto through = [*this](const Tensor& grad, const Tensor& x, const Tensor& filters) {
-      return std::array{filters.defined() ? dgrad(grad, filters) : Tensor(),
-                        x.defined() ? wgrad(x, grad) : Tensor()};
-    };
-    ProgramBackward(call, plan, through).record(call, outputs);
+    const std::vector<Tensor> outputs = unrecorded([&] { return run(finish); });
+    ProgramBackward(call, plan, std::move(through)).record(call, outputs);
     return outputs[0];
   }
 
-  Tensor dgrad(const Tensor& grad, const Tensor& filters) const {
-    return autograd::record(
-        op_, unrecorded([&] { return windows::conv_dgrad(grad, filters, geometry_); }),
-        {grad, filters}, {grad, filters}, [*this](const Backward& backward) {
-          const Tensor& x = backward.grad();
-          return Gradients{backward.wants[0] ? forward(x, backward.saved[1]) : Tensor(),
-                           backward.wants[1] ? wgrad(x, backward.saved[0]) : Tensor()};
-        });
-  }
-
- private:
   Tensor wgrad(const Tensor& x, const Tensor& grad) const {
     return autograd::record(
         op_, unrecorded([&] { return windows::conv_wgrad(x, grad, geometry_); }), {x, grad},
@@ -202,8 +215,7 @@ Tensor convolve_transposed(const char* op, int64_t axes, const Tensor& x, const 
   const Tensor filters = reshape(
       as_images(weight, axes),
       {groups, channels / groups, geometry.rows.taps, geometry.columns.taps, weight.shape()[1]});
-  const Tensor sums = Convolution(op, geometry).dgrad(as_images(x, axes), filters);
-  const Tensor y = bias.defined() ? (sums + bias).astype(x.dtype()) : sums;
+  const Tensor y = Convolution(op, geometry).dgrad(as_images(x, axes), filters, bias);
   return reshape(windows::channels_first(y), shape);
 }
 

@@ -1,10 +1,14 @@
 // From tensors to the descriptors of a backend's convolutions.
 
+#include <algorithm>
+#include <cstdlib>
+
 #include "backend/dispatch.hpp"
 #include "ops/conv/routes.hpp"
 #include "ops/core/launch.hpp"
 #include "ops/core/program_views.hpp"
 #include "tenfuse/conv_descriptors.hpp"
+#include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"
 #include "tenfuse/runtime.hpp"
 
@@ -22,7 +26,22 @@ Shape patches_shape(const Windowed& band) {
           rows.taps, columns.taps, images[3] / groups};
 }
 
+/// The CPU's direct kernel packs any layout. A GPU's reads along the channels.
+Tensor for_direct_kernel(const Tensor& x) {
+  return x.device().is_cpu() || has_dense_channels(x) ? x : contiguous(x);
+}
+
 }  // namespace
+
+bool has_small_indices(const Tensor& x, const Shape& filters, const Geometry& geometry,
+                       int64_t copies) {
+  const auto reach = [](const Slide& slide) {
+    return slide.size + std::abs(slide.before) + slide.count * slide.stride + slide.span();
+  };
+  const int64_t windows = x.shape()[0] * geometry.rows.count * geometry.columns.count;
+  return std::max({reach(geometry.rows), reach(geometry.columns), copies * windows, x.shape()[3],
+                   filters[0] * filters[1], filters.range(2, 5).numel()}) <= kMaxConvIndex;
+}
 
 Tensor implicit_patches(const Windowed& band) {
   const Tensor& x = band.images;
@@ -45,8 +64,9 @@ void launch_implicit_gemm(const Windowed& band, bool patches_are_b, const Progra
                             .columns = axis_of(band.geometry.columns)});
 }
 
-bool is_direct(const Tensor& x, const Shape& filters) {
-  return backend_for(x.device()).has_direct_conv(x.dtype(), filters);
+bool is_direct(const Tensor& x, const Shape& filters, const Geometry& geometry) {
+  return backend_for(x.device()).has_direct_conv(x.dtype(), filters) &&
+         has_small_indices(x, filters, geometry, 1);
 }
 
 void direct_into(const std::vector<Tensor>& outputs, const Tensor& x, const Tensor& filters,
@@ -54,8 +74,9 @@ void direct_into(const std::vector<Tensor>& outputs, const Tensor& x, const Tens
   const std::vector<Operand> operands = finish.operands();
   const Program& program = program_for(finish.formula(x.dtype()), operands, x.dtype());
   const std::vector<View> views = gather_views(kOp, program, outputs[0].shape(), operands, outputs);
+  const Tensor images = for_direct_kernel(x);
   dispatch(DirectConvDesc{.program = program,
-                          .images = whole_view(x),
+                          .images = whole_view(images),
                           .filters = whole_view(filters),
                           .rows = axis_of(geometry.rows),
                           .columns = axis_of(geometry.columns),
@@ -67,8 +88,9 @@ void direct_into(const std::vector<Tensor>& outputs, const Tensor& x, const Tens
 Tensor direct_filters(const Tensor& x, const Tensor& grad, const Geometry& geometry,
                       const Shape& shape) {
   const Tensor result = empty(shape, {.dtype = x.dtype(), .device = x.device()});
-  dispatch(DirectConvWgradDesc{.images = whole_view(x),
-                               .grad = whole_view(grad),
+  const Tensor images = for_direct_kernel(x), dense_grad = for_direct_kernel(grad);
+  dispatch(DirectConvWgradDesc{.images = whole_view(images),
+                               .grad = whole_view(dense_grad),
                                .rows = axis_of(geometry.rows),
                                .columns = axis_of(geometry.columns),
                                .d_filters = whole_view(result)});

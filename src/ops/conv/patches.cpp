@@ -84,7 +84,12 @@ std::vector<Tile> cut_into_tiles(int64_t images, const Geometry& geometry, int64
   return tiles;
 }
 
-Windowed band_of(const Tensor& x, const Geometry& geometry, const Tile& tile) {
+void assign_padded(const Tensor& target, const Tensor& source) {
+  if (target.size() > source.size()) assign(target, 0);
+  assign(along(target, -1, {0, source.shape()[-1]}), source);
+}
+
+Windowed band_of(const Tensor& x, const Geometry& geometry, const Tile& tile, int64_t channels) {
   Windowed band = {along(x, 0, tile.images), geometry};
   const auto narrow = [&](int64_t axis, Slide& slide, const Steps& windows) {
     const Steps reach = reach_of(slide, windows), kept = inside(reach, slide.size);
@@ -95,10 +100,13 @@ Windowed band_of(const Tensor& x, const Geometry& geometry, const Tile& tile) {
   };
   narrow(1, band.geometry.rows, tile.rows);
   narrow(2, band.geometry.columns, tile.columns);
-  if (has_dense_channels(x)) return band;
-  const Tensor copy = scratch(band.images.shape(), x);
-  assign(copy, band.images);
-  return {copy, band.geometry};
+  const int64_t groups = geometry.groups;
+  if (has_dense_channels(x) && x.shape()[3] == groups * channels) return band;
+  const Shape& shape = band.images.shape();
+  const Tensor copy = scratch({shape[0], shape[1], shape[2], groups, channels}, x);
+  assign_padded(copy,
+                reshape(band.images, {shape[0], shape[1], shape[2], groups, shape[3] / groups}));
+  return {reshape(copy, {shape[0], shape[1], shape[2], groups * channels}), band.geometry};
 }
 
 Tensor windows_of(const Tensor& x, const Geometry& geometry, const Tile& tile) {

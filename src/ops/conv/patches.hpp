@@ -45,8 +45,12 @@ struct Windowed {
   Geometry geometry;
 };
 
-/// What the tile's windows reach of `x`, with dense channels: a copy, unless `x` has those.
-Windowed band_of(const Tensor& x, const Geometry& geometry, const Tile& tile);
+/// What the tile's windows reach of `x`, with dense channels, and with zeros that fill each group
+/// up to `channels`: a copy, unless `x` has those.
+Windowed band_of(const Tensor& x, const Geometry& geometry, const Tile& tile, int64_t channels);
+
+/// `target` is as `source`, but may go on along the last axis, where it gets zeros.
+void assign_padded(const Tensor& target, const Tensor& source);
 
 /// The tile's windows, as [images, rows, columns, row taps, column taps, C]. This is a view of `x`,
 /// or of a copy that is no larger than the windows would be one after another.

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <numeric>
 
 #include "core/arithmetic.hpp"
 #include "core/layout.hpp"
@@ -51,16 +50,34 @@ Tensor in_order(const Tensor& filters, Order order) {
   return order == Order::TapsLast ? permute_dims(filters, {0, 1, 4, 2, 3}) : filters;
 }
 
-/// Patches that have their taps last are few, and are written out.
-bool is_implicit(const Tensor& x, const Geometry& geometry, Order order) {
-  return backend_for(x.device()).has_implicit_gemm() && x.shape()[3] > 0 &&
-         !is_pointwise(x, geometry) && (order == Order::ChannelsLast || geometry.taps() == 1);
+/// The filters of an implicit GEMM. A GPU would gather an odd number of half-precision channels one
+/// by one, so they are filled up with zeros.
+Shape with_whole_loads(const Tensor& x, Shape filters) {
+  const bool is_odd = !x.device().is_cpu() && itemsize(x.dtype()) == 2 && filters[4] % 2 != 0;
+  if (is_odd) filters[4] = round_up(filters[4], 4);
+  return filters;
 }
 
-/// An implicit GEMM needs tiles only to bring the channels of `x` together.
-std::vector<Tile> tiles_of_bands(const Tensor& x, const Geometry& geometry) {
-  const int64_t bytes = x.size() * itemsize(x.dtype());
-  const int64_t count = has_dense_channels(x) ? 1 : bytes / scratch_budget(x.device()) + 1;
+Tensor padded_to(const Tensor& filters, const Shape& shape) {
+  if (shape == filters.shape()) return filters;
+  const Tensor padded = scratch(shape, filters);
+  assign_padded(padded, filters);
+  return padded;
+}
+
+/// Patches that have their taps last are few, and are written out.
+bool is_implicit(const Tensor& x, const Shape& filters, const Geometry& geometry, Order order) {
+  return backend_for(x.device()).has_implicit_gemm() && x.shape()[3] > 0 &&
+         !is_pointwise(x, geometry) && (order == Order::ChannelsLast || geometry.taps() == 1) &&
+         has_small_indices(x, with_whole_loads(x, filters), geometry, geometry.groups);
+}
+
+/// An implicit GEMM needs tiles only to copy `x`, whose groups are to have dense `channels`.
+std::vector<Tile> tiles_of_bands(const Tensor& x, const Geometry& geometry, int64_t channels) {
+  const int64_t all = geometry.groups * channels;
+  const int64_t bytes = x.shape().range(0, 3).numel() * all * itemsize(x.dtype());
+  const bool in_place = has_dense_channels(x) && x.shape()[3] == all;
+  const int64_t count = in_place ? 1 : bytes / scratch_budget(x.device()) + 1;
   const int64_t pixels = x.shape()[0] * geometry.rows.count * geometry.columns.count;
   return cut_into_tiles(x.shape()[0], geometry, pixels / count);
 }
@@ -97,11 +114,14 @@ void multiply_into(const std::vector<Tensor>& outputs, const Tensor& x, const Te
                                has_more_weights(x, filters.shape(), geometry) &&
                                in_order(filters, Order::TapsLast).is_contiguous();
   const Order order = keeps_taps_last ? Order::TapsLast : Order::ChannelsLast;
-  const Tensor b = as_right_operand(in_order(filters, order));
-  const bool implicit = is_implicit(x, geometry, order);
+  const bool implicit = is_implicit(x, filters.shape(), geometry, order);
+  const Shape shape = implicit ? with_whole_loads(x, filters.shape()) : filters.shape();
+  Tensor b = as_right_operand(in_order(padded_to(filters, shape), order));
+  // Groups that share their filters could be merged into the rows of one matrix.
+  if (implicit && geometry.groups > 1 && b.strides()[0] == 0) b = contiguous(b);
   const std::vector<Tile> tiles = is_pointwise(x, geometry)
                                       ? cut_into_tiles(x.shape()[0], geometry, outputs[0].size())
-                                  : implicit ? tiles_of_bands(x, geometry)
+                                  : implicit ? tiles_of_bands(x, geometry, shape[4])
                                              : tiles_of_patches(x, geometry);
   for (const Tile& tile : tiles) {
     const auto part = [&](const Tensor& whole) {
@@ -114,47 +134,13 @@ void multiply_into(const std::vector<Tensor>& outputs, const Tensor& x, const Te
     if (accumulator_of(program) == nullptr) {
       launch_map(kOp, program, targets[0].shape(), operands, targets);
     } else if (implicit) {
-      const Windowed band = band_of(x, geometry, tile);
+      const Windowed band = band_of(x, geometry, tile, shape[4]);
       launch_implicit_gemm(band, false, program, implicit_patches(band), b, operands, targets);
     } else {
       launch_gemm(kOp, program, patches_of(x, geometry, tile, order), b, targets[0].shape(),
                   operands, targets);
     }
   }
-}
-
-/// The elements of an input axis that are equal modulo the stride meet the same taps. Their
-/// gradient is a convolution of the result's gradient with those taps, last first, and a stride of
-/// 1, so no multiplication is spent on the zeros that a stride would put between the gradients.
-struct Phase {
-  Steps elements;
-  Steps taps;
-  Slide slide;
-};
-
-std::vector<Phase> phases_of(const Slide& slide) {
-  const int64_t common = std::gcd(slide.stride, slide.dilation);
-  const int64_t period = slide.stride / common;
-  std::vector<Phase> phases;
-  for (int64_t tap = 0; tap < std::min(period, slide.taps); ++tap) {
-    const int64_t first = (slide.position(0, tap) % slide.stride + slide.stride) % slide.stride;
-    if (first >= slide.size) continue;
-    const int64_t count = ceil_div(slide.size - first, slide.stride);
-    const int64_t taps = ceil_div(slide.taps - tap, period);
-    const int64_t last_tap = tap + (taps - 1) * period;
-    phases.push_back({{first, count, slide.stride},
-                      {tap, taps, period},
-                      {.size = slide.count,
-                       .count = count,
-                       .taps = taps,
-                       .dilation = slide.dilation / common,
-                       .before = (slide.position(0, last_tap) - first) / slide.stride}});
-  }
-  return phases;
-}
-
-Tensor reversed(const Tensor& x, int64_t axis, const Steps& steps) {
-  return slice(along(x, axis, steps), axis, {}, {}, -1);
 }
 
 }  // namespace
@@ -175,7 +161,7 @@ std::vector<Tensor> conv_fprop(const Tensor& x, const Tensor& filters, const Geo
   for (Tensor* term : {&spread.bias, &spread.skip, &spread.residual}) {
     if (term->defined()) *term = broadcast_to(*term, shape);
   }
-  if (is_direct(x, filters.shape())) {
+  if (is_direct(x, filters.shape(), geometry)) {
     direct_into(outputs, x, filters, geometry, spread);
   } else if (is_depthwise(filters.shape())) {
     depthwise_into(outputs, x, filters, geometry, spread);
@@ -186,54 +172,23 @@ std::vector<Tensor> conv_fprop(const Tensor& x, const Tensor& filters, const Geo
   return outputs;
 }
 
-Tensor conv_dgrad(const Tensor& grad, const Tensor& filters, const Geometry& geometry) {
-  const auto& [rows, columns, groups] = geometry;
-  const Shape shape = {grad.shape()[0], rows.size, columns.size, groups * filters.shape()[4]};
-  const TensorOptions options{.dtype = grad.dtype(), .device = grad.device()};
-  if (shape.numel() == 0) return empty(shape, options);
-  const std::vector<Phase> row_phases = phases_of(rows);
-  const std::vector<Phase> column_phases = phases_of(columns);
-  const auto taps_of = [&](const Phase& row, const Phase& column) {
-    return reversed(reversed(transpose(filters, 1, 4), 2, row.taps), 3, column.taps);
-  };
-  if (rows.stride == 1 && columns.stride == 1) {
-    const Phase &row = row_phases[0], &column = column_phases[0];
-    return conv_fprop(grad, taps_of(row, column), {row.slide, column.slide, groups})[0];
-  }
-
-  const bool reaches_all =
-      std::ssize(row_phases) == rows.stride && std::ssize(column_phases) == columns.stride;
-  const Tensor result = reaches_all ? empty(shape, options) : zeros(shape, options);
-  for (const Phase& row : row_phases) {
-    for (const Phase& column : column_phases) {
-      const Tensor target = along(along(result, 1, row.elements), 2, column.elements);
-      const Tensor taps = taps_of(row, column);
-      const Geometry phase = {row.slide, column.slide, groups};
-      if (is_direct(grad, taps.shape())) {
-        direct_into({target}, grad, taps, phase, {});
-      } else {
-        assign(target, conv_fprop(grad, taps, phase)[0]);
-      }
-    }
-  }
-  return result;
-}
-
 Tensor conv_wgrad(const Tensor& x, const Tensor& grad, const Geometry& geometry) {
   const auto& [rows, columns, groups] = geometry;
   const Shape shape = {groups, grad.shape()[3] / groups, rows.taps, columns.taps,
                        x.shape()[3] / groups};
   if (shape.numel() == 0 || grad.size() == 0)
     return zeros(shape, {.dtype = x.dtype(), .device = x.device()});
-  if (is_direct(x, shape)) return direct_filters(x, grad, geometry, shape);
+  if (is_direct(x, shape, geometry)) return direct_filters(x, grad, geometry, shape);
   if (is_depthwise(shape)) return depthwise_filters(x, grad, geometry, shape).astype(x.dtype());
 
-  const int64_t k = shape.range(2, 5).numel();
   // A leaf's gradient is made row-major in the end.
   const Order order = has_more_weights(x, shape, geometry) ? Order::TapsLast : Order::ChannelsLast;
-  const bool implicit = is_implicit(x, geometry, order);
+  const bool implicit = is_implicit(x, shape, geometry, order);
+  const Shape padded = implicit ? with_whole_loads(x, shape) : shape;
+  const int64_t k = padded.range(2, 5).numel();
+  const bool writes_patches = !implicit && !(is_pointwise(x, geometry) && x.is_contiguous());
   const std::vector<Tile> tiles =
-      implicit ? tiles_of_bands(x, geometry) : tiles_of_patches(x, geometry);
+      writes_patches ? tiles_of_patches(x, geometry) : tiles_of_bands(x, geometry, padded[4]);
   const DType dtype = tiles.size() == 1 ? x.dtype() : compute_type(x.dtype());
   const Tensor total = empty({groups, shape[1], k}, {.dtype = dtype, .device = x.device()});
   const auto accumulate = [](DType dtype, bool is_first) {
@@ -248,7 +203,7 @@ Tensor conv_wgrad(const Tensor& x, const Tensor& grad, const Geometry& geometry)
     const Formula& formula = cached_formula(accumulate, dtype, &tile == tiles.data());
     const Program& program = program_for(formula, operands, x.dtype());
     if (implicit) {
-      const Windowed band = band_of(x, geometry, tile);
+      const Windowed band = band_of(x, geometry, tile, padded[4]);
       const Tensor b = reshape(implicit_patches(band), {groups, pixels, k});
       launch_implicit_gemm(band, true, program, matrix_transpose(a), b, operands, {&total, 1});
     } else {
@@ -257,7 +212,8 @@ Tensor conv_wgrad(const Tensor& x, const Tensor& grad, const Geometry& geometry)
     }
   }
   const Tensor result = total.astype(x.dtype());
-  if (order == Order::ChannelsLast) return reshape(result, shape);
+  if (implicit || order == Order::ChannelsLast)
+    return along(reshape(result, padded), 4, {0, shape[4]});
   return permute_dims(reshape(result, {groups, shape[1], shape[4], shape[2], shape[3]}),
                       {0, 1, 3, 4, 2});
 }

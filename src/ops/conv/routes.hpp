@@ -60,10 +60,15 @@ struct Finish {
 /// The outputs of `finish` for the sum over each window, as contiguous images.
 std::vector<Tensor> conv_fprop(const Tensor& x, const Tensor& filters, const Geometry& geometry,
                                const Finish& finish = {});
-/// The gradient of the images from that of the sums.
-Tensor conv_dgrad(const Tensor& grad, const Tensor& filters, const Geometry& geometry);
+/// The gradient of the images from that of the sums. `finish` may only add a bias of [C].
+Tensor conv_dgrad(const Tensor& grad, const Tensor& filters, const Geometry& geometry,
+                  const Finish& finish);
 /// The gradient of the filters from that of the sums.
 Tensor conv_wgrad(const Tensor& x, const Tensor& grad, const Geometry& geometry);
+
+/// Whether `kMaxConvIndex` allows a backend's own kernels, which count `copies` of each window.
+bool has_small_indices(const Tensor& x, const Shape& filters, const Geometry& geometry,
+                       int64_t copies);
 
 // A backend may find the patches as it multiplies them.
 
@@ -76,7 +81,7 @@ void launch_implicit_gemm(const Windowed& band, bool patches_are_b, const Progra
 
 // A backend may have a kernel for narrow groups. Its outputs have any strides.
 
-bool is_direct(const Tensor& x, const Shape& filters);
+bool is_direct(const Tensor& x, const Shape& filters, const Geometry& geometry);
 void direct_into(const std::vector<Tensor>& outputs, const Tensor& x, const Tensor& filters,
                  const Geometry& geometry, const Finish& finish);
 /// The gradient of filters of `shape`.

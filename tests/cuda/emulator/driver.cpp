@@ -200,6 +200,7 @@ Status cuFuncGetAttribute(int* value, FunctionAttribute, FunctionHandle) { retur
 Status cuFuncSetAttribute() { return kSuccess; }
 Status cuOccupancyMaxActiveClusters() { return kNotSupported; }
 Status cuTensorMapEncodeTiled() { return kNotSupported; }
+Status cuTensorMapEncodeIm2col() { return kNotSupported; }
 
 Status cuLaunchKernelEx(const LaunchConfig* config, const emulator::Kernel* kernel,
                         const void* const* arguments, void**) {

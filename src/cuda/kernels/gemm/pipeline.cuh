@@ -4,12 +4,7 @@
 // stages in shared memory that asynchronous copies fill. The kernels differ in their `Core`, which
 // multiplies a stage one slice of K at a time.
 
-#include "common/ptx.cuh"
-#include "gemm/epilogue.cuh"
-
-struct Spot {
-  int row, k;
-};
+#include "gemm/copiers.cuh"
 
 // `kRows` of A or B by `Tiling::kDepth` of K in shared memory. To keep the core's loads clear of
 // bank conflicts, its lines are padded, or with no padding have their 16-byte pieces permuted.
@@ -36,79 +31,6 @@ struct Panel {
     char* base = bytes + (offset(origin) ^ (offset(step) & kPermuted));
     return reinterpret_cast<Element*>(base + (offset(step) & ~kPermuted));
   }
-};
-
-// Copies one panel after another. A line runs along the axis that is the closer in global memory.
-template <class Target, class Layout>
-class PanelCopier {
- public:
-  __forceinline__ PanelCopier(const Gemm& gemm, const Tile& tile, const Operand& operand,
-                              int64 first_row, int64 rows)
-      : matrix_(operand.matrix),
-        rows_(min(rows - first_row, int64(Target::kRows))),
-        source_(reinterpret_cast<const char*>(
-                    tile.address<Element>(operand, first_row, tile.k_begin(gemm))) +
-                line_ * line_stride() + place_ * place_stride()) {}
-
-  // Fills what lies past the last row, or past `depth` of K, with zeros.
-  __forceinline__ void copy_next(Target& panel, int depth) {
-    const int lines = (kKMajor ? rows_ : depth) - line_;
-    const int places = (kKMajor ? depth : rows_) - place_;
-    const char* source = source_;
-    if (kLines % kLineStep == 0 || line_ < kLines) {
-#pragma unroll kUnrolledLines
-      for (int line = 0; line < kLines; line += kLineStep) {
-#pragma unroll
-        for (int place = 0; place < kLength; place += kLanes * kPiece) {
-          copy(panel.at(spot(line_, place_), spot(line, place)), source + place * place_stride(),
-               line < lines && place < places);
-        }
-        source += kLineStep * line_stride();
-      }
-    }
-    source_ += Tiling::kDepth * (kKMajor ? place_stride() : line_stride());
-  }
-
- private:
-  static constexpr bool kKMajor = Layout::kKMajor;
-  static constexpr bool kTransposes = kKMajor != Target::kKMajor;
-  static constexpr int kLines = kKMajor ? Target::kRows : Tiling::kDepth;
-  static constexpr int kLength = kKMajor ? Tiling::kDepth : Target::kRows;
-  static constexpr int kPiece = kTransposes ? 1 : Layout::kCopyBytes / sizeof(Element);
-  static constexpr int kPieceBytes = kPiece * sizeof(Element);
-  // A warp that transposes writes 8 by 4 elements, which fall into different banks.
-  static constexpr int kMostLanes = kTransposes ? 8 : kWarpSize;
-  static constexpr int kLanes = kLength / kPiece < kMostLanes ? kLength / kPiece : kMostLanes;
-  static constexpr int kLineStep = kThreads / kLanes;
-  // Pieces too small for an asynchronous copy pass through registers, a few at a time.
-  static constexpr int kUnrolledLines = kPieceBytes < 4 ? 4 : kLines;
-
-  static constexpr Spot spot(int line, int place) {
-    return kKMajor ? Spot{line, place} : Spot{place, line};
-  }
-
-  static __forceinline__ void copy(Element* target, const char* source, bool inside) {
-    if constexpr (kPieceBytes < 4) {
-      *target = inside ? *reinterpret_cast<const Element*>(source) : Element{};
-    } else {
-      ptx::cp_async<kPieceBytes>(ptx::shared_address(target), source, inside);
-    }
-  }
-
-  // In bytes.
-  __forceinline__ int64 line_stride() const {
-    return sizeof(Element) * (kKMajor ? matrix_.row_stride : matrix_.column_stride);
-  }
-  __forceinline__ int64 place_stride() const {
-    if constexpr (Layout::kContiguous) return sizeof(Element);
-    return sizeof(Element) * (kKMajor ? matrix_.column_stride : matrix_.row_stride);
-  }
-
-  const Matrix& matrix_;
-  const int rows_;
-  const int line_ = threadIdx.x / kLanes;
-  const int place_ = threadIdx.x % kLanes * kPiece;
-  const char* source_;
 };
 
 // A tile's accumulators on their way from the core's arrangement to the epilogue's.
@@ -144,11 +66,12 @@ struct Stage {
 
 // Each slice's fragments are loaded while the one before is multiplied, across stages too.
 template <class Core>
-__forceinline__ void accumulate(const Gemm& gemm, const Tile& tile, Stage<Core>* stages,
-                                Core& core) {
-  PanelCopier<typename Core::PanelA, Problem::A> a(gemm, tile, gemm.a(), tile.row,
-                                                   tile.row_end(gemm));
-  PanelCopier<typename Core::PanelB, Problem::B> b(gemm, tile, gemm.b(), tile.column, gemm.n);
+__forceinline__ void accumulate(const Gemm& gemm, const Windows& windows, const Tile& tile,
+                                Stage<Core>* stages, Core& core) {
+  Copier<Problem::kPatchesA, typename Core::PanelA, Problem::A> a(gemm, windows, tile, gemm.a(),
+                                                                  tile.row, tile.row_end(gemm));
+  Copier<Problem::kPatchesB, typename Core::PanelB, Problem::B> b(gemm, windows, tile, gemm.b(),
+                                                                  tile.column, gemm.n);
   int64 uncopied = tile.k_count(gemm);
   const auto next_depth = [&] {
     const int depth = max(min(uncopied, int64(Tiling::kDepth)), 0ll);
@@ -196,7 +119,8 @@ __forceinline__ void accumulate(const Gemm& gemm, const Tile& tile, Stage<Core>*
 }
 
 template <class Core>
-__forceinline__ void compute_tile(const Gemm& gemm, const Program::Scalars& scalars) {
+__forceinline__ void compute_tile(const Gemm& gemm, const Program::Scalars& scalars,
+                                  const Windows& windows) {
   union Shared {
     Stage<Core> stages[Tiling::kStages];
     AccumulatorTile accumulators;
@@ -216,7 +140,7 @@ __forceinline__ void compute_tile(const Gemm& gemm, const Program::Scalars& scal
   if (tile.is_skipped(gemm)) return;
 
   Core core;
-  accumulate(gemm, tile, shared.stages, core);
+  accumulate(gemm, windows, tile, shared.stages, core);
   let_next_kernel_start();
   core.store(shared.accumulators);
   __syncthreads();

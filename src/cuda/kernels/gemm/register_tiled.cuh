@@ -75,6 +75,7 @@ class RegisterCore {
 
 extern "C" __global__ void __launch_bounds__(kThreads, Tiling::kResidentBlocks)
     gemm_register_tiled(const __grid_constant__ Gemm gemm,
-                        const __grid_constant__ Program::Scalars scalars) {
-  compute_tile<RegisterCore>(gemm, scalars);
+                        const __grid_constant__ Program::Scalars scalars,
+                        const __grid_constant__ Windows windows) {
+  compute_tile<RegisterCore>(gemm, scalars, windows);
 }

@@ -124,6 +124,7 @@ class WarpMmaCore {
 };
 
 extern "C" __global__ void __launch_bounds__(kThreads, Tiling::kResidentBlocks)
-    gemm_sm80(const __grid_constant__ Gemm gemm, const __grid_constant__ Program::Scalars scalars) {
-  compute_tile<WarpMmaCore>(gemm, scalars);
+    gemm_sm80(const __grid_constant__ Gemm gemm, const __grid_constant__ Program::Scalars scalars,
+              const __grid_constant__ Windows windows) {
+  compute_tile<WarpMmaCore>(gemm, scalars, windows);
 }

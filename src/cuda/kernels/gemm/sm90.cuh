@@ -14,7 +14,7 @@
 constexpr int kConsumerWarps = 4 * kConsumers;
 
 // The 168 registers that each thread starts with, shared out anew.
-constexpr int kProducerRegisters = Problem::kGroupsM || Problem::kGroupsK ? 40 : 24;
+constexpr int kProducerRegisters = Problem::kGroupsM || Problem::kGroupsK || kHasPatches ? 40 : 24;
 constexpr int kConsumerRegisters = (3 * 168 - kProducerRegisters) / kConsumers;
 
 // Named barriers: one for both consumers, and two for each.
@@ -141,7 +141,8 @@ __forceinline__ void consume(const Gemm& gemm, const LiveSizes& live,
 
 extern "C" __global__ void __launch_bounds__((1 + kConsumers) * kWarpgroupSize, 1)
     gemm_sm90(const __grid_constant__ TensorMaps maps, const __grid_constant__ Gemm gemm,
-              const __grid_constant__ Program::Scalars scalars) {
+              const __grid_constant__ Program::Scalars scalars,
+              const __grid_constant__ Windows windows) {
   char* memory = dynamic_shared_memory();
   Stages& stages = *reinterpret_cast<Stages*>(memory);
   SharedRest& shared = *reinterpret_cast<SharedRest*>(memory + sizeof(Stages));
@@ -157,7 +158,7 @@ extern "C" __global__ void __launch_bounds__((1 + kConsumers) * kWarpgroupSize, 
   if (warp >= kConsumerWarps) {
     ptx::setmaxnreg_dec<kProducerRegisters>();
     if (warp == kConsumerWarps && ptx::elect_sync())
-      produce(gemm, live, maps, stages, shared.pipeline);
+      produce(gemm, live, maps, windows, stages, shared.pipeline);
   } else {
     ptx::setmaxnreg_inc<kConsumerRegisters>();
     consume(gemm, live, scalars, maps, stages, shared, warp);

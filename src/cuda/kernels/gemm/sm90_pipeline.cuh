@@ -2,6 +2,7 @@
 
 // The main loop of the Hopper kernel: a ring of stages that TMA fills and `wgmma` reads.
 
+#include "gemm/patches.cuh"
 #include "gemm/sm90_tile.cuh"
 
 // A slab is 128 bytes of K. A stage has more than one where the tile is so small that a step would
@@ -17,16 +18,38 @@ struct SwizzledPanel {
 
   SwizzledTile<Element, kLines, kKMajor ? kSlabDepth : kRows> tile;
 
+  static_assert(kSharers <= 2);
+  static __forceinline__ int share() { return Schedule::Scheduler::rank() / kRankStep % kSharers; }
+  static __forceinline__ int first_line() { return share() * (kLines / kSharers); }
+  static __forceinline__ uint16 ranks() {
+    return (1 | 1 << kRankStep) << (Schedule::Scheduler::rank() - share() * kRankStep);
+  }
+
   __forceinline__ void load(const TensorMap& map, const Operand& operand, const Tile& at, int row,
                             int k, uint64& barrier) {
-    static_assert(kSharers <= 2);
-    const int rank = Schedule::Scheduler::rank();
-    const int share = rank / kRankStep % kSharers;
-    const uint16 ranks = (1 | 1 << kRankStep) << (rank - share * kRankStep);
     const ptx::Coordinates first =
         Problem::kGroupsK ? ragged_coordinates(at, row, k)
                           : coordinates_of(operand, at, kKMajor ? k : row, kKMajor ? row : k);
-    tma_load<(kSharers > 1)>(tile, map, first, barrier, share * (kLines / kSharers), ranks);
+    tma_load<(kSharers > 1)>(tile, map, first, barrier, first_line(), ranks());
+  }
+
+  // A strip is some channels of one tap. Past the last of the `terms`, it is read from past the
+  // last image, which gives zeros.
+  __forceinline__ void load_patches(const TensorMap& map, const Windows& windows,
+                                    const FirstPatch& first, int window, int term, int terms,
+                                    uint64& barrier) {
+    const Corner corner = corner_of(windows, first.window + window + first_line());
+#pragma unroll
+    for (int strip = 0; strip < tile.kStrips; ++strip, term += tile.kStripExtent) {
+      const Tap tap = tap_of(windows, term < terms ? term : 0);
+      ptx::tma_load_im2col<(kSharers > 1)>(ptx::shared_address(tile.bytes) +
+                                               strip * tile.kStripBytes +
+                                               first_line() * tile.kLineBytes,
+                                           map,
+                                           {first.channel + tap.channel, corner.x, corner.y,
+                                            term < terms ? corner.image : windows.count},
+                                           tap.x, tap.y, barrier, ranks());
+    }
   }
 
   __forceinline__ uint64 descriptor(int row, int slice) const {
@@ -50,23 +73,32 @@ using StageCursor = StagePipeline::Cursor;
 
 // Run by one thread.
 __forceinline__ void produce(const Gemm& gemm, const LiveSizes& live, const TensorMaps& maps,
-                             Stages& stages, StagePipeline& pipeline) {
+                             const Windows& windows, Stages& stages, StagePipeline& pipeline) {
   Schedule schedule(gemm, live);
   StageCursor cursor;
   for (int turn = 0; schedule.has(turn); ++turn) {
     const Tile tile = schedule[turn];
     if (turn == 0) wait_for_earlier_kernels();
     const int steps = schedule.steps(turn);
+    const FirstPatch first(gemm, windows, tile);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, cursor.advance()) {
-      const int k = tile.k_begin(gemm) + step * Tiling::kDepth;
       uint64& full = pipeline.acquire(cursor);
       ptx::mbarrier_arrive_expect_tx(full, sizeof(Stage));
 #pragma unroll
       for (int i = 0; i < kSlabs; ++i) {
         Slab& slab = stages[cursor.slot][i];
-        slab.a.load(maps.maps[0], gemm.a(), tile, tile.row, k + i * kSlabDepth, full);
-        slab.b.load(maps.maps[1], gemm.b(), tile, tile.column, k + i * kSlabDepth, full);
+        const int k = tile.k_begin(gemm) + step * Tiling::kDepth + i * kSlabDepth;
+        if constexpr (Problem::kPatchesA) {
+          slab.a.load_patches(maps.maps[0], windows, first, tile.row, k, gemm.k, full);
+        } else {
+          slab.a.load(maps.maps[0], gemm.a(), tile, tile.row, k, full);
+        }
+        if constexpr (Problem::kPatchesB) {
+          slab.b.load_patches(maps.maps[1], windows, first, k, tile.column, gemm.n, full);
+        } else {
+          slab.b.load(maps.maps[1], gemm.b(), tile, tile.column, k, full);
+        }
       }
     }
   }

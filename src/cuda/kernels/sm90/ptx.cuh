@@ -117,6 +117,28 @@ __forceinline__ void tma_load(uint32 target, const TensorMap& map, Coordinates a
   }
 }
 
+// Loads the tap that is `x` and `y` from the corner of each of some windows. `at` is the first
+// channel, then the column, row and image of the first window's corner.
+template <bool kMulticast>
+__forceinline__ void tma_load_im2col(uint32 target, const TensorMap& map, Coordinates at, uint16 x,
+                                     uint16 y, uint64& barrier, uint16 ranks) {
+  if constexpr (!kMulticast) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8};" ::"r"(target),
+        "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&barrier)),
+        "h"(x), "h"(y)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+        ".multicast::cluster [%0], [%1, {%2, %3, %4, %5}], [%6], {%7, %8}, %9;" ::"r"(target),
+        "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(shared_address(&barrier)),
+        "h"(x), "h"(y), "h"(ranks)
+        : "memory");
+  }
+}
+
 // Both addresses and `bytes` are multiples of 16.
 __forceinline__ void cp_async_bulk(uint32 target, const void* source, int bytes, uint64& barrier) {
   asm volatile(
