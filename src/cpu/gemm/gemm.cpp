@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "backend/blocks.hpp"
 #include "cpu/gemm/lanes.hpp"
 #include "cpu/gemm/macro_kernel.hpp"
 #include "cpu/grid.hpp"
@@ -214,7 +215,7 @@ Machine machine_for(DType dtype) {
 }
 
 void gemm(const GemmDesc& desc) {
-  if (desc.b.storage->blocks() != nullptr && desc.k() > 0) return quantized_gemm(desc);
+  if (has_blocks(desc.b) && desc.k() > 0) return quantized_gemm(desc);
   launch(desc, method_for(desc), nullptr);
 }
 

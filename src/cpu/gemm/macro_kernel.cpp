@@ -118,14 +118,17 @@ void MacroKernel::multiply_block(const Region& block, const Region& cell) {
 
 MacroKernel::Panels MacroKernel::panels_of_b(const Region& block) {
   const int64_t bytes = panel_bytes(kernel_, depth_);
-  const int64_t row_bytes = kernel_.columns() * kernel_.group * itemsize(kernel_.b_dtype);
   if (operands_.packed_b != nullptr) {
     const int64_t offset =
         whole_b_offset(method_, first_k_) + block.column / kernel_.columns() * bytes;
-    return {operands_.packed_b + offset, bytes, row_bytes};
+    return {operands_.packed_b + offset, bytes, kernel_.columns() * kernel_.word_bytes()};
   }
+  // Rows with unused vectors between them would crowd into a part of the caches' sets.
+  MicroKernel packing = kernel_;
+  packing.vectors = std::min(kernel_.vectors, ceil_div(block.extent.columns, kernel_.lanes));
+  const int64_t row_bytes = packing.columns() * packing.word_bytes();
   if (method_.problem.b_is_loaded) {
-    pack_b(kernel_, operands_.loaded, {first_k_, block.column, {depth_, block.extent.columns}},
+    pack_b(packing, operands_.loaded, {first_k_, block.column, {depth_, block.extent.columns}},
            method_.problem.b_along_k, packed_b_, staged_b_);
     return {packed_b_, bytes, row_bytes};
   }
@@ -134,7 +137,7 @@ MacroKernel::Panels MacroKernel::panels_of_b(const Region& block) {
       b.has_dense_rows() && block.extent.columns % kernel_.lanes == 0) {
     return {b.data, kernel_.columns() * b.column_step, b.row_step};
   }
-  if (depth_ > 0) pack_b(kernel_, b, {depth_, block.extent.columns}, packed_b_);
+  if (depth_ > 0) pack_b(packing, b, {depth_, block.extent.columns}, packed_b_);
   return {packed_b_, bytes, row_bytes};
 }
 
