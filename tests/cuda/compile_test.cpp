@@ -110,7 +110,7 @@ TEST_F(Compile, MapRowSums) {
                            {y, Float32, ReduceAxis::Columns, ReduceOp::LogSumExp}};
   const Program program = program_of(results, {BFloat16, BFloat16});
   expect_clean(MapKernel{program, 8, 2, true, 0b111}.source());
-  expect_clean(MapKernel{program, 1, 4}.source(), "sm_80");
+  expect_clean(MapKernel{.program = program, .unroll = 4, .threads = 1024}.source(), "sm_80");
 }
 
 TEST_F(Compile, MapLists) {
@@ -165,6 +165,8 @@ TEST_F(Compile, ScansAndSorts) {
   expect_clean(cuda::scan_source(Int64, true), "sm_80");
   expect_clean(cuda::sort_source(Float64));
   expect_clean(cuda::sort_source(Int32), "sm_80");
+  expect_clean(cuda::radix_sort_source(Float32));
+  expect_clean(cuda::radix_sort_source(Int64), "sm_80");
 }
 
 TEST_F(Compile, Indexing) {

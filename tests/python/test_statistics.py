@@ -210,6 +210,19 @@ def test_searches_of_few_or_many_values_in_vectors_of_any_length(side, device):
         assert_close(found, torch.searchsorted(entries, values, side=side))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "int64"])
+def test_long_sorts_are_stable(dtype, device):
+    if device == "webgpu":
+        pytest.skip("it has one sort for every length, which is slow on a software driver")
+    x = (torch.randn(2, 131111, 2) * 3000).round() * 2.0 ** torch.randint(40, (2, 1, 2))
+    x[0, :5, 0] = torch.tensor([torch.nan, -0.0, 0.0, torch.inf, -torch.inf])
+    x = x.nan_to_num(0, 2.0**62, -(2.0**63)).long() if dtype == "int64" else x
+    ours = tn.from_dlpack(x, device=device)
+    assert_close(tn.argsort(ours, 1), x.argsort(dim=1, stable=True))
+    largest = x.argsort(dim=1, descending=True, stable=True)[:, :9000]
+    assert_close(tn.topk(ours, 9000, 1).indices, largest)
+
+
 def test_topk_of_a_vocabulary_is_pytorchs(device):
     logits = torch.randn(2, 50257)
     for actual, expected in zip(

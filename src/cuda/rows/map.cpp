@@ -23,6 +23,7 @@ constexpr int64_t kMostSingleElements = 1 << 15;
 constexpr int64_t kBytesInFlight = 32;
 constexpr int64_t kMostUnroll = 4;
 constexpr int kMostSpreadElements = 8;
+constexpr int kLargestBlock = 1024;
 // See kernels/rows/map_sum.cuh.
 constexpr int kSplitAxis = 2;
 
@@ -120,12 +121,19 @@ std::optional<int64_t> transposed_axis(const MapDesc& desc) {
   return found;
 }
 
+// Whether the 64 registers that a thread of the largest block has are enough.
+bool is_light(const Program& program) {
+  return program.inputs().size() + program.outputs().size() <= 5 &&
+         program.instructions().size() <= 24;
+}
+
 Grouping choose_grouping(const MapDesc& desc, Sums kind) {
   const bool sums = kind != Sums::None;
   const int64_t last = desc.shape.size() - 1;
   if (desc.shape.numel() <= kMostSingleElements) {
-    const bool is_light = kind == Sums::OfRowsOnly && desc.inputs.size() <= 4;
-    return {{.program = desc.program, .unroll = is_light ? 4 : sums ? 2 : 1}, last, false};
+    if (kind == Sums::OfRowsOnly && is_light(desc.program))
+      return {{.program = desc.program, .unroll = 4, .threads = kLargestBlock}, last, false};
+    return {{.program = desc.program, .unroll = sums ? 2 : 1}, last, false};
   }
   const Packing packing = try_packing(desc, last, sums);
   if (packing.kernel.whole && packing.loose == 0) return {packing.kernel, last, true};
@@ -198,23 +206,22 @@ struct PartialSums {
   ReduceOp op;
 };
 
-// A team takes a row of items. Two splits would save less time than their reduction takes.
-arguments::Teams plan_row_sums(int64_t rows, int64_t items, int unroll) {
-  arguments::Teams teams = plan_reduction({rows, items, 1}, /*across=*/false, unroll);
-  if (teams.splits == 2) {
-    teams.splits = 1;
-    teams.split_extent = items;
-  }
-  return teams;
+// A team takes a row of items. One large block is quicker than splits and their reduction.
+arguments::Teams plan_row_sums(int64_t rows, int64_t items, const MapKernel& kernel) {
+  const LineShape shape{rows, items, 1};
+  if (kernel.threads > arguments::kThreads && items > kernel.threads)
+    return make_teams(shape, kernel.threads, 1, items);
+  return plan_reduction(shape, /*across=*/false, kernel.unroll);
 }
 
 void launch_with_sums(Context& context, const Function& function, const MapDesc& desc, Sums sums,
-                      int unroll, MapArguments& map) {
+                      const MapKernel& kernel, MapArguments& map) {
   const int64_t rows = desc.shape[0];
   const int64_t items_per_row = map.space.sizes[0].value;
   const arguments::Teams teams =
-      sums == Sums::OfRowsOnly ? plan_row_sums(rows, items_per_row, unroll)
-                               : plan_reduction({1, rows, items_per_row}, /*across=*/true, unroll);
+      sums == Sums::OfRowsOnly
+          ? plan_row_sums(rows, items_per_row, kernel)
+          : plan_reduction({1, rows, items_per_row}, /*across=*/true, kernel.unroll);
   const int64_t splits_per_row =
       sums == Sums::OfRowsOnly ? teams.splits
                                : ceil_div(items_per_row, 1 << std::min(teams.spacing_log2, 5));
@@ -238,7 +245,8 @@ void launch_with_sums(Context& context, const Function& function, const MapDesc&
         {std::move(scratch), shape, &desc.outputs[slot], desc.program.outputs()[slot].op});
   }
 
-  context.launch(function, launch_of(teams), map.space, map.operands, map.scalars, teams);
+  const int64_t threads = std::max(arguments::kThreads, 1 << teams.size_log2);
+  context.launch(function, launch_of(teams, threads), map.space, map.operands, map.scalars, teams);
   for (const auto& [scratch, shape, output, op] : partials) {
     const DType type = compute_type(output->dtype);
     reduce_lines(context, {.reducer = reducer_for(op), .input = type, .output = output->dtype},
@@ -250,9 +258,9 @@ void launch_with_sums(Context& context, const Function& function, const MapDesc&
 
 std::string MapKernel::source() const {
   return concat(program_source(program), "constexpr int kWidth = ", width, ", kUnroll = ", unroll,
-                ";\nconstexpr bool kWhole = ", whole, ";\nconstexpr uint32 kPacked = ", packed,
-                ", kBroadcast = ", broadcast, ";\n#include \"rows/", entry_for(sums_of(program)),
-                ".cuh\"\n");
+                ", kMostThreads = ", threads, ";\nconstexpr bool kWhole = ", whole,
+                ";\nconstexpr uint32 kPacked = ", packed, ", kBroadcast = ", broadcast,
+                ";\n#include \"rows/", entry_for(sums_of(program)), ".cuh\"\n");
 }
 
 void launch_map(Context& context, const MapDesc& desc) {
@@ -265,8 +273,7 @@ void launch_map(Context& context, const MapDesc& desc) {
   const Function function =
       context.kernel(key, [&] { return KernelSource(kernel.source(), {desc.program}); });
   MapArguments map(desc, grouping);
-  if (sums != Sums::None)
-    return launch_with_sums(context, function, desc, sums, kernel.unroll, map);
+  if (sums != Sums::None) return launch_with_sums(context, function, desc, sums, kernel, map);
   context.launch(function, launch_of(ceil_div(map.space.items, kernel.unroll)), map.space,
                  map.operands, map.scalars);
 }

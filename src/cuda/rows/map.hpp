@@ -16,6 +16,8 @@ struct MapKernel {
   /// A bit for each operand: the inputs, then the outputs.
   uint32_t packed = 0;
   uint32_t broadcast = 0;
+  /// The most in a block, which only map_row_sum.cuh heeds.
+  int threads = 256;
 
   std::string source() const;
 };

@@ -45,7 +45,62 @@ Level make_level(const Context& context, const ArgsortDesc& desc, int64_t width)
   return level;
 }
 
+// Each merge is a pass over memory, and a radix sort takes three launches for each byte of a key. A
+// top-k of few has little to merge.
+bool prefers_radix(const ArgsortDesc& desc) {
+  const LineShape shape = line_shape(desc.input);
+  const int64_t bytes = itemsize(desc.input.dtype);
+  return shape.extent >= kSortTile * bytes * bytes && shape.extent <= 1 << 30 &&
+         shape.lines() * shape.extent >= bytes << 16 && desc.indices.shape[1] >= shape.extent / 64;
+}
+
+void radix_sort(Context& context, const ArgsortDesc& desc) {
+  constexpr int64_t kDigits = 256, kInt = sizeof(int32_t);
+  const DType dtype = desc.input.dtype;
+  const LineShape shape = line_shape(desc.input);
+  const int64_t bytes = itemsize(dtype), elements = shape.lines() * shape.extent;
+  const int64_t tiles = ceil_div(shape.extent * bytes, arguments::kRadixTileBytes);
+  const int64_t totals = shape.lines() * kDigits;
+  const auto scratch = allocate_storage(
+      context.device(), 2 * elements * (bytes + kInt) + totals * (tiles + 1) * kInt);
+  char* const keys = static_cast<char*>(scratch->handle());
+  char* const positions = keys + 2 * elements * bytes;
+  int* const counts = reinterpret_cast<int*>(positions + 2 * elements * kInt);
+  arguments::RadixArguments radix{.inner = make_divisor(shape.inner),
+                                  .extent = static_cast<int>(shape.extent),
+                                  .tiles = static_cast<int>(tiles),
+                                  .shift = 0,
+                                  .descending = desc.descending,
+                                  .keys = lines_of(desc.input),
+                                  .positions = {},
+                                  .to = {},
+                                  .counts = counts,
+                                  .totals = counts + totals * tiles};
+  const auto launch = [&](std::string_view entry, int64_t blocks) {
+    const Function function = context.kernel({entry, {static_cast<int64_t>(dtype)}},
+                                             [&] { return radix_sort_source(dtype); });
+    context.launch(function, launch_of(blocks * arguments::kThreads), radix);
+  };
+  for (int64_t pass = 0; pass < bytes; ++pass) {
+    const int64_t half = pass % 2 * elements;
+    radix.to.keys = line_after_line(keys + half * bytes, shape, bytes);
+    radix.to.positions = line_after_line(positions + half * kInt, shape, kInt);
+    if (pass == bytes - 1) radix.to = {{}, lines_of(desc.indices), 0, desc.indices.shape[1]};
+    launch("count_digits", shape.lines() * tiles);
+    launch("scan_digits", totals);
+    launch("move_by_digit", shape.lines() * tiles);
+    radix.shift += 8;
+    radix.keys = radix.to.keys;
+    radix.positions = radix.to.positions;
+  }
+}
+
 }  // namespace
+
+std::string radix_sort_source(DType dtype) {
+  return concat("#include \"common/numeric.cuh\"\nusing T = ", type_name(dtype),
+                ";\n#include \"rows/radix_sort.cuh\"\n");
+}
 
 std::string sort_source(DType dtype) {
   return concat("#include \"common/numeric.cuh\"\nusing T = ", type_name(dtype),
@@ -53,6 +108,7 @@ std::string sort_source(DType dtype) {
 }
 
 void launch_argsort(Context& context, const ArgsortDesc& desc) {
+  if (prefers_radix(desc)) return radix_sort(context, desc);
   const DType dtype = desc.input.dtype;
   const auto kernel = [&](std::string_view entry) {
     return context.kernel({entry, {static_cast<int64_t>(dtype)}},

@@ -35,11 +35,15 @@ Expr bits_of(const Expr& word, int lowest, int count) {
   return (word >> lowest) & static_cast<int64_t>((uint64_t{1} << count) - 1);
 }
 
-/// Uniform below `range`. Up to 2^32 that needs no division: the bits are a fraction that scales
-/// it.
-Expr integer_below(const Expr& range, bool is_wide) {
+/// A range has up to so many bits. The chances of two numbers differ by at most 2^-16 of
+/// themselves, unless it has over 47.
+enum class RangeBits : uint8_t { Sixteen, ThirtyTwo, Any };
+
+/// Uniform below `range`. A narrow one needs no division: the bits are a fraction that scales it.
+Expr integer_below(const Expr& range, RangeBits bits) {
   const Expr word = word_of_element();
-  if (is_wide) return bits_of(word, 0, 63) % range;
+  if (bits == RangeBits::Any) return bits_of(word, 0, 63) % range;
+  if (bits == RangeBits::Sixteen) return (bits_of(word, 32, 32) * range) >> 32;
   return (bits_of(word, 32, 31) * range + ((bits_of(word, 0, 31) * range) >> 31)) >> 31;
 }
 
@@ -113,7 +117,8 @@ Tensor by_running_sum(const Tensor& rows, int64_t count, const Generator& genera
   });
   const Tensor shares = apply_map(kMultinomial, scaled, {rows, largest, std::ldexp(1.0, bits)})[0];
   const Tensor sums = cumulative_sum(shares, 1);
-  const Formula& pick = cached_formula([] { return integer_below(Expr::operand(3), true); });
+  const Formula& pick =
+      cached_formula([] { return integer_below(Expr::operand(3), RangeBits::Any); });
   const Tensor picks = draw_elements(kMultinomial, pick, {rows.shape()[0], count}, rows.device(),
                                      generator, {slice(sums, 1, -1, {})});
   const Tensor drawn = search_rows(kMultinomial, slice(sums, 1, 0, -1), picks, SearchSide::Right);
@@ -137,11 +142,14 @@ Tensor randint(int64_t low, int64_t high, const Shape& shape, const TensorOption
     if (!holds(dtype, end) || (dtype == DType::Bool && end != 0 && end != 1))
       fail<InvalidArgument>(kOp, dtype, " cannot hold every number in [", low, ", ", high, ")");
   }
-  const auto make = [](DType dtype, bool is_wide) {
-    return Result{Expr::operand(3) + integer_below(Expr::operand(4), is_wide), dtype};
+  const auto make = [](DType dtype, RangeBits bits) {
+    return Result{Expr::operand(3) + integer_below(Expr::operand(4), bits), dtype};
   };
-  return draw_elements(kOp, cached_formula(make, dtype, range > int64_t{1} << 32), shape,
-                       options.device, generator, {low, range})
+  const RangeBits bits = range <= 1 << 16            ? RangeBits::Sixteen
+                         : range <= int64_t{1} << 32 ? RangeBits::ThirtyTwo
+                                                     : RangeBits::Any;
+  return draw_elements(kOp, cached_formula(make, dtype, bits), shape, options.device, generator,
+                       {low, range})
       .set_requires_grad(options.requires_grad);
 }
 

@@ -72,19 +72,19 @@ class Runs {
   Runs(const char* op, const Tensor& x) : op_(op) {
     check_defined(op, {x});
     shape_ = x.shape();
-    elements_ = flatten(x.detach());
+    const Tensor elements = flatten(x.detach());
     const int64_t size = x.size();
-    order_ = argsort(elements_);
-    const Tensor sorted = gather_along(op, elements_, 0, order_);
-    run_ = slice(cumulative_sum(slice(sorted, 0, 1, {}) != slice(sorted, 0, 0, -1), 0, {}, true), 0,
-                 0, size);
+    order_ = argsort(elements);
+    sorted_ = gather_along(op, elements, 0, order_);
+    const Tensor changes = slice(sorted_, 0, 1, {}) != slice(sorted_, 0, 0, -1);
+    run_ = slice(cumulative_sum(changes, 0, {}, true), 0, 0, size);
     const int64_t count = size == 0 ? 0 : select(run_, 0, -1).item<int64_t>() + 1;
     counts_ = histogram(op, run_, count);
-    firsts_ = gather_along(op, order_, 0, slice(cumulative_sum(counts_, 0, {}, true), 0, 0, -1));
+    starts_ = slice(cumulative_sum(counts_, 0, {}, true), 0, 0, -1);
   }
 
-  Tensor values() const { return gather_along(op_, elements_, 0, firsts_); }
-  const Tensor& firsts() const { return firsts_; }
+  Tensor values() const { return gather_along(op_, sorted_, 0, starts_); }
+  Tensor firsts() const { return gather_along(op_, order_, 0, starts_); }
   const Tensor& counts() const { return counts_; }
   Tensor inverse() const {
     return reshape(scatter_along(op_, {}, run_.shape(), 0, order_, run_), shape_);
@@ -93,12 +93,12 @@ class Runs {
  private:
   const char* op_;
   Shape shape_;
-  Tensor elements_;
   Tensor order_;
+  Tensor sorted_;
   /// For each element in order, which run it is in.
   Tensor run_;
   Tensor counts_;
-  Tensor firsts_;
+  Tensor starts_;
 };
 
 /// The values and their counts by a histogram, if they are integers close together. That is far

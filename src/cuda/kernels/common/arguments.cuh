@@ -122,6 +122,25 @@ struct SortArguments {
   SortedRuns to;
 };
 
+// The keys that a block of the radix sort takes.
+constexpr int kRadixTileBytes = 16384;
+
+struct RadixArguments {
+  Divisor inner;
+  int extent;
+  int tiles;
+  // The lowest bit of this pass's digit. In the first, `keys` are the elements, in their own order.
+  int shift;
+  bool descending;
+  Lines keys;
+  Lines positions;
+  // Positions are int32, but for the last pass's, which has null keys.
+  SortedRuns to;
+  // [lines, digits, tiles] and [lines, digits].
+  int* counts;
+  int* totals;
+};
+
 // Where a kernel reports an index out of range, in host memory. `op` is null until one does.
 struct IndexFault {
   const char* op;

@@ -1,12 +1,13 @@
 #pragma once
 
 // A program over [rows, columns] that reduces only along its rows. A line is a row of items, and
-// its team adds up a split of it. Reduced outputs are stored as in map_sum.cuh.
+// its team adds up a split of it. Reduced outputs are stored as in map_sum.cuh. The source also
+// defines `kMostThreads`, for a block.
 
 #include "common/reduced_outputs.cuh"
 #include "rows/item.cuh"
 
-extern "C" __global__ __launch_bounds__(kThreads, 1) void map_row_sum(
+extern "C" __global__ __launch_bounds__(kMostThreads, 1) void map_row_sum(
     const __grid_constant__ MapSpace space, const __grid_constant__ Operands operands,
     const __grid_constant__ Program::Scalars scalars, const Teams teams) {
   const Member me(teams);
@@ -57,7 +58,7 @@ extern "C" __global__ __launch_bounds__(kThreads, 1) void map_row_sum(
       using T = Program::Output<kSlot>;
       using Reducer = ReducerOf<Program::WrittenAs<kSlot>>;
       const auto sum = Reducer::template finish<Compute<T>>(
-          combine_team<Reducer, kThreads>(teams, get<kSlot>(sums)));
+          combine_team<Reducer, kMostThreads>(teams, get<kSlot>(sums)));
       __syncthreads();
       if (!me.has_line || me.rank != 0) return;
       store_sum<T>(operands[Program::kInputs + kSlot], start.addresses[Program::kInputs + kSlot],

@@ -113,6 +113,7 @@ inline unsigned __cvta_generic_to_shared(const void* address) {
 
 auto min(auto a, auto b) { return decltype(a + b)(b) < a ? b : a; }
 auto max(auto a, auto b) { return decltype(a + b)(b) > a ? b : a; }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
   return __uint128_t(a) * b >> 64;
