@@ -210,6 +210,24 @@ def test_group_norm_keeps_the_spread_of_large_close_values(device):
     assert_close(tn.group_norm(tn.from_dlpack(x, device=device), 2), F.group_norm(x.double(), 2))
 
 
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_group_norm_of_large_images_whose_first_rows_stand_out(layout):
+    x = randn([2, 64, 48, 48]) + 1e4
+    x[:, :, :3] += 300
+
+    def call(f, x, weight):
+        return f.group_norm(x, 8, weight, weight * 2)
+
+    values = [x.contiguous(memory_format=layout), randn([64])]
+    leaves = [tn.from_dlpack(each).requires_grad_() for each in values]
+    wide = [each.double().requires_grad_() for each in values]
+    y, expected, grad = call(tn, *leaves), call(F, *wide), randn(x.shape)
+    assert_close(y, expected)
+    found = tn.grad(y, leaves, tn.from_dlpack(grad))
+    for ours, theirs in zip(found, torch.autograd.grad(expected, wide, grad.double()), strict=True):
+        assert_close(ours, theirs)
+
+
 @pytest.mark.parametrize("shape", [(0, 4, 3), (2, 4, 0)])
 def test_group_norm_of_nothing_gives_its_parameters_no_gradient(shape):
     leaves = [tn.ones(each, requires_grad=True) for each in (shape, 4, 4)]

@@ -20,7 +20,7 @@ StripKernel find_strip_kernel(std::span<const StripStep> /*steps*/) { return nul
 #else
 
 using Op = StripStep::Op;
-using enum Op;
+using enum StripStep::Op;
 using Part = Pack<float, 1>;
 using Strip = Pack<float, kStrip / Part::kSize>;
 

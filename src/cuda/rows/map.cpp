@@ -23,7 +23,7 @@ constexpr int64_t kMostSingleElements = 1 << 15;
 constexpr int64_t kBytesInFlight = 32;
 constexpr int64_t kMostUnroll = 4;
 constexpr int kMostSpreadElements = 8;
-constexpr int kLargestBlock = 1024;
+constexpr int kLargestMapBlock = 1024;
 // See kernels/rows/map_sum.cuh.
 constexpr int kSplitAxis = 2;
 
@@ -132,7 +132,7 @@ Grouping choose_grouping(const MapDesc& desc, Sums kind) {
   const int64_t last = desc.shape.size() - 1;
   if (desc.shape.numel() <= kMostSingleElements) {
     if (kind == Sums::OfRowsOnly && is_light(desc.program))
-      return {{.program = desc.program, .unroll = 4, .threads = kLargestBlock}, last, false};
+      return {{.program = desc.program, .unroll = 4, .threads = kLargestMapBlock}, last, false};
     return {{.program = desc.program, .unroll = sums ? 2 : 1}, last, false};
   }
   const Packing packing = try_packing(desc, last, sums);
