@@ -38,7 +38,10 @@ class Pool : public std::enable_shared_from_this<Pool> {
     return {lease, lease->block.get()};
   }
 
-  bool owns(const Storage& storage) const { return blocks_.contains(storage.handle()); }
+  bool owns(const Storage& storage) const {
+    return storage.blocks() != nullptr ? owns(*storage.blocks()->storage)
+                                       : blocks_.contains(storage.handle());
+  }
 
  private:
   std::map<void*, Buffer> blocks_;
