@@ -19,6 +19,7 @@ from suites import (
     llama_step,
     losses,
     models,
+    quantized,
     recipes,
     scaling,
     softmax,
@@ -59,6 +60,7 @@ SUITES: dict[str, Callable[[Settings], Iterable[Table]]] = {
     "gpt2-train": language.training,
     "gpt2-generate": language.generation,
     "llama": llama_step.training,
+    "quantized": quantized.linear,
     "token": generation.token,
     "gguf": generation.from_files,
 }

@@ -61,21 +61,33 @@ def token(settings: Settings) -> Iterator[Table]:
     """One token against 512 keys, beside a pass over the weights; a shape is LAYERSxWIDTH."""
     dtype = str(settings.dtype).removeprefix("torch.")
     model = functools.cache(lambda: random_model(config_of(settings), settings.device, dtype))
-    step = functools.cache(lambda: next_token(model(), KEYS))
 
-    def decode(done: Any) -> Any:
-        step()()
-        return done
+    def decoding() -> Callable[[Any], Any]:
+        step = functools.cache(lambda: next_token(model(), KEYS))
+
+        def decode(done: Any) -> Any:
+            step()()
+            return done
+
+        return decode
+
+    @functools.cache
+    def weights() -> tn.Tensor:
+        return tn.concat([tn.reshape(weight, -1) for weight in model().parameters()])
 
     def read_weights(done: Any) -> Any:
-        for weight in model().parameters():
-            tn.max(tn.reshape(weight, -1))
+        tn.max(weights())
         return done
 
-    others = [Contender("a pass over the weights", read_weights, "tenfuse", is_peer=False)]
-    if settings.device == "cpu":
-        others.append(Contender("batch-invariant", invariantly(decode), "tenfuse", is_peer=False))
-    case = Case(f"{KEYS} keys", lambda: [settings.randn(1)], ours(decode), others)
+    others = [
+        Contender(name, function, "tenfuse", is_peer=False)
+        for name, function in [
+            ("a pass over the weights", read_weights),
+            ("batch-invariant", invariantly(decoding())),
+        ]
+        if name != "batch-invariant" or not settings.device.startswith("webgpu")
+    ]
+    case = Case(f"{KEYS} keys", lambda: [settings.randn(1)], ours(decoding()), others)
     yield Table("a token of Llama", [case], in_graphs=False)
 
 

@@ -51,7 +51,13 @@ class Joined(nn.Module):
         self.parts = list(parts)
 
     def forward(self, x: Tensor) -> Tensor:
-        return tn.concat([part.forward(x) for part in self.parts], axis=-1)
+        if x.requires_grad or any(weight.requires_grad for weight in self.parameters()):
+            return tn.concat([part.forward(x) for part in self.parts], axis=-1)
+        widths = [part.weight.shape[0] for part in self.parts]
+        joined = tn.empty((*x.shape[:-1], sum(widths)), dtype=x.dtype, device=x.device)
+        for part, out in zip(self.parts, tn.split(joined, widths, axis=-1), strict=True):
+            tn.gemm(x, part.weight.T, bias=part.bias, out=out)
+        return joined
 
 
 def format_of(weight: Weight) -> str | None:

@@ -35,11 +35,11 @@ class Cache:
     def logits_after(self, ids: Tensor) -> Tensor:
         """Takes in the prompts at first, and then a token each. Gives [batch, vocab_size]."""
         if self.used_on_device is None:
-            self.slots: slice | Tensor = slice(self.used, self.used + ids.shape[1])
+            self.start: int | Tensor = self.used
+            numbers = tn.arange(self.used, self.used + ids.shape[1], device=ids.device)
             self.used += ids.shape[1]
-            numbers = tn.arange(self.slots.start, self.used, device=ids.device)
         else:
-            self.slots = numbers = self.used_on_device.clone()
+            self.start = numbers = self.used_on_device.clone()
             self.used_on_device += 1
         positions = numbers - self.padding[:, None]
         self.filled = positions[:, -1] + 1
@@ -47,10 +47,9 @@ class Cache:
             hidden = self.model.hidden(ids, positions, self.attends)
             return tn.linear(hidden[:, -1], self.model.head())
 
-    def attend(
-        self, keys: Tensor, values: Tensor, query: Tensor, key: Tensor, value: Tensor
-    ) -> Tensor:
-        keys[:, :, self.slots], values[:, :, self.slots] = key, value
+    def attend(self, keys: Tensor, values: Tensor, *operands: Tensor) -> Tensor:
+        query, key, value, cos, sin = operands
+        query = tn.rotate_and_cache(query, key, value, cos, sin, keys, values, self.start)
         causal = None if query.shape[2] == 1 else lambda batch, head, q, kv: q >= kv
         start, length = self.padding, self.filled
         return tn.fused_attention(

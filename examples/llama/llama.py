@@ -10,8 +10,8 @@ from typing import Any
 import tenfuse as tn
 from tenfuse import Tensor, nn
 
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""From queries, keys and values, each [batch, heads, length, width], to the heads' results."""
+Attend = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+"""Attention, from queries, keys and values, each [batch, heads, length, width], and cos and sin."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,17 +70,16 @@ class Attention(nn.Module):
         batch, length, _ = x.shape
         heads = tn.reshape(self.qkv_proj(x), (batch, length, -1, self.config.head_dim))
         query, key, value = tn.split(heads, self.config.qkv_heads, axis=2)
-        y = (attend or self.attend)(
-            tn.rotary_embedding(tn.transpose(query, 1, 2), *tables),
-            tn.rotary_embedding(tn.transpose(key, 1, 2), *tables),
-            # Backward keeps the values. As a view they would keep all of the projection.
-            tn.transpose(tn.contiguous(value) if value.requires_grad else value, 1, 2),
-        )
+        # Backward keeps the values. As a view they would keep all of the projection.
+        value = tn.contiguous(value) if value.requires_grad else value
+        query, key, value = (tn.transpose(each, 1, 2) for each in (query, key, value))
+        y = (attend or self.attend)(query, key, value, *tables)
         y = tn.reshape(tn.transpose(y, 1, 2), (batch, length, -1))
         weight = rounded(self.o_proj.weight, y.dtype)
         return tn.linear(y, weight, self.o_proj.bias, residual=residual)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        query, key = tn.rotary_embedding(query, cos, sin), tn.rotary_embedding(key, cos, sin)
         rate = self.config.attention_dropout if self.training else 0
         return tn.scaled_dot_product_attention(
             query, key, value, dropout_p=rate, is_causal=True, enable_gqa=True

@@ -21,6 +21,9 @@ struct AttentionBackwardDesc;
 struct ImplicitGemmDesc;
 struct DirectConvDesc;
 struct DirectConvWgradDesc;
+// In decoding_descriptors.hpp.
+struct GemmPairDesc;
+struct RotateAndCacheDesc;
 
 /// A GEMM kernel that has been chosen for one problem.
 class TENFUSE_API PreparedGemm {
@@ -85,12 +88,20 @@ class TENFUSE_API Backend {
   virtual void direct_conv(const DirectConvDesc& desc);
   virtual void direct_conv_wgrad(const DirectConvWgradDesc& desc);
 
-  /// Whether it has the next two, and a GEMM's `b` may be a view of a storage that stands for
+  /// Whether it has the next, and a GEMM's `b` may be a view of a storage that stands for
   /// blocks. If not, such a `b` is dequantized by a map, for the call.
   virtual bool reads_blocks() const { return false; }
   virtual void dequantize(const BlocksDesc& desc);
-  /// Throws InvalidArgument for a value that the format cannot hold.
+  /// Only the CPU is asked. Throws InvalidArgument for a value that the format cannot hold.
   virtual void quantize(const BlocksDesc& desc);
+
+  /// Whether the next one takes `desc`. If not, `gemm` takes the two in turn.
+  virtual bool has_gemm_pair(const GemmPairDesc& /*desc*/) const { return false; }
+  virtual void gemm_pair(const GemmPairDesc& desc);
+
+  /// Whether it has the next. If not, the ops layer uses maps and indexing.
+  virtual bool has_rotate_and_cache() const { return false; }
+  virtual void rotate_and_cache(const RotateAndCacheDesc& desc);
 
   /// Whether its kernels heed `get_batch_invariant`.
   virtual bool has_batch_invariance() const { return false; }

@@ -33,6 +33,8 @@ void Backend::attention_backward(const AttentionBackwardDesc& /*desc*/) {
 void Backend::implicit_gemm(const ImplicitGemmDesc& /*desc*/) { lacks("implicit_gemm"); }
 void Backend::direct_conv(const DirectConvDesc& /*desc*/) { lacks("direct_conv"); }
 void Backend::direct_conv_wgrad(const DirectConvWgradDesc& /*desc*/) { lacks("direct_conv_wgrad"); }
+void Backend::gemm_pair(const GemmPairDesc& /*desc*/) { lacks("gemm_pair"); }
+void Backend::rotate_and_cache(const RotateAndCacheDesc& /*desc*/) { lacks("rotate_and_cache"); }
 void Backend::dequantize(const BlocksDesc& /*desc*/) { lacks("dequantize"); }
 void Backend::quantize(const BlocksDesc& /*desc*/) { lacks("quantize"); }
 std::string Backend::source(const Program& /*program*/) const { lacks("source"); }

@@ -11,6 +11,7 @@
 #include "core/layout.hpp"
 #include "tenfuse/attention_descriptors.hpp"
 #include "tenfuse/conv_descriptors.hpp"
+#include "tenfuse/decoding_descriptors.hpp"
 #include "tenfuse/error.hpp"
 #include "tenfuse/grouped_gemm_descriptor.hpp"
 #include "tenfuse/map_list_descriptor.hpp"
@@ -61,6 +62,15 @@ void map_views(GemmDesc& desc, ViewMapper& map) {
 void map_views(GroupedGemmDesc& desc, ViewMapper& map) {
   map.read(desc.ends);
   map_views(desc.gemm, map);
+}
+void map_views(GemmPairDesc& desc, ViewMapper& map) {
+  map_views(desc.first, map);
+  map_views(desc.second, map);
+}
+void map_views(RotateAndCacheDesc& desc, ViewMapper& map) {
+  map(desc.output, desc.query, desc.cos, desc.sin, desc.starts);
+  map(desc.keys, desc.key);
+  map(desc.values, desc.value);
 }
 void map_views(ReduceDesc& desc, ViewMapper& map) { map(desc.output, desc.input); }
 void map_views(ArgmaxDesc& desc, ViewMapper& map) { map(desc.output, desc.input); }
@@ -188,7 +198,7 @@ void run(void (Backend::*kernel)(const Desc&), const Desc& desc, const View& out
 void check_invariance(const char* op, const View& output) {
   const Device device = output.storage->device();
   if (!get_batch_invariant() || backend_for(device).has_batch_invariance()) return;
-  fail<NotImplemented>(op, device, " has no batch-invariant kernels; use the CPU, or call ",
+  fail<NotImplemented>(op, device, " has no batch-invariant kernels; use the CPU or CUDA, or call ",
                        "set_batch_invariant(false)");
 }
 
@@ -227,6 +237,20 @@ void dispatch(const GroupedGemmDesc& desc) {
   };
   if (needs_dequantizing(desc.gemm)) return run_dequantized(desc.gemm, launch);
   launch(desc.gemm);
+}
+void dispatch(const GemmPairDesc& desc) {
+  Backend& backend = backend_for(desc.first.a.storage->device());
+  if (needs_dequantizing(desc.first) || needs_dequantizing(desc.second) ||
+      !backend.has_gemm_pair(desc)) {
+    dispatch(desc.first);
+    return dispatch(desc.second);
+  }
+  announce(desc);
+  backend.gemm_pair(desc);
+}
+void dispatch(const RotateAndCacheDesc& desc) {
+  announce(desc);
+  backend_for(desc.output.storage->device()).rotate_and_cache(desc);
 }
 void dispatch_dequantize(const BlocksDesc& desc) {
   if (!backend_for(desc.blocks.storage->device()).reads_blocks()) return dequantize_by_map(desc);

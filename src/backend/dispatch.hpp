@@ -10,6 +10,8 @@ void dispatch(const MapDesc& desc);
 void dispatch(const MapListDesc& desc);
 void dispatch(const GemmDesc& desc);
 void dispatch(const GroupedGemmDesc& desc);
+void dispatch(const GemmPairDesc& desc);
+void dispatch(const RotateAndCacheDesc& desc);
 void dispatch(const ReduceDesc& desc);
 void dispatch(const ArgmaxDesc& desc);
 void dispatch(const SoftmaxDesc& desc);

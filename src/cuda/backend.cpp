@@ -1,8 +1,11 @@
 #include "backend/host_capture.hpp"
 #include "core/fail.hpp"
 #include "cuda/attention/launch.hpp"
+#include "cuda/attention/rotate_and_cache.hpp"
 #include "cuda/conv/direct.hpp"
+#include "cuda/gemm/blocks.hpp"
 #include "cuda/gemm/gemm.hpp"
+#include "cuda/gemm/operand_copy.hpp"
 #include "cuda/provider.hpp"
 #include "cuda/rows/indexing.hpp"
 #include "cuda/rows/map.hpp"
@@ -16,6 +19,7 @@
 #include "cuda/runtime/compiler.hpp"
 #include "cuda/runtime/memory.hpp"
 #include "cuda/runtime/streams.hpp"
+#include "tenfuse/runtime.hpp"
 
 namespace tenfuse::cuda {
 namespace {
@@ -46,7 +50,11 @@ class CudaBackend final : public Backend, public HostCapture {
   void grouped_gemm(const GroupedGemmDesc& desc) override { run(launch_grouped_gemm, desc); }
   void reduce(const ReduceDesc& desc) override { run(launch_reduce, desc); }
   void argmax(const ArgmaxDesc& desc) override { run(launch_argmax, desc); }
-  void softmax(const SoftmaxDesc& desc) override { run(launch_softmax, desc); }
+  void softmax(const SoftmaxDesc& desc) override {
+    SoftmaxDesc aligned = desc;
+    const auto copy = desc.input.shape[2] == 1 ? align_rows(aligned.input) : nullptr;
+    run(launch_softmax, aligned);
+  }
   void softmax_backward(const SoftmaxBackwardDesc& desc) override {
     run(launch_softmax_backward, desc);
   }
@@ -54,7 +62,11 @@ class CudaBackend final : public Backend, public HostCapture {
     run(launch_index_select, faults_, desc);
   }
   void index_add(const IndexAddDesc& desc) override { run(launch_index_add, faults_, desc); }
-  void norm(const NormDesc& desc) override { run(launch_norm, desc); }
+  void norm(const NormDesc& desc) override {
+    NormDesc aligned = desc;
+    const auto copy = align_rows(aligned.input);
+    run(launch_norm, aligned);
+  }
   void norm_backward(const NormBackwardDesc& desc) override { run(launch_norm_backward, desc); }
   void scan(const ScanDesc& desc) override { run(launch_scan, desc); }
   void argsort(const ArgsortDesc& desc) override { run(launch_argsort, desc); }
@@ -81,6 +93,22 @@ class CudaBackend final : public Backend, public HostCapture {
   void direct_conv_wgrad(const DirectConvWgradDesc& desc) override {
     run(launch_direct_conv_wgrad, desc);
   }
+
+  bool reads_blocks() const override { return true; }
+  void dequantize(const BlocksDesc& desc) override { run(launch_dequantize, desc); }
+
+  bool has_gemm_pair(const GemmPairDesc& desc) const override {
+    const Context::Scope scope(context_);
+    return takes_gemm_pair(context_, desc);
+  }
+  void gemm_pair(const GemmPairDesc& desc) override { run(launch_gemm_pair, desc); }
+
+  bool has_rotate_and_cache() const override { return true; }
+  void rotate_and_cache(const RotateAndCacheDesc& desc) override {
+    run(launch_rotate_and_cache, faults_, desc);
+  }
+
+  bool has_batch_invariance() const override { return true; }
 
   void synchronize() override {
     const Context::Scope scope(context_);
@@ -132,7 +160,27 @@ class CudaBackend final : public Backend, public HostCapture {
     return function(context_, arguments...);
   }
 
-  Context context_;
+  /// A row that is read in packs is summed in another order. So for batch invariance, rows that
+  /// only their strides keep from that are copied. They are the first two axes.
+  std::shared_ptr<Storage> align_rows(View& view) {
+    if (!get_batch_invariant()) return nullptr;
+    const int64_t bytes = itemsize(view.dtype);
+    const int64_t pitch = view.shape[0] == 1 ? 0 : view.strides[0] * bytes;
+    if (view.shape[1] * bytes % kPackBytes != 0 ||
+        (view.strides[1] == 1 && common_alignment(view.data(), {pitch}) == kPackBytes)) {
+      return nullptr;
+    }
+    const Context::Scope scope(context_);
+    View rows{view.storage, view.byte_offset, view.dtype, view.shape.range(0, 2),
+              view.strides.range(0, 2)};
+    std::shared_ptr<Storage> copy = OperandCopier(context_, view.dtype).copy(rows, -1);
+    view.storage = rows.storage;
+    view.byte_offset = rows.byte_offset;
+    std::ranges::copy(rows.strides, view.strides.begin());
+    return copy;
+  }
+
+  mutable Context context_;
   IndexFaults faults_;
   DeviceMemory memory_;
 };

@@ -134,6 +134,8 @@ std::vector<Variant> variants() {
       {k90, {Float16, Rcr, Mixed, 257, 272, 72, {2, 3}}, true, 4},
       {k90, {BFloat16, Rcr, Layer, 130, 259, 520, {3}}, true, 4},
       {k90, {BFloat16, Rcr, Layer, 9, 264, 2056}, true, 2},
+      {k90, {Float16, Rcr, Statistics, 2, 259, 1032}, true, 2},
+      {k80, {BFloat16, Rcr, Mixed, 5, 48, 520, {3}}, true, 2},
       {k90, {BFloat16, Rrr, Inference, 585, 392, 328}},
       {k90, {Float16, Rcr, Inference, 200, 136, 8, {5}}, true, 2, true},
       {k90, {Int8, Rcr, Inference, 260, 392, 144}, true, 3},

@@ -37,6 +37,12 @@ def device(request):
     assert tn.stats().cpu_fallbacks <= before
 
 
+@pytest.fixture(params=["cpu", "cuda"])
+def invariant_device(request):
+    """Each device that has batch-invariant kernels."""
+    return available(request.param)
+
+
 @pytest.fixture
 def cuda(monkeypatch):
     available("cuda")

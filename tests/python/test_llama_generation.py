@@ -16,6 +16,7 @@ import from_gguf
 import generate as program
 import kv_cache
 import pretrained
+from llama import Config, Llama
 
 transformers = pytest.importorskip("transformers")
 tokenizers = pytest.importorskip("tokenizers")
@@ -97,31 +98,35 @@ def test_a_batch_of_unequal_prompts_goes_on_as_each_does_alone(captured, device,
     [lambda key: "F16", lambda key: "Q4_0", lambda key: "Q8_0" if "v_proj" in key else "Q5_0"],
     ids=["f16", "q4_0", "mixed"],
 )
-def test_a_gguf_file_gives_the_originals_logits(format_for, folder, tmp_path):
+def test_a_gguf_file_gives_the_originals_logits(format_for, device, folder, tmp_path):
     peer = peer_of(folder)
-    model = from_gguf.load(write_gguf(tmp_path / "a.gguf", peer, format_for))
+    model = from_gguf.load(write_gguf(tmp_path / "a.gguf", peer, format_for), device)
     expected = peer(torch.tensor(PROMPTS[:1])).logits.detach()
     torch.testing.assert_close(
-        as_torch(model(tn.asarray(PROMPTS[:1]))), expected, rtol=0, atol=1e-4
+        as_torch(model(tn.asarray(PROMPTS[:1], device=device))), expected, rtol=0, atol=1e-4
     )
     assert list(kv_cache.generate(model, PROMPTS, 4)) == greedy_of(peer, 4)
 
 
-@pytest.mark.parametrize("kind", ["float32", "bfloat16", "quantized", "int8"])
-def test_logits_keep_their_bits_in_any_batch_decoded_or_trained(kind, folder, tmp_path, request):
+@pytest.mark.parametrize("kind", ["float32", "bfloat16", "quantized", "quantized bfloat16", "int8"])
+def test_logits_keep_their_bits_in_any_batch_decoded_or_trained(
+    kind, invariant_device, folder, tmp_path, request
+):
+    device = invariant_device
     tn.set_batch_invariant(True)
     tn.set_allow_int8_activations(kind == "int8")
     request.addfinalizer(lambda: tn.set_batch_invariant(False))
     request.addfinalizer(lambda: tn.set_allow_int8_activations(False))
-    if "float" in kind:
-        model = pretrained.load(folder, dtype=kind)
+    if kind in ("float32", "bfloat16"):
+        model = pretrained.load(folder, device=device, dtype=kind)
     else:
-        model = from_gguf.load(write_gguf(tmp_path / "a.gguf", peer_of(folder), lambda key: "Q4_0"))
-    text = tn.randint(0, 258, (1, 150))
+        path = write_gguf(tmp_path / "a.gguf", peer_of(folder), lambda key: "Q4_0")
+        model = from_gguf.load(path, device, "bfloat16" if "bfloat16" in kind else "float32")
+    text = tn.randint(0, 258, (1, 150), device=device)
     trained = model.train()(text).detach()[0]
     model.eval()
     for batch, padding in (1, 0), (3, 5), (64, 11):
-        ids = tn.randint(0, 258, (batch, padding + 150))
+        ids = tn.randint(0, 258, (batch, padding + 150), device=device)
         ids[-1, padding:] = text[0]
         cache = kv_cache.Cache(model, [0] * (batch - 1) + [padding], 200)
         first = 0
@@ -129,8 +134,26 @@ def test_logits_keep_their_bits_in_any_batch_decoded_or_trained(kind, folder, tm
             logits = cache.logits_after(ids[:, first:end])[-1]
             assert logits.tobytes() == trained[end - padding - 1].tobytes(), (batch, end)
             first = end
-    beside = tn.concat([tn.randint(0, 258, (4, 170)), tn.pad(text, (0, 20))])
+    beside = tn.concat([tn.randint(0, 258, (4, 170), device=device), tn.pad(text, (0, 20))])
     assert model(beside).detach()[-1, :150].tobytes() == trained.tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_token_takes_eight_launches_a_layer(dtype, cuda):
+    def step_of(layers):
+        model = Llama(Config(300, 256, 512, layers, 4, 2, 64), cuda, dtype).requires_grad_(False)
+        cache, token = kv_cache.Cache(model, [0], 600), tn.ones((1, 1), dtype="int64", device=cuda)
+        cache.logits_after(tn.ones((1, 520), dtype="int64", device=cuda))
+        cache.fix_shapes()
+        return tn.capture(lambda: cache.logits_after(token), cuda)
+
+    def kernels(graph):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            graph.replay()
+            tn.synchronize(cuda)
+        return sum(event.device_type.name == "CUDA" for event in profile.events())
+
+    assert 0 < kernels(step_of(3)) - kernels(step_of(2)) <= 8
 
 
 def test_draws_follow_the_top_of_the_softmax(device):

@@ -171,6 +171,40 @@ def test_every_route_on_the_cpu(dtype):
         check_both_ways(ours, theirs, *twins((rows, width), dtype=dtype), tolerance)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("format", FORMATS)
+def test_each_weight_is_multiplied_as_it_dequantizes(format, dtype, device):
+    """Rows of the identity pick weights out, here from rows that start anywhere."""
+    width = 768 if format.endswith("k") else 608
+    whole = random_weight((71, width), format, device)
+    weight = tn.QuantizedTensor(whole.blocks[1:], format)
+    for first, rows in (width - 1, 1), (250, 13), (width - 300, 60):
+        picks = tn.eye(rows, width, k=first, dtype=dtype, device=device)
+        found = as_torch(tn.linear(picks, weight))
+        expected = values_of(weight).to(found.dtype).T[first : first + rows]
+        if device == "cuda" and dtype != "float32":
+            # The scale has been rounded too.
+            largest = expected.abs().max().item()
+            torch.testing.assert_close(
+                found, expected, rtol=0, atol=largest * torch.finfo(found.dtype).eps
+            )
+            assert_near(
+                found, values_of(weight).T[first : first + rows], torch.finfo(found.dtype).eps / 2
+            )
+        else:
+            assert torch.equal(found, expected)
+
+
+def test_a_captured_step_keeps_its_quantized_weight(device):
+    weight, x = random_weight((40, 64), "q4_0", device), tn.randn((1, 64), device=device)
+    y, values = tn.empty((1, 40), device=device), values_of(weight)
+    graph = tn.capture(lambda weight=weight: tn.assign(y, tn.linear(x, weight)), device)
+    del weight
+    x += 1
+    graph.replay()
+    assert_near(y, as_torch(x).double() @ values.T)
+
+
 def test_a_batch_of_weights_and_reduced_results(device):
     weight = random_weight((2, 40, 64), "q8_0", device)
     check_both_ways(

@@ -25,6 +25,18 @@ struct RotaryOptions {
 TENFUSE_API Tensor rotary_embedding(const Tensor& x, const Tensor& cos, const Tensor& sin,
                                     const RotaryOptions& options = {});
 
+/// What precedes attention over a cache, in one kernel on CUDA: stores the turned `key` in `keys`
+/// and `value` in `values`, and returns the turned `query`. All five are [batch, heads, rows,
+/// width] and share a dtype. `cos` and `sin` are the same for every head.
+///
+/// Row i goes to row `start + i` of the caches. `start` is a number, or an integer tensor with one
+/// value, or one for each sequence; a captured step can advance that. The writes are not recorded,
+/// and throw as `assign` does. Throws IndexOutOfRange too, on a GPU at the next read.
+TENFUSE_API Tensor rotate_and_cache(const Tensor& query, const Tensor& key, const Tensor& value,
+                                    const Tensor& cos, const Tensor& sin, const Tensor& keys,
+                                    const Tensor& values, const Operand& start,
+                                    const RotaryOptions& options = {});
+
 namespace steps {
 
 struct RotaryGradients {

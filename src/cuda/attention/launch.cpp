@@ -7,15 +7,16 @@
 #include <future>
 #include <vector>
 
+#include "backend/host_capture.hpp"
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
 #include "cuda/attention/source.hpp"
 #include "cuda/gemm/gemm.hpp"
 #include "cuda/gemm/operand_copy.hpp"
-#include "cuda/kernels/attention/arguments.cuh"
 #include "cuda/runtime/codegen.hpp"
 #include "cuda/runtime/tensor_map.hpp"
 #include "tenfuse/backend.hpp"
+#include "tenfuse/runtime.hpp"
 
 namespace tenfuse::cuda {
 namespace {
@@ -25,15 +26,8 @@ using enum AttentionPass;
 
 // The kernels add a query's index to a key's in 32 bits.
 constexpr int64_t kMaxLength = int64_t{1} << 29;
-
-// An axis of size 1, or one that the view lacks, gets stride 0.
-Strided strided(const View& view) {
-  const auto stride = [&](int64_t axis) {
-    return axis < view.shape.size() && view.shape[axis] > 1 ? view.strides[axis] : 0;
-  };
-  return {view.storage == nullptr ? nullptr : reinterpret_cast<char*>(view.data()), stride(0),
-          stride(1), stride(2), stride(3)};
-}
+// Of the splits' outputs. Beyond this, one block takes longer over them than another launch would.
+constexpr int64_t kMostMergedByAThread = 512;
 
 arguments::PerSequence per_sequence(const View& view) {
   const Strided values = strided(view);
@@ -170,7 +164,7 @@ class Call {
                   .block = {static_cast<unsigned>(tiling.threads())},
                   .shared_bytes = shared_bytes(problem_.dtype, tiling),
                   .overlap = true};
-    if (!tiling.is_sm90) return run_sm80(function, launch, tiling.folded != 0);
+    if (!tiling.is_sm90) return run_sm80(function, launch, tiling);
 
     launch.grid.x = std::min<unsigned>(arguments.tiles, context_.hardware().multiprocessors);
     const bool is_dynamic = has_uneven_tiles() && launch.grid.x < arguments.tiles;
@@ -192,6 +186,7 @@ class Call {
   AttentionTiling tiling_of(const Pass& pass) const {
     AttentionProblem problem = problem_;
     problem.aligned_results = std::ranges::all_of(pass.results, has_aligned_rows);
+    problem.batch_invariant = get_batch_invariant();
     return select_attention(problem, pass.kind, context_.hardware(), arch_ceiling());
   }
 
@@ -218,7 +213,7 @@ class Call {
     const int64_t rows = key_rows ? arguments.keys : problem_.queries * (tiling.folded ? group : 1);
     const int64_t heads = all_heads() / (key_rows || tiling.folded ? group : 1);
     const int64_t row_tiles = ceil_div(rows, tiling.rows);
-    const int64_t splits = tiling.folded ? ceil_div(arguments.keys, arguments::kSplitKeys) : 1;
+    const int64_t splits = tiling.folded ? arguments::count_splits(arguments.keys) : 1;
     if (heads > INT_MAX / (row_tiles * splits)) {
       fail<InvalidArgument>(desc_.op, "the call needs more than ", INT_MAX, " tiles");
     }
@@ -237,15 +232,29 @@ class Call {
     arguments.section_heads = has_uneven_tiles() && !tiling.folded ? std::min(section, heads) : 1;
   }
 
-  void run_sm80(const Function& function, const Launch& launch, bool folded) {
+  // Only a graph has zeros of its own without a launch. Null if a kernel had better merge.
+  unsigned* merge_counters(const AttentionTiling& tiling) const {
+    const int64_t rows = std::min<int64_t>(problem_.queries * problem_.group_size, tiling.rows);
+    if (rows * problem_.value_width * arguments.splits > kMostMergedByAThread * tiling.threads())
+      return nullptr;
+    auto& capture = dynamic_cast<HostCapture&>(backend_for(context_.device()));
+    if (!capture.is_capturing()) return nullptr;
+    const std::vector<unsigned> zeros(arguments.tiles / arguments.splits);
+    const auto bytes = static_cast<int64_t>(std::span(zeros).size_bytes());
+    return static_cast<unsigned*>(capture.allocate_for_graph(zeros.data(), bytes).get());
+  }
+
+  void run_sm80(const Function& function, const Launch& launch, const AttentionTiling& tiling) {
     const int64_t rows = all_heads() * problem_.queries;
     if (arguments.splits > 1) {
       const int64_t count = rows * arguments.splits;
-      arguments.split_statistics = allocate<float>(count * (2 + problem_.value_width));
-      arguments.split_outputs = arguments.split_statistics + 2 * count;
+      const int64_t pitch = padded_width(problem_.value_width);
+      arguments.split_outputs = allocate<float>(count * (pitch + 2));
+      arguments.split_statistics = arguments.split_outputs + count * pitch;
+      arguments.splits_done = merge_counters(tiling);
     }
     context_.launch(function, launch, arguments, functions_);
-    if (!folded) return;
+    if (!tiling.folded || arguments.splits_done != nullptr) return;
     // Loaded even if it is not run, so that a longer cache compiles nothing.
     const Function reduce = helper("attention_reduce_splits");
     if (arguments.splits == 1) return;
@@ -278,6 +287,14 @@ class Call {
 };
 
 }  // namespace
+
+Strided strided(const View& view) {
+  const auto stride = [&](int64_t axis) {
+    return axis < view.shape.size() && view.shape[axis] > 1 ? view.strides[axis] : 0;
+  };
+  return {view.storage == nullptr ? nullptr : reinterpret_cast<char*>(view.data()), stride(0),
+          stride(1), stride(2), stride(3)};
+}
 
 AttentionProblem describe(const AttentionDesc& desc) {
   return {.dtype = desc.query.dtype,

@@ -18,6 +18,10 @@ constexpr int kFragmentRegisters = 192;
 // For barriers, and what the producer tells the consumers.
 constexpr int64_t kControlBytes = 512;
 
+bool is_decoding(const AttentionProblem& problem, AttentionPass pass) {
+  return problem.queries <= kMaxDecodedQueries && !(problem.batch_invariant && pass == Forward);
+}
+
 int fragment_registers(const AttentionProblem& problem, AttentionPass pass, int columns) {
   const int first = padded_width(problem.width) / 2, second = padded_width(problem.value_width) / 2;
   switch (pass) {
@@ -68,7 +72,7 @@ void shape_for_sm90(const AttentionProblem& problem, const Hardware& hardware,
 void shape_for_sm80(const AttentionProblem& problem, const Hardware& hardware,
                     AttentionTiling& tiling) {
   const bool is_half = itemsize(problem.dtype) == 2;
-  tiling.folded = tiling.pass == Forward && problem.queries <= kMaxDecodedQueries;
+  tiling.folded = tiling.pass == Forward && is_decoding(problem, tiling.pass);
   if (tiling.folded) {
     tiling.rows = problem.queries * problem.group_size <= 16 ? 16 : 64;
     tiling.columns = 32;
@@ -102,9 +106,9 @@ AttentionTiling select_attention(const AttentionProblem& problem, AttentionPass 
                          .depth = static_cast<int16_t>(round_up(problem.width, 16)),
                          .value_depth = static_cast<int16_t>(round_up(problem.value_width, 16)),
                          .aligned_results = problem.aligned_results};
-  // Every pass takes the same family, since backward must get forward's scores to the last bit.
+  // Backward must get forward's scores to the last bit. The two families' MMAs round alike.
   if (hardware.compute_capability == 90 && ceiling == ArchSku::Sm90a &&
-      itemsize(problem.dtype) == 2 && problem.queries > kMaxDecodedQueries) {
+      itemsize(problem.dtype) == 2 && !is_decoding(problem, pass)) {
     shape_for_sm90(problem, hardware, tiling);
   } else {
     shape_for_sm80(problem, hardware, tiling);

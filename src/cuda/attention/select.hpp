@@ -30,6 +30,8 @@ struct AttentionProblem {
   bool has_mask_mod = false;
   bool has_dropout = false;
   bool aligned_results = true;
+  /// Whether forward must treat few queries as it does many.
+  bool batch_invariant = false;
 };
 
 /// The kernels' `Tiling`. Its bytes are a key.

@@ -48,6 +48,9 @@ class GemmArguments {
   /// What the kernel takes.
   const auto& words() const { return words_; }
 
+  /// The first GEMM, if the kernel computes a pair.
+  const GemmDesc* first_of_pair = nullptr;
+
  private:
   static constexpr int kHeaderWords = sizeof(Header) / sizeof(int64_t);
   static constexpr int kMatrixWords = 3;

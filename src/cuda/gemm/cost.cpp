@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/arithmetic.hpp"
+#include "cuda/gemm/streaming.hpp"
 #include "cuda/gemm/tiles.hpp"
 
 // The constants for Hopper, split-K and misaligned operands were fitted to candidates' times on an
@@ -16,11 +17,6 @@ namespace {
 constexpr double kLaunchSeconds = 1.5e-6;
 // The share of its nominal bandwidth that device memory gives a GEMM.
 constexpr double kMemoryEfficiency = 0.85;
-
-// A smooth maximum: two units that are both nearly busy get in each other's way.
-double overlapped(double a, double b) {
-  return std::sqrt(std::sqrt(a * a * a * a + b * b * b * b));
-}
 
 double real(int64_t count) { return static_cast<double>(count); }
 
@@ -193,7 +189,9 @@ double hopper_clocks(const GemmProblem& problem, const GemmConfig& config, doubl
 double operand_bytes(const GemmProblem& problem) {
   const double a = real(problem.m) / (problem.patches == Patches::A ? problem.overlap : 1);
   const double b = real(problem.n) / (problem.patches == Patches::B ? problem.overlap : 1);
-  return real(problem.batch) * (a + b) * real(problem.k * itemsize(problem.dtype));
+  return real(problem.batch) * real(problem.k) *
+         (a * real(itemsize(problem.dtype)) +
+          b * (problem.is_pair ? 2 : 1) * bytes_per_weight(problem));
 }
 
 double epilogue_bytes(const GemmProblem& problem) {
@@ -217,14 +215,25 @@ double copy_seconds(const GemmProblem& problem, CopiedOperands copied, const Har
 
 }  // namespace
 
+double overlapped(double a, double b) {
+  return std::sqrt(std::sqrt(a * a * a * a + b * b * b * b));
+}
+
+double dequantize_seconds(const GemmProblem& problem, const Hardware& hardware) {
+  const double bytes = real(problem.batch * problem.n) * real(problem.k) *
+                       (bytes_per_weight(problem) + real(itemsize(problem.dtype)));
+  return kLaunchSeconds + bytes / (kMemoryEfficiency * hardware.memory_bytes_per_second);
+}
+
 GemmCost estimate_cost(const GemmProblem& problem, const GemmConfig& config,
                        const Hardware& hardware) {
   const Tiling& tiling = config.tiling;
   const GemmProblem tiled = config.problem_for_tiling(problem);
   const double steps = real(ceil_div(config.k_span(problem.k), tiling.depth));
-  const double clocks = tiling.kernel == GemmKernel::WarpgroupMma
-                            ? hopper_clocks(tiled, config, steps, hardware)
-                            : block_clocks(tiled, tiling, steps, hardware);
+  const double clocks =
+      tiling.kernel == GemmKernel::WarpgroupMma ? hopper_clocks(tiled, config, steps, hardware)
+      : is_streaming(tiling.kernel)             ? streaming_clocks(tiled, tiling, steps, hardware)
+                                                : block_clocks(tiled, tiling, steps, hardware);
   const double busy = clocks / hardware.clock_hertz;
   const double memory = (operand_bytes(problem) + epilogue_bytes(tiled)) /
                         (kMemoryEfficiency * hardware.memory_bytes_per_second);

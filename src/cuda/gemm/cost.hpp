@@ -15,4 +15,10 @@ struct GemmCost {
 GemmCost estimate_cost(const GemmProblem& problem, const GemmConfig& config,
                        const Hardware& hardware);
 
+/// A smooth maximum: two units that are both nearly busy get in each other's way.
+double overlapped(double a, double b);
+
+/// The time to write out a quantized B.
+double dequantize_seconds(const GemmProblem& problem, const Hardware& hardware);
+
 }  // namespace tenfuse::cuda

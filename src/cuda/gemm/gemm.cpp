@@ -3,10 +3,14 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "backend/blocks.hpp"
 #include "core/fail.hpp"
+#include "cuda/gemm/blocks.hpp"
 #include "cuda/gemm/launch.hpp"
 #include "cuda/gemm/select.hpp"
 #include "platform/environment.hpp"
+#include "tenfuse/decoding_descriptors.hpp"
+#include "tenfuse/runtime.hpp"
 
 namespace tenfuse::cuda {
 namespace {
@@ -27,6 +31,7 @@ struct LauncherKey {
   int64_t program;
   std::optional<ArchSku> pinned;
   bool allow_tf32;
+  bool batch_invariant;
   GemmProblem problem;
 
   bool operator==(const LauncherKey&) const = default;
@@ -42,12 +47,78 @@ struct LauncherHash {
   }
 };
 
+GemmRules rules_for(const GemmDesc& desc) {
+  return {desc.preference, arch_ceiling(), get_batch_invariant()};
+}
+
+// Null only for a pair, or a quantized B, that no kernel should take as it is.
+const GemmLauncher* launcher_for(Context& context, const GemmDesc& desc,
+                                 const GemmProblem& problem) {
+  thread_local std::unordered_map<LauncherKey, std::optional<GemmLauncher>, LauncherHash> launchers;
+  const LauncherKey key{&context,
+                        desc.program.id(),
+                        desc.preference.arch,
+                        desc.preference.allow_tf32,
+                        get_batch_invariant(),
+                        problem};
+  auto found = launchers.find(key);
+  if (found == launchers.end()) {
+    if (launchers.size() == kMaxCachedLaunchers) launchers.clear();
+    const std::optional<GemmConfig> config =
+        problem.format || problem.is_pair
+            ? select_streaming(problem, context.hardware(), rules_for(desc))
+            : select_gemm(problem, context.hardware(), rules_for(desc));
+    std::optional<GemmLauncher> launcher;
+    if (config) launcher.emplace(context, desc.program, problem, *config);
+    found = launchers.emplace(key, std::move(launcher)).first;
+  }
+  return found->second ? &*found->second : nullptr;
+}
+
+// A GEMM as the kernels take it: a quantized B is its bytes.
+struct Unwrapped {
+  GemmDesc desc;
+  std::optional<QuantFormat> format;
+
+  explicit Unwrapped(const GemmDesc& given) : desc(given) {
+    if (!has_blocks(given.b)) return;
+    format = given.b.storage->blocks()->format;
+    desc.b = bytes_of(given.b);
+  }
+
+  const GemmLauncher* launcher(Context& context, GemmProblem problem) const {
+    problem.format = format;
+    problem.exact_weights = format && get_batch_invariant();
+    return launcher_for(context, desc, problem);
+  }
+};
+
+// Whether B is dense, or has its blocks along K, in lines that a tile reaches by 32-bit offsets.
+bool is_readable(const GemmDesc& desc) {
+  return !has_blocks(desc.b) ||
+         (desc.b.strides[-2] == 1 && desc.k() > 1 && desc.b.strides[-1] <= 1 << 22);
+}
+
+const GemmLauncher* pair_launcher(Context& context, const Unwrapped& first,
+                                  const Unwrapped& second) {
+  const View &one = first.desc.b, &other = second.desc.b;
+  if (first.format != second.format || first.desc.a.shape.size() != 2 ||
+      second.desc.a.shape.size() != 2 || one.strides != other.strides ||
+      (reinterpret_cast<intptr_t>(one.data()) - reinterpret_cast<intptr_t>(other.data())) % 16 !=
+          0) {
+    return nullptr;
+  }
+  GemmProblem problem = describe(second.desc);
+  problem.is_pair = true;
+  return second.launcher(context, problem);
+}
+
 class PreparedCudaGemm final : public PreparedGemm {
  public:
   PreparedCudaGemm(Context& context, const GemmDesc& desc)
       : context_(context),
         problem_(describe(desc)),
-        rules_{desc.preference, arch_ceiling()},
+        rules_(rules_for(desc)),
         config_(select_gemm(problem_, context.hardware(), rules_)) {}
 
   KernelChoice choice() const override {
@@ -56,6 +127,7 @@ class PreparedCudaGemm final : public PreparedGemm {
 
   void run(const GemmDesc& desc) const override {
     const Context::Scope scope(context_);
+    if (get_batch_invariant() && !rules_.batch_invariant) return launch_gemm(context_, desc);
     launcher(desc.program).launch(desc);
   }
 
@@ -73,21 +145,6 @@ class PreparedCudaGemm final : public PreparedGemm {
   mutable std::optional<GemmLauncher> launcher_;
 };
 
-const GemmLauncher& launcher_for(Context& context, const GemmDesc& desc,
-                                 const GemmProblem& problem) {
-  thread_local std::unordered_map<LauncherKey, GemmLauncher, LauncherHash> launchers;
-  const LauncherKey key{&context, desc.program.id(), desc.preference.arch,
-                        desc.preference.allow_tf32, problem};
-  auto found = launchers.find(key);
-  if (found == launchers.end()) {
-    if (launchers.size() == kMaxCachedLaunchers) launchers.clear();
-    const GemmConfig config =
-        select_gemm(key.problem, context.hardware(), {desc.preference, arch_ceiling()});
-    found = launchers.try_emplace(key, context, desc.program, key.problem, config).first;
-  }
-  return found->second;
-}
-
 }  // namespace
 
 ArchSku arch_ceiling() {
@@ -96,16 +153,41 @@ ArchSku arch_ceiling() {
 }
 
 void launch_gemm(Context& context, const GemmDesc& desc) {
-  launcher_for(context, desc, describe(desc)).launch(desc);
+  if (!has_blocks(desc.b)) return launcher_for(context, desc, describe(desc))->launch(desc);
+  if (is_readable(desc)) {
+    const Unwrapped gemm(desc);
+    if (const GemmLauncher* launcher = gemm.launcher(context, describe(gemm.desc)))
+      return launcher->launch(gemm.desc);
+  }
+  run_dequantized_in_parts(desc, [&](const GemmDesc& dense) { launch_gemm(context, dense); });
 }
 
 void launch_grouped_gemm(Context& context, const GroupedGemmDesc& desc) {
-  launcher_for(context, desc.gemm, describe(desc)).multiply(desc.gemm, desc.ends.data());
+  if (is_readable(desc.gemm)) {
+    const Unwrapped gemm(desc.gemm);
+    if (const GemmLauncher* launcher =
+            gemm.launcher(context, describe(GroupedGemmDesc{gemm.desc, desc.axis, desc.ends}))) {
+      return launcher->multiply(gemm.desc, desc.ends.data());
+    }
+  }
+  run_dequantized(desc.gemm, [&](const GemmDesc& dense) {
+    launch_grouped_gemm(context, {dense, desc.axis, desc.ends});
+  });
+}
+
+bool takes_gemm_pair(Context& context, const GemmPairDesc& desc) {
+  return is_readable(desc.first) && is_readable(desc.second) &&
+         pair_launcher(context, Unwrapped(desc.first), Unwrapped(desc.second)) != nullptr;
+}
+
+void launch_gemm_pair(Context& context, const GemmPairDesc& desc) {
+  const Unwrapped first(desc.first), second(desc.second);
+  pair_launcher(context, first, second)->multiply(second.desc, nullptr, {}, &first.desc);
 }
 
 void launch_implicit_gemm(Context& context, const ImplicitGemmDesc& desc) {
   const Windows windows = make_windows(desc.images, desc.patches, desc.rows, desc.columns);
-  launcher_for(context, desc.gemm, describe(desc, windows)).launch(in_patches(desc), windows);
+  launcher_for(context, desc.gemm, describe(desc, windows))->launch(in_patches(desc), windows);
 }
 
 std::unique_ptr<PreparedGemm> prepare_gemm(Context& context, const GemmDesc& desc) {

@@ -16,6 +16,10 @@ void launch_gemm(Context& context, const GemmDesc& desc);
 void launch_grouped_gemm(Context& context, const GroupedGemmDesc& desc);
 void launch_implicit_gemm(Context& context, const ImplicitGemmDesc& desc);
 
+/// `Backend::has_gemm_pair`, which compiles the kernel if there is one.
+bool takes_gemm_pair(Context& context, const GemmPairDesc& desc);
+void launch_gemm_pair(Context& context, const GemmPairDesc& desc);
+
 /// `Backend::prepare_gemm`. The kernel is compiled on the first run. A constant B is not packed: a
 /// recorded graph keeps alive only the memory of the descriptor's views.
 std::unique_ptr<PreparedGemm> prepare_gemm(Context& context, const GemmDesc& desc);

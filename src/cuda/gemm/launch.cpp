@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/arithmetic.hpp"
+#include "cuda/gemm/streaming.hpp"
 #include "cuda/rows/reduce.hpp"
 #include "tenfuse/backend.hpp"
 
@@ -84,8 +85,8 @@ void GemmLauncher::launch(const GemmDesc& desc, const Windows& windows) const {
   multiply(aligned, nullptr, windows);
 }
 
-void GemmLauncher::multiply(const GemmDesc& desc, const void* group_ends,
-                            const Windows& windows) const {
+void GemmLauncher::multiply(const GemmDesc& desc, const void* group_ends, const Windows& windows,
+                            const GemmDesc* first_of_pair) const {
   if (reduce_) return run_split(*reduce_, desc, windows);
   const GemmProblem& problem = gemm_.source.problem;
   GemmArguments arguments({desc.m(), desc.n(), desc.k(), desc.k(), 0, problem.batch,
@@ -93,6 +94,7 @@ void GemmLauncher::multiply(const GemmDesc& desc, const void* group_ends,
                           desc.batch_shape(), gemm_.source.batch_axes());
   arguments.add(desc.a);
   arguments.add(desc.b, true);
+  arguments.first_of_pair = first_of_pair;
   run_with_epilogue(gemm_, arguments, desc, windows);
 }
 
@@ -102,6 +104,9 @@ void GemmLauncher::run(const Step& step, const GemmArguments& arguments,
     TensorMaps maps;
     encode_tensor_maps(step.source.problem, step.source.tiling, arguments, maps, windows);
     context_->launch(step.function, step.launch, maps, arguments.words(), scalars, windows);
+  } else if (is_streaming(step.source.tiling.kernel)) {
+    context_->launch(step.function, step.launch, arguments.words(), scalars,
+                     streaming_arguments(arguments.first_of_pair));
   } else {
     context_->launch(step.function, step.launch, arguments.words(), scalars, windows);
   }

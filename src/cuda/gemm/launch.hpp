@@ -20,9 +20,9 @@ class GemmLauncher {
   /// `desc` has the problem's sizes, and views that are at least as regular. The batch strides
   /// of an operand of patches count whole patches of `windows`.
   void launch(const GemmDesc& desc, const Windows& windows = {}) const;
-  /// The same for operands that need no copy.
-  void multiply(const GemmDesc& desc, const void* group_ends = nullptr,
-                const Windows& windows = {}) const;
+  /// The same for operands that need no copy. A quantized B is given as its bytes.
+  void multiply(const GemmDesc& desc, const void* group_ends = nullptr, const Windows& windows = {},
+                const GemmDesc* first_of_pair = nullptr) const;
 
  private:
   struct Step {

@@ -253,6 +253,7 @@ GemmProblem reduction_of_splits(const GemmProblem& problem) {
                      static_cast<uint8_t>(problem.n % 4 == 0 ? 16 : itemsize(reduction.dtype))};
   reduction.b = {};
   reduction.patches = Patches::None;
+  reduction.format.reset();
   return reduction;
 }
 

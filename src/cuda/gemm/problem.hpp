@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <span>
 
 #include "cuda/gemm/windows.hpp"
@@ -93,6 +94,12 @@ struct GemmProblem {
   Patches patches = Patches::None;
   /// How many patches hold each element of the images, about.
   int32_t overlap = 1;
+  /// If B is quantized. Its layout is then that of its bytes.
+  std::optional<QuantFormat> format{};
+  /// Whether its weights must be those that `dequantize` gives, to the last bit.
+  bool exact_weights = false;
+  /// Whether the kernel also computes the first GEMM of a GemmPairDesc.
+  bool is_pair = false;
 
   bool operator==(const GemmProblem&) const = default;
 };

@@ -8,6 +8,7 @@
 #include "core/fail.hpp"
 #include "cuda/gemm/arguments.hpp"
 #include "cuda/gemm/cost.hpp"
+#include "cuda/gemm/streaming.hpp"
 #include "cuda/gemm/tiles.hpp"
 
 namespace tenfuse::cuda {
@@ -47,6 +48,9 @@ std::string why_not_hopper(DType dtype, const Hardware& hardware, const GemmRule
     return rules.preference.arch ? "another family is pinned" : "TENFUSE_CUDA_ARCH rules it out";
   }
   if (dtype == DType::Float64) return "wgmma takes no float64";
+  if (rules.batch_invariant && is_floating(dtype) && itemsize(dtype) != 2) {
+    return concat("it rounds ", dtype, " unlike the kernel that a misaligned batch would get");
+  }
   return why_not_tensor_cores(dtype, hardware, rules);
 }
 
@@ -143,6 +147,37 @@ std::vector<GemmConfig> candidates_with(CopiedOperands copied, const GemmProblem
   return candidates;
 }
 
+void add_streaming(const GemmProblem& problem, const Hardware& hardware, const GemmRules& rules,
+                   std::vector<GemmConfig>& candidates) {
+  if (rules.preference.arch && !problem.format) return;
+  for (const GemmKernel kernel : {GemmKernel::Streaming, GemmKernel::WarpgroupStreaming}) {
+    const bool has_wgmma = may_use(ArchSku::Sm90a, hardware, rules) && itemsize(problem.dtype) == 2;
+    if (kernel == GemmKernel::Streaming ? has_wgmma && problem.m > 32 : !has_wgmma) continue;
+    for (const Tiling& tiling : tilings_for(kernel, problem, hardware))
+      candidates.push_back({tiling});
+    if (!problem.is_pair) add_splits(kernel, problem, hardware, candidates);
+  }
+}
+
+// In half precision `mma.sync` and `wgmma` round alike, so only the order of K has to be kept. A
+// reduced row also needs the same tiles and chunks along it.
+void keep_batch_invariant(const GemmProblem& problem, std::vector<GemmConfig>& candidates) {
+  const bool reduces_rows = problem.epilogue.count(Access::OverColumns) > 0;
+  const bool has_hopper = std::ranges::any_of(candidates, [](const GemmConfig& config) {
+    return config.tiling.kernel == GemmKernel::WarpgroupMma && config.tiling.columns == 128;
+  });
+  std::erase_if(candidates, [&](const GemmConfig& config) {
+    const Tiling& tiling = config.tiling;
+    if (config.splits > 1) return true;
+    if (is_streaming(tiling.kernel))
+      return reduces_rows || tiling.depth > kStreamingChunk || itemsize(problem.dtype) != 2;
+    return reduces_rows && (has_hopper != (tiling.kernel == GemmKernel::WarpgroupMma) ||
+                            tiling.columns != (has_hopper ? 128 : 64));
+  });
+  if (!reduces_rows) return;
+  for (GemmConfig& config : candidates) config.tiling.chunk_columns = 32;
+}
+
 // The operands that keep tensor cores from their fastest loads.
 CopiedOperands misaligned(const GemmProblem& problem, const Hardware& hardware,
                           const GemmRules& rules) {
@@ -169,7 +204,8 @@ std::vector<std::pair<GemmCost, GemmConfig>> ranked(const GemmProblem& problem,
 }
 
 ArchSku arch_of(GemmKernel kernel, DType dtype) {
-  if (kernel == GemmKernel::WarpgroupMma) return ArchSku::Sm90a;
+  if (kernel == GemmKernel::WarpgroupMma || kernel == GemmKernel::WarpgroupStreaming)
+    return ArchSku::Sm90a;
   return kernel == GemmKernel::WarpMma && is_float8(dtype) ? ArchSku::Sm89 : ArchSku::Sm80;
 }
 
@@ -199,18 +235,46 @@ GemmKernel fastest_kernel(DType dtype, const Hardware& hardware, const GemmRules
 
 std::vector<GemmConfig> gemm_candidates(const GemmProblem& problem, const Hardware& hardware,
                                         const GemmRules& rules) {
-  std::vector<GemmConfig> candidates = candidates_with({}, problem, hardware, rules);
-  const CopiedOperands copied = misaligned(problem, hardware, rules);
-  if (copied.any() && copied_bytes(problem, copied) <= kMaxCopiedBytes) {
-    const std::vector<GemmConfig> more = candidates_with(copied, problem, hardware, rules);
-    candidates.insert(candidates.end(), more.begin(), more.end());
+  std::vector<GemmConfig> candidates;
+  if (!problem.format && !problem.is_pair) {
+    candidates = candidates_with({}, problem, hardware, rules);
+    const CopiedOperands copied = misaligned(problem, hardware, rules);
+    if (copied.any() &&
+        (copied_bytes(problem, copied) <= kMaxCopiedBytes || rules.batch_invariant)) {
+      const std::vector<GemmConfig> more = candidates_with(copied, problem, hardware, rules);
+      candidates.insert(candidates.end(), more.begin(), more.end());
+    }
   }
+  add_streaming(problem, hardware, rules, candidates);
+  if (rules.batch_invariant && is_floating(problem.dtype))
+    keep_batch_invariant(problem, candidates);
   return candidates;
 }
 
 GemmConfig select_gemm(const GemmProblem& problem, const Hardware& hardware,
                        const GemmRules& rules) {
   return ranked(problem, hardware, rules).front().second;
+}
+
+std::optional<GemmConfig> select_streaming(const GemmProblem& problem, const Hardware& hardware,
+                                           const GemmRules& rules) {
+  const auto ranking = ranked(problem, hardware, rules);
+  if (ranking.empty()) return std::nullopt;
+  GemmProblem other = problem;
+  other.is_pair = false;
+  double seconds = 0;
+  if (problem.is_pair) {
+    if (problem.format && !select_streaming(other, hardware, rules)) return std::nullopt;
+    seconds = 2 * ranked(other, hardware, rules).front().first.seconds;
+  } else {
+    other.format.reset();
+    other.b = {};
+    other.b_pitch_alignment = pitch_alignment(problem.k * itemsize(problem.dtype));
+    seconds = dequantize_seconds(problem, hardware) +
+              ranked(other, hardware, rules).front().first.seconds;
+  }
+  const auto& [cost, config] = ranking.front();
+  return cost.seconds <= seconds ? std::optional(config) : std::nullopt;
 }
 
 KernelChoice explain_gemm(const GemmProblem& problem, const Hardware& hardware,

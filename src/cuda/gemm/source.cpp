@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "core/fail.hpp"
+#include "cuda/gemm/blocks.hpp"
 #include "cuda/runtime/codegen.hpp"
 
 namespace tenfuse::cuda {
@@ -17,6 +18,9 @@ std::string_view entry_of(GemmKernel kernel) {
       return "gemm_sm80";
     case GemmKernel::WarpgroupMma:
       return "gemm_sm90";
+    case GemmKernel::Streaming:
+    case GemmKernel::WarpgroupStreaming:
+      return "gemm_streaming";
     case GemmKernel::ReduceSplits:
       break;
   }
@@ -64,7 +68,7 @@ std::string problem_text(const GemmProblem& problem, int batch_axes) {
   return concat("struct Problem {\n  using Element = ", type_name(problem.dtype), ";\n",
                 layout_text("A", problem.a), layout_text("B", problem.b),
                 constant("kBatchAxes", batch_axes), flag("kHasLiveM", problem.has_live_m),
-                flag("kHasLiveK", problem.has_live_k),
+                flag("kExactWeights", problem.exact_weights), flag("kHasLiveK", problem.has_live_k),
                 flag("kGroupsM", problem.grouped == GroupedAxis::M),
                 flag("kGroupsK", problem.grouped == GroupedAxis::K),
                 flag("kPatchesA", problem.patches == Patches::A),
@@ -100,22 +104,27 @@ int64_t packed_accesses(std::span<const Slot> slots) {
 
 KernelKey GemmSource::key() const {
   const auto shape = std::bit_cast<std::array<int64_t, 4>>(tiling);
-  return {entry_of(tiling.kernel),
-          {program ? program->id() : -1, static_cast<int64_t>(problem.dtype), batch_axes(),
-           std::bit_cast<int32_t>(problem.a), std::bit_cast<int32_t>(problem.b),
-           packed_accesses(problem.epilogue.inputs()), packed_accesses(problem.epilogue.outputs()),
-           shape[0], shape[1], shape[2], shape[3],
-           16 * static_cast<int>(problem.patches) + 4 * static_cast<int>(problem.grouped) +
-               2 * problem.has_live_m + problem.has_live_k}};
+  return {
+      entry_of(tiling.kernel),
+      {program ? program->id() : -1, static_cast<int64_t>(problem.dtype), batch_axes(),
+       std::bit_cast<int32_t>(problem.a), std::bit_cast<int32_t>(problem.b),
+       packed_accesses(problem.epilogue.inputs()), packed_accesses(problem.epilogue.outputs()),
+       shape[0], shape[1], shape[2], shape[3],
+       128 * (problem.format ? static_cast<int>(*problem.format) + 1 : 0) +
+           64 * problem.exact_weights + 16 * static_cast<int>(problem.patches) +
+           4 * static_cast<int>(problem.grouped) + 2 * problem.has_live_m + problem.has_live_k}};
 }
 
 std::string GemmSource::text() const {
   const std::string program_text =
       program ? program_source(*program)
               : concat("using Program = StoreAccumulator<", type_name(problem.dtype), ">;\n\n");
-  return concat("#include \"gemm/prelude.cuh\"\n", program_text,
-                problem_text(problem, batch_axes()), tiling_text(problem, tiling),
-                "#include \"gemm/", entry_of(tiling.kernel).substr(sizeof("gemm")), ".cuh\"\n");
+  return concat(
+      "#include \"gemm/prelude.cuh\"\n", program_text, problem_text(problem, batch_axes()),
+      tiling_text(problem, tiling),
+      problem.format ? format_text(*problem.format) : "using Format = Dense;\n",
+      tiling.kernel == GemmKernel::WarpgroupStreaming ? "#define TENFUSE_WARPGROUPS\n" : "",
+      "#include \"gemm/", entry_of(tiling.kernel).substr(sizeof("gemm")), ".cuh\"\n");
 }
 
 GemmSource gemm_source(const Program& program, const GemmProblem& problem,

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "core/arithmetic.hpp"
+#include "cuda/gemm/streaming.hpp"
 
 namespace tenfuse::cuda {
 namespace {
@@ -49,15 +50,6 @@ bool fits_registers(const GemmProblem& problem, const Tiling& tiling) {
                                  problem.patches != Patches::A
                            : whole_lines && (bytes > 1 || (k_major && is_integer(problem.dtype)));
   return words * tiling.resident_blocks <= kRegistersPerMultiprocessor * (is_lean ? 4 : 3) / 8;
-}
-
-// Four rows at once hide the latency of a few inputs, but quadruple the program's code.
-bool unrolls_block_epilogue(const EpilogueShape& epilogue) {
-  int64_t words = 0;
-  for (const Slot& slot : epilogue.slots()) {
-    if (slot.access != Access::Accumulator) words += itemsize(compute_type(slot.dtype)) / 4;
-  }
-  return epilogue.instructions <= 40 && words <= 4 && epilogue.count(Access::Strided) == 0;
 }
 
 // The deepest pipeline that leaves room for all the resident blocks, else for one.
@@ -258,8 +250,18 @@ void add_hopper_tilings(const GemmProblem& problem, const Hardware& hardware,
 
 }  // namespace
 
+// Four rows at once hide the latency of a few inputs, but quadruple the program's code.
+bool unrolls_block_epilogue(const EpilogueShape& epilogue) {
+  int64_t words = 0;
+  for (const Slot& slot : epilogue.slots()) {
+    if (slot.access != Access::Accumulator) words += itemsize(compute_type(slot.dtype)) / 4;
+  }
+  return epilogue.instructions <= 40 && words <= 4 && epilogue.count(Access::Strided) == 0;
+}
+
 std::vector<Tiling> tilings_for(GemmKernel kernel, const GemmProblem& problem,
                                 const Hardware& hardware) {
+  if (is_streaming(kernel)) return streaming_tilings(kernel, problem, hardware);
   std::vector<Tiling> tilings;
   if (kernel == GemmKernel::WarpgroupMma) {
     add_hopper_tilings(problem, hardware, tilings);

@@ -11,6 +11,9 @@ namespace tenfuse::cuda {
 std::vector<Tiling> tilings_for(GemmKernel kernel, const GemmProblem& problem,
                                 const Hardware& hardware);
 
+/// `Tiling::unroll_epilogue`, for gemm/epilogue.cuh.
+bool unrolls_block_epilogue(const EpilogueShape& epilogue);
+
 /// The tiles of the whole batch, with those that only fill a cluster up.
 int64_t tile_count(const GemmProblem& problem, const Tiling& tiling);
 

@@ -4,6 +4,7 @@
 #include <ostream>
 
 #include "core/arithmetic.hpp"
+#include "cuda/gemm/streaming.hpp"
 
 namespace tenfuse::cuda {
 namespace {
@@ -41,6 +42,10 @@ const char* instruction_name(GemmKernel kernel) {
       return "mma.sync";
     case GemmKernel::WarpgroupMma:
       return "wgmma";
+    case GemmKernel::Streaming:
+      return "streaming";
+    case GemmKernel::WarpgroupStreaming:
+      return "streaming wgmma";
     case GemmKernel::ReduceSplits:
       break;
   }
@@ -97,6 +102,7 @@ int64_t stage_bytes(const GemmProblem& problem, const Tiling& tiling) {
 
 int64_t shared_bytes(const GemmProblem& problem, const Tiling& tiling) {
   if (tiling.kernel == GemmKernel::ReduceSplits) return 32 * tiling.threads();
+  if (is_streaming(tiling.kernel)) return streaming_shared_bytes(problem, tiling);
   const int64_t stages = tiling.stages * stage_bytes(problem, tiling);
   if (tiling.kernel != GemmKernel::WarpgroupMma) {
     return std::max(stages,

@@ -8,11 +8,17 @@
 namespace tenfuse::cuda {
 
 enum class GemmKernel : int16_t {
-  RegisterTiled,  ///< gemm/register_tiled.cuh
-  WarpMma,        ///< gemm/sm80.cuh
-  WarpgroupMma,   ///< gemm/sm90.cuh
-  ReduceSplits,   ///< gemm/reduce_splits.cuh
+  RegisterTiled,       ///< gemm/register_tiled.cuh
+  WarpMma,             ///< gemm/sm80.cuh
+  WarpgroupMma,        ///< gemm/sm90.cuh
+  ReduceSplits,        ///< gemm/reduce_splits.cuh
+  Streaming,           ///< gemm/streaming.cuh, on `mma.sync` or FMA
+  WarpgroupStreaming,  ///< The same, on `wgmma`
 };
+
+constexpr bool is_streaming(GemmKernel kernel) {
+  return kernel == GemmKernel::Streaming || kernel == GemmKernel::WarpgroupStreaming;
+}
 
 /// The shape of a kernel. Each field is a constant of its source.
 struct Tiling {
@@ -25,7 +31,7 @@ struct Tiling {
   /// Whether the epilogue's code is repeated for speed, or is a loop that compiles sooner.
   int16_t unroll_epilogue = false;
 
-  // For every kernel but WarpgroupMma.
+  // For every kernel but WarpgroupMma. In the streaming kernels, "down" is along K.
   int16_t warps_down = 1;
   int16_t warps_across = 1;
   /// Blocks that a multiprocessor's registers must hold at once.

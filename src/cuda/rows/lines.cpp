@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "core/arithmetic.hpp"
+#include "tenfuse/runtime.hpp"
 
 namespace tenfuse::cuda {
 
@@ -24,7 +25,9 @@ int log2_of(int64_t power_of_two) { return std::countr_zero(static_cast<uint64_t
 int64_t choose_team_size(const LineShape& shape, bool across, int unroll) {
   const bool has_few_lines = shape.lines() * kWarp < kEnoughBlocks * kThreads / 2;
   // Narrow teams' loads are short, so they are only for what they let one launch finish.
-  const bool narrow = has_few_lines && shape.extent <= kWarp * unroll * kRoundsPerLaunch;
+  // They also change the order of `map_sum`'s sums along a row.
+  const bool narrow =
+      has_few_lines && shape.extent <= kWarp * unroll * kRoundsPerLaunch && !get_batch_invariant();
   const int64_t spacing =
       across ? std::min(power_of_two_above(shape.inner), narrow ? 8 : kWarp) : 1;
   const int64_t most = has_few_lines ? kThreads / spacing : std::max<int64_t>(kWarp / spacing, 8);
@@ -85,6 +88,11 @@ arguments::Teams plan_reduction(const LineShape& shape, bool across, int unroll)
       std::clamp(ceil_div(rounds, std::max<int64_t>(kEnoughBlocks / tiles, 1)), kRoundsPerLaunch,
                  kMostLoadsPerThread / unroll);
   return make_teams(shape, size, spacing, rounds_per_split * size * unroll);
+}
+
+arguments::Teams plan_as_for_one_line(const LineShape& shape, int unroll) {
+  const arguments::Teams one = plan_reduction({.extent = shape.extent}, false, unroll);
+  return make_teams(shape, int64_t{1} << one.size_log2, 1, one.split_extent);
 }
 
 Launch launch_of(const arguments::Teams& teams, int64_t threads) {

@@ -46,6 +46,9 @@ arguments::Teams make_teams(const LineShape& shape, int64_t size, int64_t spacin
 /// `across`, neighbouring lines are neighbours in memory. The result does not depend on the GPU.
 arguments::Teams plan_reduction(const LineShape& shape, bool across, int unroll);
 
+/// The same along memory, in an order that does not depend on the number of lines.
+arguments::Teams plan_as_for_one_line(const LineShape& shape, int unroll);
+
 /// Enough blocks of `threads` for all the teams.
 Launch launch_of(const arguments::Teams& teams, int64_t threads = arguments::kThreads);
 /// Enough blocks for `threads` in all.

@@ -8,6 +8,7 @@
 #include "cuda/runtime/codegen.hpp"
 #include "expr/program_data.hpp"
 #include "tenfuse/backend.hpp"
+#include "tenfuse/runtime.hpp"
 
 namespace tenfuse::cuda {
 namespace {
@@ -130,6 +131,11 @@ bool is_light(const Program& program) {
 Grouping choose_grouping(const MapDesc& desc, Sums kind) {
   const bool sums = kind != Sums::None;
   const int64_t last = desc.shape.size() - 1;
+  // This one serves every size and layout, so a row's terms are always grouped alike.
+  if (get_batch_invariant() &&
+      std::ranges::count(desc.program.outputs(), ReduceAxis::Columns, &ProgramOutput::axis) > 0) {
+    return {{desc.program, kMostSpreadElements / 2}, last, false};
+  }
   if (desc.shape.numel() <= kMostSingleElements) {
     if (kind == Sums::OfRowsOnly && is_light(desc.program))
       return {{.program = desc.program, .unroll = 4, .threads = kLargestMapBlock}, last, false};
@@ -209,6 +215,7 @@ struct PartialSums {
 // A team takes a row of items. One large block is quicker than splits and their reduction.
 arguments::Teams plan_row_sums(int64_t rows, int64_t items, const MapKernel& kernel) {
   const LineShape shape{rows, items, 1};
+  if (get_batch_invariant()) return plan_as_for_one_line(shape, kernel.unroll);
   if (kernel.threads > arguments::kThreads && items > kernel.threads)
     return make_teams(shape, kernel.threads, 1, items);
   return plan_reduction(shape, /*across=*/false, kernel.unroll);

@@ -5,6 +5,7 @@
 #include "core/fail.hpp"
 #include "cuda/runtime/codegen.hpp"
 #include "tenfuse/backend.hpp"
+#include "tenfuse/runtime.hpp"
 
 namespace tenfuse::cuda {
 namespace {
@@ -69,6 +70,13 @@ int choose_width(const Reduction& reduction, const LineShape& shape, const argum
   return is_dense && alignment >= width * bytes ? static_cast<int>(width) : 1;
 }
 
+// Whether the order of a line's terms must follow from their number alone.
+bool keeps_order(const Reduction& reduction) {
+  return get_batch_invariant() && is_floating(reduction.input) &&
+         reduction.reducer != Reducer::Max && reduction.reducer != Reducer::Min &&
+         reduction.reducer != Reducer::Argmax;
+}
+
 Function load_kernel(Context& context, const ReduceKernel& kernel) {
   const Reduction& reduction = kernel.reduction;
   const KernelKey key{"reduce",
@@ -117,16 +125,19 @@ std::string ReduceKernel::source() const {
 
 void reduce_lines(Context& context, const Reduction& reduction, const LineShape& shape,
                   const arguments::Lines& input, void* output) {
-  const bool across = shape.inner > 1 &&
+  const bool is_ordered = keeps_order(reduction);
+  const bool across = !is_ordered && shape.inner > 1 &&
                       (shape.extent == 1 || std::abs(input.inner_stride) <= std::abs(input.stride));
-  const int width = choose_width(reduction, shape, input, across);
+  const int width = is_ordered ? 1 : choose_width(reduction, shape, input, across);
   const ReduceKernel kernel{reduction, width, across && width > 1};
   LineShape loads = shape;
   arguments::Lines packs = input;
   (across ? loads.inner : loads.extent) /= width;
   (across ? packs.inner_stride : packs.stride) *= width;
 
-  const arguments::Teams teams = plan_reduction(loads, across, loads_in_flight(kernel));
+  const arguments::Teams teams = is_ordered
+                                     ? plan_as_for_one_line(loads, loads_in_flight(kernel))
+                                     : plan_reduction(loads, across, loads_in_flight(kernel));
   const Function function = load_kernel(context, kernel);
   if (teams.splits == 1) return context.launch(function, launch_of(teams), teams, packs, output);
 

@@ -7,6 +7,7 @@
 #include "cuda/rows/reduce.hpp"
 #include "cuda/runtime/codegen.hpp"
 #include "tenfuse/backend.hpp"
+#include "tenfuse/runtime.hpp"
 
 namespace tenfuse::cuda {
 namespace {
@@ -26,6 +27,7 @@ constexpr int64_t kSmallestClusterBlock = 256;
 // A multiprocessor holds two of these, so that one loads while the other waits for its sums.
 constexpr int64_t kUsualBlock = 512;
 constexpr int64_t kLargestBlock = 1024;
+constexpr int64_t kFewLines = 128;
 
 bool is_norm(RowOp op) { return op == RowOp::LayerNorm || op == RowOp::RmsNorm; }
 
@@ -67,9 +69,17 @@ int64_t spacing_of(const LineShape& shape) {
 void choose_loads(RowKernel& kernel, const LineShape& shape, const RowArguments& views) {
   const int64_t bytes = itemsize(kernel.dtype);
   kernel.slots = kSlots;
-  if (can_pack(shape, views, bytes) &&
+  // The packs of a ragged line depend on where it lies.
+  const bool is_ordered = !kernel.backward && get_batch_invariant();
+  if (!(is_ordered && is_ragged(shape, views.result, bytes)) && can_pack(shape, views, bytes) &&
       (!is_norm(kernel.op) || can_pack_weights(shape, views, bytes))) {
     kernel.width = static_cast<int>(kPackBytes / bytes);
+    // A thread reads its weights a pack after another, which few lines do not hide.
+    if (is_norm(kernel.op) && !kernel.backward && shape.extent <= kUsualBlock * kernel.width &&
+        (is_ordered || shape.lines() <= kFewLines)) {
+      kernel.slots = 1;
+      return;
+    }
   } else if (shape.extent > (shape.inner == 1 ? kLongestShortLine : 2 * kSlots)) {
     kernel.slots *= static_cast<int>(kPackBytes / itemsize(compute_type(kernel.dtype)));
   }

@@ -2,15 +2,18 @@
 
 #include <algorithm>
 
+#include "backend/dispatch.hpp"
 #include "core/layout.hpp"
 #include "expr/program_data.hpp"
 #include "ops/core/copy.hpp"
 #include "ops/core/number_range.hpp"
 #include "ops/core/quantized.hpp"
 #include "ops/core/stored_terms.hpp"
+#include "tenfuse/decoding_descriptors.hpp"
 #include "tenfuse/matmul_plan.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/views.hpp"
+#include "tenfuse/runtime.hpp"
 
 namespace tenfuse {
 namespace {
@@ -146,6 +149,26 @@ void run_gemm(const ProgramCall& call, const Program& program, std::span<const T
   for (const Tensor& output : outputs) targets.push_back(vectors.whole_result(output));
   launch_gemm(call.op, program, vectors.left(call.a), vectors.right(call.b), targets[0].shape(),
               operands, targets);
+}
+
+std::vector<Tensor> forward_pair(const ProgramCall& first, const Tensor& product,
+                                 const ProgramCall& second) {
+  if (first.a.ndim() == 1 || product.size() == 0 || has_reduction(second.program) ||
+      accumulator_of(second.program) == nullptr) {
+    run_gemm(first, first.program, {&product, 1});
+    return forward(second, 0);
+  }
+  std::vector<Tensor> outputs = allocate_outputs(second.program, second.shape, second.device);
+  // A quantized weight stands for any dtype.
+  const Tensor first_b = first.b.astype(first.a.dtype());
+  const Tensor second_b = second.b.astype(first.a.dtype());
+  const GemmArguments of_first(first.op, first.program, first.a, first_b, first.shape,
+                               first.operands, {&product, 1});
+  const GemmArguments of_second(second.op, second.program, second.a, second_b, second.shape,
+                                second.operands, outputs);
+  const GemmPreference preference{.allow_tf32 = get_allow_tf32()};
+  dispatch(GemmPairDesc{of_first.desc(preference), of_second.desc(preference)});
+  return outputs;
 }
 
 void write_gemm(const ProgramCall& call, const Tensor& out) {

@@ -26,6 +26,11 @@ std::vector<Tensor> apply_gemm(const char* op, const Tensor& a, const Tensor& b,
 /// Launches the call's program, or a form of it with more outputs. Nothing is recorded.
 void run_gemm(const ProgramCall& call, const Program& program, std::span<const Tensor> outputs);
 
+/// `forward` of two calls with the same `a` and shape, in one kernel if the backend can. `first`
+/// only rounds its product, into `product`, which `second` may read. Nothing is recorded.
+std::vector<Tensor> forward_pair(const ProgramCall& first, const Tensor& product,
+                                 const ProgramCall& second);
+
 /// Writes the call's one result into `out`, which has its shape and dtype and may overlap anything.
 /// Nothing is recorded.
 void write_gemm(const ProgramCall& call, const Tensor& out);

@@ -5,10 +5,12 @@
 
 #include "expr/activation.hpp"
 #include "ops/core/apply_gemm.hpp"
+#include "ops/core/copy.hpp"
 #include "ops/core/narrowed.hpp"
 #include "ops/core/sum_to.hpp"
 #include "ops/fused/linear.hpp"
 #include "tenfuse/ops/copy.hpp"
+#include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/elementwise.hpp"
 #include "tenfuse/ops/views.hpp"
 
@@ -20,11 +22,15 @@ using autograd::Gradients;
 
 constexpr const char* kGated = "gated_mlp";
 
+void check_no_batch(const char* op, const char* name, const Tensor& weight) {
+  if (weight.defined() && weight.ndim() > 2)
+    fail<ShapeMismatch>(op, name, " is ", weight.shape(), "; it must have two axes");
+}
+
 /// A block takes no batch of weights, and no bias but a row.
 LinearStep layer(const char* op, const char* name, const Tensor& x, const Tensor& weight,
                  const GemmOptions& terms = {}) {
-  if (weight.defined() && weight.ndim() > 2)
-    fail<ShapeMismatch>(op, name, " is ", weight.shape(), "; it must have two axes");
+  check_no_batch(op, name, weight);
   if (weight.defined() && weight.ndim() == 2 && terms.bias.defined())
     check_same_shape(op, "bias", terms.bias, {weight.shape()[0]});
   return {op, name, x, weight, terms};
@@ -79,9 +85,16 @@ steps::GatedMlpForward run_gated(const Tensor& x, const Tensor& w_gate, const Te
                                  const Tensor& w_down, const ActivationFunction& activation,
                                  const Tensor& residual, bool keep) {
   check_floating(kGated, x);
-  const Tensor gate = layer(kGated, "w_gate", x, w_gate).forward().output;
+  check_no_batch(kGated, "w_gate", w_gate);
+  const ProgramCall projection = gemm_call(
+      kGated, x, transposed_weight(kGated, "w_gate", x, w_gate), conversion_to(x.dtype()), {});
   check_up(w_up, w_gate, x);
-  const std::vector<Tensor> hidden = apply_call(gating(x, w_up, gate, activation, keep));
+  const bool is_recorded = autograd::any_tracked({x, w_gate, w_up});
+  const Tensor gate =
+      is_recorded ? apply_call(projection)[0] : empty(projection.shape, {x.dtype(), x.device()});
+  const ProgramCall call = gating(x, w_up, gate, activation, keep);
+  const std::vector<Tensor> hidden =
+      is_recorded ? apply_call(call) : forward_pair(projection, gate, call);
   return {layer(kGated, "w_down", hidden[0], w_down, {.residual = residual}).forward().output, gate,
           keep ? hidden.at(1) : Tensor()};
 }

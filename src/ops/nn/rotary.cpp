@@ -1,4 +1,4 @@
-#include "tenfuse/ops/rotary.hpp"
+#include "ops/nn/rotary.hpp"
 
 #include <algorithm>
 #include <array>
@@ -37,25 +37,7 @@ struct Rotation {
 
 Rotation checked(const Tensor& x, const Tensor& cos, const Tensor& sin,
                  const RotaryOptions& options) {
-  for (const Tensor* each : {&x, &cos, &sin}) check_floating(kRotary, *each);
-  common_device(kRotary, {x, cos, sin});
-  if (x.ndim() < 2) fail<ShapeMismatch>(kRotary, "x is ", x.shape(), "; it must be [..., L, D]");
-  const int64_t features = options.rotary_dim.value_or(x.shape()[-1]);
-  if (features < 0 || features > x.shape()[-1] || features % 2 != 0) {
-    fail<InvalidArgument>(kRotary, features, " features are to turn, and x is ", x.shape(),
-                          "; rotary_dim must be even, and at most ", x.shape()[-1]);
-  }
-  Shape angles = x.shape();
-  angles[-1] = features / 2;
-  const bool has_rank = cos.ndim() == 2 || cos.ndim() == x.ndim();
-  if (!has_rank || cos.shape()[-2] != angles[-2] || cos.shape()[-1] != angles[-1] ||
-      !broadcasts_to(cos.shape(), angles)) {
-    fail<ShapeMismatch>(kRotary, "cos is ", cos.shape(), ", and x is ", x.shape(),
-                        "; cos must be [", angles[-2], ", ", angles[-1], "], or ", angles,
-                        " with 1 for any size before those two");
-  }
-  check_same_shape(kRotary, "sin", sin, cos.shape());
-  return {features, options.interleaved};
+  return {turning_features(kRotary, "x", x, cos, sin, options), options.interleaved};
 }
 
 /// A dense tensor like `x` whose features are last in memory, and whose other axes are in the order
@@ -79,16 +61,11 @@ Tensor empty_in_order(const Tensor& x, const Strides& strides) {
 Tensor turned(const Tensor& x, const Tensor& cos, const Tensor& sin, Rotation rotation,
               const Strides& layout) {
   const auto guard = no_grad();
-  const auto make = [](DType dtype, bool back) {
-    const auto [a, b, cos, given_sin] = operands<4>();
-    const Expr sin = back ? -given_sin : given_sin;
-    return Results{{a * cos - b * sin, dtype}, {b * cos + a * sin, dtype}};
-  };
   const Tensor y = empty_in_order(x, layout);
   const auto [a, b] = rotation.pairs(x);
   const std::vector<Operand> inputs = {a, b, cos, sin};
-  launch_map(kRotary, program_for(cached_formula(make, x.dtype(), rotation.back), inputs),
-             a.shape(), inputs, rotation.pairs(y));
+  launch_map(kRotary, program_for(turning(x.dtype(), rotation.back), inputs), a.shape(), inputs,
+             rotation.pairs(y));
   if (rotation.features < x.shape()[-1])
     assign(slice(y, -1, rotation.features, {}), slice(x, -1, rotation.features, {}));
   return y.detach();
@@ -124,6 +101,38 @@ Tensor rotate(const Tensor& x, const Tensor& cos, const Tensor& sin, Rotation ro
 }
 
 }  // namespace
+
+int64_t turning_features(const char* op, const char* name, const Tensor& x, const Tensor& cos,
+                         const Tensor& sin, const RotaryOptions& options) {
+  for (const Tensor* each : {&x, &cos, &sin}) check_floating(op, *each);
+  common_device(op, {x, cos, sin});
+  if (x.ndim() < 2) fail<ShapeMismatch>(op, name, " is ", x.shape(), "; it must be [..., L, D]");
+  const int64_t features = options.rotary_dim.value_or(x.shape()[-1]);
+  if (features < 0 || features > x.shape()[-1] || features % 2 != 0) {
+    fail<InvalidArgument>(op, features, " features are to turn, and ", name, " is ", x.shape(),
+                          "; rotary_dim must be even, and at most ", x.shape()[-1]);
+  }
+  Shape angles = x.shape();
+  angles[-1] = features / 2;
+  const bool has_rank = cos.ndim() == 2 || cos.ndim() == x.ndim();
+  if (!has_rank || cos.shape()[-2] != angles[-2] || cos.shape()[-1] != angles[-1] ||
+      !broadcasts_to(cos.shape(), angles)) {
+    fail<ShapeMismatch>(op, "cos is ", cos.shape(), ", and ", name, " is ", x.shape(),
+                        "; cos must be [", angles[-2], ", ", angles[-1], "], or ", angles,
+                        " with 1 for any size before those two");
+  }
+  check_same_shape(op, "sin", sin, cos.shape());
+  return features;
+}
+
+const Formula& turning(DType dtype, bool back) {
+  const auto make = [](DType dtype, bool back) {
+    const auto [a, b, cos, given_sin] = operands<4>();
+    const Expr sin = back ? -given_sin : given_sin;
+    return Results{{a * cos - b * sin, dtype}, {b * cos + a * sin, dtype}};
+  };
+  return cached_formula(make, dtype, back);
+}
 
 Tensor rotary_embedding(const Tensor& x, const Tensor& cos, const Tensor& sin,
                         const RotaryOptions& options) {

@@ -27,8 +27,20 @@ struct QueryTerms {
   float shift[2];
 };
 
-// The decoding kernel cuts the keys into splits of this many, whatever the batch.
-constexpr int kSplitKeys = 256;
+// The decoding kernel cuts the keys at the same places, whatever the batch. The first splits are
+// short, so that few keys still keep many warps busy.
+constexpr int kShortSplits = 16, kShortSplitKeys = 64, kSplitKeys = 256;
+
+constexpr int first_key_of(int split) {
+  return split <= kShortSplits ? split * kShortSplitKeys
+                               : split * kSplitKeys - kShortSplits * (kSplitKeys - kShortSplitKeys);
+}
+
+constexpr int count_splits(int keys) {
+  const int rest = keys - first_key_of(kShortSplits);
+  return rest <= 0 ? (keys + kShortSplitKeys - 1) / kShortSplitKeys
+                   : kShortSplits + (rest + kSplitKeys - 1) / kSplitKeys;
+}
 
 struct Attention {
   int heads, group_size, queries, keys, width, value_width;
@@ -56,9 +68,12 @@ struct Attention {
   unsigned tiles, row_tiles, splits, section_heads;
   // Of the `DynamicScheduler`.
   unsigned* tiles_taken;
-  // With several splits: [batch, heads, queries, splits], and that many rows of `value_width`.
+  // With several splits: [batch, heads, queries, splits], and that many rows of the padded width.
   float* split_statistics;
   float* split_outputs;
+  // If not null, the splits that are done of each tile: zeros at the launch, and again at its end.
+  // The block that ends last then merges them.
+  unsigned* splits_done;
 };
 
 struct PrepareArguments {
@@ -68,6 +83,21 @@ struct PrepareArguments {
   QueryTerms* terms;
   // The counters of the kernels that follow, which this one zeroes.
   unsigned* counters;
+};
+
+struct RotateAndCache {
+  // For the query, the key and the value.
+  Strided sources[3], targets[3];
+  int heads[3], widths[3];
+  // The cosines and the sines.
+  Strided tables[2];
+  int rows, pairs_of_head, turning_pairs;
+  bool interleaved;
+  // With `starts`, `start` is their stride.
+  const long long* starts;
+  long long start, capacity;
+  IndexFault* fault;
+  const char* op;
 };
 
 // The lanes that prepare one query.

@@ -2,6 +2,7 @@
 
 // Attention's forward pass, on the `Feed` and the MMAs of attention/sm90.cuh or attention/sm80.cuh.
 
+#include "attention/merge.cuh"
 #include "attention/scores.cuh"
 #include "attention/softmax.cuh"
 #include "attention/store.cuh"
@@ -38,8 +39,12 @@ __forceinline__ void finish(const Attention& attention, const Tile& tile, const 
     int64 index = (int64(tile.batch) * attention.heads + row.head) * attention.queries + row.index;
     if (is_split) {
       index = index * attention.splits + tile.split;
-      float* target = attention.split_outputs + index * attention.value_width;
-      store_row<false>(output, r, factor, row.exists ? target : nullptr, attention.value_width);
+      float* target = attention.split_outputs + index * Tiling::kValueWidth + column_of_pair(0);
+#pragma unroll
+      for (int i = 2 * r; row.exists && i < Output::kSize; i += 4) {
+        *reinterpret_cast<float2*>(target + Output::column(i)) = {output[i] * factor,
+                                                                  output[i + 1] * factor};
+      }
     } else {
       Element* target = row_of<Element>(attention.results[0], tile.batch, row.head, row.index);
       store_row<Tiling::kAlignedResults>(output, r, factor, row.exists ? target : nullptr,
@@ -48,6 +53,28 @@ __forceinline__ void finish(const Attention& attention, const Tile& tile, const 
     if (statistics != nullptr && row.exists && lane_id() % 4 == 0) {
       reinterpret_cast<float2*>(statistics)[index] = {softmax.largest[r], total};
     }
+  }
+}
+
+// The order of the sum does not depend on which block that is.
+__forceinline__ void merge_if_last(const Attention& attention, const Tile& tile, uint32& done) {
+  constexpr int kCount = 8, kLanes = Tiling::kValueWidth / kCount;
+  const uint32 first_head = tile.batch * attention.heads + tile.head * attention.group_size;
+  ptx::fence_acq_rel_gpu();
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    const uint32 index =
+        first_head / attention.group_size * attention.row_tiles + tile.first_row / kRows;
+    done = atomicInc(attention.splits_done + index, attention.splits - 1);
+  }
+  __syncthreads();
+  if (done != attention.splits - 1) return;
+  ptx::fence_acq_rel_gpu();
+  const int rows = min(attention.group_size * attention.queries - tile.first_row, kRows);
+  for (int i = threadIdx.x; i < rows * kLanes; i += blockDim.x) {
+    const uint32 query = first_head * attention.queries + tile.first_row + i / kLanes;
+    merge_splits<kCount>(attention, query, largest_of_splits(attention, query, 0, 1),
+                         i % kLanes * kCount, Tiling::kValueWidth);
   }
 }
 
@@ -117,6 +144,8 @@ __forceinline__ void attend_in_order(const Attention& attention, const Functions
     more = !step.is_last;
   }
   finish(attention, tile, softmax, output);
+  if (kFolded && attention.splits_done != nullptr)
+    merge_if_last(attention, tile, feed.spare_word());
 }
 
 __forceinline__ void attend(const Attention& attention, const Functions& functions, Feed& feed) {

@@ -14,26 +14,34 @@ struct Shared {
   FirstTile first[2];
   SecondTile second[2];
   alignas(16) ColumnTerms terms[2];
+  uint32 spare_word;
 };
 static_assert(sizeof(Shared) <= Tiling::kSharedBytes);
 
-// Starts to copy `width` elements of each line from `source(line)`, or zeros where that is null.
+struct SourceLine {
+  const Element* first;
+  bool exists;
+};
+
+// Starts to copy `width` elements of each line, or zeros. `source(line, further)` gives the
+// SourceLine of their sum, where only the second changes from call to call.
 template <int kLines, int kExtent, class Source>
 __forceinline__ void load_tile(SwizzledTile<Element, kLines, kExtent>& tile, int width,
                                const Source& source) {
   constexpr int kPiece = 16 / sizeof(Element);
   constexpr int kLanes = kExtent % (8 * kPiece) == 0 ? 8 : 4;
   constexpr int kLinesAtOnce = kBlockThreads / kLanes;
+  const int my_line = threadIdx.x / kLanes, my_element = threadIdx.x % kLanes * kPiece;
+  uint32 target = tile.address(my_line, my_element);
+  ptx::pin(target);
 #pragma unroll
   for (int first = 0; first < kLines; first += kLinesAtOnce) {
-    const int line = first + threadIdx.x / kLanes;
-    if (kLines % kLinesAtOnce != 0 && line >= kLines) break;
-    const Element* row = source(line);
+    if (kLines % kLinesAtOnce != 0 && first + my_line >= kLines) break;
+    const auto [row, exists] = source(my_line, first);
 #pragma unroll
     for (int start = 0; start < kExtent; start += kLanes * kPiece) {
-      const int element = start + threadIdx.x % kLanes * kPiece;
-      ptx::cp_async<16>(tile.address(line, element), row + element,
-                        row != nullptr && element < width);
+      ptx::cp_async<16>(tile.moved(target, first, start), row + my_element + start,
+                        exists && my_element + start < width);
     }
   }
 }
@@ -43,11 +51,8 @@ class Feed {
  public:
   static constexpr bool kIsAsynchronous = false;
 
-  __forceinline__ Feed(const Attention& attention, Shared& shared)
-      : attention_(attention),
-        shared_(shared),
-        tile_(locate_tile(attention, blockIdx.x)),
-        walk_(attention, tile_) {}
+  __forceinline__ Feed(const Attention& attention, Shared& shared, const Tile& tile)
+      : attention_(attention), shared_(shared), tile_(tile), walk_(attention, tile_) {}
 
   __forceinline__ bool has_steps() const { return !walk_.is_done(); }
 
@@ -78,6 +83,8 @@ class Feed {
   __forceinline__ const SecondTile& second() const { return shared_.second[stage_]; }
   __forceinline__ const ColumnTerms& terms() const { return shared_.terms[stage_]; }
 
+  __forceinline__ uint32& spare_word() const { return shared_.spare_word; }
+
   __forceinline__ void wait_for_second() const {}
   __forceinline__ void release_residents() const {}
   __forceinline__ void release_first() const {}
@@ -85,21 +92,24 @@ class Feed {
 
  private:
   __forceinline__ void load_resident(auto& target, int which, int width) const {
-    load_tile(target, width, [&](int line) {
-      const Row row = tile_.row(attention_, line);
-      return row.exists ? row_of<const Element>(attention_.resident[which], tile_.batch, row.head,
-                                                row.index)
-                        : nullptr;
+    load_tile(target, width, [&](int line, int further) {
+      const Row row = tile_.row(attention_, line + further);
+      return SourceLine{
+          row_of<const Element>(attention_.resident[which], tile_.batch, row.head, row.index),
+          row.exists};
     });
   }
 
   __forceinline__ void load_streamed(auto& target, int which, int width) const {
     const Strided& view = attention_.streamed[which];
     const Element* first = row_of<const Element>(view, tile_.batch, next_.head, next_.first);
-    load_tile(target, width, [&](int line) {
-      const int index = next_.first + line;
-      const bool counts = !next_.is_cut || tile_.streamed_counts(attention_, next_.head, index);
-      return counts ? first + line * view.row : nullptr;
+    load_tile(target, width, [&](int line, int further) {
+      const int index = next_.first + line + further;
+      const bool counts =
+          !kKeyRows && !MaskMod::kPresent
+              ? index < tile_.end
+              : !next_.is_cut || tile_.streamed_counts(attention_, next_.head, index);
+      return SourceLine{first + line * view.row + further * view.row, counts};
     });
   }
 
@@ -136,8 +146,14 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads, 1)
     TENFUSE_ENTRY(const __grid_constant__ Attention attention,
                   const __grid_constant__ Functions functions) {
   extern __shared__ __align__(1024) char memory[];
+  Tile tile = place_of_tile(attention, blockIdx.x);
+  // Keeps its divisions ahead of the wait.
+  ptx::pin(tile.batch);
+  ptx::pin(tile.head);
+  ptx::pin(tile.first_row);
+  if (kFolded) ptx::pin(tile.split);
   wait_for_earlier_kernels();
   let_next_kernel_start();
-  Feed feed(attention, *reinterpret_cast<Shared*>(memory));
+  Feed feed(attention, *reinterpret_cast<Shared*>(memory), with_keys(attention, tile));
   attend(attention, functions, feed);
 }

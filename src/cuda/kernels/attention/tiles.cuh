@@ -111,7 +111,8 @@ __forceinline__ int checked(const Attention& attention, int64 value, int most) {
   return value < 0 ? 0 : most;
 }
 
-__forceinline__ Tile locate_tile(const Attention& attention, uint32 index) {
+// All of a tile that needs no load.
+__forceinline__ Tile place_of_tile(const Attention& attention, uint32 index) {
   const uint32 per_head = attention.row_tiles * attention.splits;
   const uint32 per_section = per_head * attention.section_heads;
   // A short section comes first, so that the last one has enough small tiles to even out the end.
@@ -129,14 +130,24 @@ __forceinline__ Tile locate_tile(const Attention& attention, uint32 index) {
   tile.head = head % per_batch;
   tile.split = kFolded ? rank / attention.row_tiles : 0;
   tile.first_row = kRows * (kKeyRows ? rank : attention.row_tiles - 1 - rank % attention.row_tiles);
+  return tile;
+}
+
+__forceinline__ Tile with_keys(const Attention& attention, Tile tile) {
+  const int64 start = read(attention.kv_start, tile.batch, 0);
+  const int64 length = read(attention.kv_length, tile.batch, 0);
   const int64 offset =
       attention.causal ? read(attention.q_offset, tile.batch, 0) : int64(attention.keys);
   tile.offset = min(max(offset, -int64(attention.queries)), int64(attention.keys));
-  tile.start = checked(attention, read(attention.kv_start, tile.batch, 0), attention.keys);
+  tile.start = checked(attention, start, attention.keys);
   const int rest = attention.keys - tile.start;
-  const int length = checked(attention, read(attention.kv_length, tile.batch, rest), rest);
-  tile.end = min(tile.start + length, attention.queries + tile.offset);
+  const int count = attention.kv_length.data == nullptr ? rest : checked(attention, length, rest);
+  tile.end = min(tile.start + count, attention.queries + tile.offset);
   return tile;
+}
+
+__forceinline__ Tile locate_tile(const Attention& attention, uint32 index) {
+  return with_keys(attention, place_of_tile(attention, index));
 }
 
 struct Step {
@@ -161,9 +172,9 @@ class Walk {
       steps_ = counts ? per_head_ * attention.group_size : 0;
       head_ = tile.head * attention.group_size;
     } else {
-      begin_ = tile.start + tile.split * kSplitKeys;
-      const int end =
-          min(tile.end, kFolded ? begin_ + kSplitKeys : tile.first_row + kRows + tile.offset);
+      begin_ = tile.start + first_key_of(tile.split);
+      const int end = min(tile.end, kFolded ? tile.start + first_key_of(tile.split + 1)
+                                            : tile.first_row + kRows + tile.offset);
       steps_ = ceil_div(max(end - begin_, 0), kColumns);
       head_ = tile.group(attention);
     }

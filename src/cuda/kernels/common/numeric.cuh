@@ -101,6 +101,18 @@ __forceinline__ float2 widen_pair(uint32 pair) {
   }
 }
 
+// `a * b + c` on each of two 16-bit floats.
+template <class T>
+__forceinline__ uint32 fma_pair(uint32 a, uint32 b, uint32 c) {
+  uint32 d;
+  if constexpr (kSame<T, Float16>) {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
+  }
+  return d;
+}
+
 // The larger of each two 16-bit floats; NaN loses.
 template <class T>
 __forceinline__ uint32 larger_pair(uint32 a, uint32 b) {

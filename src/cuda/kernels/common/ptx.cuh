@@ -24,15 +24,32 @@ __forceinline__ const char* opaque(const char* address) {
   return address;
 }
 
+// The two float16s of a word, each by one instruction, whatever the compiler knows of their bits.
+__forceinline__ float2 cvt_f32_f16x2(uint32 word) {
+  float2 wide;
+  asm("{ .reg .f16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+      : "=f"(wide.x), "=f"(wide.y)
+      : "r"(word));
+  return wide;
+}
+
+__forceinline__ void fence_acq_rel_gpu() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
 // ---- Sm80: asynchronous copies ----
+
+// Copies the first `bytes` of 16, and writes zeros for the rest. Give it no cache hint: ptxas 13.0
+// makes an illegal instruction of some that have one.
+__forceinline__ void cp_async_part(uint32 target, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+               "r"(bytes));
+}
 
 // Copies 4, 8 or 16 bytes, or writes zeros without reading `source`.
 template <int kBytes>
 __forceinline__ void cp_async(uint32 target, const void* source, bool copy) {
   const int bytes = copy ? kBytes : 0;
   if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target),
-                 "l"(source), "r"(bytes));
+    cp_async_part(target, source, bytes);
   } else {
     asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(target),
                  "l"(source), "n"(kBytes), "r"(bytes));

@@ -32,6 +32,12 @@ struct alignas(1024) SwizzledTile {
     return ptx::shared_address(bytes) + offset(line, element);
   }
 
+  // An address, moved on by a line and an element that share no bit with its own. For constants
+  // that is one instruction at most.
+  static __forceinline__ uint32 moved(uint32 address, int line, int element) {
+    return (address ^ (offset(line, element) & 0x70)) + (offset(line, element) & ~0x70);
+  }
+
   template <class Word>
   __forceinline__ const Word& at(int line, int element) const {
     return *reinterpret_cast<const Word*>(bytes + offset(line, element));

@@ -3,6 +3,7 @@
 // What the host writes a GEMM kernel's `Problem` and `Program` with. gemm/problem.hpp says what
 // each access and layout promises.
 
+#include "common/block_layout.cuh"
 #include "common/program.cuh"
 
 enum class Access { Row, Column, Dense, Strided, OverRows, OverColumns, Accumulator };
@@ -13,6 +14,9 @@ struct OperandLayout {
   static constexpr bool kContiguous = kIsContiguous;
   static constexpr int kCopyBytes = kPieceBytes;
 };
+
+// The `Format` of a B that is not quantized.
+struct Dense {};
 
 // The program of split-K's first kernel.
 template <class Element>

@@ -114,6 +114,19 @@ inline unsigned __cvta_generic_to_shared(const void* address) {
 auto min(auto a, auto b) { return decltype(a + b)(b) < a ? b : a; }
 auto max(auto a, auto b) { return decltype(a + b)(b) > a ? b : a; }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  unsigned word = 0;
+  for (int i = 0; i < 4; ++i)
+    word |= ((1ull * high << 32 | low) >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
+  return word;
+}
+inline unsigned atomicInc(unsigned* word, unsigned last) {
+  unsigned old = *word;
+  while (!__atomic_compare_exchange_n(word, &old, old >= last ? 0 : old + 1, false,
+                                      __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST)) {
+  }
+  return old;
+}
 inline int __ffs(int bits) { return __builtin_ffs(bits); }
 inline unsigned long long __umul64hi(unsigned long long a, unsigned long long b) {
   return __uint128_t(a) * b >> 64;
@@ -182,6 +195,14 @@ inline void cvt_rn_f16x2_f32(unsigned& pair, float high, float low) {
 }
 inline void cvt_rn_bf16x2_f32(unsigned& pair, float high, float low) {
   pair = to_bfloat(high) << 16 | to_bfloat(low);
+}
+inline void fma_rn_f16x2(unsigned& d, unsigned a, unsigned b, unsigned c) {
+  cvt_rn_f16x2_f32(d, fmaf(from_half(a >> 16), from_half(b >> 16), from_half(c >> 16)),
+                   fmaf(from_half(a), from_half(b), from_half(c)));
+}
+inline void fma_rn_bf16x2(unsigned& d, unsigned a, unsigned b, unsigned c) {
+  cvt_rn_bf16x2_f32(d, fmaf(from_bfloat(a >> 16), from_bfloat(b >> 16), from_bfloat(c >> 16)),
+                    fmaf(from_bfloat(a), from_bfloat(b), from_bfloat(c)));
 }
 inline void max_f16x2(unsigned& a, unsigned b) {
   cvt_rn_f16x2_f32(a, fmaxf(from_half(a >> 16), from_half(b >> 16)),

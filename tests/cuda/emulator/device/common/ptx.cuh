@@ -17,6 +17,10 @@ T& shared_at(uint32 address) {
 void pin(auto&) {}
 inline const char* opaque(const char* address) { return address; }
 
+inline float2 cvt_f32_f16x2(uint32 word) { return widen_pair<Float16>(word); }
+
+inline void fence_acq_rel_gpu() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
+
 // A copy is over at once, so a missing wait goes unnoticed.
 template <int kBytes>
 void cp_async(uint32 target, const void* source, bool copy) {
@@ -24,6 +28,12 @@ void cp_async(uint32 target, const void* source, bool copy) {
     char bytes[kBytes];
   };
   shared_at<Piece>(target) = copy ? *static_cast<const Piece*>(source) : Piece{};
+}
+
+inline void cp_async_part(uint32 target, const void* source, int bytes) {
+  if ((reinterpret_cast<uint64>(source) | target) % 16 != 0) __builtin_trap();
+  for (int i = 0; i < 16; ++i)
+    shared_at<char>(target + i) = i < bytes ? static_cast<const char*>(source)[i] : 0;
 }
 
 inline void cp_async_commit_group() {}

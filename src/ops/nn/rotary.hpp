@@ -1,0 +1,15 @@
+#pragma once
+
+#include "expr/compile.hpp"
+#include "tenfuse/ops/rotary.hpp"
+
+namespace tenfuse {
+
+/// Validates, and gives how many features of `x` turn. Errors call it `name`.
+int64_t turning_features(const char* op, const char* name, const Tensor& x, const Tensor& cos,
+                         const Tensor& sin, const RotaryOptions& options);
+
+/// From a pair's members, its cosine and its sine to the turned members.
+const Formula& turning(DType dtype, bool back = false);
+
+}  // namespace tenfuse
