@@ -126,6 +126,11 @@ bool may_overlap_itself(const Tensor& x) {
 }
 
 bool may_overlap(const Tensor& a, const Tensor& b) {
+  if (const Blocks* blocks = a.storage()->blocks()) {
+    const int64_t bytes = blocks->storage->bytes();
+    return may_overlap(Tensor(blocks->storage, DType::UInt8, {bytes}, {1}), b);
+  }
+  if (b.storage()->blocks() != nullptr) return may_overlap(b, a);
   if (a.size() == 0 || b.size() == 0 || !share_a_space(a, b)) return false;
   const ByteRange in_a = byte_range(a.shape(), a.strides(), a.dtype());
   const ByteRange in_b = byte_range(b.shape(), b.strides(), b.dtype());

@@ -43,7 +43,7 @@ inline bool has_addresses(Device device) {
 
 /// Whether two elements of `x` may be the same memory.
 bool may_overlap_itself(const Tensor& x);
-/// Whether the two tensors' byte ranges meet.
+/// Whether the two tensors' byte ranges meet. A quantized one has all its blocks' storage.
 bool may_overlap(const Tensor& a, const Tensor& b);
 /// Whether each element of `a` is the same memory as that element of `b`.
 bool is_same_view(const Tensor& a, const Tensor& b);

@@ -195,6 +195,13 @@ def test_each_weight_is_multiplied_as_it_dequantizes(format, dtype, device):
             assert torch.equal(found, expected)
 
 
+def test_gemm_writes_into_out(device):
+    weight, x = random_weight((40, 64), "q8_0", device), tn.randn((3, 64), device=device)
+    out = tn.zeros((3, 50), device=device)
+    tn.gemm(x, weight.T, out=out[:, 5:45])
+    assert_near(out, F.pad(as_torch(x).double() @ values_of(weight).T, (5, 5)))
+
+
 def test_a_captured_step_keeps_its_quantized_weight(device):
     weight, x = random_weight((40, 64), "q4_0", device), tn.randn((1, 64), device=device)
     y, values = tn.empty((1, 40), device=device), values_of(weight)
