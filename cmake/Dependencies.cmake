@@ -76,7 +76,7 @@ tenfuse_require(highway hwy/highway.h CONDA libhwy=1.3
 tenfuse_require(json nlohmann/json.hpp CONDA nlohmann_json=3
   GITHUB nlohmann/json/releases/download/v3.12.0/json.tar.xz
          42f6e95cad6ec532fd372391373363b62a14af6d771056dbfc86160e6dfff7aa include/nlohmann)
-tenfuse_require(dlpack dlpack/dlpack.h CONDA dlpack=1
+tenfuse_require(dlpack dlpack/dlpack.h CONDA dlpack=1.3
   GITHUB dmlc/dlpack/archive/v1.3.tar.gz
          f3d567f885f6c142183afc91a58873b31d0e0b36faa2e45c232b98c74596404f include/dlpack)
 tenfuse_require(miniz miniz/miniz.h CONDA miniz=3.1 LIBRARY libminiz.*

@@ -1,6 +1,7 @@
 // DLPack both ways: the versioned capsules of 1.x, and the older ones for peers that lack them.
 
-#include <dlpack/dlpack.h>
+#include "dlpack.hpp"
+
 #include <nanobind/stl/pair.h>
 
 #include <memory>
@@ -15,10 +16,6 @@ namespace tenfuse::python {
 namespace {
 
 using IntPair = std::pair<int, int>;
-
-// Headers before DLPack 1.1 do not name these.
-constexpr uint8_t kFloat8E4M3FNCode = 10;
-constexpr uint8_t kFloat8E5M2Code = 12;
 
 template <class Managed>
 constexpr bool kVersioned = std::is_same_v<Managed, DLManagedTensorVersioned>;
@@ -36,9 +33,9 @@ uint8_t type_code(DType dtype) {
     case DType::BFloat16:
       return kDLBfloat;
     case DType::Float8E4M3FN:
-      return kFloat8E4M3FNCode;
+      return kDLFloat8_e4m3fn;
     case DType::Float8E5M2:
-      return kFloat8E5M2Code;
+      return kDLFloat8_e5m2;
     case DType::Int64:
     case DType::Int32:
     case DType::Int8:
@@ -154,11 +151,7 @@ nb::object export_tensor(Tensor x, std::optional<int64_t> stream,
 }
 
 DType dtype_in(DLDataType type) {
-  for (const DType dtype : kAllDTypes) {
-    if (type.lanes == 1 && type.code == type_code(dtype) && type.bits == 8 * itemsize(dtype)) {
-      return dtype;
-    }
-  }
+  if (const std::optional<DType> dtype = dtype_of(type)) return *dtype;
   throw DTypeMismatch("from_dlpack: tenfuse has no dtype of DLPack code " +
                       std::to_string(type.code) + " and " + std::to_string(type.bits) +
                       " bits; convert to float32, int32 or another of its dtypes first");
@@ -232,6 +225,15 @@ bool holds_own_copy(nb::handle capsule) {
 }
 
 }  // namespace
+
+std::optional<DType> dtype_of(DLDataType type) {
+  for (const DType dtype : kAllDTypes) {
+    if (type.lanes == 1 && type.code == type_code(dtype) && type.bits == 8 * itemsize(dtype)) {
+      return dtype;
+    }
+  }
+  return std::nullopt;
+}
 
 void bind_dlpack(nb::module_& module, nb::class_<Tensor>& tensor) {
   tensor

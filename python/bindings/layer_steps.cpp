@@ -2,8 +2,22 @@
 // its results and then what it keeps; a backward step gives a gradient or None for each input.
 
 #include "tenfuse/ops/layer_steps.hpp"
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+
 #include "bindings.hpp"
+#include "tenfuse/error.hpp"
+#include "tenfuse/ops/creation.hpp"
+#include "tenfuse/ops/elementwise.hpp"
+#include "tenfuse/ops/manipulation.hpp"
+#include "tenfuse/ops/matmul.hpp"
+#include "tenfuse/ops/mlp.hpp"
+#include "tenfuse/ops/norm.hpp"
 #include "tenfuse/ops/norm_steps.hpp"
+#include "tenfuse/ops/views.hpp"
+#include "torch_bridge.hpp"
 
 namespace tenfuse::python {
 namespace {
@@ -11,69 +25,209 @@ namespace {
 using Tensors = std::vector<Tensor>;
 using Gradients = std::vector<std::optional<Tensor>>;
 using Flags = std::vector<bool>;
-using In = const Tensor&;
 
-Tensors outputs(Tensors all) {
-  std::erase_if(all, [](In each) { return !each.defined(); });
-  return all;
+constexpr size_t kMostInputs = 6;
+constexpr size_t kMostKept = 2;
+
+/// A call of a native layer.
+struct Step {
+  /// The inputs. In backward, what was kept follows them.
+  std::array<Tensor, kMostInputs + kMostKept> in;
+  ActivationFunction activation;
+  double eps = 0;
+  Tensor grad;
+  std::array<bool, kMostInputs> wants{};
+};
+
+using StepFunction = Tensors (*)(const Step&);
+
+struct NativeLayer {
+  const char* name;
+  /// Such a layer has an activation, and a residual as its last input. A norm has an `eps`.
+  bool is_dense;
+  /// By the public function.
+  StepFunction result;
+  StepFunction forward;
+  StepFunction backward;
+};
+
+Shape last_axis(const Tensor& x) {
+  return x.defined() && x.ndim() > 0 ? Shape{x.shape()[-1]} : Shape();
 }
 
-Gradients gradients(const Tensors& all) {
-  Gradients list;
-  for (In each : all) list.push_back(if_defined(each));
-  return list;
+constexpr NativeLayer kLinear{
+    "linear", true,
+    [](const Step& s) -> Tensors {
+      return {linear(s.in[0], s.in[1], s.in[2], s.activation, s.in[3])};
+    },
+    [](const Step& s) -> Tensors {
+      const auto y = steps::linear_forward(s.in[0], s.in[1], s.in[2], s.activation, s.in[3]);
+      return {y.output, y.kept};
+    },
+    [](const Step& s) -> Tensors {
+      const auto d = steps::linear_backward(s.grad, s.in[0], s.in[1], s.in[4], s.activation,
+                                            {s.wants[0], s.wants[1], s.wants[2]}, s.in[2]);
+      return {d.x, d.weight, d.bias};
+    }};
+
+constexpr NativeLayer kMlp{
+    "mlp", true,
+    [](const Step& s) -> Tensors {
+      return {mlp(s.in[0], s.in[1], s.in[2], s.in[3], s.in[4], s.activation, s.in[5])};
+    },
+    [](const Step& s) -> Tensors {
+      const auto y =
+          steps::mlp_forward(s.in[0], s.in[1], s.in[2], s.in[3], s.in[4], s.activation, s.in[5]);
+      return {y.output, y.hidden, y.kept};
+    },
+    [](const Step& s) -> Tensors {
+      const auto d = steps::mlp_backward(
+          s.grad, s.in[0], s.in[1], s.in[2], s.in[3], s.in[6], s.in[7], s.activation,
+          {s.wants[0], s.wants[1], s.wants[2], s.wants[3], s.wants[4]});
+      return {d.x, d.w1, d.b1, d.w2, d.b2};
+    }};
+
+constexpr NativeLayer kGatedMlp{
+    "gated_mlp", true,
+    [](const Step& s) -> Tensors {
+      return {gated_mlp(s.in[0], s.in[1], s.in[2], s.in[3], s.activation, s.in[4])};
+    },
+    [](const Step& s) -> Tensors {
+      const auto y =
+          steps::gated_mlp_forward(s.in[0], s.in[1], s.in[2], s.in[3], s.activation, s.in[4]);
+      return {y.output, y.gate, y.up};
+    },
+    [](const Step& s) -> Tensors {
+      const auto d =
+          steps::gated_mlp_backward(s.grad, s.in[0], s.in[1], s.in[2], s.in[3], s.in[5], s.in[6],
+                                    s.activation, {s.wants[0], s.wants[1], s.wants[2], s.wants[3]});
+      return {d.x, d.w_gate, d.w_up, d.w_down};
+    }};
+
+constexpr NativeLayer kRmsNorm{"rms_norm", false,
+                               [](const Step& s) -> Tensors {
+                                 return {rms_norm(s.in[0], last_axis(s.in[0]), s.in[1], s.eps)};
+                               },
+                               [](const Step& s) -> Tensors {
+                                 const auto y = steps::rms_norm_forward(s.in[0], s.in[1], s.eps);
+                                 return {y.output, y.statistics};
+                               },
+                               [](const Step& s) -> Tensors {
+                                 const auto d = steps::rms_norm_backward(
+                                     s.grad, s.in[0], s.in[1], s.in[2], {s.wants[0], s.wants[1]});
+                                 return {d.x, d.weight};
+                               }};
+
+constexpr NativeLayer kLayerNorm{
+    "layer_norm", false,
+    [](const Step& s) -> Tensors {
+      return {layer_norm(s.in[0], last_axis(s.in[0]), s.in[1], s.in[2], s.eps)};
+    },
+    [](const Step& s) -> Tensors {
+      const auto y = steps::layer_norm_forward(s.in[0], s.in[1], s.in[2], s.eps);
+      return {y.output, y.statistics};
+    },
+    [](const Step& s) -> Tensors {
+      const auto d = steps::layer_norm_backward(s.grad, s.in[0], s.in[1], s.in[3],
+                                                {s.wants[0], s.wants[1], s.wants[2]});
+      return {d.x, d.weight, d.bias};
+    }};
+
+/// `x * cos + cat(-second half, first half) * sin`, or the transpose of that map. It is one kernel,
+/// in the order of the memory of `x`, which the result has too.
+Tensor turned(const Tensor& x, const Tensor& cos, const Tensor& sin, bool is_transposed) {
+  static const auto* const turn = new Epilogue(
+      [](Expr own, Expr other, Expr c, Expr s, Expr sign) { return own * c + other * (s * sign); });
+  if (!x.defined() || x.ndim() == 0) throw ShapeMismatch("rope: the input has no axis");
+  Shape order = x.shape();
+  std::iota(order.begin(), order.end(), 0);
+  std::stable_sort(order.begin(), order.end() - 1,
+                   [&](int64_t a, int64_t b) { return x.strides()[a] > x.strides()[b]; });
+  const auto in_halves = [&](const Tensor& each) {
+    const Tensor permuted = permute_dims(each, order);
+    Shape shape = permuted.shape();
+    shape[-1] /= 2;
+    shape.insert(shape.size() - 1, 2);
+    return reshape(permuted, shape);
+  };
+  const auto flipped = [&](const Tensor& each) { return is_transposed ? flip(each, -2) : each; };
+  const Tensor halves = in_halves(x);
+  const Tensor signs =
+      reshape(arange(-1, 2, 2, {.dtype = x.dtype(), .device = x.device()}), {2, 1});
+  const Tensor y = fused_map(*turn, halves, flip(halves, -2), in_halves(cos),
+                             flipped(in_halves(sin)), flipped(signs));
+  Shape shape = order;
+  Shape inverse = order;
+  for (int64_t axis = 0; axis < order.size(); ++axis) {
+    shape[axis] = x.shape()[order[axis]];
+    inverse[order[axis]] = axis;
+  }
+  return permute_dims(reshape(y, shape), inverse);
 }
 
-Tensors linear_forward(In x, In weight, In bias, const ActivationFunction& activation,
-                       In residual) {
-  const auto step = steps::linear_forward(x, weight, bias, activation, residual);
-  return outputs({step.output, step.kept});
+Tensors rope_forward(const Step& s) { return {turned(s.in[0], s.in[1], s.in[2], false)}; }
+
+constexpr NativeLayer kRope{"rope", false, rope_forward, rope_forward,
+                            [](const Step& s) -> Tensors {
+                              return {turned(s.grad, s.in[1], s.in[2], true), {}, {}};
+                            }};
+
+const NativeLayer& layer_named(std::string_view name) {
+  for (const NativeLayer* layer : {&kLinear, &kMlp, &kGatedMlp, &kRmsNorm, &kLayerNorm, &kRope}) {
+    if (layer->name == name) return *layer;
+  }
+  throw InvalidArgument("tenfuse.torch: there is no native layer " + std::string(name));
 }
 
-Gradients linear_backward(In grad, In x, In weight, In bias, In kept,
-                          const ActivationFunction& activation, const Flags& wanted) {
-  const auto d = steps::linear_backward(grad, x, weight, kept, activation,
-                                        {wanted.at(0), wanted.at(1), wanted.at(2)}, bias);
-  return gradients({d.x, d.weight, d.bias});
+/// Stands for a TorchCall where the tensors are tenfuse's already.
+struct OwnCall {
+  static Tensor borrow(nb::handle tensor) { return convert<Tensor>("tenfuse.torch", tensor); }
+  static ExecutionContext context() { return current_context(); }
+  static nb::object hand_over(Tensor x) { return nb::cast(std::move(x)); }
+};
+
+template <class Call>
+Step step_of(Call& call, const NativeLayer& layer, nb::handle setting, const nb::tuple& values) {
+  Step step;
+  if (layer.is_dense) {
+    step.activation = convert<ActivationFunction>(layer.name, setting);
+  } else if (!setting.is_none()) {
+    step.eps = convert<double>(layer.name, setting);
+  }
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (!values[i].is_none()) step.in.at(i) = call.borrow(values[i]);
+  }
+  return step;
 }
 
-Tensors mlp_forward(In x, In w1, In b1, In w2, In b2, const ActivationFunction& activation,
-                    In residual) {
-  const auto step = steps::mlp_forward(x, w1, b1, w2, b2, activation, residual);
-  return outputs({step.output, step.hidden, step.kept});
+template <class Call>
+nb::list forward(std::string_view name, nb::handle setting, bool keeps, const nb::args& inputs) {
+  const NativeLayer& layer = layer_named(name);
+  Call call;
+  const Step step = step_of(call, layer, setting, inputs);
+  const ScopedContext context(call.context());
+  nb::list outputs;
+  for (Tensor& x : without_gil([&] { return (keeps ? layer.forward : layer.result)(step); })) {
+    if (x.defined()) outputs.append(call.hand_over(std::move(x)));
+  }
+  return outputs;
 }
 
-Gradients mlp_backward(In grad, In x, In w1, In b1, In w2, In /*b2*/, In hidden, In kept,
-                       const ActivationFunction& activation, const Flags& wanted) {
-  const auto d =
-      steps::mlp_backward(grad, x, w1, b1, w2, hidden, kept, activation,
-                          {wanted.at(0), wanted.at(1), wanted.at(2), wanted.at(3), wanted.at(4)});
-  return gradients({d.x, d.w1, d.b1, d.w2, d.b2});
-}
-
-Tensors gated_mlp_forward(In x, In w_gate, In w_up, In w_down, const ActivationFunction& activation,
-                          In residual) {
-  const auto step = steps::gated_mlp_forward(x, w_gate, w_up, w_down, activation, residual);
-  return outputs({step.output, step.gate, step.up});
-}
-
-Gradients gated_mlp_backward(In grad, In x, In w_gate, In w_up, In w_down, In gate, In up,
-                             const ActivationFunction& activation, const Flags& wanted) {
-  const auto d =
-      steps::gated_mlp_backward(grad, x, w_gate, w_up, w_down, gate, up, activation,
-                                {wanted.at(0), wanted.at(1), wanted.at(2), wanted.at(3)});
-  return gradients({d.x, d.w_gate, d.w_up, d.w_down});
-}
-
-Tensors rms_norm_forward(In x, In weight, double eps) {
-  const auto step = steps::rms_norm_forward(x, weight, eps);
-  return {step.output, step.statistics};
-}
-
-Gradients rms_norm_backward(In grad, In x, In weight, In statistics, const Flags& wanted) {
-  const auto d =
-      steps::rms_norm_backward(grad, x, weight, statistics, {wanted.at(0), wanted.at(1)});
-  return gradients({d.x, d.weight});
+template <class Call>
+nb::list backward(std::string_view name, nb::handle setting, nb::handle grad,
+                  const nb::tuple& wanted, const nb::args& values) {
+  const NativeLayer& layer = layer_named(name);
+  Call call;
+  Step step = step_of(call, layer, setting, values);
+  step.grad = call.borrow(grad);
+  for (size_t i = 0; i < wanted.size(); ++i) step.wants.at(i) = wanted[i].ptr() == Py_True;
+  const ScopedContext context(call.context());
+  nb::list gradients;
+  for (Tensor& x : without_gil([&] { return layer.backward(step); }))
+    gradients.append(x.defined() ? call.hand_over(std::move(x)) : nb::none());
+  // PyTorch sums a residual's gradient to its shape, and converts it to its dtype.
+  if (layer.is_dense) gradients.append(step.wants.at(gradients.size()) ? grad : nb::none());
+  return gradients;
 }
 
 using Operands = Given<std::vector<Operand>>;
@@ -97,28 +251,26 @@ Gradients epilogue_backward(const Epilogue& epilogue, Given<Tensors> grads, Give
   const auto list = operands.as(kMatmul);
   const steps::FusedCall call{epilogue, a.as(kMatmul), b.as(kMatmul), list, wanted};
   const steps::FusedForward forward{results.as(kMatmul), kept.as(kMatmul)};
-  return gradients(without_gil(
-      [&, given = grads.as(kMatmul)] { return steps::fused_backward(call, forward, given); }));
+  const Tensors given = grads.as(kMatmul);
+  Gradients gradients;
+  for (const Tensor& each :
+       without_gil([&] { return steps::fused_backward(call, forward, given); }))
+    gradients.push_back(if_defined(each));
+  return gradients;
 }
 
 }  // namespace
 
 void bind_layer_steps(nb::module_& module) {
-  define(module, "_linear_forward", &linear_forward, "x"_a, "weight"_a, "bias"_a.none(),
-         "activation"_a, "residual"_a.none());
-  define(module, "_linear_backward", &linear_backward, "grad"_a, "x"_a, "weight"_a, "bias"_a.none(),
-         "kept"_a.none(), "activation"_a, "wanted"_a);
-  define(module, "_mlp_forward", &mlp_forward, "x"_a, "w1"_a, "b1"_a.none(), "w2"_a, "b2"_a.none(),
-         "activation"_a, "residual"_a.none());
-  define(module, "_mlp_backward", &mlp_backward, "grad"_a, "x"_a, "w1"_a, "b1"_a.none(), "w2"_a,
-         "b2"_a.none(), "hidden"_a.none(), "kept"_a.none(), "activation"_a, "wanted"_a);
-  define(module, "_gated_mlp_forward", &gated_mlp_forward, "x"_a, "w_gate"_a, "w_up"_a, "w_down"_a,
-         "activation"_a, "residual"_a.none());
-  define(module, "_gated_mlp_backward", &gated_mlp_backward, "grad"_a, "x"_a, "w_gate"_a, "w_up"_a,
-         "w_down"_a, "gate"_a.none(), "up"_a.none(), "activation"_a, "wanted"_a);
-  define(module, "_rms_norm_forward", &rms_norm_forward, "x"_a, "weight"_a.none(), "eps"_a);
-  define(module, "_rms_norm_backward", &rms_norm_backward, "grad"_a, "x"_a, "weight"_a.none(),
-         "statistics"_a, "wanted"_a);
+  const auto define_steps = [&](const std::string& suffix, auto* forward_step,
+                                auto* backward_step) {
+    module.def(("_layer_forward" + suffix).c_str(), forward_step, "name"_a, "setting"_a.none(),
+               "keeps"_a, "inputs"_a);
+    module.def(("_layer_backward" + suffix).c_str(), backward_step, "name"_a, "setting"_a.none(),
+               "grad"_a, "wanted"_a, "values"_a);
+  };
+  define_steps("", &forward<OwnCall>, &backward<OwnCall>);
+  define_steps("_on_torch", &forward<TorchCall>, &backward<TorchCall>);
   module.def("_fused_forward", &epilogue_forward, "epilogue"_a, "a"_a.none(), "b"_a.none(),
              "operands"_a, "wanted"_a);
   module.def("_fused_backward", &epilogue_backward, "epilogue"_a, "grads"_a, "a"_a.none(),

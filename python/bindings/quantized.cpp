@@ -91,6 +91,10 @@ void bind_quantized(nb::module_& module) {
     return without_gil(
         [x, own = dtype.as("dequantize")] { return QuantizedTensor(x).dequantize(own); });
   });
+  module.def("_quantized_block", [](Given<std::string> format) {
+    const QuantFormat own = parse_quant_format(format.as("QuantizedTensor"));
+    return std::tuple(block_size(own), block_bytes(own));
+  });
   module.def("_quantized_parts", [](const Tensor& x) {
     const QuantizedTensor own(x);
     return std::tuple(own.blocks(), name(own.format()), own.is_transposed());

@@ -94,6 +94,7 @@ def hostile_values():
 # These change the process or its files, or take long, whatever their arguments.
 LEFT_OUT = {"save", "check_writable", "add_library_directory", "measure_peak_flops", "stream"}
 LEFT_OUT |= {"set_num_threads", "set_grad_enabled", "set_allow_tf32", "registered_devices"}
+LEFT_OUT |= {"set_allow_int8_activations", "set_batch_invariant"}
 LEFT_OUT |= {"best_device", "device_reports", "capture"}
 
 

@@ -18,9 +18,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import tenfuse.torch as tt
-from fused_models import assert_same, pair_of, uses_tenfuse
+from fused_models import assert_same, pair_of, results_and_gradients, uses_tenfuse
 from processes import ROOT
-from reference import assert_close
+from reference import assert_close, launches
 
 
 class Block(nn.Module):
@@ -251,6 +251,38 @@ def test_pytorchs_own_rms_norm_is_taken_on_the_cpu(eps):
     assert finding(fused) == "fused: rms_norm"
 
 
+@pytest.mark.parametrize("parameters", ["", "w", "b", "wb"])
+def test_layer_norm_is_taken_on_a_gpu(parameters, torch_device, monkeypatch):
+    def norm(m, x):
+        weight, bias = m.scale if "w" in parameters else None, m.square.bias
+        return F.layer_norm(x, [8], weight, bias=bias if "b" in parameters else None, eps=0.1)
+
+    monkeypatch.setattr("tenfuse.torch._guards.GPU_TYPES", (torch_device,))
+    plain, fused = pair_of(Block(norm).to(torch_device, torch.float64))
+    x = rows().to(torch_device, torch.float64)
+    assert assert_same(plain, fused, x + 3) and finding(fused) == "fused: layer_norm"
+    assert torch.autograd.gradgradcheck(fused, x.requires_grad_(), fast_mode=True)
+
+
+def test_compiling_ahead_leaves_no_trace(torch_device, monkeypatch):
+    def several(m, x):
+        heads = rope(m.square(normalized(x)).relu()).view(2, 1, 5, 8)
+        return mlp(m, F.scaled_dot_product_attention(heads, heads, heads, dropout_p=0.5))
+
+    monkeypatch.setattr("tenfuse.torch._guards.GPU_TYPES", (torch_device,))
+    fused, x = pair_of(Block(several).to(torch_device))[1], rows().to(torch_device)
+    runs = [], []
+    torch.use_deterministic_algorithms(True)
+    try:
+        counts = [
+            launches(lambda r=r: r.extend(results_and_gradients(fused, [x], {}))) for r in runs
+        ]
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert counts[0] > counts[1]
+    torch.testing.assert_close(*runs, rtol=0, atol=0)
+
+
 def test_a_norm_and_rope_have_second_derivatives():
     fused = pair_of(Block(lambda m, x: rope(FUSED["norm"][0](m, x))).double())[1]
     assert torch.autograd.gradgradcheck(fused, rows(1, 2).double().requires_grad_(), fast_mode=True)
@@ -472,7 +504,7 @@ def test_pytorchs_encoder_layers_are_fused(norm_first, torch_device):
     (plain, fused), x = pair_of(encoder.to(torch_device)), rows().to(torch_device)
     padding = torch.tensor([[False] * 5, [False] * 3 + [True] * 2], device=torch_device)
     assert assert_same(plain, fused, x, src_key_padding_mask=padding)
-    assert tt.explain(fused).count("fused: mlp with gelu and a residual") == 2
+    assert tt.explain(fused).count("mlp with gelu and a residual") == 2
     with torch.no_grad():
         assert_close(*[model.eval()(x, src_key_padding_mask=padding) for model in (fused, plain)])
 

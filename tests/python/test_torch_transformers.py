@@ -9,6 +9,7 @@ import tenfuse.torch as tt
 from conftest import FULL
 from fused_models import assert_same, pair_of, results_and_gradients
 from reference import assert_close, launches
+from tenfuse.torch import _backend, _matcher
 from tenfuse.torch._backend import compile_graph
 
 transformers = pytest.importorskip("transformers")
@@ -105,6 +106,26 @@ def test_a_model_is_fused_and_stays_the_same_model(name):
     assert ("linear_cross_entropy" in tt.explain(fused)) == (name not in ("t5", "vit"))
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen2_moe", "bert", "gpt2"])
+def test_a_model_in_bfloat16_is_as_accurate_on_a_gpu(name, cuda):
+    sizes = {"hidden_size": 128, "num_attention_heads": 2, "max_position_embeddings": 256}
+    sizes |= {"llama": {"head_dim": 64}, "gpt2": {"n_embd": 128}}.get(name, {})
+    # With every expert chosen, rounding cannot change a token's route.
+    plain, fused = pair_of(tiny(name, **sizes, num_experts_per_tok=4).cuda().bfloat16())
+    tokens = torch.randint(2, 64, (2, 130), device="cuda")
+    inputs = {"input_ids": tokens, "labels": tokens}
+    exact, theirs, ours = (
+        results_and_gradients(model, (), inputs)
+        for model in (copy.deepcopy(plain).float(), plain, fused)
+    )
+    largest = max(x.norm() for x in exact if x is not None)
+    for found, expected, right in zip(ours[1:], theirs[1:], exact[1:], strict=True):
+        if right is not None:
+            assert (found - right).norm() <= 3 * (expected - right).norm() + 1e-3 * largest
+    assert ("attention" in tt.explain(fused)) or torch.cuda.get_device_capability() != (9, 0)
+    assert ("moe" in tt.explain(fused)) == (name == "qwen2_moe")
+
+
 @pytest.mark.parametrize("name", ["mixtral", long("qwen2_moe")])
 def test_experts_are_fused_while_they_are_the_stock_ones(name):
     plain, fused = pair_of(tiny(name))
@@ -121,6 +142,93 @@ def test_experts_are_fused_while_they_are_the_stock_ones(name):
     experts.act_fn.register_forward_hook(lambda module, args, y: 2 * y)
     assert not launches(lambda: experts(torch.randn(2, 32), *routing))
     assert "left: its activation has a hook" in tt.explain(fused)
+
+
+@pytest.mark.parametrize(
+    ("name", "implementation"),
+    [("qwen2_moe", "grouped_mm"), long("mixtral", "batched_mm"), long("mixtral", "eager")],
+)
+def test_the_backend_fuses_stock_experts(name, implementation, torch_device, monkeypatch):
+    plain, found = tiny(name).to(torch_device), []
+    plain.config._experts_implementation = implementation
+    fuse_graph = _backend.fuse_graph
+    monkeypatch.setattr(_backend, "fuse_graph", lambda *given: found.extend(fuse_graph(*given)))
+    torch.compiler.reset()
+    plain = plain.model.layers[0].mlp
+    compiled = torch.compile(copy.deepcopy(plain), backend=compile_graph)
+    for length in (5, 7):
+        assert_same(plain, compiled, torch.randn(2, length, 32, device=torch_device))
+    assert found.count("moe") == (0 if implementation == "eager" else 2)
+
+    found.clear()
+    for model in (plain, compiled):
+        model.experts._apply_gate = lambda both: both[..., ::2] * both[..., 1::2]
+    torch.compiler.reset()
+    assert_same(plain, compiled, torch.randn(2, 5, 32, device=torch_device))
+    assert "moe" not in found
+
+
+@pytest.mark.parametrize("name", ["llama", long("gpt2"), long("gemma2")])
+def test_layers_that_are_given_a_cache_are_fused_whole_and_share_their_graphs(name, monkeypatch):
+    graphs, fuse_graph = [], _matcher.fuse_graph
+    monkeypatch.setattr(_matcher, "fuse_graph", lambda *a: graphs.append(a) or fuse_graph(*a))
+    kinds = {"layer_types": ["sliding_attention", "full_attention"] * 3, "sliding_window": 4}
+    sizes = {"n_layer" if name == "gpt2" else "num_hidden_layers": 6}
+    models = pair_of(tiny(name, **sizes, **(kinds if name == "gemma2" else {})))
+    assert assert_same(*models, **batch(name), use_cache=True)
+    assert tt.explain(models[1]).count(f"{ARCHITECTURES[name]}") == 6
+    assert "left" not in tt.explain(models[1]) and len(graphs) <= (5 if name == "gemma2" else 3)
+
+    tokens, results = batch(name, 8)["input_ids"], []
+    for model in models:
+        cache = transformers.DynamicCache(config=model.config)
+        with torch.no_grad():
+            logits = [model(x, past_key_values=cache).logits for x in tokens.split([6, 1, 1], 1)]
+        results.append([*logits, *[x for each in cache.layers for x in (each.keys, each.values)]])
+    for expected, found in zip(*results, strict=True):
+        assert_close(found, expected)
+
+
+def test_a_block_that_reads_another_layers_cache_runs_its_own_code():
+    class Sharing(torch.nn.Linear):
+        def forward(self, x, cache):
+            keys, _ = cache.update(x, x, self.layer_idx)
+            return (keys + cache.layers[0].keys) @ self.weight + x
+
+    class Layer(torch.nn.Sequential):
+        def forward(self, x):
+            cache = transformers.DynamicCache(config=transformers.LlamaConfig(num_hidden_layers=2))
+            cache.update(2 * x, 2 * x, 0)
+            return self[0](x, cache), cache.layers[1].keys
+
+    class Block(torch.nn.Sequential):
+        def forward(self, x, cache):
+            return self[0](x, cache).relu()
+
+    plain = Layer(Block(Sharing(8, 8)))
+    plain[0][0].layer_idx = 1
+    fused = copy.deepcopy(plain)
+    tt.fuse_modules(fused[0])
+    assert not assert_same(plain, fused, torch.randn(2, 2, 3, 8))
+    assert "cannot be traced as one graph" in tt.explain(fused[0])
+
+
+def test_float32_adapters_of_a_bfloat16_model_lose_no_accuracy(torch_device, monkeypatch):
+    peft = pytest.importorskip("peft")
+    monkeypatch.setattr("tenfuse.torch._guards.GPU_TYPES", (torch_device,))
+    config = peft.LoraConfig(target_modules="all-linear", r=4, init_lora_weights=False)
+    adapted = peft.get_peft_model(tiny("llama", num_hidden_layers=1).bfloat16(), config)
+    plain, fused = pair_of(adapted.to(torch_device))
+    inputs = {key: x.to(torch_device) for key, x in batch("llama", 32).items()}
+    exact, theirs, ours = (
+        results_and_gradients(model, (), inputs)
+        for model in (copy.deepcopy(plain).double(), plain, fused)
+    )
+    assert "an adapter in bfloat16 (7 times)" in tt.explain(fused)
+    for found, expected, right in zip(ours[1:], theirs[1:], exact[1:], strict=True):
+        if right is not None:
+            assert found.dtype == expected.dtype
+            assert (found - right).norm() <= 2 * (expected - right).norm()
 
 
 @pytest.mark.parametrize("name", ["llama", long("bert")])
@@ -270,10 +378,13 @@ def every_architecture():
 
 @pytest.mark.full
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("front", ["fuse_modules", "backend"])
+@pytest.mark.parametrize("front", ["fuse_modules", "backend", "with_cache_as_on_a_gpu"])
 @pytest.mark.parametrize("name", every_architecture())
-def test_no_architecture_is_wrong_or_raises(name, front, record_property):
+def test_no_architecture_is_wrong_or_raises(name, front, record_property, monkeypatch):
     inputs = batch(name)
+    if front == "with_cache_as_on_a_gpu":
+        monkeypatch.setattr("tenfuse.torch._guards.GPU_TYPES", ("cpu",))
+        inputs["use_cache"] = True
     try:
         plain = tiny(name)
         assert_same(copy.deepcopy(plain), copy.deepcopy(plain), **inputs)

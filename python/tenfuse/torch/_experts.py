@@ -26,21 +26,21 @@ if TYPE_CHECKING:
 
 
 class _Grouped(Dense):
-    has_residual = False
+    has_residual = is_native = False
 
     def results(self, inputs: Values) -> Values:
-        return [getattr(tn, self.name)(*inputs, self.activation)]
+        return [getattr(tn, self.name)(*inputs, self.setting)]
 
     def forward(self, inputs: Values, wanted: Flags) -> Values:
         step: Step = getattr(_core, f"_{self.name}_forward")
-        return step(inputs, self.activation)
+        return step(inputs, self.setting)
 
     def saved(self, inputs: Values, outputs: Values, wanted: Flags) -> Values:
         return [*inputs, *outputs[1:]]
 
     def backward(self, grads: Values, inputs: Values, saved: Values, wanted: Flags) -> Values:
         step: Step = getattr(_core, f"_{self.name}_backward")
-        return step(grads[0], inputs, saved, self.activation, wanted)
+        return step(grads[0], inputs, saved, self.setting, wanted)
 
 
 class GroupedLinear(_Grouped):
@@ -48,7 +48,7 @@ class GroupedLinear(_Grouped):
 
     def fakes(self, inputs: Values, wanted: Flags) -> list[torch.Tensor]:
         x, weight = inputs[:2]
-        count = 2 if any(wanted) and self.activation != "none" else 1
+        count = 2 if any(wanted) and self.setting != "none" else 1
         return [x.new_empty((x.shape[0], weight.shape[1])) for _ in range(count)]
 
 

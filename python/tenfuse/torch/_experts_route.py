@@ -16,7 +16,7 @@ from tenfuse._errors import TraceError
 from tenfuse._fused import Epilogue
 from tenfuse.torch._experts import moe
 from tenfuse.torch._guards import can_multiply, is_intercepted, is_ordinary, is_small, is_watched
-from tenfuse.torch._takeover import Route, own_class
+from tenfuse.torch._takeover import Route
 
 _REGISTRY = "transformers.integrations.moe"
 # Those that it ships. A user who has chosen another gets that.
@@ -25,10 +25,18 @@ _DECLARED = {"has_gate": True, "has_bias": False}
 _OPTIONAL = {"is_concatenated": True, "has_post_expert_norm": False, "_is_expert_parallel": False}
 
 
-def has_experts(module: nn.Module) -> bool:
-    """Whether the module's `forward` is the registry's own dispatcher."""
-    forward = own_class(module).forward
+def is_experts_class(kind: Any) -> bool:
+    """Whether the class's `forward` is the registry's own dispatcher."""
+    forward = getattr(vars(kind).get("_unfused_class", kind), "forward", None)
     return getattr(forward, "__globals__", {}).get("__name__") == _REGISTRY
+
+
+def fused_experts(activation: Any, is_transposed: bool, *inputs: Tensor) -> Tensor:
+    x, ids, shares, gate_up, down = inputs
+    if is_transposed:
+        gate_up, down = gate_up.mT, down.mT
+    gate, up = gate_up.chunk(2, 1)
+    return moe(x, gate, up, down, ids, shares, activation).to(x.dtype)
 
 
 class ExpertsRoute(Route):
@@ -37,22 +45,19 @@ class ExpertsRoute(Route):
         self.kind = type(activation) if _is_elementwise(activation) else None
 
     def run(self, forward: Any, module: Any, args: Any, kwargs: Any) -> Any:
-        if len(args) != 3 or kwargs or is_watched() or self._obstacle(module):
+        if len(args) != 3 or kwargs or is_watched() or self.obstacle(module):
             return forward(module, *args, **kwargs)
-        x, ids, shares = args
-        gate_up, down = module.gate_up_proj, module.down_proj
-        if not _fits(x, ids, shares, gate_up, down):
+        inputs = *args, module.gate_up_proj, module.down_proj
+        if not _fits(*inputs):
             return forward(module, *args)
-        if module.is_transposed:
-            gate_up, down = gate_up.mT, down.mT
-        gate, up = gate_up.chunk(2, 1)
-        return moe(x, gate, up, down, ids, shares, module.act_fn).to(x.dtype)
+        return fused_experts(module.act_fn, module.is_transposed, *inputs)
 
     def describe(self, module: nn.Module) -> list[str]:
-        obstacle = self._obstacle(module)
+        obstacle = self.obstacle(module)
         return [f"left: {obstacle}" if obstacle else "fused: moe"]
 
-    def _obstacle(self, module: Any) -> str | None:
+    def obstacle(self, module: Any) -> str | None:
+        """Why `moe` does not compute what the module does, if it does not."""
         if module.config._experts_implementation not in _STOCK:
             return "another implementation of its experts has been chosen"
         if any(getattr(module, name, None) != value for name, value in _DECLARED.items()) or any(

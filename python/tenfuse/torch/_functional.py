@@ -62,7 +62,8 @@ def _dense(layer: Layer, inputs: Values, residual: Tensor | None) -> Tensor:
         if residual is not None and residual.dtype != inputs[0].dtype:
             # Autocast keeps a float32 residual stream in float32, and so must this.
             return _only_result(layer, (*inputs, None)) + residual
-    return _only_result(layer, (*inputs, residual))
+    result: Tensor = apply(layer, (*inputs, residual))[0]
+    return result
 
 
 def linear(

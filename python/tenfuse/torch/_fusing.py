@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import nn
 
-from tenfuse.torch._experts_route import ExpertsRoute, has_experts
+from tenfuse.torch._experts_route import ExpertsRoute, is_experts_class
 from tenfuse.torch._head import HeadRoute, head_route
 from tenfuse.torch._sequential import SequentialRoute, has_pairs
 from tenfuse.torch._takeover import hand_back, obstacle, own_class, route_of, take_over
@@ -34,7 +34,7 @@ def fuse_modules(model: nn.Module, *, loss: bool = True) -> int:
             hand_back(module)
         if route_of(module) is not None or obstacle(module):
             continue
-        if has_experts(module):
+        if is_experts_class(own_class(module)):
             take_over(module, ExpertsRoute(module))
             count += 1
         elif _is_block(module):

@@ -10,9 +10,10 @@ from torch.fx import Node
 
 from tenfuse import Epilogue
 from tenfuse.torch._formulas import activation_in, epilogue_of, is_elementwise
-from tenfuse.torch._functional import fused_matmul, gated_mlp, linear, mlp
+from tenfuse.torch._functional import _dense, fused_matmul
 from tenfuse.torch._gemms import Gemm, gemm_at
 from tenfuse.torch._head import lazy_linear
+from tenfuse.torch._layers import GatedMlp, Linear, Mlp
 from tenfuse.torch._nodes import CASTS, Match, only_user, op_of, same_sizes, value_of
 
 Activation = str | Epilogue
@@ -90,10 +91,10 @@ def _named_tail(gemm: Gemm, steps: list[Node], operands: list[Node]) -> Match | 
     activation = activation_in(steps, [gemm.result, *operands], "f(a) + b" if operands else "f(a)")
     if activation is None:
         return None
-    is_transposed = gemm.is_transposed
+    layer, is_transposed = Linear(activation), gemm.is_transposed
 
     def fused_linear(x: Tensor, weight: Tensor, bias: Any, residual: Any = None) -> Tensor:
-        return linear(x, _rows(weight, is_transposed), bias, activation, residual)
+        return _dense(layer, (x, _rows(weight, is_transposed), bias), residual)
 
     arguments = (gemm.x, gemm.weight, gemm.bias, *operands)
     description = _described("linear", activation, bool(operands))
@@ -149,10 +150,11 @@ def _plain_mlp(
     first: Gemm, steps: list[Node], down: Gemm, activation: Activation
 ) -> Iterator[Match]:
     first_is_transposed, down_is_transposed = first.is_transposed, down.is_transposed
+    layer = Mlp(activation)
 
     def fused_mlp(x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any, skip: Any = None) -> Tensor:
         w1, w2 = _rows(w1, first_is_transposed), _rows(w2, down_is_transposed)
-        return mlp(x, w1, b1, w2, b2, activation, skip)
+        return _dense(layer, (x, w1, b1, w2, b2), skip)
 
     arguments = (first.x, first.weight, first.bias, down.weight, down.bias)
     nodes = (*first.nodes, *steps, *down.nodes)
@@ -165,10 +167,10 @@ def _gated_mlp(
     if gate.bias or up.bias or down.bias:
         return iter(())
     layouts = gate.is_transposed, up.is_transposed, down.is_transposed
+    layer = GatedMlp(activation)
 
     def fused_gated_mlp(x: Tensor, w1: Tensor, w2: Tensor, w3: Tensor, skip: Any = None) -> Tensor:
-        w_gate, w_up, w_down = map(_rows, (w1, w2, w3), layouts)
-        return gated_mlp(x, w_gate, w_up, w_down, activation, skip)
+        return _dense(layer, (x, *map(_rows, (w1, w2, w3), layouts)), skip)
 
     arguments = (gate.x, gate.weight, up.weight, down.weight)
     nodes = (*gate.nodes, *up.nodes, *steps, *down.nodes)
@@ -201,9 +203,11 @@ def _merged_mlp(both: Gemm) -> Iterator[Match]:
 
 
 def _merged_call(activation: Activation, gate: int, *layouts: bool) -> Callable[..., Tensor]:
+    layer = GatedMlp(activation)
+
     def fused_gated_mlp(x: Tensor, w_both: Tensor, w_down: Tensor, skip: Any = None) -> Tensor:
         halves, w_down = _rows(w_both, layouts[0]).chunk(2), _rows(w_down, layouts[1])
-        return gated_mlp(x, halves[gate], halves[1 - gate], w_down, activation, skip)
+        return _dense(layer, (x, halves[gate], halves[1 - gate], w_down), skip)
 
     return fused_gated_mlp
 

@@ -19,6 +19,7 @@ MOST_AXES = 12
 # Fusing saves passes over memory. Under this many elements, those take a GPU less time than a
 # fused call takes the host.
 LEAST_CUDA_ELEMENTS = 2**21
+GPU_TYPES = ("cuda",)
 
 
 class OwnMode(torch.overrides.TorchFunctionMode):
@@ -77,6 +78,10 @@ def is_ordinary(x: Any) -> bool:
         and not x.is_nested
         and x.ndim <= MOST_AXES
     )
+
+
+def is_on_gpu(x: torch.Tensor) -> bool:
+    return x.device.type in GPU_TYPES
 
 
 def is_small(x: torch.Tensor, elements: Any) -> Any:

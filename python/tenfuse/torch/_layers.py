@@ -31,14 +31,16 @@ class Layer:
     has_differentiable_backward: ClassVar[bool] = False
     """Whether `backward` reads no kept tensor, and is made of differentiable ops."""
     result_count = 1
+    is_native = False
+    """Whether each step is one call of the extension, which also takes PyTorch's tensors."""
 
     def settings(self) -> tuple[str, Sequence[float]]:
         """What `restored` needs, in types that an operator's schema has."""
-        raise NotImplementedError
+        return "", []
 
     @classmethod
     def restored(cls, text: str, numbers: Sequence[float]) -> Layer:
-        raise NotImplementedError
+        return cls()
 
     def output_shape(self, index: int, inputs: Values, wanted: Flags) -> Shape:
         result, kept = self.shapes(inputs)
@@ -73,42 +75,46 @@ class Layer:
         return None
 
 
-class Dense(Layer):
+class Native(Layer):
+    """A layer of one result, whose steps the extension knows by its name."""
+
+    is_native = True
+    setting: Any = None
+    """An activation, or a norm's `eps`."""
+    recompute = False
+
+    def results(self, inputs: Values) -> Values:
+        return _core._layer_forward(self.name, self.setting, False, *inputs)
+
+    def forward(self, inputs: Values, wanted: Flags) -> Values:
+        return _core._layer_forward(self.name, self.setting, not self.recompute, *inputs)
+
+    def backward(self, grads: Values, inputs: Values, saved: Values, wanted: Flags) -> Values:
+        values = *inputs, *saved
+        return _core._layer_backward(self.name, self.setting, grads[0], tuple(wanted), *values)
+
+
+class Dense(Native):
     """Linear layers with an activation. The inputs are the public function's tensors, in order."""
 
     has_residual = True
-    kept_count: ClassVar[int] = 2
 
     def __init__(self, activation: str | tn.Epilogue, recompute: bool = False) -> None:
-        self.activation = activation
+        self.setting = activation
         self.recompute = recompute
 
     def settings(self) -> tuple[str, Sequence[float]]:
-        if isinstance(self.activation, str):
-            return self.activation, [self.recompute]
-        return self.activation._text, [self.recompute, *self.activation._numbers]
+        if isinstance(self.setting, str):
+            return self.setting, [self.recompute]
+        return self.setting._text, [self.recompute, *self.setting._numbers]
 
     @classmethod
     def restored(cls, text: str, numbers: Sequence[float]) -> Layer:
         is_named = text in tn.scalar_op.ACTIVATIONS
         return cls(text if is_named else tn.Epilogue._restored(text, numbers[1:]), bool(numbers[0]))
 
-    def results(self, inputs: Values) -> Values:
-        return [getattr(tn, self.name)(*inputs[:-1], self.activation, inputs[-1])]
-
-    def forward(self, inputs: Values, wanted: Flags) -> Values:
-        if self.recompute:
-            return self.results(inputs)
-        step: Step = getattr(_core, f"_{self.name}_forward")
-        return step(*inputs[:-1], self.activation, inputs[-1])
-
     def saved(self, inputs: Values, outputs: Values, wanted: Flags) -> Values:
         return [*inputs[:-1], None, *outputs[1:]]
-
-    def backward(self, grads: Values, inputs: Values, saved: Values, wanted: Flags) -> Values:
-        step: Step = getattr(_core, f"_{self.name}_backward")
-        kept = (*saved, None, None)[: self.kept_count]
-        return step(grads[0], *inputs[:-1], *kept, self.activation, wanted)
 
     def shapes(self, inputs: Values) -> tuple[Shape, Shape]:
         rows = inputs[0].shape[:-1]
@@ -117,11 +123,10 @@ class Dense(Layer):
 
 class Linear(Dense):
     name = "linear"
-    kept_count = 1
 
     def saved(self, inputs: Values, outputs: Values, wanted: Flags) -> Values:
         # The last output is the kept tensor, or the result where that serves.
-        return [*inputs[:-1], None, None if self.activation == "none" else outputs[-1]]
+        return [*inputs[:-1], None, None if self.setting == "none" else outputs[-1]]
 
     def unread(self, wanted: Flags) -> Flags:
         return not wanted[1], not wanted[0], True

@@ -15,6 +15,8 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from tenfuse.torch._adapters import adapter_at, narrow_sum
+from tenfuse.torch._experts_pattern import experts_in
 from tenfuse.torch._formulas import is_elementwise
 from tenfuse.torch._gemm_patterns import heads, mlps, tails
 from tenfuse.torch._gemms import GEMM_OPS
@@ -32,7 +34,7 @@ from tenfuse.torch._nodes import (
     value_of,
     writes,
 )
-from tenfuse.torch._row_patterns import called_norms, rms_norms, ropes
+from tenfuse.torch._row_patterns import called_norms, layer_norms, rms_norms, ropes
 from tenfuse.torch._sdpa import attentions
 
 # Beside the elementwise ones, the ops that a GEMM may be moved past.
@@ -43,7 +45,7 @@ _PURE = (
     *("chunk", "split", "getitem", "size", "dropout", "layer_norm", "cat", "mean"),
 )
 # A tail comes last, since it would take the first ops of another pattern.
-_PATTERNS = (rms_norms, called_norms, ropes, attentions, mlps, tails)
+_PATTERNS = (rms_norms, called_norms, layer_norms, ropes, attentions, mlps, tails)
 
 
 def fuse_graph(module: GraphModule, inputs: Sequence[Any], loss: bool = False) -> list[str]:
@@ -53,8 +55,20 @@ def fuse_graph(module: GraphModule, inputs: Sequence[Any], loss: bool = False) -
         return []
     if any(map(_starts_a_transform, graph.nodes)):
         return []
-    simplify(graph)
     found = []
+    for experts in filter(_pays, experts_in(graph)):
+        _replace(experts)
+        found.append(experts.description)
+    simplify(graph)
+    for node in list(graph.nodes):
+        if (
+            not node._erased
+            and (adapter := adapter_at(node))
+            and _pays(adapter)
+            and _is_safe(adapter)
+        ):
+            narrow_sum(_replace(adapter))
+            found.append(adapter.description)
     for pattern in (heads, *_PATTERNS) if loss else _PATTERNS:
         for node in list(graph.nodes):
             matches = () if node._erased else pattern(node)
@@ -128,7 +142,7 @@ def _with_layout(function: Callable[..., Tensor], axes: Sequence[int]) -> Callab
     return fused_with_layout
 
 
-def _replace(match: Match) -> None:
+def _replace(match: Match) -> Node:
     last, function = match.nodes[-1], match.function
     if match.has_any_layout:
         function = _with_layout(function, axes_by_stride(value_of(last)))
@@ -138,3 +152,4 @@ def _replace(match: Match) -> None:
     last.replace_all_uses_with(fused)
     for node in sorted(set(match.nodes), reverse=True):
         last.graph.erase_node(node)
+    return fused

@@ -79,17 +79,26 @@ def same_sizes(a: Sequence[Any], b: Sequence[Any]) -> bool:
     )
 
 
+def hint_of(size: Any) -> int:
+    """A size in the call that is being traced. Unlike `int`, this adds no guard."""
+    return int(size.node.hint or 0) if isinstance(size, torch.SymInt) else int(size)
+
+
 def axes_by_stride(x: torch.Tensor) -> list[int]:
     """The axes, the outermost in memory first. For a fake tensor this adds no guard."""
-    strides = [(n.node.hint or 0) if isinstance(n, torch.SymInt) else n for n in x.stride()]
+    strides = [hint_of(n) for n in x.stride()]
     return sorted(range(x.ndim), key=strides.__getitem__, reverse=True)
 
 
 def laid_out(x: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
     """`x`, dense with its axes in that order: a `view` further on may depend on it."""
-    if (permuted := x.permute(*axes)).is_contiguous():
-        return x
-    return permuted.contiguous().permute(*sorted(range(x.ndim), key=axes.__getitem__))
+    shape, strides, span = x.shape, x.stride(), 1
+    for axis in reversed(axes):
+        if shape[axis] != 1 and strides[axis] != span:
+            inverse = sorted(range(x.ndim), key=axes.__getitem__)
+            return x.permute(*axes).contiguous().permute(*inverse)
+        span *= shape[axis]
+    return x
 
 
 def are_aliases(a: torch.Tensor, b: torch.Tensor) -> bool:

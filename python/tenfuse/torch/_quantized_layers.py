@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 import tenfuse as tn
+from tenfuse import _core
 from tenfuse._quantized import on_blocks
 from tenfuse.torch import _operators
 from tenfuse.torch._layers import Flags, Layer, Values
@@ -17,8 +18,13 @@ Form = tuple[str, bool]
 
 
 def shape_of(blocks: torch.Tensor, form: Form) -> list[int]:
-    row = on_blocks(tn.empty((0, int(blocks.shape[-1])), dtype="uint8"), form[0])
-    shape = [*blocks.shape[:-1], row.shape[-1]]
+    weights, size = _core._quantized_block(form[0])
+    count, rest = divmod(int(blocks.shape[-1]), size)
+    if rest:
+        raise tn.ShapeMismatch(
+            f"QuantizedTensor: a row has {blocks.shape[-1]} bytes; a block of {form[0]} has {size}"
+        )
+    shape = [*blocks.shape[:-1], count * weights]
     return [*shape[:-2], shape[-1], shape[-2]] if form[1] else shape
 
 
@@ -74,13 +80,6 @@ class Rows(Layer):
     """Inputs: the indices, and a quantized table. It has no gradient."""
 
     name = "embedding"
-
-    def settings(self) -> tuple[str, Sequence[float]]:
-        return "", []
-
-    @classmethod
-    def restored(cls, text: str, numbers: Sequence[float]) -> Layer:
-        return cls()
 
     def results(self, inputs: Values) -> Values:
         return [tn.embedding(*inputs)]

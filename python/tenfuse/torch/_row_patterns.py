@@ -1,4 +1,4 @@
-"""The matcher's patterns that have no GEMM: RMSNorm, and RoPE as models write it out."""
+"""The matcher's patterns that have no GEMM: norms, and RoPE as models write it out."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from tenfuse.torch._guards import DTYPES
+from tenfuse.torch._guards import DTYPES, is_on_gpu
 from tenfuse.torch._nodes import (
     CASTS,
     Match,
@@ -22,7 +22,7 @@ from tenfuse.torch._nodes import (
     same_sizes,
     value_of,
 )
-from tenfuse.torch._row_layers import RmsNorm, Rope
+from tenfuse.torch._row_layers import LayerNorm, Norm, RmsNorm, Rope
 from tenfuse.torch._tape import apply
 
 
@@ -80,7 +80,7 @@ def rms_norms(mean: Node) -> Iterator[Match]:
     for x in (*sources, *(copies - sources if len(copies) == 1 else ())):
         for after, weight in _scalings(scaled):
             nodes = (*(copies - {x}), square, mean, add, root, scaled, *after)
-            function = _norm_call(eps, value_of(nodes[-1]).dtype)
+            function = _norm_call(RmsNorm(eps), value_of(nodes[-1]).dtype)
             yield Match("rms_norm", nodes, function, (x, weight))
 
 
@@ -95,7 +95,19 @@ def called_norms(node: Node) -> Iterator[Match]:
     if eps is None and dtype.itemsize >= 4:
         eps = torch.finfo(dtype).eps
     if isinstance(shape, tuple | list) and len(shape) == 1 and is_number(eps) and eps >= 0:
-        yield Match("rms_norm", [node], _norm_call(eps, dtype), (x, weight))
+        yield Match("rms_norm", [node], _norm_call(RmsNorm(eps), dtype), (x, weight))
+
+
+def layer_norms(node: Node) -> Iterator[Match]:
+    """PyTorch's `layer_norm` over one axis, whose backward reads its tensors twice on a GPU."""
+    if op_of(node) != "layer_norm" or not _is_float(node) or not is_on_gpu(value_of(node)):
+        return
+    names = ("input", "normalized_shape", "weight", "bias", "eps")
+    given: Any = dict.fromkeys(names) | {"eps": 1e-5} | dict(zip(names, node.args, strict=False))
+    x, shape, weight, bias, eps = map((given | node.kwargs).get, names)
+    if isinstance(shape, tuple | list) and len(shape) == 1 and is_number(eps) and eps >= 0:
+        function = _norm_call(LayerNorm(eps), value_of(node).dtype)
+        yield Match("layer_norm", [node], function, (x, weight, bias))
 
 
 def _is_square(node: Any) -> bool:
@@ -128,18 +140,15 @@ def _scalings(node: Node) -> list[tuple[Sequence[Node], Node | None]]:
     return found
 
 
-def _norm_call(eps: float, dtype: torch.dtype) -> Any:
-    layer = RmsNorm(eps)
-
-    def fused_rms_norm(x: Tensor, weight: Tensor | None) -> Tensor:
-        if x.dtype == dtype and (weight is None or weight.dtype == dtype):
-            return apply(layer, (x, weight))[0]  # type: ignore[no-any-return]
-        dtypes = [each.dtype for each in (x, weight) if each is not None]
+def _norm_call(layer: Norm, dtype: torch.dtype) -> Any:
+    def fused_norm(*inputs: Tensor | None) -> Any:
+        dtypes = {each.dtype for each in inputs if each is not None}
+        if dtypes == {dtype}:
+            return apply(layer, inputs)[0]
         wide = functools.reduce(torch.promote_types, dtypes, dtype)
-        y: Tensor = apply(layer, (x.to(wide), None if weight is None else weight.to(wide)))[0]
-        return y.to(dtype)
+        return apply(layer, [x if x is None else x.to(wide) for x in inputs])[0].to(dtype)
 
-    return fused_rms_norm
+    return fused_norm
 
 
 def ropes(cat: Node) -> Iterator[Match]:

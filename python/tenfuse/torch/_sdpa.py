@@ -24,11 +24,18 @@ def _split(args: Any, kwargs: Any) -> tuple[list[Any], dict[str, Any]]:
     return [given.pop(name, None) for name in _TENSORS], given
 
 
-def _is_faster(query: Node, mask: Node | None, options: dict[str, Any]) -> bool:
+def _is_faster(node: Node, query: Node, mask: Node | None, options: dict[str, Any]) -> bool:
     """Dropout is left out, since ours would draw other masks."""
-    x = value_of(query)
+    x = value_of(node)
+    if x.is_cuda:
+        # With wider heads cuDNN is as fast, and on other GPUs FlashAttention is.
+        is_hopper = torch.cuda.get_device_capability(x.device) == (9, 0)
+        is_narrow = all(guard_or_false(each.shape[-1] == 64) for each in (x, value_of(query)))
+        suits = is_hopper and is_narrow and x.itemsize == 2
+    else:
+        suits = x.dtype == torch.float32
     return (
-        (x.device.type, x.dtype) == ("cpu", torch.float32)
+        suits
         and not options.get("dropout_p")
         and (mask is None or value_of(mask).dtype == torch.bool)
         and guard_or_false(x.shape[-2] >= 128)
@@ -36,16 +43,15 @@ def _is_faster(query: Node, mask: Node | None, options: dict[str, Any]) -> bool:
 
 
 def attentions(node: Node) -> Iterator[Match]:
-    """PyTorch's GPU kernels are fast, but their gradients repeat only in a slower variant."""
+    """Ours is taken where it is the faster, and wherever gradients must repeat their bits."""
     if node.target is not _THEIRS:
         return
     tensors, options = _split(node.args, node.kwargs)
     given = [each for each in tensors if each is not None]
     if not all(map(is_tensor, given)) or any(isinstance(x, Node) for x in options.values()):
         return
-    if not (
-        torch.are_deterministic_algorithms_enabled() or _is_faster(tensors[0], tensors[3], options)
-    ):
+    is_required = torch.are_deterministic_algorithms_enabled()
+    if not (is_required or _is_faster(node, tensors[0], tensors[3], options)):
         return
 
     def fused_attention(query: Any, key: Any, value: Any, mask: Any) -> torch.Tensor:
@@ -53,12 +59,17 @@ def attentions(node: Node) -> Iterator[Match]:
 
     if value_of(node).dtype in DTYPES:
         yield Match(
-            "attention", [node], fused_attention, tensors, has_any_layout=True, is_required=True
+            "attention",
+            [node],
+            fused_attention,
+            tensors,
+            has_any_layout=True,
+            is_required=is_required,
         )
 
 
 class AttentionMode(OwnMode):
-    """Takes the attention of a block that has no graph, such as one that is given a KV cache."""
+    """Takes the attention of a block that has no graph, such as one that is given a static cache."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -7,14 +7,17 @@ reads the children as it reaches them, and `torch.compile` can follow it.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
+from tenfuse._core import _are_stacked
 from tenfuse.torch._functional import linear, mlp
 from tenfuse.torch._guards import can_multiply, is_intercepted, is_ordinary, is_small, is_watched
+from tenfuse.torch._layers import Linear, Mlp
 from tenfuse.torch._takeover import Route, own_class
+from tenfuse.torch._tape import apply
 from tenfuse.torch._tracing import is_tracing_a_block
 
 _ACTIVATIONS: dict[Any, str] = {
@@ -24,11 +27,10 @@ _ACTIVATIONS: dict[Any, str] = {
     nn.Tanh: "tanh",
 }
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
-_OTHERS: tuple[Any, ...] = (nn.Sequential, nn.Linear, nn.GELU, nn.Dropout, nn.Identity)
-_FORWARDS = {kind: kind.forward for kind in (*_OTHERS, *_ACTIVATIONS)}
-# What each one's `forward` calls, which a program may have patched too.
-_CALLEES = {
-    kind: (owner, name, getattr(owner, name))
+_SEQUENTIAL_FORWARD: Any = nn.Sequential.forward
+# Each one's `forward`, and what that calls, which a program may have patched too.
+_STOCK: dict[Any, Any] = {
+    kind: (kind.forward, owner, name, getattr(owner, name))
     for kind, owner, name in (
         (nn.Linear, nn.functional, "linear"),
         (nn.ReLU, nn.functional, "relu"),
@@ -37,49 +39,54 @@ _CALLEES = {
         (nn.Dropout, nn.functional, "dropout"),
         (nn.Sigmoid, torch, "sigmoid"),
         (nn.Tanh, torch, "tanh"),
+        (nn.Identity, nn.Identity, "forward"),
     )
 }
-
-
-class _Span(NamedTuple):
-    """Children that one call computes: a Linear and its activation, then perhaps a last Linear."""
-
-    activation: str
-    is_mlp: bool
-    end: int
+_is_autocast = torch._C._is_any_autocast_enabled
+# Children that one call computes: a Linear and its activation, then perhaps a last Linear. This has
+# the activation, the index after them, and the weight and the bias of each Linear.
+_Span = tuple[str, int, tuple[Any, ...]]
 
 
 class SequentialRoute(Route):
     def run(self, forward: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if len(args) != 1 or kwargs or forward is not _FORWARDS[nn.Sequential] or is_watched():
+        if len(args) != 1 or kwargs or forward is not _SEQUENTIAL_FORWARD or is_watched():
             return forward(module, *args, **kwargs)
-        if _is_left(args[0]):
-            return forward(module, *args)
-        x, layers, index = args[0], list(module._modules.values()), 0
-        while index < len(layers):
-            first: Any = layers[index]
-            span = _span_at(layers, index)
-            if span is None or not is_ordinary(x) or x.ndim == 0:
-                x, index = first(x), index + 1
-                continue
-            weight, bias = first.weight, first.bias
-            last: Any = layers[span.end - 1]
-            if not _fits(x, x.shape[-1], weight, bias):
-                x, index = first(x), index + 1
-            elif span.is_mlp and _fits(x, weight.shape[0], last.weight, last.bias):
-                x, index = mlp(x, weight, bias, last.weight, last.bias, span.activation), span.end
-            else:
-                x, index = linear(x, weight, bias, span.activation), index + 2
+        x, is_compiling = args[0], torch.compiler.is_compiling()
+        # While a block is traced, the matcher sees the ops, and what follows them.
+        if is_tracing_a_block() if is_compiling else is_ordinary(x) and is_small(x, x.numel()):
+            return forward(module, x)
+        layers: list[Any] = [*module._modules.values()]
+        index, count = 0, len(layers)
+        while index < count:
+            if (span := _span_at(layers, index)) is not None:
+                activation, end, parameters = span
+                # What the rest comes to, where there is no dtype to convert.
+                if not (is_compiling or _is_autocast()) and _are_stacked(x, *parameters):
+                    layer = (Linear if len(parameters) == 2 else Mlp)(activation)
+                    x, index = apply(layer, (x, *parameters, None))[0], end
+                    continue
+                if is_ordinary(x) and x.ndim and _fits(x, x.shape[-1], *parameters[:2]):
+                    weight, bias, *last = parameters
+                    if last and _fits(x, weight.shape[0], *last):
+                        x, index = mlp(x, weight, bias, last[0], last[1], activation), end
+                    else:
+                        x, index = linear(x, weight, bias, activation), index + 2
+                    continue
+            x, index = layers[index](x), index + 1
         return x
 
     def describe(self, module: nn.Module) -> list[str]:
         names, layers = list(module._modules), list(module._modules.values())
         lines, index = [], 0
         while index < len(layers):
-            if (span := _span_at(layers, index)) is not None:
-                call = f"{'mlp' if span.is_mlp else 'linear'} with {span.activation}"
-                lines.append(f"fused {', '.join(names[index : span.end])}: {call}")
-                index = span.end
+            span = _span_at(layers, index)
+            if span is not None and _are_ordinary(*span[2][:2]):
+                activation, end, parameters = span
+                is_mlp = len(parameters) == 4 and _are_ordinary(*parameters[2:])
+                call, end = ("mlp", end) if is_mlp else ("linear", index + 2)
+                lines.append(f"fused {', '.join(names[index:end])}: {call} with {activation}")
+                index = end
                 continue
             if _is_pair(layers, index):
                 reason = "a hook, a replaced forward, or parameters that are not ordinary tensors"
@@ -88,17 +95,11 @@ class SequentialRoute(Route):
         return lines or ["left: it holds no nn.Linear that an activation follows"]
 
 
-def _is_left(x: Any) -> bool:
-    if torch.compiler.is_compiling():
-        return is_tracing_a_block()  # The matcher then sees the ops, and what follows them.
-    return is_ordinary(x) and bool(is_small(x, x.numel()))
-
-
 def has_pairs(module: nn.Module) -> bool:
     """Whether the module runs its children in order, among them a Linear and its activation."""
     base, layers = own_class(module), list(module._modules.values())
     return (
-        base.forward is _FORWARDS[nn.Sequential]
+        base.forward is _SEQUENTIAL_FORWARD
         and getattr(base, "__iter__", None) is nn.Sequential.__iter__
         and any(_is_pair(layers, index) for index in range(len(layers)))
     )
@@ -117,21 +118,38 @@ def _activation_at(layers: Sequence[Any], index: int) -> str | None:
 
 def _is_stock(layer: nn.Module) -> bool:
     kind = type(layer)
-    if kind in _CALLEES:
-        owner, name, function = _CALLEES[kind]
-        if getattr(owner, name) is not function:
-            return False
+    forward, owner, name, callee = _STOCK[kind]
     return (
-        kind.forward is _FORWARDS[kind]
+        kind.forward is forward
+        and getattr(owner, name) is callee
         and kind.__call__ is nn.Module.__call__
         and not is_intercepted(layer)
     )
 
 
-def is_stock_linear(layer: Any) -> bool:
+def _parameters_of(layer: Any) -> tuple[Any, Any] | None:
+    """The weight and the bias, if it is PyTorch's own Linear."""
     if type(layer) is not nn.Linear or not _is_stock(layer):
-        return False
-    return is_ordinary(layer.weight) and (layer.bias is None or is_ordinary(layer.bias))
+        return None
+    own = layer._parameters
+    # A module's attribute takes a microsecond to find. Some tools set plain tensors instead.
+    if (
+        "weight" in own
+        and "bias" in own
+        and "weight" not in layer.__dict__
+        and "bias" not in layer.__dict__
+    ):
+        return own["weight"], own["bias"]
+    return layer.weight, layer.bias
+
+
+def _are_ordinary(weight: Any, bias: Any) -> bool:
+    return is_ordinary(weight) and (bias is None or is_ordinary(bias))
+
+
+def is_stock_linear(layer: Any) -> bool:
+    parameters = _parameters_of(layer)
+    return parameters is not None and _are_ordinary(*parameters)
 
 
 def _does_nothing(layer: Any) -> bool:
@@ -142,19 +160,22 @@ def _does_nothing(layer: Any) -> bool:
 
 def _span_at(layers: Sequence[Any], index: int) -> _Span | None:
     activation = _activation_at(layers, index + 1)
-    if activation is None or not (is_stock_linear(layers[index]) and _is_stock(layers[index + 1])):
+    first = _parameters_of(layers[index]) if activation else None
+    if activation is None or first is None or not _is_stock(layers[index + 1]):
         return None
-    last = index + 2
-    while last < len(layers) and _does_nothing(layers[last]):
-        last += 1
-    # A Linear with an activation of its own starts the next span.
-    if last < len(layers) and is_stock_linear(layers[last]) and not _is_pair(layers, last):
-        return _Span(activation, True, last + 1)
-    return _Span(activation, False, index + 2)
+    for last in range(index + 2, len(layers)):
+        # A Linear with an activation of its own starts the next span.
+        if (second := _parameters_of(layers[last])) and _activation_at(layers, last + 1) is None:
+            return activation, last + 1, first + second
+        if not _does_nothing(layers[last]):
+            break
+    return activation, index + 2, first
 
 
-def _fits(x: torch.Tensor, width: int, weight: torch.Tensor, bias: torch.Tensor | None) -> bool:
+def _fits(x: torch.Tensor, width: int, weight: Any, bias: Any) -> bool:
     """Whether the layer takes rows of that width. If not, the error is PyTorch's to raise."""
-    if weight.ndim != 2 or weight.shape[1] != width or not can_multiply(x, weight):
+    if not (_are_ordinary(weight, bias) and weight.ndim == 2 and weight.shape[1] == width):
+        return False
+    if not can_multiply(x, weight):
         return False
     return bias is None or (bias.shape == weight.shape[:1] and can_multiply(x, bias))

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from tenfuse._core import _are_plain, _layer_backward_on_torch, _layer_forward_on_torch
 from tenfuse._core import _run_on_torch as run
 from tenfuse.torch import _higher_order, _operators
 from tenfuse.torch._bridge import check_untransformed
-from tenfuse.torch._layers import LAYERS, Flags, Layer, Values
+from tenfuse.torch._layers import LAYERS, Flags, Layer, Native, Values
 
-_TENSOR_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
-_OTHER_TYPES = frozenset((type(None), bool, int, float))
+_any_requires_grad = torch._C._any_requires_grad
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _functorch_is_active = torch._C._are_functorch_transforms_active
 # `torch.jit.trace` is on its way out of PyTorch.
@@ -26,12 +26,13 @@ _jit_trace = getattr(torch._C, "_get_tracing_state", lambda: None)
 
 def _is_traced(values: Values) -> bool:
     """Whether something watches the call, or a tensor has no memory of its own."""
-    if torch.compiler.is_compiling():
-        return True
-    for value in values:
-        if value.is_meta if type(value) in _TENSOR_TYPES else type(value) not in _OTHER_TYPES:
-            return True
-    return bool(_dispatch_modes() or _functorch_is_active() or _jit_trace())
+    return bool(
+        torch.compiler.is_compiling()
+        or not _are_plain(*values)
+        or _dispatch_modes()
+        or _functorch_is_active()
+        or _jit_trace()
+    )
 
 
 class StoredWeight(torch.Tensor):
@@ -42,13 +43,18 @@ class StoredWeight(torch.Tensor):
         raise NotImplementedError
 
 
-def apply(layer: Layer, inputs: Values) -> Values:
+def apply(layer: Any, inputs: Values) -> Values:
     """The layer's results."""
+    is_traced = _is_traced(inputs)
+    if layer.is_native and not is_traced and forward_ad._current_level < 0:
+        if torch.is_grad_enabled() and _any_requires_grad(*inputs):
+            return (_apply_native(layer, *inputs),)
+        return _layer_forward_on_torch(layer.name, layer.setting, False, *inputs)
     if torch.is_grad_enabled():
         needed = [x is not None and getattr(x, "requires_grad", False) for x in inputs]
     else:
         needed = [False] * len(inputs)
-    if _is_traced(inputs):
+    if is_traced:
         for value in inputs:
             if isinstance(value, StoredWeight):
                 return value.apply_layer(layer, inputs)
@@ -60,7 +66,7 @@ def apply(layer: Layer, inputs: Values) -> Values:
         return outputs[: layer.result_count]
     # In forward mode the Function raises, where a plain call would drop the tangents in silence.
     if True in needed or forward_ad._current_level >= 0:
-        results: Values = _Eager.apply(layer, _computed(layer, needed), *inputs)
+        results: Values = _apply_eager(layer, _computed(layer, needed), *inputs)
     else:
         results = run(layer.results, inputs)
     return results
@@ -89,9 +95,14 @@ def _load(ctx: Any) -> Values:
     try:
         return _higher_order.load(ctx)
     except RuntimeError as error:
-        if "modified by an inplace" not in str(error) or hasattr(ctx, "change"):
-            raise
-        ctx.change = str(error)
+        return _load_despite(error, ctx, layer, wanted)
+
+
+def _load_despite(error: RuntimeError, ctx: Any, layer: Layer, wanted: Flags) -> Values:
+    """Raises the error, unless it is about a change to a tensor that backward does not read."""
+    if "modified by an inplace" not in str(error) or hasattr(ctx, "change"):
+        raise error
+    ctx.change = str(error)
     # PyTorch does not check the version of a saved tensor that has hooks.
     for saved, is_unread in zip(ctx._raw_saved_tensors, layer.unread(wanted), strict=False):
         if is_unread and saved.data is not None:
@@ -99,13 +110,13 @@ def _load(ctx: Any) -> Values:
     return _higher_order.load(ctx)
 
 
-def _gradients(ctx: Any, grads: Values, needed: Flags) -> Values:
-    """A gradient or None for each input."""
+def _gradients(ctx: Any, grads: Values, needed: Flags, values: Values | None = None) -> Values:
+    """A gradient or None for each input. Under a checkpoint, `values` can be loaded only once."""
     layer, wanted, repeats_forward = ctx.call
     count = len(wanted)
     gradients: Values = [None] * count
     if True in wanted and any(grad is not None for grad in grads):
-        values = _load(ctx)
+        values = values or _load(ctx)
         if repeats_forward:
             values = layer.saved(values, _operators.call_forward(layer, values, wanted), wanted)
         inputs, saved = values[:count], values[count:]
@@ -133,6 +144,44 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         return None, None, *_gradients(ctx, grads, ctx.needs_input_grad[2:])
+
+
+class _Native(torch.autograd.Function):
+    """`_Eager` in one native call each way, and as little Python as will do."""
+
+    @staticmethod
+    def forward(ctx: Any, layer: Native, *inputs: Any) -> Any:
+        wanted = ctx.needs_input_grad[1:]
+        keeps = True in (wanted[:-1] if layer.has_residual else wanted)
+        outputs = _layer_forward_on_torch(
+            layer.name, layer.setting, keeps and not layer.recompute, *inputs
+        )
+        ctx.layer = layer
+        ctx.set_materialize_grads(False)
+        if keeps:
+            ctx.save_for_backward(*layer.saved(inputs, outputs, wanted))
+        return outputs[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        layer, needed, values = ctx.layer, ctx.needs_input_grad[1:], None
+        if not (grad is None or torch.is_grad_enabled()):
+            try:
+                values = ctx.saved_tensors
+            except RuntimeError as error:
+                values = _load_despite(error, ctx, layer, _computed(layer, needed))
+            if values and not _is_traced((grad, *values)):
+                return None, *_layer_backward_on_torch(
+                    layer.name, layer.setting, grad, needed, *values
+                )
+        ctx.call = layer, _computed(layer, needed), False
+        return None, *_gradients(ctx, (grad,), needed, values)
+
+
+# `Function.apply` is Python code that prepares for `torch.func`, which never comes here.
+_apply_eager, _apply_native = (
+    vars(torch._C._FunctionBase)["apply"].__get__(None, each) for each in (_Eager, _Native)
+)
 
 
 def _register(kind: type[Layer]) -> None:

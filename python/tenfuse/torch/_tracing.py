@@ -10,6 +10,7 @@ import itertools
 import threading
 from collections import Counter
 from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from torch._ops import HigherOrderOperator
 from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 
 from tenfuse.torch._guards import OwnMode, is_intercepted, is_ordinary, is_small, is_watched
+from tenfuse.torch._kv_cache import CacheFocus, focus_on
 from tenfuse.torch._takeover import Route, renewed
 
 _CONSTANTS = (type(None), bool, int, float, str)
@@ -32,6 +34,7 @@ _DYNAMO_SETTINGS = {
     "suppress_errors": False,
     "recompile_limit": 16,
 }
+_NO_FOCUS = nullcontext()
 _serial_numbers = itertools.count()
 _this_thread = threading.local()
 
@@ -78,9 +81,12 @@ class _Graphs:
         self.is_closed = False
         self.findings: dict[str, None] = {}
 
-    def run(self, forward: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def run(
+        self, forward: Any, module: nn.Module, args: Any, kwargs: Any, focus: CacheFocus | None
+    ) -> Any:
         if self.runs:
-            result = self.cached(forward, module, args, kwargs)
+            with focus or _NO_FOCUS:
+                result = self.cached(forward, module, args, kwargs)
             if result is not NotImplemented:
                 return result
         if self.is_closed:
@@ -88,7 +94,8 @@ class _Graphs:
         runs, reason = self.runs, "Dynamo is switched off"
         try:
             _this_thread.is_tracing = True
-            with torch._dynamo.config.patch(_DYNAMO_SETTINGS):
+            settings = _DYNAMO_SETTINGS | {"allow_unspec_int_on_nn_module": focus is not None}
+            with torch._dynamo.config.patch(settings), focus or _NO_FOCUS:
                 compiled = torch.compile(self.entry, backend=self._compile, fullgraph=True)
                 result = compiled(forward, module, args, kwargs)
             if result is not NotImplemented:
@@ -108,6 +115,7 @@ class _Graphs:
 
     def _compile(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
         # It imports SymPy, which takes too long for a program that traces nothing.
+        from tenfuse.torch._kernels_ahead import compile_ahead
         from tenfuse.torch._matcher import fuse_graph
 
         # Run eagerly, these differ from the code that they stand for.
@@ -120,6 +128,8 @@ class _Graphs:
 
         def run_graph(*values: Any) -> Any:
             self.runs += 1
+            if self.runs == 1:
+                compile_ahead(graph.graph, values)
             return graph.forward(*values)
 
         return run_graph
@@ -154,17 +164,20 @@ class TracedRoute(Route):
         is_autocast = torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
         state = [forward, module.training, torch.is_grad_enabled(), is_autocast]
         state.append(is_deterministic := torch.are_deterministic_algorithms_enabled())
-        if not is_deterministic and _are_small((*args, *kwargs.values())):
+        arguments = *args, *kwargs.values()
+        others, focus = [x for x in arguments if not _is_plain(x)], None
+        state.append(bool(others))
+        if not is_deterministic and _are_small(arguments):
             self.last_refusal = "its input is so small that PyTorch's own ops are faster"
         elif not _add_children(module, state):
             self.last_refusal = (
                 "a module in it has a hook or a replaced forward, or is a loss's head"
             )
-        elif not (_are_plain(args) and _are_plain(kwargs.values())):
-            self.last_refusal = "it was given more than tensors and constants, such as a KV cache"
+        elif others and (focus := focus_on(module, others)) is None:
+            self.last_refusal = "it was given more than tensors, constants and a DynamicCache"
         else:
             self.last_refusal = None
-            return self._graphs(module, tuple(state)).run(forward, module, args, kwargs)
+            return self._graphs(module, tuple(state)).run(forward, module, args, kwargs, focus)
         return _untraced(forward, module, args, kwargs)
 
     def describe(self, module: nn.Module) -> list[str]:
@@ -197,11 +210,8 @@ def _are_small(values: Any) -> bool:
     return bool(tensors) and all(is_small(x, x.numel()) for x in tensors)
 
 
-def _are_plain(values: Any) -> bool:
-    return all(
-        is_ordinary(x) or type(x) in _CONSTANTS or (type(x) is tuple and _are_plain(x))
-        for x in values
-    )
+def _is_plain(x: Any) -> bool:
+    return type(x) in _CONSTANTS or is_ordinary(x) or (type(x) is tuple and all(map(_is_plain, x)))
 
 
 def _likeness(block: nn.Module) -> Hashable:

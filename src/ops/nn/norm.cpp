@@ -175,19 +175,44 @@ Tensor normalize(Norm norm, const Tensor& x, const Shape& shape, const Tensor& w
   return y.astype(x.dtype());
 }
 
+constexpr const char* kLayerNorm = "layer_norm";
 constexpr const char* kRmsNorm = "rms_norm";
 
 /// A step's `x`, as a matrix.
-Tensor checked_rows(const Tensor& x, const Tensor& weight) {
-  check_floating(kRmsNorm, x);
-  if (x.ndim() == 0) fail<ShapeMismatch>(kRmsNorm, "the input has no axis");
-  const Tensor rows = reshape(x, {x.shape().range(0, x.ndim() - 1).numel(), x.shape()[-1]});
-  if (!weight.defined()) return rows;
-  common_device(kRmsNorm, {x, weight});
-  check_same_shape(kRmsNorm, "weight", weight, {x.shape()[-1]});
-  if (weight.dtype() != x.dtype())
-    fail<DTypeMismatch>(kRmsNorm, "the weight is ", weight.dtype(), ", the input ", x.dtype());
-  return rows;
+Tensor checked_rows(const char* op, const Tensor& x, const Tensor& weight,
+                    const Tensor& bias = {}) {
+  check_floating(op, x);
+  if (x.ndim() == 0) fail<ShapeMismatch>(op, "the input has no axis");
+  common_device(op, {x, weight, bias});
+  for (const auto& [name, parameter] : {std::pair("weight", &weight), std::pair("bias", &bias)}) {
+    if (!parameter->defined()) continue;
+    check_same_shape(op, name, *parameter, {x.shape()[-1]});
+    check_same_dtype(op, name, *parameter, x.dtype());
+  }
+  return reshape(x, {x.shape().range(0, x.ndim() - 1).numel(), x.shape()[-1]});
+}
+
+steps::NormForward forward_step(Norm norm, const Tensor& x, const Tensor& weight,
+                                const Tensor& bias) {
+  const auto [y, statistics] =
+      run_norm(norm, checked_rows(norm.op, x, weight, bias), weight, bias, true);
+  return {reshape(y, x.shape()), statistics};
+}
+
+steps::NormGradients backward_step(Norm norm, const Tensor& grad, const Tensor& x,
+                                   const Tensor& weight, const Tensor& statistics,
+                                   steps::NormWanted wanted) {
+  const Tensor rows = checked_rows(norm.op, x, weight);
+  check_alike(norm.op, "grad", grad, x);
+  check_defined(norm.op, {statistics});
+  common_device(norm.op, {grad, x, statistics});
+  check_same_shape(norm.op, "statistics", statistics, {rows.shape()[0], 3});
+  const std::array grads = {reshape(grad, rows.shape())};
+  const std::array saved = {rows, weight, statistics.astype(compute_type(x.dtype()))};
+  const Gradients d = fused_gradients(
+      {grads, saved, {wanted.x, wanted.weight && weight.defined(), wanted.bias && norm.centered}},
+      norm);
+  return {wanted.x ? reshape(d[0], x.shape()) : Tensor(), d[1], d[2]};
 }
 
 }  // namespace
@@ -195,31 +220,30 @@ Tensor checked_rows(const Tensor& x, const Tensor& weight) {
 namespace steps {
 
 NormForward rms_norm_forward(const Tensor& x, const Tensor& weight, double eps) {
-  const auto [y, statistics] =
-      run_norm({kRmsNorm, eps, false}, checked_rows(x, weight), weight, {}, true);
-  return {reshape(y, x.shape()), statistics};
+  return forward_step({kRmsNorm, eps, false}, x, weight, {});
 }
 
 NormGradients rms_norm_backward(const Tensor& grad, const Tensor& x, const Tensor& weight,
                                 const Tensor& statistics, NormWanted wanted) {
-  const Tensor rows = checked_rows(x, weight);
-  check_alike(kRmsNorm, "grad", grad, x);
-  check_defined(kRmsNorm, {statistics});
-  common_device(kRmsNorm, {grad, x, statistics});
-  check_same_shape(kRmsNorm, "statistics", statistics, {rows.shape()[0], 3});
-  const std::array grads = {reshape(grad, rows.shape())};
-  const std::array saved = {rows, weight, statistics.astype(compute_type(x.dtype()))};
-  const Gradients d = fused_gradients(
-      {grads, saved, {wanted.x, wanted.weight && weight.defined(), false}}, {kRmsNorm, 0, false});
-  return {wanted.x ? reshape(d[0], x.shape()) : Tensor(), d[1]};
+  return backward_step({kRmsNorm, 0, false}, grad, x, weight, statistics, wanted);
+}
+
+NormForward layer_norm_forward(const Tensor& x, const Tensor& weight, const Tensor& bias,
+                               double eps) {
+  return forward_step({kLayerNorm, eps, true}, x, weight, bias);
+}
+
+NormGradients layer_norm_backward(const Tensor& grad, const Tensor& x, const Tensor& weight,
+                                  const Tensor& statistics, NormWanted wanted) {
+  return backward_step({kLayerNorm, 0, true}, grad, x, weight, statistics, wanted);
 }
 
 }  // namespace steps
 
 Tensor layer_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight,
                   const Tensor& bias, double eps) {
-  check_floating("layer_norm", x);
-  return normalize({"layer_norm", eps, true}, x, normalized_shape, weight, bias);
+  check_floating(kLayerNorm, x);
+  return normalize({kLayerNorm, eps, true}, x, normalized_shape, weight, bias);
 }
 
 Tensor rms_norm(const Tensor& x, const Shape& normalized_shape, const Tensor& weight,
