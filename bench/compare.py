@@ -54,7 +54,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--activation", choices=tn.scalar_op.ACTIVATIONS, default="gelu")
     add("--without", nargs="+", default=(), metavar="WORD", help="leave out contenders so named")
     add("--tf32", action="store_true", help="allow TF32 on both sides")
-    add("--compile", action="store_true", help="add torch.compile to mlp and llama: slow")
+    add("--compile", action="store_true", help="add torch.compile to mlp and all models: slow")
     add("--rounds", type=int, default=5, help="turns per contender (default: 5)")
     add("--threads", type=int, help="for tenfuse and PyTorch; default: every core")
     add("--json", type=Path, default=Path("build/bench/compare.json"), help="default: %(default)s")

@@ -45,7 +45,7 @@ SUITES: dict[str, Callable[[Settings], Iterable[Table]]] = {
     "mlp": blocks.mlps,
     "step": blocks.training_step,
     "models": models.training,
-    "more-models": models.variants,
+    "fused-llama": models.llama,
     "deterministic": models.deterministic,
     "grouped": experts.grouped_linear,
     "moe": experts.moe,

@@ -84,17 +84,18 @@ def invariantly(work: Callable[..., Any]) -> Callable[..., Any]:
 
 def with_liger(model: Any) -> Callable[..., Any]:
     """Liger also replaces names in `transformers` itself. Only this model's calls see those."""
-    module = sys.modules[type(model).__module__]
+    llama = model.get_base_model() if hasattr(model, "peft_config") else model
+    module = sys.modules[type(llama).__module__]
     before = dict(vars(module))
-    importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama(model=model)
+    importlib.import_module("liger_kernel.transformers").apply_liger_kernel_to_llama(model=llama)
     replaced = {
         name: vars(module)[name] for name in before if vars(module)[name] is not before[name]
     }
     vars(module).update(before)
 
-    def call(**arguments: Any) -> Any:
+    def call(*inputs: Any, **arguments: Any) -> Any:
         with mock.patch.multiple(module, **replaced):
-            return model(**arguments)
+            return model(*inputs, **arguments)
 
     return call
 

@@ -7,9 +7,10 @@ of parameters and one AdamW, whose rate is 0, so that their results can be compa
 from __future__ import annotations
 
 import copy
+import importlib.util
 import time
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from torch import Tensor, nn
 
 import tenfuse.torch as tt
 from cases import Case, Contender, Settings, Table
-from tenfuse.torch._backend import compile_graph
+from suites.llama_step import peer_peak_bytes, with_liger
 
 _HEADS = ("num_attention_heads", "num_key_value_heads")
 _LLAMA = {
@@ -40,6 +41,9 @@ class Workload(NamedTuple):
     make_batch: Callable[[], list[Tensor]]
     """The input and the labels."""
     is_deterministic: bool = False
+    has_liger: bool = False
+    adapt: Callable[[Any], Any] = lambda model: model
+    """Applied once the model has its dtype."""
 
 
 def _transformer(task: str, name: str, **sizes: Any) -> Any:
@@ -83,24 +87,38 @@ def _mlp(settings: Settings, rows: int) -> Workload:
     )
 
 
-class _Sides:
-    """A model's copies, which share its parameters."""
+class Sides:
+    """A model's copies, which share its parameters. Each is made on its first use."""
 
     def __init__(self, settings: Settings, workload: Workload) -> None:
-        self.workload = workload
+        self.settings, self.workload = settings, workload
         self.models: dict[str, Any] = {}
-        with torch.device(settings.peer_device):
-            self.plain = workload.make_model().to(settings.dtype).train()
+
+    @cached_property
+    def plain(self) -> Any:
+        with torch.device(self.settings.peer_device):
+            model = self.workload.make_model().to(self.settings.dtype)
+            return self.workload.adapt(model).train()
+
+    @cached_property
+    def optimizer(self) -> torch.optim.Optimizer:
         trained = [each for each in self.plain.parameters() if each.requires_grad]
-        self.optimizer = torch.optim.AdamW(trained, lr=0, fused=True)
+        return torch.optim.AdamW(trained, lr=0, fused=True)
 
     def model(self, side: str) -> Any:
         if side not in self.models:
             model: Any = copy.deepcopy(self.plain, {id(x): x for x in self.plain.parameters()})
             if side == "tenfuse":
                 tt.fuse_modules(model)
-            elif side != "eager":
-                model.compile(backend="inductor" if side == "torch.compile" else compile_graph)
+            elif side == "Liger":
+                model = with_liger(model)
+            elif side == "torch.compile":
+                model = torch.compile(model)
+            elif side == "our backend":
+                # By name it is found only in an installed package.
+                from tenfuse.torch._backend import compile_graph
+
+                model = torch.compile(model, backend=compile_graph)
             self.models[side] = model
         return self.models[side]
 
@@ -109,7 +127,7 @@ class _Sides:
         model = self.model(side)
         if self.workload.is_deterministic:
             torch.use_deterministic_algorithms(True)
-        if isinstance(model, nn.Sequential):
+        if isinstance(self.plain, nn.Sequential):
             loss = nn.functional.mse_loss(model(x), labels)
         else:
             loss = model(x, labels=labels).loss
@@ -119,38 +137,40 @@ class _Sides:
         self.optimizer.zero_grad()
         if self.workload.is_deterministic:
             torch.use_deterministic_algorithms(False)
+        if gradient.dtype != self.settings.dtype:
+            # An adapter's gradient is a sum of terms that cancel, and eager's own is 4% off that of
+            # a float32 model. So the norms of its columns are compared.
+            gradient = gradient.norm(dim=0).to(self.settings.dtype)
         return [loss.to(gradient.dtype), gradient]
 
-    def first_step_seconds(self, side: str) -> str:
+    def first_step_seconds(self, side: str) -> float:
         batch = self.workload.make_batch()
+        self.optimizer.param_groups[0]["params"][-1].sum().item()
         start = time.perf_counter()
         self.step(side, *batch)[0].item()
-        return f"{time.perf_counter() - start:.1f}"
+        return time.perf_counter() - start
 
     def peak_gigabytes(self, side: str) -> str:
         """Above the weights and the optimizer's state."""
-        batch = self.workload.make_batch()
-        torch.cuda.reset_peak_memory_stats()
-        self.step(side, *batch)
-        return f"{(torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()) / 1e9:.1f}"
+        step = partial(self.step, side, *self.workload.make_batch())
+        return f"{peer_peak_bytes(step) / 1e9:.1f}"
 
 
 def _case(settings: Settings, workload: Workload) -> Case:
-    sides = _Sides(settings, workload)
-    others, ready = [Contender("eager", partial(sides.step, "eager"))], {}
-    if settings.compile:
-        others.append(Contender("torch.compile", partial(sides.step, "torch.compile")))
-        others.append(Contender("our backend", partial(sides.step, "backend"), is_peer=False))
-        # Timed here, before any kernel has been compiled ahead.
-        for side in ("eager", "tenfuse", "torch.compile"):
-            ready[f"{side} ready, s"] = sides.first_step_seconds(side)
+    sides, peers = Sides(settings, workload), ["eager"]
+    if workload.has_liger and importlib.util.find_spec("liger_kernel"):
+        peers.append("Liger")
+    compiled = ["torch.compile", "our backend"] if settings.compile else []
+    ours, *others = (
+        Contender(side, partial(sides.step, side), is_peer=side != "our backend")
+        for side in ("tenfuse", *peers, *compiled)
+    )
 
     def notes() -> dict[str, str]:
-        measured = ("tenfuse", "eager") if settings.on_gpu else ()
-        return {f"{side}, GB": sides.peak_gigabytes(side) for side in measured} | ready
+        measured = [side for side in ("tenfuse", *peers) if side in sides.models]
+        return {f"{side}, GB": sides.peak_gigabytes(side) for side in measured if settings.on_gpu}
 
-    our_side = Contender("tenfuse", partial(sides.step, "tenfuse"))
-    return Case(workload.label, workload.make_batch, our_side, others, notes=notes)
+    return Case(workload.label, workload.make_batch, ours, others, notes=notes)
 
 
 def _table(settings: Settings, title: str, workloads: list[Workload]) -> Table:
@@ -158,42 +178,42 @@ def _table(settings: Settings, title: str, workloads: list[Workload]) -> Table:
     return Table(title, cases, in_graphs=False, calls_per_turn=2 if settings.on_gpu else 1)
 
 
+def llama_workload(settings: Settings, label: str = "Llama 1.2B") -> Workload:
+    llama = partial(_transformer, "CausalLM", "llama", **_LLAMA)
+    return _text(settings, label, llama, 4, 2048)._replace(has_liger=True)
+
+
+def model_workloads(settings: Settings) -> list[Workload]:
+    text, causal = partial(_text, settings), partial(_transformer, "CausalLM")
+    bert = partial(_transformer, "MaskedLM", "bert")
+    if not settings.on_gpu:
+        smollm2 = text("SmolLM2-135M", partial(causal, "llama", **_SMOLLM2), 2, 256)
+        return [smollm2, text("BERT base", bert, 4, 128), _vit(settings, 2)]
+    return [
+        text("BERT base", bert, 32, 512),
+        _vit(settings, 128),
+        text("GPT-2", partial(causal, "gpt2"), 16, 1024),
+        text("Qwen2-MoE 0.8B", partial(causal, "qwen2_moe", **_EXPERTS), 4, 2048),
+    ]
+
+
 def training(settings: Settings) -> Iterator[Table]:
-    """Llama, BERT, ViT, GPT-2 and an MLP: a step with AdamW after fuse_modules."""
-    text, bert = partial(_text, settings), partial(_transformer, "MaskedLM", "bert")
+    """BERT, ViT, GPT-2, experts and an MLP: a step with AdamW after fuse_modules."""
+    yield _table(settings, "models after fuse_modules", model_workloads(settings))
     if settings.on_gpu:
-        workloads = [
-            text("Llama 1.2B", partial(_transformer, "CausalLM", "llama", **_LLAMA), 4, 2048),
-            text("BERT base", bert, 32, 512),
-            _vit(settings, 128),
-            text("GPT-2", partial(_transformer, "CausalLM", "gpt2"), 16, 1024),
-            *(_mlp(settings, rows) for rows in (8192, 512)),
-        ]
-    else:
-        smollm2 = partial(_transformer, "CausalLM", "llama", **_SMOLLM2)
-        workloads = [
-            text("SmolLM2-135M", smollm2, 2, 256),
-            text("BERT base", bert, 4, 128),
-            _vit(settings, 2),
-        ]
-    yield _table(settings, "models after fuse_modules", workloads)
+        mlps = [_mlp(settings, rows) for rows in (8192, 512)]
+        yield _table(settings, "an MLP after fuse_modules", mlps)
 
 
-def variants(settings: Settings) -> Iterator[Table]:
-    """On a GPU, the same for Llama with LoRA, and for a mixture of experts."""
+def llama(settings: Settings) -> Iterator[Table]:
+    """On a GPU, the same for Llama, also with LoRA, and beside Liger if that is installed."""
     if settings.on_gpu:
-        llama = partial(_transformer, "CausalLM", "llama", **_LLAMA)
-        experts = partial(_transformer, "CausalLM", "qwen2_moe", **_EXPERTS)
-        workloads = [
-            _text(settings, "Llama 1.2B with LoRA", lambda: _with_lora(llama()), 4, 2048),
-            _text(settings, "Qwen2-MoE 0.8B", experts, 4, 2048),
-        ]
-        yield _table(settings, "more models after fuse_modules", workloads)
+        lora = llama_workload(settings, "with LoRA")._replace(adapt=_with_lora)
+        yield _table(settings, "Llama after fuse_modules", [llama_workload(settings), lora])
 
 
 def deterministic(settings: Settings) -> Iterator[Table]:
     """On a GPU, the same for Llama in PyTorch's deterministic mode. Run it alone."""
     if settings.on_gpu:
-        llama = partial(_transformer, "CausalLM", "llama", **_LLAMA)
-        workload = _text(settings, "Llama 1.2B", llama, 4, 2048)._replace(is_deterministic=True)
+        workload = llama_workload(settings, "deterministic")._replace(is_deterministic=True)
         yield _table(settings, "deterministic mode after fuse_modules", [workload])
