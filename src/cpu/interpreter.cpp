@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <cstring>
 #include <vector>
 
 namespace tenfuse::cpu {
@@ -130,6 +131,9 @@ void Interpreter::run_block(const Region& block, const Matrix& accumulator) {
         value.varies_by_column && outputs_[*program_.direct_output].has_dense_rows()) {
       target = output_at(*program_.direct_output, block);
     }
+    // Stale padding would decay into subnormal numbers, which stall Intel's vector units.
+    if (!is_whole && step.kind != Step::Kind::Kernel)
+      std::memset(target.data, 0, extent.rows * target.row_step);
     evaluate(index, {block.row, block.column, extent}, target);
   }
   for (int output = 0; output < std::ssize(program_.results); ++output) store(output, block);

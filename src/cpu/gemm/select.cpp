@@ -44,6 +44,12 @@ constexpr int64_t kMostSplits = 16;
 /// With fewer tasks than this for each thread, one left over shows, so all get as many.
 constexpr int kLeastUnevenTasks = 8;
 constexpr int kMostCutsTried = 64;
+/// Among many cores some are slow, as when they share a physical one, and the others wait for about
+/// this much of a task. So up to this many tasks for each thread are worth a look.
+constexpr double kStragglerShare = 0.6;
+constexpr int kMostTasksEach = 4;
+/// A larger block of B gains vector kernels nothing, and leaves a sibling thread too little cache.
+constexpr int64_t kMostVectorBlockBytes = 512 << 10;
 /// Each row of cells keeps totals of its own, so with sums their number is bounded.
 constexpr int64_t kMostSummedCells = 64;
 /// Within that bound, an output with sums is cut into so many cells, if they can have this side.
@@ -62,6 +68,8 @@ constexpr int64_t kSwappedStripRows = 48;
 constexpr double kReadCycles = 0.1;
 constexpr double kCopyCycles = 0.35;
 constexpr double kTransposeCycles = 0.6;
+/// For B beside AVX-512 and AMX, whose transposition has vectors of half their width.
+constexpr double kNarrowTransposeCycles = 0.9;
 /// For each element of a swapped result, which has to be transposed, and is written in short runs.
 constexpr double kSwappedResultCycles = 4 * kTransposeCycles;
 constexpr double kCellSetupCycles = 300;
@@ -97,8 +105,9 @@ double cell_cycles(const Problem& problem, const MicroKernel& kernel, Extent cel
   const double a_cycles = can_read_a_in_place(problem, kernel) ? kReadCycles
                           : problem.a_along_k                  ? kCopyCycles
                                                                : kTransposeCycles;
-  const double b_cycles = (problem.b_along_k ? kTransposeCycles : kCopyCycles) +
-                          (problem.b_is_loaded ? kCopyCycles : 0);
+  const double transposing = kernel.lanes >= 16 ? kNarrowTransposeCycles : kTransposeCycles;
+  const double b_cycles =
+      (problem.b_along_k ? transposing : kCopyCycles) + (problem.b_is_loaded ? kCopyCycles : 0);
   return words * (rows * columns * static_cast<double>(kernel.group) / speed + rows * a_cycles +
                   columns * b_cycles) +
          rows * columns * problem.epilogue_cycles + kCellSetupCycles;
@@ -171,6 +180,12 @@ Method choose_route(const Problem& problem, const Machine& machine) {
   return cheapest_packed(problem, machine);
 }
 
+/// The room for a packed block of B.
+int64_t block_bytes(const MicroKernel& kernel, const platform::CacheSizes& caches) {
+  const int64_t half = caches.level2 / 2;
+  return kernel.granule == 1 ? std::min(half, kMostVectorBlockBytes) : half;
+}
+
 /// The most words of k to sum in registers.
 int64_t depth_limit(const Method& method, const platform::CacheSizes& caches) {
   const MicroKernel& kernel = *method.kernel;
@@ -181,7 +196,7 @@ int64_t depth_limit(const Method& method, const platform::CacheSizes& caches) {
     return kernel.rows == 1 ? kStreamsUnderOneRow : kStreamsUnderATile;
   // A's panel stays in the first-level cache while B's go by. If B is narrow there are few of
   // those, and longer runs along A matter more.
-  const int64_t block_words = caches.level2 / 2 / word;
+  const int64_t block_words = block_bytes(kernel, caches) / word;
   const int64_t panel_words = caches.level1 * (kernel.granule == 1 ? 3 : 4) / 6 / word;
   const int64_t least_columns = std::max(kLeastPanelsOfB * kernel.columns(), kLeastBlockColumns);
   const int64_t usual = std::min(panel_words / kernel.rows, block_words / least_columns);
@@ -226,15 +241,22 @@ Extent fastest_cell(const Method& method, int threads) {
   const int64_t fewest = ceil_div(problem.m, kMostBlockRows);
   Extent best;
   double least = std::numeric_limits<double>::infinity();
-  for (int64_t rows = fewest; rows < fewest + std::min(threads, kMostCutsTried); ++rows) {
-    const Extent cell = cell_for(method, rows, threads);
-    const int64_t tasks = problem.batch * method.splits * ceil_div(problem.m, cell.rows) *
-                          ceil_div(problem.n, cell.columns);
-    const Extent used = {std::min(cell.rows, problem.m), std::min(cell.columns, problem.n)};
-    const double cycles =
-        static_cast<double>(ceil_div(tasks, threads)) * cell_cycles(problem, *method.kernel, used);
-    if (cycles < least) best = cell;
-    least = std::min(least, cycles);
+  const int most_each = threads > 2 ? kMostTasksEach : 1;
+  const double straggler = threads > 2 ? kStragglerShare * (threads - 2) / threads : 0;
+  for (int each = 1; each <= most_each; ++each) {
+    const int64_t most = std::min(fewest + std::min(each * threads, kMostCutsTried),
+                                  ceil_div(problem.m, method.kernel->rows) + 1);
+    // Beyond one task each, a few cuts tell enough.
+    for (int64_t rows = fewest; rows < most; rows = each == 1 ? rows + 1 : 2 * rows) {
+      const Extent cell = cell_for(method, rows, each * threads);
+      const int64_t tasks = problem.batch * method.splits * ceil_div(problem.m, cell.rows) *
+                            ceil_div(problem.n, cell.columns);
+      const Extent used = {std::min(cell.rows, problem.m), std::min(cell.columns, problem.n)};
+      const double cycles = (static_cast<double>(ceil_div(tasks, threads)) + straggler) *
+                            cell_cycles(problem, *method.kernel, used);
+      if (cycles < least) best = cell;
+      least = std::min(least, cycles);
+    }
   }
   return best;
 }
@@ -263,7 +285,8 @@ Method choose_method(const Problem& problem, const Machine& machine) {
   method.split_depth = round_up(std::max<int64_t>(split, 1), method.depth);
   method.splits = std::max<int64_t>(ceil_div(problem.k, method.split_depth), 1);
 
-  const int64_t fitting = machine.caches.level2 / 2 / (method.depth * itemsize(kernel.b_dtype));
+  const int64_t fitting =
+      block_bytes(kernel, machine.caches) / (method.depth * itemsize(kernel.b_dtype));
   const int64_t widest = method.route == Route::Streamed ? 2 * kMostCellColumns : kMostCellColumns;
   method.block_columns = even_pieces(method.problem.n, std::min(fitting, widest), kernel.columns());
   return method;
