@@ -23,6 +23,8 @@ struct Target {
   GemmCase gemm;
   bool allow_tf32 = false;
   GroupedAxis grouped = GroupedAxis::None;
+  /// Whether the matrices written have rows of odd length.
+  bool odd_outputs = false;
 };
 
 std::ostream& operator<<(std::ostream& stream, const Target& target) {
@@ -48,6 +50,7 @@ std::vector<Target> targets() {
       {&kH100, {Float64, Rrr, Bare, 4096, 4096, 4096}},
       {&kH100, {BFloat16, Rcr, Layer, 1024, 1536, 2048, {64}}, false, GroupedAxis::M},
       {&kH100, {BFloat16, Crr, Bare, 1536, 2048, 1024, {64}}, false, GroupedAxis::K},
+      {&kH100, {BFloat16, Rcr, Inference, 8192, 3072, 768}, false, GroupedAxis::None, true},
       {&kA100, {BFloat16, Rcr, Layer, 4096, 4096, 4096}},
       {&kA100, {Float16, Crr, Gradient, 4096, 4096, 4096}},
       {&kA100, {Float32, Rrr, Bare, 4096, 4096, 4096}, true},
@@ -66,6 +69,11 @@ void compile_target(const Target& target, bool every_candidate) {
   const Program program = small.desc().program;
   cuda::GemmProblem problem = problem_of(target.gemm);
   problem.grouped = target.grouped;
+  for (cuda::Slot& slot :
+       std::span(problem.epilogue.storage).subspan(problem.epilogue.input_count)) {
+    if (target.odd_outputs && slot.access == cuda::Access::Dense)
+      slot.access = cuda::Access::Strided;
+  }
   const cuda::GemmRules rules{{.allow_tf32 = target.allow_tf32}};
   const std::vector<cuda::GemmConfig> configs =
       every_candidate ? cuda::gemm_candidates(problem, *target.gpu, rules)

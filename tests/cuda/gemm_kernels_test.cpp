@@ -133,6 +133,7 @@ std::vector<Variant> variants() {
       {k90, {Float16, Ccr, Gate, 264, 504, 56}, true, 2},
       {k90, {Float16, Rcr, Mixed, 257, 272, 72, {2, 3}}, true, 4},
       {k90, {BFloat16, Rcr, Layer, 130, 259, 520, {3}}, true, 4},
+      {k90, {BFloat16, Rcr, Inference, 273, 333, 136}, true, 3},
       {k90, {BFloat16, Rcr, Layer, 9, 264, 2056}, true, 2},
       {k90, {Float16, Rcr, Statistics, 2, 259, 1032}, true, 2},
       {k80, {BFloat16, Rcr, Mixed, 5, 48, 520, {3}}, true, 2},

@@ -155,8 +155,11 @@ double hopper_epilogue(const GemmProblem& problem, const Tiling& tiling) {
   // A loop picks each chunk out of all the accumulators.
   const double picking = tiling.unroll_epilogue ? 0 : 16;
   // In ping-pong a scheduler has one warp to run, which stalls as often as it issues.
+  // Of what an element costs that is stored straight from the accumulators, staging saves this.
+  const double saved =
+      8. * static_cast<double>(std::ranges::count_if(problem.epilogue.outputs(), is_staged));
   const double each =
-      (epilogue_instructions(problem.epilogue) + picking) * (tiling.ping_pong ? 2 : 1);
+      (epilogue_instructions(problem.epilogue) - saved + picking) * (tiling.ping_pong ? 2 : 1);
   const bool waits_for_inputs =
       tiling.input_buffers == 1 &&
       std::ranges::count(problem.epilogue.inputs(), Access::Dense, &Slot::access) > 0;
@@ -206,7 +209,7 @@ double reduce_seconds(const GemmProblem& problem, int64_t splits, const Hardware
          bytes / hardware.memory_bytes_per_second;
 }
 
-// Each copy is a launch and an allocation on the host too.
+// Each copy is an allocation on the host too.
 double copy_seconds(const GemmProblem& problem, CopiedOperands copied, const Hardware& hardware) {
   constexpr double kPerCopy = 2e-6;
   return (copied.a ? kPerCopy : 0) + (copied.b ? kPerCopy : 0) +

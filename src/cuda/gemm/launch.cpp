@@ -80,8 +80,14 @@ void GemmLauncher::launch(const GemmDesc& desc, const Windows& windows) const {
   if (!copier_) return multiply(desc, nullptr, windows);
   const GemmProblem& problem = gemm_.source.problem;
   GemmDesc aligned = desc;
-  const auto a = config_.copied.a ? copier_->copy(aligned.a, problem.a.k_major ? -1 : -2) : nullptr;
-  const auto b = config_.copied.b ? copier_->copy(aligned.b, problem.b.k_major ? -2 : -1) : nullptr;
+  const int64_t a_axis = problem.a.k_major ? -1 : -2, b_axis = problem.b.k_major ? -2 : -1;
+  std::array<std::shared_ptr<Storage>, 2> copies;
+  if (config_.copied.a && config_.copied.b) {
+    copies = copier_->copy(aligned.a, a_axis, aligned.b, b_axis);
+  } else {
+    copies[0] =
+        config_.copied.a ? copier_->copy(aligned.a, a_axis) : copier_->copy(aligned.b, b_axis);
+  }
   multiply(aligned, nullptr, windows);
 }
 

@@ -3,7 +3,6 @@
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
 #include "cuda/gemm/problem.hpp"
-#include "cuda/rows/lines.hpp"
 #include "tenfuse/backend.hpp"
 
 namespace tenfuse::cuda {
@@ -18,9 +17,33 @@ OperandCopier::OperandCopier(Context& context, DType dtype)
       })) {}
 
 std::shared_ptr<Storage> OperandCopier::copy(View& operand, int64_t axis) const {
+  arguments::OperandCopies copies{};
+  std::shared_ptr<Storage> scratch = plan(operand, axis, copies.each[0]);
+  launch(copies);
+  return scratch;
+}
+
+std::array<std::shared_ptr<Storage>, 2> OperandCopier::copy(View& a, int64_t a_axis, View& b,
+                                                            int64_t b_axis) const {
+  arguments::OperandCopies copies{};
+  std::array scratch = {plan(a, a_axis, copies.each[0]), plan(b, b_axis, copies.each[1])};
+  launch(copies);
+  return scratch;
+}
+
+void OperandCopier::launch(arguments::OperandCopies& copies) const {
+  const auto pieces = [&](int i) {
+    return copies.each[i].lines * copies.each[i].pieces_in_line.value;
+  };
+  copies.blocks_of_first = ceil_div(pieces(0), arguments::kThreads);
+  context_->launch(function_, launch_of(copies.blocks_of_first * arguments::kThreads + pieces(1)),
+                   copies);
+}
+
+std::shared_ptr<Storage> OperandCopier::plan(View& operand, int64_t axis,
+                                             arguments::OperandCopyArguments& copy) const {
   const int64_t bytes = itemsize(operand.dtype);
   const int64_t length = operand.shape[axis];
-  arguments::OperandCopyArguments copy{};
   copy.source = reinterpret_cast<const char*>(operand.data());
   copy.step = operand.strides[axis] * bytes;
   copy.length = length;
@@ -41,7 +64,6 @@ std::shared_ptr<Storage> OperandCopier::copy(View& operand, int64_t axis) const 
   operand.storage = scratch.get();
   operand.byte_offset = 0;
   copy.target = reinterpret_cast<char*>(operand.data());
-  context_->launch(function_, launch_of(copy.lines * copy.pieces_in_line.value), copy);
   return scratch;
 }
 

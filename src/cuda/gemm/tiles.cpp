@@ -137,8 +137,9 @@ int64_t accumulators_per_thread(const Tiling& tiling) {
 }
 
 bool unrolls_hopper_epilogue(const EpilogueShape& epilogue, const Tiling& tiling) {
-  const int64_t each = epilogue.instructions + 2 * epilogue.output_count;
-  return epilogue.count(Access::Strided) == 0 &&
+  const int64_t staged = std::ranges::count_if(epilogue.outputs(), is_staged);
+  const int64_t each = epilogue.instructions + 2 * epilogue.output_count + 4 * staged;
+  return epilogue.count(Access::Strided) == staged &&
          each * accumulators_per_thread(tiling) <= kMaxUnrolledInstructions;
 }
 
@@ -174,7 +175,7 @@ bool takes_its_chunks(const GemmProblem& problem, const Tiling& tiling) {
   return tiling.columns % columns == 0 &&
          std::ranges::all_of(problem.epilogue.slots(),
                              [&](const Slot& slot) {
-                               return slot.access != Access::Dense ||
+                               return (slot.access != Access::Dense && !is_staged(slot)) ||
                                       columns * itemsize(slot.dtype) <= 128;
                              }) &&
          (columns == 32 || tiling.unroll_epilogue);

@@ -21,12 +21,14 @@ int64_t panel_bytes(DType dtype, const Tiling& tiling, int64_t rows, const Opera
 }
 
 // The `Footprint` of gemm/sm90_epilogue.cuh, over all warps.
-int64_t footprint(std::span<const Slot> slots, const Tiling& tiling, int ring_length) {
+int64_t footprint(std::span<const Slot> slots, const Tiling& tiling, bool are_outputs) {
+  const int ring_length = are_outputs ? tiling.output_buffers : tiling.input_buffers;
   int64_t total = 0;
   for (const Slot& slot : slots) {
     const int64_t chunk = round_up(kChunkRows * tiling.chunk_columns * itemsize(slot.dtype), 1024);
     const int64_t widened = itemsize(compute_type(slot.dtype));
-    if (slot.access == Access::Dense) total += kConsumerWarps * ring_length * chunk;
+    if (slot.access == Access::Dense || (are_outputs && is_staged(slot)))
+      total += kConsumerWarps * ring_length * chunk;
     if (slot.access == Access::Row) total += 2 * tiling.columns * widened;
     if (slot.access == Access::Column) total += 2 * tiling.epilogue_rows() * widened;
     if (slot.access == Access::OverRows) total += kConsumerWarps * tiling.columns * widened;
@@ -109,8 +111,8 @@ int64_t shared_bytes(const GemmProblem& problem, const Tiling& tiling) {
                     tiling.rows * (tiling.columns + 8) * itemsize(compute_type(problem.dtype)));
   }
   const int64_t barriers = 16 + 8 * (2 * tiling.stages + kConsumerWarps * tiling.input_buffers);
-  const int64_t rest = footprint(problem.epilogue.inputs(), tiling, tiling.input_buffers) +
-                       footprint(problem.epilogue.outputs(), tiling, tiling.output_buffers);
+  const int64_t rest = footprint(problem.epilogue.inputs(), tiling, false) +
+                       footprint(problem.epilogue.outputs(), tiling, true);
   // `wgmma` reads the rows of the last stage's A that were not loaded.
   return stages + std::max<int64_t>(rest + barriers, (tiling.rows - tiling.loaded_rows) * 128);
 }

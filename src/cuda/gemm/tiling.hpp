@@ -71,6 +71,12 @@ inline constexpr Tiling kReduceSplitsTiling{
 /// The bytes that follow each line of an operand's `Panel` (gemm/pipeline.cuh).
 int64_t line_padding(DType dtype, const Tiling& tiling, const OperandLayout& layout);
 
+/// Whether that kernel passes an output that TMA cannot store through shared memory, to store it in
+/// runs of neighbours.
+inline bool is_staged(const Slot& output) {
+  return output.access == Access::Strided && itemsize(output.dtype) <= 4;
+}
+
 /// Whether the consumers of the WarpgroupMma kernel share a block's last epilogue.
 bool halves_last_tile(const GemmProblem& problem, const Tiling& tiling);
 

@@ -208,4 +208,9 @@ struct OperandCopyArguments {
   Size strides[kMaxAxes];
 };
 
+struct OperandCopies {
+  Size blocks_of_first;
+  OperandCopyArguments each[2];
+};
+
 }  // namespace tenfuse::cuda::arguments

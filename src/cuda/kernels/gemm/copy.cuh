@@ -1,17 +1,20 @@
 #pragma once
 
-// Copies an operand to lines that start on 16 bytes, and fills the last 16 of each with zeros. A
-// thread writes one such piece. The source defines `kBytes`, the size of an element.
+// Copies one or two operands to lines that start on 16 bytes, and fills the last 16 of each with
+// zeros. A thread writes one such piece. The source defines `kBytes`, the size of an element.
 
 #include "common/grid.cuh"
 #include "common/pack.cuh"
 #include "common/teams.cuh"
 
 extern "C" __global__ __launch_bounds__(kThreads) void gemm_copy(
-    const __grid_constant__ OperandCopyArguments copy) {
+    const __grid_constant__ OperandCopies copies) {
   using Element = Word<kBytes>;
   constexpr int kPiece = 16 / kBytes;
-  const int64 piece = int64(blockIdx.x) * kThreads + threadIdx.x;
+  const bool is_second = blockIdx.x >= copies.blocks_of_first;
+  const OperandCopyArguments& copy = copies.each[is_second];
+  const int64 piece =
+      (blockIdx.x - (is_second ? copies.blocks_of_first : 0)) * kThreads + threadIdx.x;
   const int64 line = piece / copy.pieces_in_line;
   const int64 first = (piece - line * copy.pieces_in_line.value) * kPiece;
   const char* source = copy.source + first * copy.step;

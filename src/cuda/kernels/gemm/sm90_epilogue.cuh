@@ -2,7 +2,8 @@
 
 // The epilogue of the Hopper kernel, on the accumulators where they are. Each warp works through
 // its rows in chunks, on its own: dense inputs arrive in a ring of buffers in shared memory, and
-// dense outputs leave through another, both by TMA.
+// dense outputs leave through another, both by TMA. Outputs that TMA cannot address are staged
+// there too, so that the warp can store neighbouring elements together.
 
 #include "gemm/sm90_tile.cuh"
 
@@ -12,6 +13,12 @@ constexpr int kChunksAcross = Tiling::kColumns / kChunkColumns;
 constexpr int kChunks = kRowBlocks * kChunksAcross;
 // A thread's pairs of a chunk, arranged as in `BlockSums`.
 constexpr int kChunkPairs = kChunkColumns / 4;
+
+template <int kSlot>
+constexpr bool kIsStaged = kOutputAccess<kSlot> == Access::Strided &&
+                           sizeof(Program::Output<kSlot>) <= 4;
+template <int kSlot>
+constexpr bool kIsBuffered = kOutputAccess<kSlot> == Access::Dense || kIsStaged<kSlot>;
 
 template <class T>
 using ChunkPairs = Array<Pair<T>, kChunkPairs>;
@@ -83,9 +90,9 @@ constexpr Footprint kBeforeInput =
 template <>
 constexpr Footprint kBeforeInput<0>{};
 template <int kSlot>
-constexpr Footprint kBeforeOutput =
-    kBeforeOutput<kSlot - 1>.plus(kOutputAccess<kSlot - 1>, sizeof(Program::Output<kSlot - 1>),
-                                  sizeof(Compute<Program::Output<kSlot - 1>>));
+constexpr Footprint kBeforeOutput = kBeforeOutput<kSlot - 1>.plus(
+    kIsBuffered<kSlot - 1> ? Access::Dense : kOutputAccess<kSlot - 1>,
+    sizeof(Program::Output<kSlot - 1>), sizeof(Compute<Program::Output<kSlot - 1>>));
 template <>
 constexpr Footprint kBeforeOutput<0>{};
 
@@ -319,15 +326,19 @@ class WarpEpilogue {
   __forceinline__ void scatter(const Tile& tile, Array<Program::Outputs, 2>& results, int pair,
                                int row, int column, Program::PerOutput<ChunkPairs>& dense,
                                Program::PerOutput<ColumnSums>& column_sums) const {
-    for_each_output<Access::Dense>([&]<int kO>(Index<kO>) {
-      get<kO>(dense)[pair] =
-          Pair<Program::Output<kO>>::of(get<kO>(results[0]), get<kO>(results[1]));
+    static_for<Program::kOutputs>([&]<int kO>(Index<kO>) {
+      if constexpr (kIsBuffered<kO>) {
+        get<kO>(dense)[pair] =
+            Pair<Program::Output<kO>>::of(get<kO>(results[0]), get<kO>(results[1]));
+      }
     });
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       for_each_output<Access::Strided>([&]<int kO>(Index<kO>) {
-        write_output<kO>(gemm_, tile, tile.row + row, tile.column + column + i,
-                         get<kO>(results[i]));
+        if constexpr (!kIsStaged<kO>) {
+          write_output<kO>(gemm_, tile, tile.row + row, tile.column + column + i,
+                           get<kO>(results[i]));
+        }
       });
       for_each_output<Access::OverRows>([&]<int kO>(Index<kO>) {
         auto& sum = get<kO>(column_sums)[pair / 2 * 2 + i];
@@ -343,8 +354,9 @@ class WarpEpilogue {
                                         Program::PerOutput<ChunkPairs>& outputs) {
     if (ptx::elect_sync()) ptx::tma_store_wait<Tiling::kOutputBuffers - 1>();
     __syncwarp();
-    for_each_output<Access::Dense>(
-        [&]<int kO>(Index<kO>) { output_buffer<kO>().write(get<kO>(outputs)); });
+    static_for<Program::kOutputs>([&]<int kO>(Index<kO>) {
+      if constexpr (kIsBuffered<kO>) output_buffer<kO>().write(get<kO>(outputs));
+    });
     ptx::fence_proxy_async();
     __syncwarp();
     if (ptx::elect_sync()) {
@@ -359,8 +371,44 @@ class WarpEpilogue {
       });
       ptx::tma_store_commit();
     }
+    static_for<Program::kOutputs>([&]<int kO>(Index<kO>) {
+      if constexpr (kIsStaged<kO>) store_staged<kO>(tile, chunk);
+    });
     input_cursor_.advance();
     output_cursor_.advance();
+  }
+
+  // Lanes run along the rows, or down the columns of an output that is transposed.
+  template <int kSlot>
+  __forceinline__ void store_staged(const Tile& tile, int chunk) const {
+    using T = Program::Output<kSlot>;
+    const Matrix& matrix = gemm_.output(kSlot).matrix;
+    const int top = tile.row + row_of(chunk), left = tile.column + column_of(chunk);
+    const int rows = min(int(tile.row_end(gemm_)) - top, kChunkRows);
+    const int columns = min(int(gemm_.n) - left, kChunkColumns);
+    T* first = tile.address<T>(gemm_.output(kSlot), top, left);
+    const auto staged = [&](int row, int column) {
+      return *reinterpret_cast<const T*>(output_buffer<kSlot>().at(row, column));
+    };
+    if (matrix.row_stride == 1) {
+      const int row = lane_id() % kChunkRows;
+#pragma unroll 1
+      for (int column = lane_id() / kChunkRows; column < columns; column += 2) {
+        if (row < rows) first[row + column * matrix.column_stride] = staged(row, column);
+      }
+      return;
+    }
+#pragma unroll 1
+    for (int column = lane_id(); column < columns; column += kWarpSize) {
+      T values[kChunkRows];
+#pragma unroll
+      for (int row = 0; row < kChunkRows; ++row) values[row] = staged(row, column);
+      T* target = first + column * matrix.column_stride;
+#pragma unroll
+      for (int row = 0; row < kChunkRows; ++row, target += matrix.row_stride) {
+        if (row < rows) *target = values[row];
+      }
+    }
   }
 
   // A quad holds whole rows of the tile, so nothing passes between warps.
