@@ -85,8 +85,14 @@ def test_second_derivatives(device, kind):
         check_twice(problem.ours, problem.theirs, problem.values, device)
 
 
+def skip_webgpu(device):
+    if device == "webgpu":
+        pytest.skip("WebGPU has no implicit GEMM and no direct kernel")
+
+
 def channels_last(x, device):
-    return tn.from_dlpack(x.contiguous(memory_format=torch.channels_last), device=device)
+    moved = tn.from_dlpack(x.permute(0, 2, 3, 1).contiguous(), device=device)
+    return tn.permute_dims(moved, (0, 3, 1, 2))
 
 
 @pytest.mark.parametrize(
@@ -105,8 +111,7 @@ def test_channels_last_layers_in_half_precision(
     device, transposed, channels, outputs, kernel, stride, padding, groups
 ):
     """These are read in place, with a GPU's widest loads."""
-    if device == "webgpu":
-        pytest.skip("WebGPU has one route for all layouts")
+    skip_webgpu(device)
     kernel = kernel if isinstance(kernel, tuple) else (kernel, kernel)
     values = [
         randn([2, outputs, 5, 6] if transposed else [2, channels, 11, 12], "bfloat16"),
@@ -234,15 +239,17 @@ def test_row_major_weights_that_outnumber_the_patches_are_not_copied(device):
 
 
 @pytest.mark.parametrize(("stride", "dilation", "groups"), [(1, 1, 1), (2, 1, 2), (1, 3, 1)])
-def test_a_dense_convolution_is_one_kernel_with_no_patches(torch_device, stride, dilation, groups):
+def test_a_dense_convolution_is_one_kernel_with_no_patches(device, stride, dilation, groups):
+    skip_webgpu(device)
+    size = 60 if device == "cpu" else 16
     x, weight = (
-        channels_last(randn(shape), torch_device)
-        for shape in ([2, 48, 60, 60], [40, 48 // groups, 5, 5])
+        channels_last(randn(shape), device)
+        for shape in ([2, 48, size, size], [40, 48 // groups, 5, 5])
     )
-    options = (tn.ones(40, device=torch_device), stride, 2, dilation, groups)
+    options = (tn.ones(40, device=device), stride, 2, dilation, groups)
     convolve = functools.partial(tn.conv2d, x, weight, *options, activation="gelu")
     assert launches(convolve) == 1
-    if torch_device == "cpu":
+    if device == "cpu":
         assert scratch_bytes(convolve) < 1 << 20
 
 
@@ -263,9 +270,10 @@ def test_a_1x1_convolution_and_its_epilogue_are_one_kernel_in_either_layout(devi
         assert launches(lambda: tn.conv2d(images, weight, bias, **terms)) == 1  # noqa: B023
 
 
-def test_a_depthwise_convolution_and_its_epilogue_are_one_kernel(torch_device):
-    x = channels_last(randn([2, 8, 9, 9]), torch_device)
-    weight, bias = tn.ones((8, 1, 7, 7), device=torch_device), tn.ones(8, device=torch_device)
+def test_a_depthwise_convolution_and_its_epilogue_are_one_kernel(device):
+    skip_webgpu(device)
+    x = channels_last(randn([2, 8, 9, 9]), device)
+    weight, bias = tn.ones((8, 1, 7, 7), device=device), tn.ones(8, device=device)
     assert launches(lambda: tn.conv2d(x, weight, bias, 1, 3, 1, 8, activation="relu", skip=x)) == 1
 
 
