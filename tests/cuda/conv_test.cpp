@@ -32,10 +32,10 @@ std::ostream& operator<<(std::ostream& stream, const ConvCase& conv) {
                 << " by " << conv.filters;
 }
 
-View view_of(const Tensor& x, const Shape& shape, const Strides& strides) {
+View view_as(const Tensor& x, const Shape& shape, const Strides& strides) {
   return {x.storage().get(), x.byte_offset(), x.dtype(), shape, strides};
 }
-View view_of(const Tensor& x) { return view_of(x, x.shape(), x.strides()); }
+View whole_view(const Tensor& x) { return view_as(x, x.shape(), x.strides()); }
 
 /// A case's tensors, channels last, with the answers in all three directions.
 struct ConvInstance {
@@ -68,21 +68,21 @@ struct ConvInstance {
     const Shape& taps = conv.filters;
     const int64_t groups = taps[0], members = taps[1], terms = taps.range(2, 5).numel();
     const int64_t windows = y.shape().range(0, 3).numel();
-    const View patches = view_of(x, {groups, windows, terms}, {windows * terms, terms, 1});
+    const View patches = view_as(x, {groups, windows, terms}, {windows * terms, terms, 1});
     const Strides sums = {members, groups * members, 1}, weights = {members * terms, terms, 1};
-    output = is_wgrad ? view_of(result, {groups, members, terms}, weights)
-                      : view_of(result, {groups, windows, members}, sums);
+    output = is_wgrad ? view_as(result, {groups, members, terms}, weights)
+                      : view_as(result, {groups, windows, members}, sums);
     accumulator = {nullptr, 0, compute_type(conv.dtype), output.shape, {0, 0, 0}};
     return {
         {.program = plain,
-         .a = is_wgrad ? view_of(d_y, {groups, members, windows}, {members, 1, sums[1]}) : patches,
+         .a = is_wgrad ? view_as(d_y, {groups, members, windows}, {members, 1, sums[1]}) : patches,
          .b =
-             is_wgrad ? patches : view_of(weight, {groups, terms, members}, {weights[0], 1, terms}),
+             is_wgrad ? patches : view_as(weight, {groups, terms, members}, {weights[0], 1, terms}),
          .inputs = {&accumulator, 1},
          .outputs = {&output, 1}},
         is_wgrad,
         {groups, y.shape()[0], y.shape()[1], y.shape()[2], taps[2], taps[3], taps[4]},
-        view_of(x),
+        whole_view(x),
         conv.rows,
         conv.columns};
   }
@@ -209,8 +209,8 @@ TEST_F(ConvCompile, TheKernelsKeepToTheirRegisters) {
   }
   for (const ConvCase& conv : std::span(direct).first(is_full ? direct.size() : 2)) {
     const ConvInstance instance(conv, {});
-    const View x = view_of(instance.x), y = view_of(instance.y);
-    const View filters = view_of(instance.weight, conv.filters, contiguous_strides(conv.filters));
+    const View x = whole_view(instance.x), y = whole_view(instance.y);
+    const View filters = view_as(instance.weight, conv.filters, contiguous_strides(conv.filters));
     const View sums{nullptr, 0, compute_type(conv.dtype), y.shape, {0, 0, 0, 0}};
     sources.emplace(
         cuda::direct_conv_source(
