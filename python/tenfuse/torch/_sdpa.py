@@ -69,7 +69,7 @@ def attentions(node: Node) -> Iterator[Match]:
 
 
 class AttentionMode(OwnMode):
-    """Takes the attention of a block that has no graph, such as one that is given a static cache."""
+    """Takes the attention of a block that has no graph, such as one with a static cache."""
 
     def __init__(self) -> None:
         super().__init__()
