@@ -136,6 +136,7 @@ std::vector<Variant> variants() {
       {k90, {BFloat16, Rcr, Inference, 273, 333, 136}, true, 3},
       {k90, {BFloat16, Rcr, Layer, 9, 264, 2056}, true, 2},
       {k90, {Float16, Rcr, Statistics, 2, 259, 1032}, true, 2},
+      {k80, {BFloat16, Rcr, Layer, 1, 139, 1213}, true, 2},
       {k80, {BFloat16, Rcr, Mixed, 5, 48, 520, {3}}, true, 2},
       {k90, {BFloat16, Rrr, Inference, 585, 392, 328}},
       {k90, {Float16, Rcr, Inference, 200, 136, 8, {5}}, true, 2, true},

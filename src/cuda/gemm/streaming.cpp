@@ -36,16 +36,14 @@ constexpr std::array<Warps, 11> kStreamingWarps = {{
 }};
 
 bool can_stream(GemmKernel kernel, const GemmProblem& problem) {
-  const auto has_aligned_rows = [](const OperandLayout& layout) {
-    return layout.k_major && layout.copy_bytes == 16;
-  };
-  if (!has_aligned_rows(problem.a) || problem.k > std::numeric_limits<int32_t>::max() / 8 ||
-      problem.has_live_k || problem.patches != Patches::None || problem.grouped == GroupedAxis::K) {
+  if (!problem.a.k_major || !problem.a.mappable || !problem.b.k_major || !problem.b.contiguous ||
+      problem.k > std::numeric_limits<int32_t>::max() / 8 || problem.has_live_k ||
+      problem.patches != Patches::None || problem.grouped == GroupedAxis::K) {
     return false;
   }
   const bool is_half = problem.dtype == DType::BFloat16 || problem.dtype == DType::Float16;
   if (kernel == GemmKernel::WarpgroupStreaming) return is_half && problem.format && problem.m > 8;
-  if (!problem.format) return is_half && has_aligned_rows(problem.b) && problem.m <= kMostDenseRows;
+  if (!problem.format) return is_half && problem.m <= kMostDenseRows;
   return is_half || (problem.dtype == DType::Float32 && problem.m <= kMostFmaRows);
 }
 
@@ -58,12 +56,17 @@ std::vector<int16_t> tile_rows(GemmKernel kernel, const GemmProblem& problem) {
   return {std::max(enough - (problem.m > kMostDenseRows ? 2 : 0), rows.begin()), enough + 1};
 }
 
+// Whether B is a `DensePanel`, and not a `BlockPanel`.
+bool is_swizzled(const GemmProblem& problem) {
+  return !problem.format && problem.b.copy_bytes == 16;
+}
+
 int64_t lines_of(const Tiling& tiling) { return int64_t{kLinesOfAWarp} * tiling.warps_across; }
 
 // A `WeightPanel`'s line.
 int64_t line_bytes(const GemmProblem& problem, const Tiling& tiling) {
   const auto bytes = static_cast<int64_t>(tiling.depth * bytes_per_weight(problem));
-  if (!problem.format) return bytes;
+  if (is_swizzled(problem)) return bytes;
   const bool is_aligned = problem.b.copy_bytes == 16 && bytes % 16 == 0;
   return 16 * (ceil_div(bytes + (is_aligned ? 0 : 15), 16) | 1);
 }
@@ -131,7 +134,10 @@ double streaming_clocks(const GemmProblem& problem, const Tiling& tiling, double
   const double rows = real(std::min<int64_t>(problem.m, tiling.rows));
   const double padded_rows = std::max<int>(tiling.rows, 8);
   // What a scheduler spends on one warp's chunk.
-  const double unpack = !problem.format ? 0 : problem.exact_weights ? 1070 : 830;
+  const double unpack = is_swizzled(problem)    ? 0
+                        : !problem.format       ? 600
+                        : problem.exact_weights ? 1070
+                                                : 830;
   const double multiply = problem.dtype == DType::Float32 ? 240 + 170. * tiling.rows
                           : tiling.kernel == GemmKernel::WarpgroupStreaming
                               ? 3.46 * padded_rows

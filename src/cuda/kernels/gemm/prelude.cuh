@@ -15,8 +15,11 @@ struct OperandLayout {
   static constexpr int kCopyBytes = kPieceBytes;
 };
 
-// The `Format` of a B that is not quantized.
-struct Dense {};
+// The `Format` of a B that is not quantized: a block is a half-precision weight.
+struct Dense {
+  static constexpr int kSize = 1;
+  static constexpr int kBytes = 2;
+};
 
 // The program of split-K's first kernel.
 template <class Element>

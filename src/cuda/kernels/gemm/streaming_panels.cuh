@@ -55,9 +55,9 @@ struct DensePanel {
 #pragma unroll
       for (int k = 0; k < Tiling::kDepth; k += kLanes * kPiece) {
         if (line >= count) continue;
-        ptx::cp_async<16>(
+        ptx::cp_async_part(
             Chunk::moved(target, first_line + line, k % kChunk) + k / kChunk * sizeof(Chunk),
-            source + bytes_of(k), bytes_of(k) < length);
+            source + bytes_of(k), min(max(length - bytes_of(k), 0), 16));
       }
       source = ptx::opaque(source + kLineStep * lines.stride);
     }
@@ -86,8 +86,12 @@ struct DensePanel {
   };
 };
 
+// For lines that may start anywhere.
 template <class AnyFormat>
 struct alignas(16) BlockPanel {
+  // The host sees to it that 32 bits reach a tile's blocks.
+  using Offset = Conditional<kSame<AnyFormat, Dense>, int64, uint32>;
+
   static constexpr int bytes_of(uint32 k) { return k / AnyFormat::kSize * AnyFormat::kBytes; }
 
   static constexpr int kLineBytes = Tiling::kDepth / AnyFormat::kSize * AnyFormat::kBytes;
@@ -107,7 +111,7 @@ struct alignas(16) BlockPanel {
       if (index >= lines.count * kPieces) return;
       const uint32 line = index / kPieces, place = index % kPieces * 16;
       const uint32 target = first_target + 16 * index + (kPieces % 2 == 0 ? 16 * line : 0);
-      const char* source = lines.first + (line * uint32(lines.stride) + place);
+      const char* source = lines.first + (line * Offset(lines.stride) + place);
       const int lead = lead_of(source);
       ptx::cp_async_part(target, source - lead,
                          may_end ? min(max(lines.length + lead - int(place), 0), 16) : 16);
@@ -131,7 +135,7 @@ struct alignas(16) BlockPanel {
         : Reader([&](int row) {
             const uint32 line = first_line + row_of_pair(row);
             return panel.bytes[line] + chunk * bytes_of(kChunk) +
-                   lead_of(lines.first + line % Tiling::kColumns * uint32(lines.stride));
+                   lead_of(lines.first + line % Tiling::kColumns * Offset(lines.stride));
           }) {}
 
     // The thread's two weights among the eight from `k`, in one of its two rows.
@@ -145,15 +149,20 @@ struct alignas(16) BlockPanel {
 #pragma unroll
       for (int i = 0; i < kDepth / 4; ++i) {
         const int first = k + i / 2 * 8;
-        words.slices[i / 4][i % 4] = block_at(i % 2, first)
-                                         .template packed_pair<Element, Problem::kExactWeights>(
-                                             first % AnyFormat::kSize, column_of_pair(0));
+        if constexpr (kSame<AnyFormat, Dense>) {
+          const auto* weights = reinterpret_cast<const uint16*>(rows_[i % 2]) + column_of_pair(0);
+          words.slices[i / 4][i % 4] = __byte_perm(weights[first], weights[first + 1], 0x5410);
+        } else {
+          words.slices[i / 4][i % 4] = block_at(i % 2, first)
+                                           .template packed_pair<Element, Problem::kExactWeights>(
+                                               first % AnyFormat::kSize, column_of_pair(0));
+        }
       }
       return words;
     }
 
    private:
-    using Block = BlockReader<AnyFormat>;
+    using Block = Conditional<kSame<AnyFormat, Dense>, const uint8*, BlockReader<AnyFormat>>;
 
     explicit __forceinline__ Reader(const auto& start_of)
         : rows_{start_of(0), start_of(1)}, first_{Block(rows_[0]), Block(rows_[1])} {}
@@ -173,4 +182,5 @@ struct alignas(16) BlockPanel {
 };
 
 using RowPanel = DensePanel<Tiling::kRows>;
-using WeightPanel = Conditional<kSame<Format, Dense>, DensePanel<kLines>, BlockPanel<Format>>;
+using WeightPanel = Conditional<kSame<Format, Dense> && Problem::B::kCopyBytes == 16,
+                                DensePanel<kLines>, BlockPanel<Format>>;
