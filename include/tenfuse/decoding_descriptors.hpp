@@ -18,7 +18,7 @@ struct GemmPairDesc {
 /// Turns `query` into `output` and `key` into `keys`, and copies `value` into `values`.
 ///
 /// Those six are [batch, heads, rows, width], of one dtype. Row i of a sequence goes to row
-/// `start + i` of the caches, which counts from their end if it is negative. One that is out of
+/// `start + i` of the caches. One that is out of
 /// range is treated as by an IndexSelectDesc.
 struct RotateAndCacheDesc {
   const char* op;

@@ -33,6 +33,7 @@ std::ostream& operator<<(std::ostream& stream, const Streamed& streamed) {
 
 const std::vector<Streamed> kStreamed = {
     {{}, 1, DType::BFloat16, true},
+    {{}, 1, DType::Float32, true},
     {Q4_0, 1},
     {Q4_K, 16, DType::Float16, true},
     {Q4_K, 64},
@@ -74,6 +75,14 @@ TEST(GemmSelect, BatchInvarianceKeepsTheOrderOfKAndTheTilesAlongAReducedRow) {
       }
     }
   }
+}
+
+TEST(GemmSelect, BatchInvarianceLeavesAKernelForAHeavyEpilogueThatReducesRows) {
+  cuda::GemmProblem problem =
+      problem_of({DType::BFloat16, LayoutSku::Rcr, EpilogueCase::Bare, 8, 101, 64});
+  problem.epilogue = {.input_count = 6, .output_count = 1};
+  problem.epilogue.storage[6].access = cuda::Access::OverColumns;
+  EXPECT_EQ(cuda::select_gemm(problem, kH100, {.batch_invariant = true}).tiling.columns, 64);
 }
 
 using StreamingCompile = NeedsNvrtc;

@@ -59,6 +59,21 @@ def test_a_gated_mlp_of_few_rows_or_many(format, dtype, randn):
     assert_rows_alike(lambda x: tn.gemm(x, weights[0].T, out_dtype="float32"), x, counts=counts)
 
 
+def test_a_reduced_result_of_many_matrices(randn):
+    x, weight, matrices = (
+        randn((70, 64), dtype="bfloat16"),
+        randn((64, 301), dtype="bfloat16"),
+        randn((4, 70, 301)),
+    )
+    epilogue = tn.Epilogue(lambda acc, a, b, c, d: tn.sum(acc * a + b * c + d, axis=-1))
+    assert_rows_alike(lambda x, *rest: tn.fused_matmul(x, weight, epilogue, *rest), x, *matrices)
+    assert_rows_alike(
+        lambda x, a: tn.fused_matmul(x, weight, lambda acc, a: tn.sum(acc * a, -1), a),
+        x,
+        matrices[0],
+    )
+
+
 def test_the_loss_in_half_precision(randn):
     x, weight = randn((600, 256), dtype="bfloat16"), randn((5003, 256), dtype="bfloat16") / 8
     targets = tn.randint(0, 5003, (600,), device=x.device)
@@ -80,6 +95,8 @@ def test_whatever_sums_along_a_row(width, randn):
         (lambda x: tn.sum(x, axis=-1), x),
         (lambda x: tn.logsumexp(x, axis=-1), x),
         (lambda x: tn.fused_map(lambda v: tn.sum(v * v, axis=-1), x), x),
+        (lambda x: tn.vecdot(x, x), single),
+        (lambda x: tn.var(tn.reshape(x, (-1, width // 2, 2)), axis=1), single),
         (tn.softmax, single),
         (tn.log_softmax, single),
         (lambda x: tn.rms_norm(x, width), single),

@@ -37,7 +37,7 @@ def test_rotate_and_cache(device):
         options = {"rotary_dim": 2 * pairs, "interleaved": rng.random() < 0.5}
         operands[3:5] = (table[..., :pairs] for table in operands[3:5])
         query, key, value, cos, sin, keys, values = map(wide, operands)
-        starts = rng.choice([[5], [0], [-4], [4, 1]])
+        starts = rng.choice([[5], [0], [4, 1]])
         is_number = starts in ([5], [0]) and rng.random() < 0.5
         start = starts[0] if is_number else tn.asarray(starts, device=device)
         found = tn.rotate_and_cache(*operands, start, **options)
@@ -62,8 +62,12 @@ def test_rotate_and_cache_refuses(device):
     for start in 7, -1:
         with pytest.raises(tn.IndexOutOfRange, match="rotate_and_cache"):
             call(start)
-    with pytest.raises(tn.IndexOutOfRange):
-        call(tn.asarray([0, 7], device=device))
+        last = good[6][:, :, -1].tobytes() if start < 0 else None
+        with pytest.raises(
+            tn.IndexOutOfRange, match="rotate_and_cache" if device != "webgpu" else None
+        ):
+            call(tn.asarray([0, start], device=device))
+        assert last in (None, good[6][:, :, -1].tobytes())
     with pytest.raises(tn.DTypeMismatch, match="start"):
         call(0.5)
     with pytest.raises(tn.DTypeMismatch, match="values"):

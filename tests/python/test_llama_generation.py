@@ -138,7 +138,7 @@ def test_logits_keep_their_bits_in_any_batch_decoded_or_trained(
     assert model(beside).detach()[-1, :150].tobytes() == trained.tobytes()
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_a_token_takes_eight_launches_a_layer(dtype, cuda):
     def step_of(layers):
         model = Llama(Config(300, 256, 512, layers, 4, 2, 64), cuda, dtype).requires_grad_(False)

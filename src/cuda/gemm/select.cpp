@@ -248,6 +248,10 @@ std::vector<GemmConfig> gemm_candidates(const GemmProblem& problem, const Hardwa
   add_streaming(problem, hardware, rules, candidates);
   if (rules.batch_invariant && is_floating(problem.dtype))
     keep_batch_invariant(problem, candidates);
+  // Hopper's kernel may have no tile of that width for the epilogue. The others always have theirs.
+  if (candidates.empty() && !problem.format && !problem.is_pair)
+    return gemm_candidates(problem, hardware,
+                           {{.allow_tf32 = rules.preference.allow_tf32}, ArchSku::Sm80, true});
   return candidates;
 }
 

@@ -35,6 +35,11 @@ constexpr std::array<Warps, 11> kStreamingWarps = {{
     {16, 1, 1},
 }};
 
+// Whether B is a `DensePanel`, and not a `BlockPanel`.
+bool is_swizzled(const GemmProblem& problem) {
+  return !problem.format && problem.b.copy_bytes == 16;
+}
+
 bool can_stream(GemmKernel kernel, const GemmProblem& problem) {
   if (!problem.a.k_major || !problem.a.mappable || !problem.b.k_major || !problem.b.contiguous ||
       problem.k > std::numeric_limits<int32_t>::max() / 8 || problem.has_live_k ||
@@ -43,7 +48,11 @@ bool can_stream(GemmKernel kernel, const GemmProblem& problem) {
   }
   const bool is_half = problem.dtype == DType::BFloat16 || problem.dtype == DType::Float16;
   if (kernel == GemmKernel::WarpgroupStreaming) return is_half && problem.format && problem.m > 8;
-  if (!problem.format) return is_half && problem.m <= kMostDenseRows;
+  if (!problem.format) {
+    return is_half ? problem.m <= kMostDenseRows
+                   : problem.dtype == DType::Float32 && is_swizzled(problem) &&
+                         problem.m <= kMostDenseRows / 2;
+  }
   return is_half || (problem.dtype == DType::Float32 && problem.m <= kMostFmaRows);
 }
 
@@ -54,11 +63,6 @@ std::vector<int16_t> tile_rows(GemmKernel kernel, const GemmProblem& problem) {
   if (problem.dtype == DType::Float32) rows = {1, 2, 4};
   const auto enough = std::min(std::ranges::lower_bound(rows, problem.m), rows.end() - 1);
   return {std::max(enough - (problem.m > kMostDenseRows ? 2 : 0), rows.begin()), enough + 1};
-}
-
-// Whether B is a `DensePanel`, and not a `BlockPanel`.
-bool is_swizzled(const GemmProblem& problem) {
-  return !problem.format && problem.b.copy_bytes == 16;
 }
 
 int64_t lines_of(const Tiling& tiling) { return int64_t{kLinesOfAWarp} * tiling.warps_across; }
@@ -96,7 +100,9 @@ std::vector<Tiling> streaming_tilings(GemmKernel kernel, const GemmProblem& prob
     for (const auto [across, down, chunks] : kStreamingWarps) {
       if (by_warpgroups ? across % 4 != 0 : across * down > 8) continue;
       if ((problem.is_pair && across == 1) || (chunks - 1) * kStreamingChunk >= problem.k) continue;
-      const int registers = rows <= 16 ? 80 : rows <= 32 ? 128 : 168;
+      const int registers = rows <= 16 && itemsize(problem.dtype) == 2 ? 80
+                            : rows <= 32                               ? 128
+                                                                       : 168;
       Tiling tiling{
           .kernel = kernel,
           .rows = rows,

@@ -13,6 +13,7 @@
 #include "tenfuse/ops/manipulation.hpp"
 #include "tenfuse/ops/matmul.hpp"
 #include "tenfuse/ops/views.hpp"
+#include "tenfuse/runtime.hpp"
 
 namespace tenfuse {
 namespace {
@@ -178,7 +179,9 @@ Shape matrix_side(const Term& term, LabelSet free, Shape& batch) {
 
 /// A batch of dot products leaves a GEMM's tile empty, and a map that sums is several times faster.
 Tensor multiply_matrices(const char* op, const Tensor& a, const Tensor& b) {
-  const bool are_dots = a.ndim() > 2 && a.shape()[-2] == 1 && b.shape()[-1] == 1;
+  // One dot product alone is a GEMM, which sums in another order.
+  const bool are_dots =
+      !get_batch_invariant() && a.ndim() > 2 && a.shape()[-2] == 1 && b.shape()[-1] == 1;
   if (!are_dots || !is_floating(a.dtype()) || !a.is_contiguous() || !b.is_contiguous())
     return matmul(a, b);
   const auto dots = [](DType dtype) {

@@ -8,6 +8,7 @@
 #include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/elementwise.hpp"
 #include "tenfuse/ops/views.hpp"
+#include "tenfuse/runtime.hpp"
 
 namespace tenfuse {
 namespace {
@@ -16,6 +17,8 @@ namespace {
 ReduceAxis sum_in_kernel(const Tensor& x, const Reduced& reduced) {
   if (x.ndim() == 0 || x.size() == 0 || x.shape()[-1] == 1) return ReduceAxis::None;
   if (reduced.axes[x.ndim() - 1]) return ReduceAxis::Columns;
+  // A batch of one would qualify, and a larger one would not.
+  if (get_batch_invariant()) return ReduceAxis::None;
   return reduced.count() == x.size() / x.shape()[-1] ? ReduceAxis::Rows : ReduceAxis::None;
 }
 

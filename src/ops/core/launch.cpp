@@ -145,6 +145,16 @@ bool reduces_each_matrix(const Program& program, const Shape& shape,
   return false;
 }
 
+/// A GEMM reduces a row tile by tile. With many or wide operands the tile depends on how they lie,
+/// which a single row does not show.
+bool may_reduce_by_the_batch(const Program& program) {
+  constexpr size_t kMostOperands = 4;
+  const auto is_wide = [](const auto& each) { return itemsize(each.dtype) == 8; };
+  return std::ranges::count(program.outputs(), ReduceAxis::Columns, &ProgramOutput::axis) > 0 &&
+         (program.inputs().size() + program.outputs().size() > kMostOperands ||
+          std::ranges::any_of(program.inputs(), is_wide));
+}
+
 Shape with_matrix(Shape shape, int64_t rows, int64_t columns) {
   shape[-2] = rows;
   shape[-1] = columns;
@@ -261,9 +271,10 @@ void launch_gemm(const char* op, const Program& program, const Tensor& a, const 
     return launch_gemm(op, program, a, b.astype(a.dtype()), shape, operands, outputs);
   const GemmArguments arguments(op, program, a, b, shape, operands, outputs);
   const GemmDesc desc = arguments.desc({.allow_tf32 = get_allow_tf32()});
-  const bool is_one_matrix =
-      desc.a.shape.size() == 2 && !reduces_each_matrix(program, shape, outputs);
-  if (is_one_matrix || !has_reduction(program)) return dispatch(desc);
+  const bool reduces_in_kernel = desc.a.shape.size() == 2 &&
+                                 !reduces_each_matrix(program, shape, outputs) &&
+                                 !(get_batch_invariant() && may_reduce_by_the_batch(program));
+  if (reduces_in_kernel || !has_reduction(program)) return dispatch(desc);
   reduce_stored_terms(program, shape, outputs, [&](const Program& storing, auto targets) {
     launch_gemm(op, storing, a, b, shape, operands, targets);
   });

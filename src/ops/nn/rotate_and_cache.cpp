@@ -2,6 +2,7 @@
 
 #include "autograd/tape.hpp"
 #include "backend/dispatch.hpp"
+#include "ops/array/indexing.hpp"
 #include "ops/core/copy.hpp"
 #include "ops/core/program_views.hpp"
 #include "ops/nn/rotary.hpp"
@@ -58,10 +59,13 @@ void store_rows(const Tensor& cache, const Tensor& added, const Operand& start) 
   const auto counting = [&](int64_t count) {
     return arange(0, count, 1, {.dtype = DType::Int64, .device = cache.device()});
   };
-  assign_subscript(cache,
-                   {reshape(counting(batch), {batch, 1}), Slice{},
-                    reshape(start.tensor(), {start.tensor().size(), 1}) + counting(rows)},
-                   transpose(added, 1, 2));
+  const int64_t capacity = cache.shape()[2];
+  const Tensor slots = reshape(start.tensor(), {start.tensor().size(), 1}) + counting(rows);
+  // This refuses a negative slot, which indexing would count from the end.
+  gather_along(kRotateAndCache, broadcast_to(counting(1), {slots.shape()[0], capacity}), 1, slots);
+  assign_subscript(
+      cache, {reshape(counting(batch), {batch, 1}), Slice{}, where(slots < 0, capacity, slots)},
+      transpose(added, 1, 2));
 }
 
 }  // namespace

@@ -48,9 +48,8 @@ extern "C" __global__ void __launch_bounds__(kThreads)
     const Program::Outputs outputs = Program::run(inputs, nullptr);
     members = {narrow<Element>(get<0>(outputs)), narrow<Element>(get<1>(outputs))};
   }
-  if (part > 0 && (slot < -call.capacity || slot >= call.capacity))
+  if (part > 0 && uint64(slot) >= call.capacity)
     return report_index(*call.fault, call.op, slot, call.capacity);
-  if (slot < 0) slot += call.capacity;
   *at(call.targets[part], kElement, slot, first) = members[0];
   *at(call.targets[part], kElement, slot, second) = members[1];
 }

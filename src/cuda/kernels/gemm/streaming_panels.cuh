@@ -67,8 +67,15 @@ struct DensePanel {
   class Reader {
    public:
     __forceinline__ Reader(const DensePanel& panel, const Lines&, int first_line, int chunk)
-        : first_(panel.chunks[chunk].address(first_line + lane_id() % 16, lane_id() / 16 * 8)) {
+        : tile_(panel.chunks[chunk]),
+          first_line_(first_line),
+          first_(tile_.address(first_line + lane_id() % 16, lane_id() / 16 * 8)) {
       ptx::pin(first_);
+    }
+
+    // The thread's two float32s among the eight from `k`, in one of its two rows.
+    __forceinline__ float2 pair(int row, int k) const {
+      return tile_.template at<float2>(first_line_ + row_of_pair(row), k + column_of_pair(0));
     }
 
     template <int kDepth>
@@ -82,6 +89,8 @@ struct DensePanel {
     }
 
    private:
+    const Chunk& tile_;
+    int first_line_;
     uint32 first_;
   };
 };
