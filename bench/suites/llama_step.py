@@ -213,7 +213,7 @@ def step_case(settings: Settings, shape: Sequence[int]) -> Case:
         return found | ({"our ms by kernel": profile_text(work)} if is_cuda else {})
 
     others = [Contender(name, lazily(name, peer_step, wrap)) for name, wrap in peers.items()]
-    if settings.device == "cpu":
+    if not settings.device.startswith("webgpu"):
         others.append(
             Contender("batch-invariant", invariantly(lazily("tenfuse", our_step)), "tenfuse", False)
         )
