@@ -43,14 +43,18 @@ Planes choose_planes(const MapDesc& desc, bool has_sums) {
   return {dense_axis(desc, last).value_or(other), last};
 }
 
-/// Depends on the problem alone, as sums need.
-Extent choose_cell(const BoundProgram& bound, Extent whole, int64_t planes) {
+/// Depends on the problem alone, as sums need. Strips gain nothing from tall cells, and memory is
+/// quickest in long runs.
+Extent choose_cell(const BoundProgram& bound, bool in_strips, Extent whole, int64_t planes) {
   const int64_t elements = std::max(static_cast<int64_t>(kCyclesPerShare / bound.program.cycles),
                                     planes * whole.rows * whole.columns / kMostTasks);
-  const int64_t least_rows = std::min(whole.rows, kChunk);
+  const bool sums_rows =
+      std::ranges::count(bound.kinds, ReduceAxis::Rows, &ProgramOutput::axis) > 0;
+  const int64_t row_granule = in_strips && !sums_rows ? 1 : kChunk;
+  const int64_t least_rows = std::min(whole.rows, row_granule);
   const int64_t across = ceil_div(whole.columns, ceil_div(elements, least_rows));
   Extent cell = {0, round_up(ceil_div(whole.columns, across), kCacheLine)};
-  cell.rows = round_up(ceil_div(elements, std::min(cell.columns, whole.columns)), kChunk);
+  cell.rows = round_up(ceil_div(elements, std::min(cell.columns, whole.columns)), row_granule);
   for (const ProgramOutput& output : bound.kinds) {
     if (output.axis == ReduceAxis::Rows) {
       cell.rows = std::max({cell.rows, 4 * kChunk, ceil_div(whole.rows, kMostCellsPerSum)});
@@ -88,7 +92,7 @@ void run_region(const BoundProgram& bound, const StripProgram* strips, int64_t p
 
 void map_in_cells(const MapDesc& desc, BoundProgram& bound, const StripProgram* strips,
                   Extent whole, int64_t planes, double cycles) {
-  const Extent cell = choose_cell(bound, whole, planes);
+  const Extent cell = choose_cell(bound, strips != nullptr, whole, planes);
   std::optional<Sums> sums;
   if (bound.program.has_sums) bound.sums = &sums.emplace(desc.program, desc.outputs, whole, cell);
   const Grid grid(planes, whole, cell);
