@@ -42,7 +42,7 @@ struct Instruction {
     /// `arguments[0]`, of any type, converted to `dtype` as `Scalar::store` does, and widened.
     Cast,
     /// A float in [0, 1) from the int64 key `arguments[0]` and counter `arguments[1]`: the top 24
-    /// (float32) or 53 (float64) bits of `random_bits(key, counter)`.
+    /// (float32) or 53 (float64) bits of `random_bits(key, counter)`. An int64 is all 64.
     Random,
   };
 
