@@ -14,6 +14,9 @@ namespace {
 constexpr int64_t kMostElementsPerLoad = 8;
 // Below this the launch takes longer than the loads, which are then not worth another kernel.
 constexpr int64_t kFewestPackedElements = 1 << 12;
+// Few, short lines across memory, as a GEMM's partial results are, take the time of one thread's
+// chain. That is shortest in small teams of single elements.
+constexpr int64_t kShortExtent = 64, kFewShortLines = 1 << 15, kShortTeam = 4;
 
 std::string_view reducer_name(Reducer reducer) {
   switch (reducer) {
@@ -128,6 +131,12 @@ void reduce_lines(Context& context, const Reduction& reduction, const LineShape&
   const bool is_ordered = keeps_order(reduction);
   const bool across = !is_ordered && shape.inner > 1 &&
                       (shape.extent == 1 || std::abs(input.inner_stride) <= std::abs(input.stride));
+  if (across && shape.extent <= kShortExtent && shape.inner >= kWarp &&
+      shape.lines() <= kFewShortLines) {
+    const arguments::Teams teams = make_teams(shape, kShortTeam, kWarp, shape.extent);
+    return context.launch(load_kernel(context, {reduction, 1, false}), launch_of(teams), teams,
+                          input, output);
+  }
   const int width = is_ordered ? 1 : choose_width(reduction, shape, input, across);
   const ReduceKernel kernel{reduction, width, across && width > 1};
   LineShape loads = shape;
