@@ -3,6 +3,7 @@
 
 #include <gmock/gmock.h>
 
+#include "core/fail.hpp"
 #include "cuda/attention/rotate_and_cache.hpp"
 #include "cuda/gemm/blocks.hpp"
 #include "cuda/gemm/launch.hpp"
@@ -107,6 +108,20 @@ TEST_F(StreamingCompile, TheOtherKernelsOfDecodingCompile) {
         cuda::rotate_and_cache_source(program_for(turning(DType::Float32), operands))}) {
     EXPECT_EQ(cuda::compile(source, kH100.architecture()).stack_bytes, 0) << source;
   }
+}
+
+TEST_F(StreamingCompile, WithoutContractionAProductAndASumStayApart) {
+  const auto image_of = [](const char* value, bool contracts) {
+    return cuda::compile(concat("extern \"C\" __global__ void f(float* x) { *x = ", value, "; }"),
+                         "sm_90a", contracts)
+        .image;
+  };
+  const auto is_fused = [&](bool contracts) {
+    return image_of("x[0] * x[1] + x[2]", contracts) ==
+           image_of("fmaf(x[0], x[1], x[2])", contracts);
+  };
+  EXPECT_TRUE(is_fused(true));
+  EXPECT_FALSE(is_fused(false));
 }
 
 class GpuStreaming : public NeedsGpu, public testing::WithParamInterface<Streamed> {};

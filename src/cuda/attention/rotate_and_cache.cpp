@@ -6,6 +6,7 @@
 #include "core/fail.hpp"
 #include "cuda/attention/launch.hpp"
 #include "cuda/runtime/codegen.hpp"
+#include "tenfuse/runtime.hpp"
 
 namespace tenfuse::cuda {
 
@@ -47,9 +48,9 @@ void launch_rotate_and_cache(Context& context, const IndexFaults& faults,
       .capacity = desc.keys.shape[2],
       .fault = faults.address(),
       .op = desc.op};
-  const Function function = context.kernel({"rotate_and_cache", {desc.program.id()}}, [&] {
-    return KernelSource(rotate_and_cache_source(desc.program), {desc.program});
-  });
+  const Function function = context.kernel(
+      {"rotate_and_cache", {desc.program.id()}, !get_batch_invariant()},
+      [&] { return KernelSource(rotate_and_cache_source(desc.program), {desc.program}); });
   context.launch(function, {.grid = grid, .block = {arguments::kThreads}, .overlap = true}, call);
 }
 

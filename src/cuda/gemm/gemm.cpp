@@ -127,7 +127,7 @@ class PreparedCudaGemm final : public PreparedGemm {
 
   void run(const GemmDesc& desc) const override {
     const Context::Scope scope(context_);
-    if (get_batch_invariant() && !rules_.batch_invariant) return launch_gemm(context_, desc);
+    if (get_batch_invariant()) return launch_gemm(context_, desc);
     launcher(desc.program).launch(desc);
   }
 

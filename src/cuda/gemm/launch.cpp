@@ -6,6 +6,7 @@
 #include "cuda/gemm/streaming.hpp"
 #include "cuda/rows/reduce.hpp"
 #include "tenfuse/backend.hpp"
+#include "tenfuse/runtime.hpp"
 
 namespace tenfuse::cuda {
 namespace {
@@ -55,8 +56,10 @@ GemmLauncher::Step GemmLauncher::load(const GemmSource& source) const {
     if (source.program) made.programs.push_back(*source.program);
     return made;
   };
+  KernelKey key = source.key();
+  key.contracts = !get_batch_invariant();
   Step step{.source = source,
-            .function = context_->kernel(source.key(), make_source),
+            .function = context_->kernel(key, make_source),
             .launch = {.block = {static_cast<unsigned>(tiling.threads())},
                        .shared_bytes = shared_bytes(source.problem, tiling),
                        .cluster = static_cast<unsigned>(tiling.cluster_size()),

@@ -44,10 +44,11 @@ class Compilation {
   Compilation& operator=(const Compilation&) = delete;
   ~Compilation() { api_.nvrtcDestroyProgram(&program_); }
 
-  void run(const std::string& architecture) {
+  void run(const std::string& architecture, bool contracts) {
     const std::string target = "--gpu-architecture=" + architecture;
     std::vector<const char*> options = common_options();
     options.push_back(target.c_str());
+    if (!contracts) options.push_back("--fmad=false");
     if (api_.nvrtcCompileProgram(program_, static_cast<int>(options.size()), options.data()) != 0) {
       fail<BackendUnavailable>("cuda", compiler_name(), " could not compile a kernel for ",
                                architecture, ":\n", log());
@@ -98,9 +99,9 @@ std::string make_fingerprint() {
 
 }  // namespace
 
-Cubin compile(const std::string& source, const std::string& architecture) {
+Cubin compile(const std::string& source, const std::string& architecture, bool contracts) {
   Compilation compilation(source);
-  compilation.run(architecture);
+  compilation.run(architecture, contracts);
   const std::string log = compilation.log();
   return {.image = compilation.image(),
           .log = log,

@@ -19,11 +19,12 @@ struct Cubin {
 };
 
 /// Compiles C++20 `source`, which may include any file of `kernels/` by name. A function with no
-/// execution space is a device function. `architecture` is "sm_80", "sm_90a", ...
+/// execution space is a device function. `architecture` is "sm_80", "sm_90a", ... Unless
+/// `contracts`, a product and a sum become one FMA only where the source says so.
 ///
 /// Needs no GPU, and runs on several threads at once. Throws BackendUnavailable if there is no
 /// NVRTC, or with its log if it rejects the source.
-Cubin compile(const std::string& source, const std::string& architecture);
+Cubin compile(const std::string& source, const std::string& architecture, bool contracts = true);
 
 /// Throws BackendUnavailable, with what to install, unless there is an NVRTC that knows the GPU.
 void check_compiles_for(const Hardware& gpu);

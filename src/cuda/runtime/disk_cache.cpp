@@ -56,13 +56,14 @@ void write_entry(const std::filesystem::path& path, const std::string& rest) {
 }  // namespace
 
 std::string cached_cubin(const std::string& directory, const std::string& source,
-                         const std::string& architecture) {
-  const std::string key = concat(compiler_fingerprint(), " ", architecture, "\n", source, '\0');
+                         const std::string& architecture, bool contracts) {
+  const std::string key = concat(compiler_fingerprint(), " ", architecture,
+                                 contracts ? "" : " uncontracted", "\n", source, '\0');
   const std::string path = concat(directory, "/cuda/", digest(key), ".kernel");
   if (!directory.empty()) {
     if (auto image = read_entry(path, key)) return std::move(*image);
   }
-  std::string image = compile(source, architecture).image;
+  std::string image = compile(source, architecture, contracts).image;
   ++counters.compiles;
   if (!directory.empty()) write_entry(path, key + image);
   return image;

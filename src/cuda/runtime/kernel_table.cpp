@@ -32,17 +32,17 @@ void hold_for(GraphHandle graph, const Function& function) {
 
 }  // namespace
 
-void Kernel::load(std::string_view entry, KernelSource source, const Hardware& hardware) const {
+void Kernel::load(const KernelKey& key, KernelSource source, const Hardware& hardware) const {
   constexpr const char* kAction = "loading a kernel";
-  const std::string image =
-      cached_cubin(platform::cache_directory(), source.text, hardware.architecture());
+  const std::string image = cached_cubin(platform::cache_directory(), source.text,
+                                         hardware.architecture(), key.contracts);
   const RelaxedCapture relaxed;
   Module module = nullptr;
   FunctionHandle function = nullptr;
   int static_bytes = 0;
   check(driver().cuModuleLoadData(&module, image.data()), kAction);
   module_.push_back(module);
-  check(driver().cuModuleGetFunction(&function, module, std::string(entry).c_str()), kAction);
+  check(driver().cuModuleGetFunction(&function, module, std::string(key.entry).c_str()), kAction);
   check(driver().cuFuncGetAttribute(&static_bytes, FunctionAttribute::StaticSharedBytes, function),
         kAction);
   check(
@@ -68,7 +68,7 @@ Function KernelTable::find_or_load(const KernelKey& key, const Hardware& hardwar
   if (kernel->handle() != nullptr) return kernel;
 
   const std::lock_guard lock(kernel->loading_);
-  if (kernel->handle() == nullptr) kernel->load(key.entry, make_source(), hardware);
+  if (kernel->handle() == nullptr) kernel->load(key, make_source(), hardware);
   return kernel;
 }
 

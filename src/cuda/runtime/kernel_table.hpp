@@ -27,6 +27,9 @@ struct KernelKey {
   std::string_view entry;
   /// Whatever else the source depends on: `Program::id`, dtypes, tile sizes.
   std::array<int64_t, 12> variant{};
+  /// See `compile`. Which products the compiler contracts depends on the code around a program, and
+  /// on which of its inputs are the same in every row, so batch invariance forbids it there.
+  bool contracts = true;
 
   bool operator==(const KernelKey&) const = default;
 };
@@ -92,7 +95,7 @@ class Kernel {
  private:
   friend class KernelTable;
 
-  void load(std::string_view entry, KernelSource source, const Hardware& hardware) const;
+  void load(const KernelKey& key, KernelSource source, const Hardware& hardware) const;
 
   std::list<Module>* retired_;
   mutable std::mutex loading_;
