@@ -11,9 +11,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-import tenfuse as tn
 import tenfuse.torch as tt
-from cases import Case, Contender, Gemm, Settings, Table, ours
+from cases import Case, Contender, Gemm, Settings, Table
 
 FEW_ROWS = [Gemm(m, 14336, 4096) for m in (1, 16, 64)]
 MANY_ROWS = [Gemm(m, 14336, 4096) for m in (512, 4096)]
@@ -35,9 +34,10 @@ def quantized_case(
     has_humming = importlib.util.find_spec("humming") is not None
 
     def make_inputs() -> list[torch.Tensor]:
-        """The peers' weights hang on the blocks, so that the sets are counted by our bytes."""
+        """Each side's weight hangs on the blocks, so that the sets are counted by our bytes."""
         weight = weight_of(gemm.n, gemm.k, format)
         blocks = weight.blocks.clone()
+        blocks.quantized = tt.QuantizedTensor(blocks, format)
         blocks.dense = weight.dequantize(settings.dtype)
         blocks.layer = humming_layer(blocks.dense) if has_humming else None
         return [settings.randn(gemm.m, gemm.k), blocks]
@@ -45,7 +45,7 @@ def quantized_case(
     others = [Contender("cuBLAS", lambda x, blocks: F.linear(x, blocks.dense))]
     if has_humming:
         others.append(Contender("Humming", lambda x, blocks: blocks.layer(x), is_peer=False))
-    linear = ours(lambda x, blocks: tn.linear(x, tn.QuantizedTensor(blocks, format)))
+    linear = Contender("tenfuse", lambda x, blocks: tt.linear(x, blocks.quantized))
     return Case(f"{gemm}, {format}", make_inputs, linear, others, gemm.flops)
 
 
