@@ -4,6 +4,7 @@
 
 #include "cpu/kernels/strip.hpp"
 #include "expr/program_data.hpp"
+#include "tenfuse/runtime.hpp"
 
 namespace tenfuse::cpu {
 
@@ -224,7 +225,8 @@ class StripCompiler {
 
 const StripProgram* strip_program_for(const MapDesc& desc, const BoundProgram& bound) {
   const Extent whole = bound.planes.extent(desc.shape);
-  if (whole.columns < kStrip) return nullptr;
+  // Strips sum in another order than the interpreter, and only some layouts of a row get them.
+  if (whole.columns < kStrip || (bound.program.has_sums && get_batch_invariant())) return nullptr;
   const StripProgram& program = remembered<compile_strips>(desc.program);
   if (program.kernel == nullptr) return nullptr;
   uint32_t by_row = 0, by_column = 0;

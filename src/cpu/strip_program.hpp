@@ -7,8 +7,7 @@ namespace tenfuse::cpu {
 /// A program of float32 arithmetic, as steps for `strip_kernel`.
 struct StripProgram;
 
-/// Null unless the map has such a program, with dense or constant rows, and gains by it. Where the
-/// program has sums, that does not depend on the number of rows.
+/// Null unless the map has such a program, with dense or constant rows, and gains by it.
 const StripProgram* strip_program_for(const MapDesc& desc, const BoundProgram& bound);
 
 /// A row's sum is taken in float32 within runs of this many columns.

@@ -74,6 +74,18 @@ def test_a_reduced_result_of_many_matrices(randn):
     )
 
 
+def test_a_rows_sum_does_not_depend_on_the_layout_of_its_batch(randn):
+    x = randn((333, 40)).T
+    for function in (
+        lambda x: tn.fused_map(lambda v: tn.sum(v * v + v, axis=-1), x),
+        lambda x: tn.sum(x, axis=-1),
+        lambda x: tn.var(x, axis=-1),
+        lambda x: tn.rms_norm(x, 333),
+        tn.softmax,
+    ):
+        assert function(x).tobytes() == function(x.contiguous()).tobytes()
+
+
 def test_the_loss_in_half_precision(randn):
     x, weight = randn((600, 256), dtype="bfloat16"), randn((5003, 256), dtype="bfloat16") / 8
     targets = tn.randint(0, 5003, (600,), device=x.device)
