@@ -137,11 +137,8 @@ class Sides:
         self.optimizer.zero_grad()
         if self.workload.is_deterministic:
             torch.use_deterministic_algorithms(False)
-        if gradient.dtype != self.settings.dtype:
-            # An adapter's gradient is a sum of terms that cancel, and eager's own is 4% off that of
-            # a float32 model. So the norms of its columns are compared.
-            gradient = gradient.norm(dim=0).to(self.settings.dtype)
-        return [loss.to(gradient.dtype), gradient]
+        # An adapter is float32, but its gradient has passed through the model's dtype.
+        return [loss.to(self.settings.dtype), gradient.to(self.settings.dtype)]
 
     def first_step_seconds(self, side: str) -> float:
         batch = self.workload.make_batch()

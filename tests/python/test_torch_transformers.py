@@ -213,22 +213,32 @@ def test_a_block_that_reads_another_layers_cache_runs_its_own_code():
     assert "cannot be traced as one graph" in tt.explain(fused[0])
 
 
-def test_float32_adapters_of_a_bfloat16_model_lose_no_accuracy(torch_device, monkeypatch):
-    peft = pytest.importorskip("peft")
-    monkeypatch.setattr("tenfuse.torch._guards.GPU_TYPES", (torch_device,))
-    config = peft.LoraConfig(target_modules="all-linear", r=4, init_lora_weights=False)
-    adapted = peft.get_peft_model(tiny("llama", num_hidden_layers=1).bfloat16(), config)
-    plain, fused = pair_of(adapted.to(torch_device))
-    inputs = {key: x.to(torch_device) for key, x in batch("llama", 32).items()}
-    exact, theirs, ours = (
-        results_and_gradients(model, (), inputs)
-        for model in (copy.deepcopy(plain).double(), plain, fused)
-    )
-    assert "an adapter in bfloat16 (7 times)" in tt.explain(fused)
-    for found, expected, right in zip(ours[1:], theirs[1:], exact[1:], strict=True):
-        if right is not None:
-            assert found.dtype == expected.dtype
-            assert (found - right).norm() <= 2 * (expected - right).norm()
+@pytest.mark.parametrize(
+    "change", [None, "hook", long("pre-hook"), long("forward"), "parametrized"]
+)
+def test_experts_that_a_user_has_changed_keep_their_own_code(change, monkeypatch):
+    models, found = [tiny("mixtral", num_hidden_layers=1)], []
+    models[0].config._experts_implementation = "grouped_mm"
+    models += [copy.deepcopy(models[0]) for _ in range(2)]
+    for model in models:
+        experts = model.model.layers[0].mlp.experts
+        if change == "hook":
+            experts.register_forward_hook(lambda module, args, y: y * 50)
+        elif change == "pre-hook":
+            experts.register_forward_pre_hook(lambda module, args: (*args[:2], args[2] * 50))
+        elif change == "forward":
+            experts.forward = lambda *args, own=experts.forward: own(*args) * 50
+        elif change == "parametrized":
+            torch.nn.utils.parametrize.register_parametrization(
+                experts, "down_proj", torch.nn.Sigmoid()
+            )
+    fuse_graph = _backend.fuse_graph
+    monkeypatch.setattr(_backend, "fuse_graph", lambda *given: found.extend(fuse_graph(*given)))
+    torch.compiler.reset()
+    assert_same(models[0], torch.compile(models[1], backend=compile_graph), **batch("mixtral"))
+    assert ("moe" in found) == (change is None)
+    tt.fuse_modules(models[2])
+    assert_same(models[0], models[2], **batch("mixtral"))
 
 
 @pytest.mark.parametrize("name", ["llama", long("bert")])

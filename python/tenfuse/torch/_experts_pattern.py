@@ -6,19 +6,22 @@ by the module that they come from. Dynamo guards on all the settings that the mo
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import Graph, Node
 
 from tenfuse import Epilogue
 from tenfuse.torch._experts_route import ExpertsRoute, fused_experts, is_experts_class
-from tenfuse.torch._guards import can_multiply
+from tenfuse.torch._guards import can_multiply, has_global_hooks, is_intercepted
 from tenfuse.torch._nodes import Match, is_tensor, same_sizes, value_of
 from tenfuse.torch._takeover import route_of
+
+_WEIGHTS = ("gate_up_proj", "down_proj")
 
 
 def experts_in(graph: Graph) -> Iterator[Match]:
@@ -36,6 +39,8 @@ def experts_in(graph: Graph) -> Iterator[Match]:
 def _module_at(path: str) -> Any:
     """`path` is Dynamo's own expression, over the variables of the frame that it is compiling."""
     frame = InstructionTranslator.current_tx().output
+    # It spells a list's entry as an attribute.
+    path = re.sub(r"\.(\d+)\b", r"._modules['\1']", path)
     try:
         return eval(path, {"L": frame.local_scope, "G": frame.global_scope})
     except (NameError, AttributeError, LookupError, SyntaxError):
@@ -43,7 +48,13 @@ def _module_at(path: str) -> Any:
 
 
 def _is_whole_and_stock(module: Any) -> bool:
-    if not is_experts_class(type(module)):
+    """Dynamo counts a hook's nodes, and a parametrization's, among the module's own."""
+    kind = type(module)
+    if not is_experts_class(kind) or kind.__call__ is not nn.Module.__call__:
+        return False
+    if is_intercepted(module) or has_global_hooks():
+        return False
+    if any(name not in module._parameters or hasattr(kind, name) for name in _WEIGHTS):
         return False
     # The module's own loop breaks the graph, which may then hold a part of it.
     has_loop = module.config._experts_implementation in (None, "eager") and not route_of(module)

@@ -26,16 +26,22 @@ class OwnMode(torch.overrides.TorchFunctionMode):
     """A mode that a route has entered, and that the routes inside it need not give way to."""
 
 
+def has_global_hooks() -> bool:
+    return bool(
+        every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_backward_hooks
+        or every_module._global_backward_pre_hooks
+    )
+
+
 def is_watched() -> bool:
     """Whether a tracer, a mode, a transform or a hook on all modules expects PyTorch's own ops."""
     if (
         torch.compiler.is_exporting()
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
-        or every_module._global_forward_hooks
-        or every_module._global_forward_pre_hooks
-        or every_module._global_backward_hooks
-        or every_module._global_backward_pre_hooks
+        or has_global_hooks()
     ):
         return True
     if torch.compiler.is_dynamo_compiling():

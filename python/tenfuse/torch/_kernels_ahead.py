@@ -6,6 +6,7 @@ made once both ways, on a thread of its own and on zeros, and its results are dr
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -16,16 +17,14 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 import tenfuse as tn
-from tenfuse.torch._adapters import ADAPTER
 from tenfuse.torch._guards import is_on_gpu
 from tenfuse.torch._nodes import hint_of, value_of
 
 
 def compile_ahead(graph: Graph, inputs: Sequence[Any]) -> None:
-    # An adapter's GEMMs are PyTorch's, which would keep a workspace for each thread.
-    fused = [node for node in graph.nodes if node.meta.get("tenfuse") not in (None, ADAPTER)]
-    calls = [node for node in fused if is_on_gpu(value_of(node))]
-    if len(calls) < 2:
+    calls = [node for node in graph.nodes if "tenfuse" in node.meta and is_on_gpu(value_of(node))]
+    # Once the main thread has ended, a pool takes no work.
+    if len(calls) < 2 or not threading.main_thread().is_alive():
         return
     device = value_of(calls[0]).device
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():

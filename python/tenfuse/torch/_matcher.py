@@ -15,7 +15,6 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from tenfuse.torch._adapters import adapter_at, narrow_sum
 from tenfuse.torch._experts_pattern import experts_in
 from tenfuse.torch._formulas import is_elementwise
 from tenfuse.torch._gemm_patterns import heads, mlps, tails
@@ -60,15 +59,6 @@ def fuse_graph(module: GraphModule, inputs: Sequence[Any], loss: bool = False) -
         _replace(experts)
         found.append(experts.description)
     simplify(graph)
-    for node in list(graph.nodes):
-        if (
-            not node._erased
-            and (adapter := adapter_at(node))
-            and _pays(adapter)
-            and _is_safe(adapter)
-        ):
-            narrow_sum(_replace(adapter))
-            found.append(adapter.description)
     for pattern in (heads, *_PATTERNS) if loss else _PATTERNS:
         for node in list(graph.nodes):
             matches = () if node._erased else pattern(node)
@@ -142,7 +132,7 @@ def _with_layout(function: Callable[..., Tensor], axes: Sequence[int]) -> Callab
     return fused_with_layout
 
 
-def _replace(match: Match) -> Node:
+def _replace(match: Match) -> None:
     last, function = match.nodes[-1], match.function
     if match.has_any_layout:
         function = _with_layout(function, axes_by_stride(value_of(last)))
@@ -152,4 +142,3 @@ def _replace(match: Match) -> Node:
     last.replace_all_uses_with(fused)
     for node in sorted(set(match.nodes), reverse=True):
         last.graph.erase_node(node)
-    return fused

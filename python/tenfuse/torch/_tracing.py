@@ -174,7 +174,9 @@ class TracedRoute(Route):
                 "a module in it has a hook or a replaced forward, or is a loss's head"
             )
         elif others and (focus := focus_on(module, others)) is None:
-            self.last_refusal = "it was given more than tensors, constants and a DynamicCache"
+            self.last_refusal = (
+                "it was given more than tensors, constants and a DynamicCache with an entry for it"
+            )
         else:
             self.last_refusal = None
             return self._graphs(module, tuple(state)).run(forward, module, args, kwargs, focus)
