@@ -85,12 +85,20 @@ DType dtype_of_tensor(nb::handle tensor) {
                       "; convert the tensor to float32 or another of its dtypes");
 }
 
+/// A view of a storage that has been resized to nothing has its offset for an address.
+bool is_view_of_nothing(nb::handle tensor, const void* data, DType dtype) {
+  const auto address = reinterpret_cast<intptr_t>(data);
+  return address < intptr_t{1} << 40 &&
+         address == nb::cast<int64_t>(tensor.attr("storage_offset")()) * itemsize(dtype);
+}
+
 Layout layout_by_attributes(nb::handle tensor) {
   Layout layout{.dtype = dtype_of_tensor(tensor),
                 .device = device_of(tensor),
                 .shape = convert<Shape>(kBridge, tensor.attr(names().shape)),
                 .strides = {}};
   if (layout.shape.numel() != 0) layout.data = address_of(tensor);
+  if (is_view_of_nothing(tensor, layout.data, layout.dtype)) layout.data = nullptr;
   if (layout.data != nullptr)
     layout.strides = convert<Strides>(kBridge, tensor.attr(names().stride)());
   return layout;
@@ -122,7 +130,9 @@ std::optional<Layout> exchanged_layout(nb::handle tensor) {
       source.data == nullptr || source.strides == nullptr) {
     return std::nullopt;
   }
-  return Layout{.data = static_cast<std::byte*>(source.data) + source.byte_offset,
+  std::byte* data = static_cast<std::byte*>(source.data) + source.byte_offset;
+  if (is_view_of_nothing(tensor, data, *dtype)) return std::nullopt;
+  return Layout{.data = data,
                 .dtype = *dtype,
                 .device = is_cuda ? Device(DeviceType::Cuda, source.device.device_id) : Device(),
                 .shape = Shape(std::span<const int64_t>(source.shape, source.ndim)),

@@ -252,6 +252,7 @@ def test_a_saved_tensor_that_changed_makes_backward_raise():
 def test_what_cannot_be_served_raises():
     x, w = torch.ones(X), torch.ones(W1)
     freed = torch.ones(W1)
+    freed_view = freed[1:]
     freed.untyped_storage().resize_(0)
     for call, error in (
         (lambda: tt.linear(x, w.T), tn.ShapeMismatch),
@@ -259,6 +260,7 @@ def test_what_cannot_be_served_raises():
         (lambda: tt.linear(x.cfloat(), w.cfloat()), tn.DTypeMismatch),
         (lambda: tt.linear(x, w, activation="elu"), tn.InvalidArgument),
         (lambda: tt.linear(x, freed), tn.InvalidArgument),
+        (lambda: tt.linear(x, freed_view), tn.InvalidArgument),
         (lambda: tt.linear(x, w.numpy()), TypeError),
         (lambda: tt.linear(x, w.to_sparse()), RuntimeError),
         (lambda: tt.fused_map(gate, x, "a"), TypeError),
