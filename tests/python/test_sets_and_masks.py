@@ -171,7 +171,7 @@ def assert_frequencies(samples, chances):
     assert np.all(np.abs(counts - expected) <= 5 * np.sqrt(expected * (1 - chances)))
 
 
-@pytest.mark.parametrize("span", [10, 10 * 2**20, 10 * 2**40])
+@pytest.mark.parametrize("span", [10, 10 * 2**20, 10 * 2**40, 10 * 5 * 2**57])
 def test_randint_is_uniform_and_the_same_on_every_device(span, device):
     x = tn.randint(-7, span - 7, (20000,), generator=tn.Generator(3), device=device)
     assert_close(x, tn.randint(span, (20000,), generator=tn.Generator(3)) - 7)

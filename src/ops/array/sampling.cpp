@@ -36,13 +36,26 @@ Expr bits_of(const Expr& word, int lowest, int count) {
 }
 
 /// A range has up to so many bits. The chances of two numbers differ by at most 2^-16 of
-/// themselves, unless it has over 47.
-enum class RangeBits : uint8_t { Sixteen, ThirtyTwo, Any };
+/// themselves.
+enum class RangeBits : uint8_t { Sixteen, ThirtyTwo, FortySeven, Any };
+
+/// The whole part of `range` times a fraction of 93 bits, in limbs of 31.
+Expr scaled_by_long_fraction(const Expr& range) {
+  constexpr int64_t kOtherKey = 0x1f83d9abfb41bd6b;
+  const auto [index, key, first] = operands<3>();
+  const Expr word = word_of_element(), other = random_word(key ^ kOtherKey, first + index);
+  const Expr high = range >> 31, low = bits_of(range, 0, 31);
+  Expr whole = 0;
+  for (const Expr& limb : {bits_of(other, 0, 31), bits_of(word, 0, 31), bits_of(word, 32, 31)})
+    whole = limb * high + (whole >> 31) + ((limb * low + bits_of(whole, 0, 31)) >> 31);
+  return whole;
+}
 
 /// Uniform below `range`. A narrow one needs no division: the bits are a fraction that scales it.
 Expr integer_below(const Expr& range, RangeBits bits) {
   const Expr word = word_of_element();
-  if (bits == RangeBits::Any) return bits_of(word, 0, 63) % range;
+  if (bits == RangeBits::Any) return scaled_by_long_fraction(range);
+  if (bits == RangeBits::FortySeven) return bits_of(word, 0, 63) % range;
   if (bits == RangeBits::Sixteen) return (bits_of(word, 32, 32) * range) >> 32;
   return (bits_of(word, 32, 31) * range + ((bits_of(word, 0, 31) * range) >> 31)) >> 31;
 }
@@ -118,7 +131,7 @@ Tensor by_running_sum(const Tensor& rows, int64_t count, const Generator& genera
   const Tensor shares = apply_map(kMultinomial, scaled, {rows, largest, std::ldexp(1.0, bits)})[0];
   const Tensor sums = cumulative_sum(shares, 1);
   const Formula& pick =
-      cached_formula([] { return integer_below(Expr::operand(3), RangeBits::Any); });
+      cached_formula([] { return integer_below(Expr::operand(3), RangeBits::FortySeven); });
   const Tensor picks = draw_elements(kMultinomial, pick, {rows.shape()[0], count}, rows.device(),
                                      generator, {slice(sums, 1, -1, {})});
   const Tensor drawn = search_rows(kMultinomial, slice(sums, 1, 0, -1), picks, SearchSide::Right);
@@ -147,6 +160,7 @@ Tensor randint(int64_t low, int64_t high, const Shape& shape, const TensorOption
   };
   const RangeBits bits = range <= 1 << 16            ? RangeBits::Sixteen
                          : range <= int64_t{1} << 32 ? RangeBits::ThirtyTwo
+                         : range <= int64_t{1} << 47 ? RangeBits::FortySeven
                                                      : RangeBits::Any;
   return draw_elements(kOp, cached_formula(make, dtype, bits), shape, options.device, generator,
                        {low, range})
