@@ -151,6 +151,13 @@ def test_instance_norm_tracks_and_then_uses_its_statistics(device):
         assert_close(ours.state_dict()[key], expected)
 
 
+@pytest.mark.parametrize("kernel", [2, 3])
+def test_a_large_transposed_convolution_passes_through_scratch_in_parts(kernel):
+    x, weight = torch.randn(9, 4, 96, 96), torch.randn(4, 32, kernel, kernel)
+    found = tn.conv_transpose2d(tn.from_dlpack(x), tn.from_dlpack(weight), stride=2)
+    assert_close(found, torch.nn.functional.conv_transpose2d(x.double(), weight.double(), stride=2))
+
+
 def test_a_transposed_convolution_takes_the_size_of_its_result():
     ours, theirs = twins(lambda f: f.nn.ConvTranspose1d(4, 6, 3, 3, 1, groups=2), "cpu")
     x = randn([2, 4, 5])

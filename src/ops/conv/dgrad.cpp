@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "core/arithmetic.hpp"
+#include "ops/conv/patches.hpp"
 #include "ops/conv/routes.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"
@@ -94,6 +95,18 @@ std::vector<PhaseRun> runs_of(const Slide& slide, int64_t window_step, int64_t p
   return runs;
 }
 
+/// Calls `work` with as many images of both at a time as scratch memory holds of `result`, or one.
+template <class Work>
+void for_each_few_images(const Tensor& result, const Tensor& grad, const Work& work) {
+  if (result.size() == 0) return;
+  const int64_t images = result.shape()[0];
+  const int64_t bytes = result.size() / images * itemsize(result.dtype());
+  const int64_t most = std::max<int64_t>(scratch_budget(result.device()) / bytes, 1);
+  const int64_t step = ceil_div(images, ceil_div(images, most));
+  for (int64_t first = 0; first < images; first += step)
+    work(slice(result, 0, first, first + step), slice(grad, 0, first, first + step));
+}
+
 /// One convolution, whose outputs are the channels of every phase, and a copy that interleaves
 /// them.
 void joined_phases_into(const Tensor& result, const Tensor& grad, const Tensor& filters,
@@ -111,23 +124,26 @@ void joined_phases_into(const Tensor& result, const Tensor& grad, const Tensor& 
     const Tensor bias = reshape(finish.bias, {groups, 1, channels});
     finish.bias = reshape(broadcast_to(bias, {groups, phases, channels}), {-1});
   }
-  const Tensor sums = conv_fprop(grad, permute_dims(taps, {0, 4, 1, 2, 3}), shared, finish)[0];
+  for_each_few_images(result, grad, [&](const Tensor& target, const Tensor& part) {
+    const Tensor sums = conv_fprop(part, permute_dims(taps, {0, 4, 1, 2, 3}), shared, finish)[0];
 
-  const Strides &from = sums.strides(), &to = result.strides();
-  for (const PhaseRun& row : runs_of(rows, from[1], columns.stride * channels)) {
-    for (const PhaseRun& column : runs_of(columns, from[2], channels)) {
-      const auto view = [&](const Tensor& whole, int64_t offset, const Strides& strides) {
-        return Tensor(
-            whole.storage(), whole.dtype(),
-            {grad.shape()[0], row.count, row.phases, column.count, column.phases, groups, channels},
-            strides, offset * itemsize(whole.dtype()));
-      };
-      assign(view(result, row.first * to[1] + column.first * to[2],
-                  {to[0], rows.stride * to[1], to[1], columns.stride * to[2], to[2], channels, 1}),
-             view(sums, row.offset + column.offset,
-                  {from[0], from[1], row.step, from[2], column.step, phases * channels, 1}));
+    const Strides &from = sums.strides(), &to = target.strides();
+    for (const PhaseRun& row : runs_of(rows, from[1], columns.stride * channels)) {
+      for (const PhaseRun& column : runs_of(columns, from[2], channels)) {
+        const auto view = [&](const Tensor& whole, int64_t offset, const Strides& strides) {
+          return Tensor(whole.storage(), whole.dtype(),
+                        {part.shape()[0], row.count, row.phases, column.count, column.phases,
+                         groups, channels},
+                        strides, whole.byte_offset() + offset * itemsize(whole.dtype()));
+        };
+        assign(
+            view(target, row.first * to[1] + column.first * to[2],
+                 {to[0], rows.stride * to[1], to[1], columns.stride * to[2], to[2], channels, 1}),
+            view(sums, row.offset + column.offset,
+                 {from[0], from[1], row.step, from[2], column.step, phases * channels, 1}));
+      }
     }
-  }
+  });
 }
 
 }  // namespace
@@ -165,7 +181,9 @@ Tensor conv_dgrad(const Tensor& grad, const Tensor& filters, const Geometry& geo
       if (is_direct(grad, taps.shape(), phase)) {
         direct_into({target}, grad, taps, phase, finish);
       } else {
-        assign(target, conv_fprop(grad, taps, phase, finish)[0]);
+        for_each_few_images(target, grad, [&](const Tensor& some, const Tensor& part) {
+          assign(some, conv_fprop(part, taps, phase, finish)[0]);
+        });
       }
     }
   }
