@@ -264,10 +264,11 @@ void launch_with_sums(Context& context, const Function& function, const MapDesc&
 }  // namespace
 
 std::string MapKernel::source() const {
-  return concat(program_source(program), "constexpr int kWidth = ", width, ", kUnroll = ", unroll,
-                ", kMostThreads = ", threads, ";\nconstexpr bool kWhole = ", whole,
-                ";\nconstexpr uint32 kPacked = ", packed, ", kBroadcast = ", broadcast,
-                ";\n#include \"rows/", entry_for(sums_of(program)), ".cuh\"\n");
+  return concat(program_source(program), "[[maybe_unused]] constexpr int kWidth = ", width,
+                ", kUnroll = ", unroll, ", kMostThreads = ", threads,
+                ";\nconstexpr bool kWhole = ", whole, ";\nconstexpr uint32 kPacked = ", packed,
+                ", kBroadcast = ", broadcast, ";\n#include \"rows/", entry_for(sums_of(program)),
+                ".cuh\"\n");
 }
 
 void launch_map(Context& context, const MapDesc& desc) {
