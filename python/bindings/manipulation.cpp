@@ -75,7 +75,8 @@ void bind_joining(nb::module_& module) {
 void bind_rearranging(nb::module_& module) {
   define(module, "flatten", &flatten, "x"_a, "start_axis"_a = 0, "end_axis"_a = -1,
          "Merges the axes from `start_axis` to `end_axis`. A view where strides allow.");
-  define(module, "squeeze", &squeeze, "x"_a, "axis"_a = nb::none(),
+  define(module, "squeeze", nb::overload_cast<const Tensor&, const Axes&>(&squeeze), "x"_a,
+         "axis"_a = nb::none(),
          "A view without the named axes of size 1, or with None without any.");
   define(module, "flip", &flip, "x"_a, "axis"_a = nb::none(),
          "A view with the entries reversed along one axis, several, or with None all.");

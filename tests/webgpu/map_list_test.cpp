@@ -32,7 +32,7 @@ TEST_F(MapLists, ALaunchTakesAsManyParametersAsItCanBind) {
   // Beside the totals, there is room for seven gradients. The total and its root take two more.
   Tensor norm;
   EXPECT_EQ(dispatches(backend, [&] { norm = nn::get_total_norm(parameters); }), 3 + 2);
-  EXPECT_FLOAT_EQ(nn::clip_grad_norm_(parameters, 1e9).item<float>(), 21 * 22 / 2);
+  EXPECT_FLOAT_EQ(nn::clip_grad_norm_(parameters, 1e9).item<float>(), 21.0F * 22 / 2);
 
   // Beside the rates, there is room for three parameters. One more launch counts the step.
   const optim::SGD optimizer(parameters, {.lr = 1});
