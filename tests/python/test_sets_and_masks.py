@@ -102,6 +102,8 @@ def test_logsumexp_at_the_edges(device):
     assert_close(y, torch.tensor([-inf, 1000 + math.log(2), 3, inf]))
     expected = torch.tensor([[0, 0], [0.5, 0.5], [0, 1]])
     assert_close(tn.grad(y[:3].sum(), [x])[0][:3], expected, factor=10)
+    # Beside an infinite term, a finite one has no share.
+    assert tn.grad(tn.logsumexp(x, 1)[3], [x])[0][3, 1].item() == 0
 
 
 def test_numbers_never_wrap_or_round(device):

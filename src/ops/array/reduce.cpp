@@ -74,7 +74,7 @@ Tensor logsumexp_gradient(const Backward& backward, const Reduced& reduced) {
   });
   const auto share = [](DType dtype) {
     const auto [power, total, grad] = operands<3>();
-    return Result{power * (grad / where(total == 0, 1, total)), dtype};
+    return Result{power * (grad / where(total > 0, total, 1)), dtype};
   };
   const Shape kept = reduced.shape(true);
   const Tensor all = apply_map("logsumexp", powers, {x, reshape(backward.saved[1], kept)})[0];
