@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <span>
 
 #include "cpu/compiled_program.hpp"
@@ -28,6 +29,10 @@ struct BoundProgram {
         scalars(desc.scalars),
         outputs(desc.outputs),
         planes(axes) {}
+
+  bool sums_rows() const {
+    return std::ranges::count(kinds, ReduceAxis::Rows, &ProgramOutput::axis) > 0;
+  }
 };
 
 /// Runs a program over one plane, a block at a time, with one vector loop for each step.

@@ -48,9 +48,7 @@ Planes choose_planes(const MapDesc& desc, bool has_sums) {
 Extent choose_cell(const BoundProgram& bound, bool in_strips, Extent whole, int64_t planes) {
   const int64_t elements = std::max(static_cast<int64_t>(kCyclesPerShare / bound.program.cycles),
                                     planes * whole.rows * whole.columns / kMostTasks);
-  const bool sums_rows =
-      std::ranges::count(bound.kinds, ReduceAxis::Rows, &ProgramOutput::axis) > 0;
-  const int64_t row_granule = in_strips && !sums_rows ? 1 : kChunk;
+  const int64_t row_granule = in_strips && !bound.sums_rows() ? 1 : kChunk;
   const int64_t least_rows = std::min(whole.rows, row_granule);
   const int64_t across = ceil_div(whole.columns, ceil_div(elements, least_rows));
   Extent cell = {0, round_up(ceil_div(whole.columns, across), kCacheLine)};

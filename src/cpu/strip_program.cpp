@@ -268,9 +268,8 @@ void run_strips(const StripProgram& program, const BoundProgram& bound, int64_t 
   for (const float constant : program.constants) std::fill_n(strips[next++], kStrip, constant);
 
   // Sums along long rows keep to the order of memory.
-  const bool sums_rows =
-      std::ranges::count(bound.kinds, ReduceAxis::Rows, &ProgramOutput::axis) > 0;
-  const int64_t rows = region.extent.columns > kSummedColumns && !sums_rows ? 1 : kSummedRows;
+  const int64_t rows =
+      region.extent.columns > kSummedColumns && !bound.sums_rows() ? 1 : kSummedRows;
   const Extent limit = bound.sums != nullptr ? Extent{rows, kSummedColumns} : region.extent;
   std::array<StripFill, kMaxInputs> fills;
   for_each_piece(region, limit, [&](const Region& block) {

@@ -155,4 +155,8 @@ bool has_reduction(const Program& program) {
   return std::ranges::any_of(program.outputs(), &ProgramOutput::is_reduced);
 }
 
+bool has_reduction(const Program& program, ReduceAxis axis) {
+  return std::ranges::count(program.outputs(), axis, &ProgramOutput::axis) > 0;
+}
+
 }  // namespace tenfuse

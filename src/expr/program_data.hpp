@@ -95,5 +95,6 @@ bool fits_a_kernel(const Program& program);
 
 /// Whether any output is reduced.
 bool has_reduction(const Program& program);
+bool has_reduction(const Program& program, ReduceAxis axis);
 
 }  // namespace tenfuse

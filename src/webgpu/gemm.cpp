@@ -4,6 +4,7 @@
 
 #include "backend/groups.hpp"
 #include "core/arithmetic.hpp"
+#include "expr/program_data.hpp"
 #include "webgpu/blocks.hpp"
 #include "webgpu/codegen.hpp"
 #include "webgpu/map.hpp"
@@ -64,7 +65,8 @@ std::vector<View> strip_of(std::span<const View> views, int64_t first, int64_t c
 int64_t strip_rows(const GemmDesc& desc) {
   constexpr int64_t kTerms = 1 << 23;
   constexpr int64_t kLeastRows = 128;
-  if (!has_sum(desc.program, ReduceAxis::Columns) || has_sum(desc.program, ReduceAxis::Rows))
+  if (!has_reduction(desc.program, ReduceAxis::Columns) ||
+      has_reduction(desc.program, ReduceAxis::Rows))
     return desc.m();
   return round_up(ceil_div(kTerms, desc.n()), kLeastRows);
 }
@@ -173,7 +175,7 @@ class GemmLauncher {
  private:
   /// A tile's rows of partial sums are never cut apart.
   int64_t row_granule() const {
-    return kernel_.tile && has_sum(desc_.program, ReduceAxis::Rows) ? kernel_.tile->m : 1;
+    return kernel_.tile && has_reduction(desc_.program, ReduceAxis::Rows) ? kernel_.tile->m : 1;
   }
 
   bool may_pack(const Box& box) const {

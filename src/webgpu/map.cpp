@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/arithmetic.hpp"
+#include "expr/program_data.hpp"
 #include "webgpu/program_operands.hpp"
 
 namespace tenfuse::webgpu {
@@ -26,7 +27,8 @@ int64_t column_step(const MapDesc& desc, const Hardware& hardware) {
   constexpr int64_t kTerms = 16;
   // Neighbouring threads still read whole cache lines.
   constexpr int64_t kLine = 32;
-  if (!has_sum(desc.program, ReduceAxis::Columns) || has_sum(desc.program, ReduceAxis::Rows))
+  if (!has_reduction(desc.program, ReduceAxis::Columns) ||
+      has_reduction(desc.program, ReduceAxis::Rows))
     return 0;
   const int64_t columns = desc.shape[1];
   const auto row_fits = [&](const View& view) { return columns <= longest_run(view, 1, hardware); };
@@ -41,7 +43,7 @@ int64_t column_step(const MapDesc& desc, const Hardware& hardware) {
 }  // namespace
 
 void map(Runner& runner, const MapDesc& desc, DType accumulator) {
-  const bool sums_rows = has_sum(desc.program, ReduceAxis::Rows);
+  const bool sums_rows = has_reduction(desc.program, ReduceAxis::Rows);
   const int64_t band = sums_rows ? band_rows(desc, runner.hardware()) : 1;
   const int64_t step = column_step(desc, runner.hardware());
   const ProgramOperands operands(runner, desc, band, ceil_div(desc.shape[0], band), step);

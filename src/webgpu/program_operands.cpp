@@ -17,10 +17,6 @@ View rows_along(View matrix, int64_t axis) {
 
 }  // namespace
 
-bool has_sum(const Program& program, ReduceAxis sum) {
-  return std::ranges::count(program.outputs(), sum, &ProgramOutput::axis) > 0;
-}
-
 ProgramOperands::ProgramOperands(Runner& runner, const MapDesc& desc, int64_t band_rows,
                                  int64_t bands, int64_t column_step)
     : runner_(runner),

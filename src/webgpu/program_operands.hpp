@@ -28,6 +28,4 @@ class ProgramOperands {
   std::vector<Scratch> partial_sums_;
 };
 
-bool has_sum(const Program& program, ReduceAxis sum);
-
 }  // namespace tenfuse::webgpu

@@ -18,8 +18,6 @@ constexpr double kLaunchSeconds = 1.5e-6;
 // The share of its nominal bandwidth that device memory gives a GEMM.
 constexpr double kMemoryEfficiency = 0.85;
 
-double real(int64_t count) { return static_cast<double>(count); }
-
 // The instructions that a warp issues for one element in each lane.
 double epilogue_instructions(const EpilogueShape& epilogue) {
   return epilogue.instructions + 1.7 * epilogue.output_count +

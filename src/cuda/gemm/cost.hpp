@@ -15,6 +15,8 @@ struct GemmCost {
 GemmCost estimate_cost(const GemmProblem& problem, const GemmConfig& config,
                        const Hardware& hardware);
 
+inline double real(int64_t count) { return static_cast<double>(count); }
+
 /// A smooth maximum: two units that are both nearly busy get in each other's way.
 double overlapped(double a, double b);
 

@@ -136,7 +136,6 @@ double streaming_clocks(const GemmProblem& problem, const Tiling& tiling, double
   // What a block alone loses at its barrier. Others beside it fill the gap.
   constexpr double kBarrier = 125;
   constexpr double kSchedulers = 4;
-  const auto real = [](int64_t count) { return static_cast<double>(count); };
   const double rows = real(std::min<int64_t>(problem.m, tiling.rows));
   const double padded_rows = std::max<int>(tiling.rows, 8);
   // What a scheduler spends on one warp's chunk.

@@ -42,9 +42,7 @@ enum class Sums : uint8_t { None, OfRowsOnly, OfColumns };
 
 Sums sums_of(const Program& program) {
   if (!has_reduction(program)) return Sums::None;
-  const bool of_columns =
-      std::ranges::count(program.outputs(), ReduceAxis::Rows, &ProgramOutput::axis) > 0;
-  return of_columns ? Sums::OfColumns : Sums::OfRowsOnly;
+  return has_reduction(program, ReduceAxis::Rows) ? Sums::OfColumns : Sums::OfRowsOnly;
 }
 
 const char* entry_for(Sums sums) {
@@ -132,8 +130,7 @@ Grouping choose_grouping(const MapDesc& desc, Sums kind) {
   const bool sums = kind != Sums::None;
   const int64_t last = desc.shape.size() - 1;
   // This one serves every size and layout, so a row's terms are always grouped alike.
-  if (get_batch_invariant() &&
-      std::ranges::count(desc.program.outputs(), ReduceAxis::Columns, &ProgramOutput::axis) > 0) {
+  if (get_batch_invariant() && has_reduction(desc.program, ReduceAxis::Columns)) {
     return {{desc.program, kMostSpreadElements / 2}, last, false};
   }
   if (desc.shape.numel() <= kMostSingleElements) {

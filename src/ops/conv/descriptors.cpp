@@ -17,8 +17,6 @@ namespace {
 
 ConvAxis axis_of(const Slide& slide) { return {slide.stride, slide.dilation, slide.before}; }
 
-View whole_view(const Tensor& x) { return broadcast_view(x, x.shape()); }
-
 Shape patches_shape(const Windowed& band) {
   const auto& [rows, columns, groups] = band.geometry;
   const Shape& images = band.images.shape();

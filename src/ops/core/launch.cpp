@@ -150,7 +150,7 @@ bool reduces_each_matrix(const Program& program, const Shape& shape,
 bool may_reduce_by_the_batch(const Program& program) {
   constexpr size_t kMostOperands = 4;
   const auto is_wide = [](const auto& each) { return itemsize(each.dtype) == 8; };
-  return std::ranges::count(program.outputs(), ReduceAxis::Columns, &ProgramOutput::axis) > 0 &&
+  return has_reduction(program, ReduceAxis::Columns) &&
          (program.inputs().size() + program.outputs().size() > kMostOperands ||
           std::ranges::any_of(program.inputs(), is_wide));
 }
@@ -286,6 +286,6 @@ AxisView::AxisView(const Tensor& x, int64_t first, int64_t last) {
                                  shape.range(last, shape.size()).numel()});
 }
 
-AxisView::operator View() const { return broadcast_view(tensor_, tensor_.shape()); }
+AxisView::operator View() const { return whole_view(tensor_); }
 
 }  // namespace tenfuse

@@ -9,6 +9,7 @@
 namespace tenfuse {
 
 View broadcast_view(const Tensor& tensor, const Shape& shape);
+inline View whole_view(const Tensor& x) { return broadcast_view(x, x.shape()); }
 
 /// The outputs and then the inputs, broadcast to `shape`, with room for two more.
 std::vector<View> gather_views(const char* op, const Program& program, const Shape& shape,

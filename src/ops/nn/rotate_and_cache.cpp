@@ -105,21 +105,20 @@ Tensor rotate_and_cache(const Tensor& query, const Tensor& key, const Tensor& va
   const Tensor output = transpose(
       empty({batch, rows, query.shape()[1], width}, {query.dtype(), query.device()}), 1, 2);
   const Tensor starts = start.is_tensor() ? start.tensor().astype(DType::Int64) : Tensor();
-  const auto whole = [](const Tensor& x) { return broadcast_view(x, x.shape()); };
   dispatch(
       RotateAndCacheDesc{.op = kRotateAndCache,
                          .program = program_for(turning(query.dtype()), {query, query, cos, sin}),
-                         .query = whole(query),
-                         .key = whole(key),
-                         .value = whole(value),
+                         .query = whole_view(query),
+                         .key = whole_view(key),
+                         .value = whole_view(value),
                          .cos = broadcast_view(cos, angles),
                          .sin = broadcast_view(sin, angles),
                          .interleaved = options.interleaved,
                          .starts = starts.defined() ? broadcast_view(starts, {batch}) : View{},
                          .common_start = starts.defined() ? 0 : start.number().to_int64(),
-                         .output = whole(output),
-                         .keys = whole(keys),
-                         .values = whole(values)});
+                         .output = whole_view(output),
+                         .keys = whole_view(keys),
+                         .values = whole_view(values)});
   keys.storage()->mark_written();
   values.storage()->mark_written();
   return output.detach();

@@ -42,7 +42,7 @@ std::vector<Tensor> launch(const char* op, GroupedAxis axis, const Tensor& ends,
                                     std::span(views).first(outputs.size()),
                                     {.allow_tf32 = get_allow_tf32()}},
                            .axis = axis,
-                           .ends = broadcast_view(ends, ends.shape())});
+                           .ends = whole_view(ends)});
   return outputs;
 }
 
