@@ -111,7 +111,10 @@ Operand Argument<Operand>::from(const char* op, nb::handle object) {
 }
 
 Scalar Argument<Scalar>::from(const char* op, nb::handle object) {
-  const auto number = number_in(op, object);
+  // A tensor with no axes will do, unless that would lose a gradient.
+  const Tensor* tensor = tensor_in(object);
+  const bool holds_one = tensor != nullptr && tensor->ndim() == 0 && !tensor->requires_grad();
+  const auto number = number_in(op, holds_one ? object.attr("item")() : nb::borrow(object));
   if (!number) wrong_type(op, "a number", object);
   return *number;
 }

@@ -171,7 +171,8 @@ void bind_interchange(nb::class_<Tensor>& tensor) {
           "NumPy's functions work on the values, and give NumPy's results.");
   forward("__array_namespace__", "array_namespace",
           "def __array_namespace__(self, *, api_version: str | None = None) -> typing.Any",
-          "The module `tenfuse`, for libraries that are written to the array API standard.");
+          "For libraries that are written to the array API standard: `tenfuse`, with new tensors "
+          "on this one's device.");
   forward("to_device", "to_device",
           "def to_device(self, device: str, /, *, stream: None = None) -> Tensor",
           "`to(device)`, under the array API standard's name.");

@@ -5,7 +5,6 @@ NumPy is imported on first use, because it takes longer than all the rest of `im
 
 from __future__ import annotations
 
-import sys
 from collections import UserList, deque
 from typing import TYPE_CHECKING, Any
 
@@ -269,14 +268,14 @@ def array_function(
     return np.empty(0).__array_function__(function, (np.ndarray,), arguments, keywords)
 
 
-def array_namespace(_self: Tensor, *, api_version: str | None = None) -> Any:
+def array_namespace(x: Tensor, *, api_version: str | None = None) -> Any:
     """Serves `Tensor.__array_namespace__`."""
     if api_version is not None and api_version not in _array_api.VERSIONS:
         raise InvalidArgument(
             f"__array_namespace__: there is no version {api_version!r}; "
             f"use one of {', '.join(_array_api.VERSIONS)}"
         )
-    return sys.modules["tenfuse"]
+    return _array_api.namespace_of(x.device)
 
 
 def to_device(x: Tensor, device: str, /, *, stream: None = None) -> Tensor:

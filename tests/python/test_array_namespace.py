@@ -33,6 +33,7 @@ def test_einops(device):
 def test_scipy(device):
     pytest.importorskip("scipy", "1.16")
     from scipy import integrate, special, stats
+    from scipy.optimize import elementwise
 
     for function in [
         lambda a, _: special.softmax(a, axis=1),
@@ -40,13 +41,25 @@ def test_scipy(device):
         lambda a, _: integrate.cumulative_trapezoid(a),
         lambda a, _: stats.zscore(a),
         lambda a, _: stats.gmean(a),
+        # These make arrays without naming a device, or go through NumPy.
+        lambda a, _: stats.rankdata(a).astype("float32"),
+        lambda a, _: stats.differential_entropy(a),
+        lambda a, b: stats.pearsonr(a, b).statistic,
+        lambda a, _: special.erf(a),
+        lambda a, _: elementwise.find_root(lambda x, c: x * x - c, (a * 0, a * 0 + 2), args=(a,)).x,
     ]:
         assert_same_as_on_numpy(function, device)
 
 
 def test_the_namespace_tells_what_a_device_has(device):
     x = tn.ones(2).to_device(device)
-    assert x.__array_namespace__() is x.__array_namespace__(api_version="2023.12") is tn
+    xp = x.__array_namespace__()
+    assert xp is (x + 1).__array_namespace__(api_version="2023.12")
+    assert tn.ones(2).__array_namespace__() is tn
+    assert xp.__array_namespace_info__().default_device() == x.device
+    for made in [xp.zeros(2), xp.eye(2), xp.arange(2), xp.asarray([1, 2]), xp.full(2, x[0])]:
+        assert made.device == x.device
+    assert xp.zeros(2, device="cpu").device == xp.asarray(tn.ones(2)).device == "cpu"
     raises(
         tn.InvalidArgument, "__array_namespace__", lambda: x.__array_namespace__(api_version="1")
     )
@@ -70,3 +83,11 @@ def test_copies_are_made_when_the_standard_says():
     ]:
         assert (y.data_ptr() != x.data_ptr()) == is_copy
     raises(tn.InvalidArgument, "reshape", lambda: tn.reshape(x.T, 6, copy=False))
+
+
+def test_a_tensor_with_no_axes_is_a_number_unless_it_has_a_gradient():
+    assert tn.full(2, tn.asarray(2**53 + 1)).tolist() == [2**53 + 1] * 2
+    assert tn.arange(tn.asarray(3)).tolist() == [0, 1, 2]
+    for value in (tn.ones(1), tn.ones((), requires_grad=True)):
+        with pytest.raises(TypeError, match="full: expected a number"):
+            tn.full(2, value)
