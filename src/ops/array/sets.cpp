@@ -1,6 +1,7 @@
 #include "tenfuse/ops/sets.hpp"
 
 #include <algorithm>
+#include <limits>
 #include <optional>
 
 #include "ops/array/indexing.hpp"
@@ -76,29 +77,50 @@ class Runs {
     const int64_t size = x.size();
     order_ = argsort(elements);
     sorted_ = gather_along(op, elements, 0, order_);
-    const Tensor changes = slice(sorted_, 0, 1, {}) != slice(sorted_, 0, 0, -1);
-    run_ = slice(cumulative_sum(changes, 0, {}, true), 0, 0, size);
+    const DType index = size <= std::numeric_limits<int32_t>::max() ? DType::Int32 : DType::Int64;
+    // Every run but the first has a mark where it starts, and beside it that place.
+    const Tensor marked = empty({2, size}, {index, x.device()});
+    const Tensor marks = select(marked, 0, 0), places = select(marked, 0, 1);
+    const auto mark = [](DType index) {
+      const auto [value, previous, place] = operands<3>();
+      const Expr is_new = value != previous;
+      return Results{{is_new, index}, {where(is_new, place + 1, 0), index}};
+    };
+    const Tensor later = slice(sorted_, 0, 1, {});
+    assign(slice(marked, 1, 0, 1), 0);
+    write_map(op, cached_formula(mark, index),
+              {later, slice(sorted_, 0, 0, -1), positions(later.shape(), x.device())},
+              {slice(marks, 0, 1, {}), slice(places, 0, 1, {})});
+    run_ = cumulative_sum(marks, 0, index);
     const int64_t count = size == 0 ? 0 : select(run_, 0, -1).item<int64_t>() + 1;
-    counts_ = histogram(op, run_, count);
-    starts_ = slice(cumulative_sum(counts_, 0, {}, true), 0, 0, -1);
+    bounds_ = scatter_along(op, {}, {count + 1}, 0, run_, places);
+    assign(select(bounds_, 0, -1), size);
   }
 
-  Tensor values() const { return gather_along(op_, sorted_, 0, starts_); }
-  Tensor firsts() const { return gather_along(op_, order_, 0, starts_); }
-  const Tensor& counts() const { return counts_; }
+  Tensor values() const { return gather_along(op_, sorted_, 0, starts()); }
+  Tensor firsts() const { return gather_along(op_, order_, 0, starts()); }
+  Tensor counts() const {
+    const Formula& difference = cached_formula([] {
+      return Result{Expr::operand(0) - Expr::operand(1), DType::Int64};
+    });
+    return apply_map(op_, difference, {slice(bounds_, 0, 1, {}), starts()})[0];
+  }
   Tensor inverse() const {
-    return reshape(scatter_along(op_, {}, run_.shape(), 0, order_, run_), shape_);
+    return reshape(scatter_along(op_, {}, run_.shape(), 0, order_, run_), shape_)
+        .astype(DType::Int64);
   }
 
  private:
+  Tensor starts() const { return slice(bounds_, 0, 0, -1); }
+
   const char* op_;
   Shape shape_;
   Tensor order_;
   Tensor sorted_;
   /// For each element in order, which run it is in.
   Tensor run_;
-  Tensor counts_;
-  Tensor starts_;
+  /// Where each run starts, and where the last ends.
+  Tensor bounds_;
 };
 
 /// The values and their counts by a histogram, if they are integers close together. That is far
