@@ -32,6 +32,7 @@ SUITES: dict[str, Callable[[Settings], Iterable[Table]]] = {
     "softmax": softmax.both_ways,
     "epilogues": layers.epilogues,
     "reduced": losses.reduced_outputs,
+    "folded-norm": losses.folded_norm,
     "loss": losses.linear_cross_entropy,
     "matmul": gemms.matmul,
     "layouts": gemms.layouts,

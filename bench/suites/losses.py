@@ -20,6 +20,7 @@ GPU_LOSSES = (Gemm(8192, 128256, 2048), Gemm(16384, 50304, 768), Gemm(16384, 502
 CPU_LOSSES = (Gemm(512, 49152, 576),)
 GPU_GEMMS = (Gemm(8192, 3072, 768), Gemm(8192, 2048, 2048), Gemm(8192, 2048, 8192))
 CPU_GEMMS = (Gemm(1024, 3072, 768),)
+EPS = 1e-6
 
 Loss = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
@@ -48,6 +49,44 @@ def reduced_outputs(settings: Settings) -> Iterator[Table]:
         for name, function in functions.items()
     ]
     yield Table("reduced outputs", cases)
+
+
+def _unfolded(x: Any, w: Any, skip: Any, gamma: Any, following: Any) -> Any:
+    stream = tn.linear(x, w, residual=skip)
+    return stream, tn.linear(tn.rms_norm(stream, gamma.shape, gamma, EPS), following)
+
+
+def _folded(x: Any, w: Any, skip: Any, gamma: Any, following: Any) -> Any:
+    """The recipe of docs/epilogues.md."""
+
+    def add_and_measure(acc: Any, skip: Any, gamma: Any) -> Any:
+        stream = acc + skip
+        return stream, stream * gamma, tn.sum(stream * stream, axis=-1, keepdims=True)
+
+    def scale(acc: Any, squares: Any) -> Any:
+        return (acc * tn.rsqrt(squares / w.shape[0] + EPS)).astype(x.dtype)
+
+    stream, weighted, squares = tn.fused_matmul(x, w.mT, add_and_measure, skip, gamma)
+    return stream, tn.fused_matmul(weighted, following.mT, scale, squares)
+
+
+def folded_norm(settings: Settings) -> Iterator[Table]:
+    """RMSNorm folded into the GEMMs around it, forward; the shape is that of the first."""
+
+    def inputs(gemm: Gemm) -> list[torch.Tensor]:
+        x, w, gamma = settings.layer(gemm)
+        return [x, w, settings.like_result(gemm), gamma, settings.weight(gemm.n, gemm.n)]
+
+    def without_norm(x: Any, w: Any, skip: Any, _: Any, following: Any) -> Any:
+        return tn.linear(tn.linear(x, w, residual=skip), following)
+
+    others = [
+        Contender("with rms_norm", _unfolded, "tenfuse"),
+        Contender("with no norm", without_norm, "tenfuse", is_peer=False),
+    ]
+    gemms = settings.gemms(GPU_GEMMS[1:] if settings.on_gpu else [Gemm(1024, 768, 768)])
+    cases = [Case(str(gemm), partial(inputs, gemm), ours(_folded), others) for gemm in gemms]
+    yield Table("RMSNorm folded into two GEMMs", cases)
 
 
 def _eager(x: torch.Tensor, weight: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
