@@ -39,12 +39,15 @@ class Cache:
             numbers = tn.arange(self.used, self.used + ids.shape[1], device=ids.device)
             self.used += ids.shape[1]
         else:
-            self.start = numbers = self.used_on_device.clone()
-            self.used_on_device += 1
-        positions = numbers - self.padding[:, None]
-        self.filled = positions[:, -1] + 1
+            self.start = numbers = self.used_on_device
+        positions, counts = tn.fused_map(
+            lambda slot, padding: (slot - padding, slot - padding + 1), numbers, self.padding[:, None]
+        )
+        self.filled = counts[:, -1]
         with tn.no_grad():
             hidden = self.model.hidden(ids, positions, self.attends)
+            if self.used_on_device is not None:
+                self.used_on_device += 1
             return tn.linear(hidden[:, -1], self.model.head())
 
     def attend(self, keys: Tensor, values: Tensor, *operands: Tensor) -> Tensor:

@@ -52,6 +52,10 @@ def rotary_rates(config: Config, device: str) -> Tensor:
     return rates
 
 
+def rotary_tables(position: tn.Expr, rate: tn.Expr) -> tuple[tn.Expr, tn.Expr]:
+    return tn.cos(position * rate), tn.sin(position * rate)
+
+
 def rounded(weight: Any, dtype: str) -> Any:
     """A quantized weight serves any dtype as it is."""
     return weight.astype(dtype) if isinstance(weight, Tensor) else weight
@@ -151,8 +155,7 @@ class Llama(nn.Module):
             raise tn.ShapeMismatch(f"the ids are {list(ids.shape)}; they must be [batch, length]")
         if positions is None:
             positions = tn.arange(ids.shape[1], device=self.device)[None]
-        angles = positions[:, None, :, None] * self.rates
-        tables = tn.cos(angles), tn.sin(angles)
+        tables = tn.fused_map(rotary_tables, positions[:, None, :, None], self.rates)
         x = self.embed_tokens.forward(ids).astype(self.dtype)
         for index, block in enumerate(self.layers):
             x = block.forward(x, tables, attends[index] if attends else None)
