@@ -33,5 +33,6 @@ void bind_quantized(nb::module_& module);
 void bind_runtime(nb::module_& module);
 void bind_layer_steps(nb::module_& module);
 void bind_torch_bridge(nb::module_& module);
+void bind_torch_segment(nb::module_& module);
 
 }  // namespace tenfuse::python

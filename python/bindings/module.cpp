@@ -33,4 +33,5 @@ NB_MODULE(_core, module) {
   bind_runtime(module);
   bind_layer_steps(module);
   bind_torch_bridge(module);
+  bind_torch_segment(module);
 }

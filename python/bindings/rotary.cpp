@@ -32,7 +32,8 @@ void bind_rotary(nb::module_& module) {
          "Turns the first R = `rotary_dim` features of `x`, [..., L, D], or all: each pair (a, b)\n"
          "becomes `(a * cos - b * sin, b * cos + a * sin)`. The pairs are (i, i + R/2), or\n"
          "(2i, 2i + 1) if `interleaved`. `cos` and `sin` end in [L, R/2], and have two axes or as\n"
-         "many as `x`. The result has the dtype of `x`, and its order of axes in memory.");
+         "many as `x`. They may also end in [L, R], with an entry for each feature. The result\n"
+         "has the dtype of `x`, and its order of axes in memory.");
   define(module, "rotate_and_cache", &rotate_and_store, "query"_a, "key"_a, "value"_a, "cos"_a,
          "sin"_a, "keys"_a, "values"_a, "start"_a, nb::kw_only(), "rotary_dim"_a = nb::none(),
          "interleaved"_a = false,

@@ -19,6 +19,8 @@ class TorchCall {
   nb::object hand_over(Tensor x) const;
   /// Tells PyTorch of each argument that was written, so that a backward that saved it raises.
   void report_writes() const;
+  /// For a call that writes to none: each is then freed with the last tensor that borrows it.
+  void forget_arguments() { borrowed_.clear(); }
 
  private:
   Buffer allocate(Device device, int64_t bytes) const;

@@ -17,7 +17,7 @@ struct RotaryOptions {
 /// Turns each pair `(a, b)` of features of a floating `x`, [..., L, D], into
 /// `(a * cos - b * sin, b * cos + a * sin)`, rounded once. `cos` and `sin` share a shape that ends
 /// in [L, R/2] and has two axes, or as many as `x`, along which it then broadcasts. They may be of
-/// any floating dtype.
+/// any floating dtype. They may also end in [L, R], and give each feature's result its own entries.
 ///
 /// It is one pass over `x` each way, for any strides. The result, and the gradient, have the dtype
 /// of `x` and its order of axes in memory. Throws InvalidArgument, ShapeMismatch, DTypeMismatch and

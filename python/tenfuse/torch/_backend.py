@@ -7,6 +7,7 @@ import torch
 from torch.fx import GraphModule
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
+from tenfuse.torch._kernels_ahead import compile_ahead
 from tenfuse.torch._matcher import fuse_graph
 
 
@@ -26,7 +27,12 @@ def compile_graph(
                 if node.target is torch.ops.higher_order.tag_activation_checkpoint:
                     node.target, node.kwargs = _checkpointed, {}
             module.recompile()
-    return graph.forward
+
+    def run_graph(*values: Any) -> Any:
+        compile_ahead(graph, values)
+        return graph.forward(*values)
+
+    return run_graph
 
 
 def _checkpointed(body: GraphModule, *args: Any) -> Any:

@@ -16,7 +16,7 @@ from tenfuse.torch._functional import (
     _narrowed,
     _only_result,
 )
-from tenfuse.torch._layers import Dense, Flags, Step, Values
+from tenfuse.torch._layers import Activated, Flags, Step, Values
 from tenfuse.torch._tape import _register
 
 if TYPE_CHECKING:
@@ -25,22 +25,20 @@ if TYPE_CHECKING:
     from tenfuse._hints import Activation
 
 
-class _Grouped(Dense):
-    has_residual = is_native = False
-
+class _Grouped(Activated):
     def results(self, inputs: Values) -> Values:
-        return [getattr(tn, self.name)(*inputs, self.setting)]
+        return [getattr(tn, self.name)(*inputs, self.activation)]
 
     def forward(self, inputs: Values, wanted: Flags) -> Values:
         step: Step = getattr(_core, f"_{self.name}_forward")
-        return step(inputs, self.setting)
+        return step(inputs, self.activation)
 
     def saved(self, inputs: Values, outputs: Values, wanted: Flags) -> Values:
         return [*inputs, *outputs[1:]]
 
     def backward(self, grads: Values, inputs: Values, saved: Values, wanted: Flags) -> Values:
         step: Step = getattr(_core, f"_{self.name}_backward")
-        return step(grads[0], inputs, saved, self.setting, wanted)
+        return step(grads[0], inputs, saved, self.activation, wanted)
 
 
 class GroupedLinear(_Grouped):
@@ -48,7 +46,7 @@ class GroupedLinear(_Grouped):
 
     def fakes(self, inputs: Values, wanted: Flags) -> list[torch.Tensor]:
         x, weight = inputs[:2]
-        count = 2 if any(wanted) and self.setting != "none" else 1
+        count = 2 if any(wanted) and self.activation != "none" else 1
         return [x.new_empty((x.shape[0], weight.shape[1])) for _ in range(count)]
 
 

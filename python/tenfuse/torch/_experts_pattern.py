@@ -16,9 +16,11 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx import Graph, Node
 
 from tenfuse import Epilogue
-from tenfuse.torch._experts_route import ExpertsRoute, fused_experts, is_experts_class
-from tenfuse.torch._guards import can_multiply, has_global_hooks, is_intercepted
+from tenfuse.torch._experts_route import ExpertsRoute, is_experts_class
+from tenfuse.torch._functional import _autocast_dtype
+from tenfuse.torch._guards import AUTOCAST_DTYPES, can_multiply, has_global_hooks, is_intercepted
 from tenfuse.torch._nodes import Match, is_tensor, same_sizes, value_of
+from tenfuse.torch._program import Value
 from tenfuse.torch._takeover import route_of
 
 _WEIGHTS = ("gate_up_proj", "down_proj")
@@ -61,6 +63,12 @@ def _is_whole_and_stock(module: Any) -> bool:
     return not has_loop and ExpertsRoute(module).obstacle(module) is None
 
 
+def _is_under_its_graphs_autocast(node: Node) -> bool:
+    """If not, the setting is that of the compiler's thread."""
+    names = [getattr(each.target, "__name__", "") for each in node.graph.nodes if each < node]
+    return names.count("_enter_autocast") != names.count("_exit_autocast")
+
+
 def _matched(module: Any, nodes: list[Node]) -> Match | None:
     members = set(nodes)
     results = [node for node in nodes if not members.issuperset(node.users)]
@@ -87,9 +95,16 @@ def _matched(module: Any, nodes: list[Node]) -> Match | None:
         return None
     if not all(can_multiply(value_of(x), value_of(each)) for each in weights):
         return None
+    if _is_under_its_graphs_autocast(nodes[0]):
+        return None
     activation, is_transposed = Epilogue(module.act_fn, 1), module.is_transposed
+    dtype = value_of(x).dtype
+    if dtype in AUTOCAST_DTYPES:
+        dtype = _autocast_dtype(value_of(x)) or dtype
 
-    def fused_moe(*inputs: Tensor) -> Tensor:
-        return fused_experts(activation, is_transposed, *inputs)
+    def fused_moe(x: Value, ids: Value, shares: Value, *weights: Value) -> Value:
+        gate_up, down = (w.to(dtype).mT if is_transposed else w.to(dtype) for w in weights)
+        operands = *gate_up.split(1), down, ids, shares
+        return x.to(dtype).then("moe", *operands, activation=activation).to(x.dtype)
 
     return Match("moe", nodes, fused_moe, (x, ids, shares, *weights))

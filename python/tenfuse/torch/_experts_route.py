@@ -31,14 +31,6 @@ def is_experts_class(kind: Any) -> bool:
     return getattr(forward, "__globals__", {}).get("__name__") == _REGISTRY
 
 
-def fused_experts(activation: Any, is_transposed: bool, *inputs: Tensor) -> Tensor:
-    x, ids, shares, gate_up, down = inputs
-    if is_transposed:
-        gate_up, down = gate_up.mT, down.mT
-    gate, up = gate_up.chunk(2, 1)
-    return moe(x, gate, up, down, ids, shares, activation).to(x.dtype)
-
-
 class ExpertsRoute(Route):
     def __init__(self, module: nn.Module) -> None:
         activation: Any = getattr(module, "act_fn", None)
@@ -47,10 +39,13 @@ class ExpertsRoute(Route):
     def run(self, forward: Any, module: Any, args: Any, kwargs: Any) -> Any:
         if len(args) != 3 or kwargs or is_watched() or self.obstacle(module):
             return forward(module, *args, **kwargs)
-        inputs = *args, module.gate_up_proj, module.down_proj
-        if not _fits(*inputs):
+        (x, ids, shares), gate_up, down = args, module.gate_up_proj, module.down_proj
+        if not _fits(x, ids, shares, gate_up, down):
             return forward(module, *args)
-        return fused_experts(module.act_fn, module.is_transposed, *inputs)
+        if module.is_transposed:
+            gate_up, down = gate_up.mT, down.mT
+        gate, up = gate_up.chunk(2, 1)
+        return moe(x, gate, up, down, ids, shares, module.act_fn).to(x.dtype)
 
     def describe(self, module: nn.Module) -> list[str]:
         obstacle = self.obstacle(module)

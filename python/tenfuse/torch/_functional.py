@@ -127,7 +127,8 @@ def rotary_embedding(
 
     Each pair (a, b) becomes `(a * cos - b * sin, b * cos + a * sin)`. The pairs are (i, i + R/2),
     or (2i, 2i + 1) if `interleaved`. `cos` and `sin` end in [L, R/2], and have two axes or as many
-    as `x`. The result has the dtype of `x`, and its order of axes in memory.
+    as `x`. They may also end in [L, R], with an entry for each feature. The result has the dtype of
+    `x`, and its order of axes in memory.
     """
     _check("rotary_embedding", (x, cos, sin))
     return _only_result(_layers.Rotary(rotary_dim, interleaved), (x, cos, sin))

@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from torch import Tensor
+import torch
 from torch.fx import Node
 
 from tenfuse import Epilogue
 from tenfuse.torch._formulas import activation_in, epilogue_of, is_elementwise
-from tenfuse.torch._functional import _dense, fused_matmul
 from tenfuse.torch._gemms import Gemm, gemm_at
 from tenfuse.torch._head import lazy_linear
-from tenfuse.torch._layers import GatedMlp, Linear, Mlp
 from tenfuse.torch._nodes import CASTS, Match, only_user, op_of, same_sizes, value_of
+from tenfuse.torch._program import Value
 
 Activation = str | Epilogue
 
@@ -42,7 +41,8 @@ def heads(node: Node) -> Iterator[Match]:
             user for user in each.users if op_of(user) in _BEFORE_A_LOSS and user not in reached
         ]
     if any(op_of(user) == "cross_entropy" for each in reached for user in each.users):
-        yield Match("linear_cross_entropy", [node], lazy_linear, (gemm.x, gemm.weight, gemm.bias))
+        arguments = gemm.x, gemm.weight, gemm.bias
+        yield Match("linear_cross_entropy", [node], lazy_linear, arguments, is_step=False)
 
 
 def _steps_after(sources: Sequence[Node]) -> list[Node]:
@@ -56,7 +56,7 @@ def _steps_after(sources: Sequence[Node]) -> list[Node]:
     return sorted(reached[len(sources) :])
 
 
-def _prefixes(sources: Sequence[Node]) -> Iterator[tuple[list[Node], list[Node]]]:
+def prefixes(sources: Sequence[Node]) -> Iterator[tuple[list[Node], list[Node]]]:
     """Each run of steps after the sources, the longest first, and the other tensors it reads."""
     steps = _steps_after(sources)
     while steps:
@@ -65,20 +65,41 @@ def _prefixes(sources: Sequence[Node]) -> Iterator[tuple[list[Node], list[Node]]
         steps = steps[:-1]
 
 
-def _is_like(node: Node, other: Node) -> bool:
+def is_like(node: Node, other: Node, ignores_dtype: bool = False) -> bool:
     a, b = value_of(node), value_of(other)
-    return a.dtype == b.dtype and same_sizes(a.shape, b.shape)
+    return (ignores_dtype or a.dtype == b.dtype) and same_sizes(a.shape, b.shape)
 
 
-def _rows(weight: Tensor, is_transposed: bool) -> Tensor:
-    return weight.T if is_transposed else weight
+def rows_of(weight: Value, is_transposed: bool) -> Value:
+    """A weight as [N, K]."""
+    return weight.mT if is_transposed else weight
+
+
+def dense(
+    name: str, activation: Activation, dtype: torch.dtype, inputs: Sequence[Any], skip: Value | None
+) -> Value:
+    """A step whose GEMMs work in `dtype`, which under autocast may not be that of the inputs."""
+    x, *parameters = (each and each.to(dtype) for each in inputs)
+    result: Value = x.then(name, *parameters, skip, activation=activation)
+    return result
+
+
+def map_call(epilogue: Epilogue | None, result: torch.Tensor) -> Callable[..., Value]:
+    dtype, ndim = result.dtype, result.ndim
+
+    def fused_map(*operands: Value) -> Value:
+        program = operands[0].program
+        number = program.add("fused", (None, None, *operands), {"epilogue": epilogue})
+        return Value(program, number, dtype, ndim)
+
+    return fused_map
 
 
 def tails(node: Node) -> Iterator[Match]:
     """A GEMM, and the elementwise work after it."""
     if (gemm := gemm_at(node)) is None:
         return
-    for steps, operands in _prefixes([gemm.result]):
+    for steps, operands in prefixes([gemm.result]):
         if not value_of(steps[-1]).is_floating_point():
             continue
         if match := _named_tail(gemm, steps, operands) or _any_tail(gemm, steps, operands):
@@ -86,15 +107,15 @@ def tails(node: Node) -> Iterator[Match]:
 
 
 def _named_tail(gemm: Gemm, steps: list[Node], operands: list[Node]) -> Match | None:
-    if not all(_is_like(each, gemm.result) for each in (steps[-1], *operands)):
+    if not all(is_like(each, gemm.result) for each in (steps[-1], *operands)):
         return None
     activation = activation_in(steps, [gemm.result, *operands], "f(a) + b" if operands else "f(a)")
     if activation is None:
         return None
-    layer, is_transposed = Linear(activation), gemm.is_transposed
+    dtype, is_transposed = value_of(gemm.result).dtype, gemm.is_transposed
 
-    def fused_linear(x: Tensor, weight: Tensor, bias: Any, residual: Any = None) -> Tensor:
-        return _dense(layer, (x, _rows(weight, is_transposed), bias), residual)
+    def fused_linear(x: Value, weight: Value, bias: Any, skip: Any = None) -> Value:
+        return dense("linear", activation, dtype, (x, rows_of(weight, is_transposed), bias), skip)
 
     arguments = (gemm.x, gemm.weight, gemm.bias, *operands)
     description = _described("linear", activation, bool(operands))
@@ -105,10 +126,13 @@ def _any_tail(gemm: Gemm, steps: list[Node], operands: list[Node]) -> Match | No
     epilogue = epilogue_of(steps, [gemm.result, *operands], has_bias=gemm.bias is not None)
     if epilogue is None:
         return None
-    is_transposed = gemm.is_transposed
+    dtype, is_transposed = value_of(gemm.result).dtype, gemm.is_transposed
+    result_dtype = value_of(steps[-1]).dtype
 
-    def fused_tail(x: Tensor, weight: Tensor, *others: Tensor) -> Any:
-        return fused_matmul(x, _rows(weight, not is_transposed), epilogue, *others)
+    def fused_tail(x: Value, weight: Value, *others: Value) -> Value:
+        columns = rows_of(weight.to(dtype), not is_transposed)
+        result = x.to(dtype).then("fused", columns, *others, epilogue=epilogue)
+        return result._replace(dtype=result_dtype)
 
     arguments = (gemm.x, gemm.weight, *operands, *([gemm.bias] if gemm.bias else []))
     description = f"fused_matmul with {', '.join(map(op_of, steps))}"
@@ -119,7 +143,7 @@ def mlps(node: Node) -> Iterator[Match]:
     """Two GEMMs around an activation, or three around a gate."""
     if (first := gemm_at(node)) is None:
         return
-    for steps, operands in _prefixes([first.result]):
+    for steps, operands in prefixes([first.result]):
         if (down := _gemm_of_rows(steps[-1], first)) is None:
             continue
         if (activation := _activation_of(steps, first.result, operands)) is None:
@@ -127,8 +151,8 @@ def mlps(node: Node) -> Iterator[Match]:
         if not operands:
             yield from _plain_mlp(first, steps, down, activation)
         else:
-            up = _gemm_of_result(operands[0])
-            if up and up.x is first.x and _is_like(up.result, first.result):
+            up = gemm_of_result(operands[0])
+            if up and up.x is first.x and is_like(up.result, first.result):
                 yield from _gated_mlp(first, up, steps, down, activation)
     yield from _merged_mlp(first)
 
@@ -143,18 +167,18 @@ def _activation_of(steps: list[Node], a: Node, others: list[Node]) -> Activation
             return None
         if any(each not in (a, *steps) for step in steps for each in step.all_input_nodes):
             return None
-    return epilogue_of(steps, [a]) if _is_like(steps[-1], a) else None
+    return epilogue_of(steps, [a]) if is_like(steps[-1], a) else None
 
 
 def _plain_mlp(
     first: Gemm, steps: list[Node], down: Gemm, activation: Activation
 ) -> Iterator[Match]:
     first_is_transposed, down_is_transposed = first.is_transposed, down.is_transposed
-    layer = Mlp(activation)
+    dtype = value_of(first.result).dtype
 
-    def fused_mlp(x: Tensor, w1: Tensor, b1: Any, w2: Tensor, b2: Any, skip: Any = None) -> Tensor:
-        w1, w2 = _rows(w1, first_is_transposed), _rows(w2, down_is_transposed)
-        return _dense(layer, (x, w1, b1, w2, b2), skip)
+    def fused_mlp(x: Value, w1: Value, b1: Any, w2: Value, b2: Any, skip: Any = None) -> Value:
+        w1, w2 = rows_of(w1, first_is_transposed), rows_of(w2, down_is_transposed)
+        return dense("mlp", activation, dtype, (x, w1, b1, w2, b2), skip)
 
     arguments = (first.x, first.weight, first.bias, down.weight, down.bias)
     nodes = (*first.nodes, *steps, *down.nodes)
@@ -167,10 +191,12 @@ def _gated_mlp(
     if gate.bias or up.bias or down.bias:
         return iter(())
     layouts = gate.is_transposed, up.is_transposed, down.is_transposed
-    layer = GatedMlp(activation)
+    dtype = value_of(gate.result).dtype
 
-    def fused_gated_mlp(x: Tensor, w1: Tensor, w2: Tensor, w3: Tensor, skip: Any = None) -> Tensor:
-        return _dense(layer, (x, *map(_rows, (w1, w2, w3), layouts)), skip)
+    def fused_gated_mlp(x: Value, w1: Value, w2: Value, w3: Value, skip: Any = None) -> Value:
+        return dense(
+            "gated_mlp", activation, dtype, (x, *map(rows_of, (w1, w2, w3), layouts)), skip
+        )
 
     arguments = (gate.x, gate.weight, up.weight, down.weight)
     nodes = (*gate.nodes, *up.nodes, *steps, *down.nodes)
@@ -190,24 +216,25 @@ def _merged_mlp(both: Gemm) -> Iterator[Match]:
     halves = {user.args[1]: user for user in split.users if op_of(user) == "getitem"}
     if set(halves) != {0, 1}:
         return
-    for steps, operands in _prefixes([halves[0], halves[1]]):
+    for steps, operands in prefixes([halves[0], halves[1]]):
         down = _gemm_of_rows(steps[-1], both)
         if operands or down is None or down.bias:
             continue
         for gate in (0, 1):
             if activation := _activation_of(steps, halves[gate], [halves[1 - gate]]):
-                function = _merged_call(activation, gate, both.is_transposed, down.is_transposed)
+                function = _merged_call(activation, gate, both, down)
                 nodes = (*both.nodes, split, *halves.values(), *steps, *down.nodes)
                 arguments = (both.x, both.weight, down.weight)
                 yield from _with_residual("gated_mlp", activation, nodes, function, arguments)
 
 
-def _merged_call(activation: Activation, gate: int, *layouts: bool) -> Callable[..., Tensor]:
-    layer = GatedMlp(activation)
+def _merged_call(activation: Activation, gate: int, both: Gemm, down: Gemm) -> Callable[..., Value]:
+    dtype, layouts = value_of(both.result).dtype, (both.is_transposed, down.is_transposed)
 
-    def fused_gated_mlp(x: Tensor, w_both: Tensor, w_down: Tensor, skip: Any = None) -> Tensor:
-        halves, w_down = _rows(w_both, layouts[0]).chunk(2), _rows(w_down, layouts[1])
-        return _dense(layer, (x, halves[gate], halves[1 - gate], w_down), skip)
+    def fused_gated_mlp(x: Value, w_both: Value, w_down: Value, skip: Any = None) -> Value:
+        halves = rows_of(w_both.to(dtype), layouts[0]).split(0)
+        weights = halves[gate], halves[1 - gate], rows_of(w_down, layouts[1])
+        return dense("gated_mlp", activation, dtype, (x, *weights), skip)
 
     return fused_gated_mlp
 
@@ -221,25 +248,31 @@ def _gemm_of_rows(hidden: Node, first: Gemm) -> Gemm | None:
     return None
 
 
-def _gemm_of_result(result: Node) -> Gemm | None:
+def gemm_of_result(result: Node) -> Gemm | None:
     gemms = map(gemm_at, (result, *result.all_input_nodes))
     return next((gemm for gemm in gemms if gemm and gemm.result is result), None)
+
+
+def residual_after(result: Node) -> tuple[Node, Node] | None:
+    """The addition that alone reads the result, and its other term, if that is like the result."""
+    add = only_user(result)
+    if not (add and op_of(add) == "add" and is_elementwise(add)):
+        return None
+    others = [each for each in add.all_input_nodes if each is not result]
+    return (add, others[0]) if others and is_like(others[0], result) else None
 
 
 def _with_residual(
     call: str,
     activation: Activation,
     nodes: Sequence[Node],
-    function: Callable[..., Tensor],
+    function: Callable[..., Value],
     arguments: Sequence[Node | None],
 ) -> Iterator[Match]:
     """The match with the addition after it, as the function's last argument; then without."""
-    result, add = nodes[-1], only_user(nodes[-1])
-    if add and op_of(add) == "add" and is_elementwise(add):
-        others = [each for each in add.all_input_nodes if each is not result]
-        if others and _is_like(others[0], result):
-            description = _described(call, activation, True)
-            yield Match(description, (*nodes, add), function, (*arguments, *others))
+    if found := residual_after(nodes[-1]):
+        description = _described(call, activation, True)
+        yield Match(description, (*nodes, found[0]), function, (*arguments, found[1]))
     yield Match(_described(call, activation, False), nodes, function, arguments)
 
 

@@ -29,6 +29,11 @@ class Gemm(NamedTuple):
 
 def gemm_at(node: Node) -> Gemm | None:
     """The GEMM that the node computes, with the reshapes that only flatten its rows for it."""
+    gemm = bare_gemm_at(node)
+    return gemm and _unflattened(gemm)
+
+
+def bare_gemm_at(node: Node) -> Gemm | None:
     op = op_of(node)
     given: list[Any] = list(node.args)
     if op not in GEMM_OPS or set(node.kwargs) - {"bias"} or not is_tensor(node):
@@ -49,7 +54,7 @@ def gemm_at(node: Node) -> Gemm | None:
         same_sizes(value_of(bias).shape, result.shape[-1:]) and can_multiply(rows, value_of(bias))
     ):
         return None
-    return _unflattened(Gemm(x, weight, bias, op != "linear", (node,)))
+    return Gemm(x, weight, bias, op != "linear", (node,))
 
 
 def _unflattened(gemm: Gemm) -> Gemm:

@@ -90,6 +90,10 @@ def is_on_gpu(x: torch.Tensor) -> bool:
     return x.device.type in GPU_TYPES
 
 
+def is_hopper(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) == (9, 0)
+
+
 def is_small(x: torch.Tensor, elements: Any) -> Any:
     """Whether work on that many elements, on the device of `x`, is best left to PyTorch."""
     return x.is_cuda and elements < LEAST_CUDA_ELEMENTS

@@ -75,43 +75,38 @@ class Layer:
         return None
 
 
-class Native(Layer):
-    """A layer of one result, whose steps the extension knows by its name."""
-
-    is_native = True
-    setting: Any = None
-    """An activation, or a norm's `eps`."""
-    recompute = False
-
-    def results(self, inputs: Values) -> Values:
-        return _core._layer_forward(self.name, self.setting, False, *inputs)
-
-    def forward(self, inputs: Values, wanted: Flags) -> Values:
-        return _core._layer_forward(self.name, self.setting, not self.recompute, *inputs)
-
-    def backward(self, grads: Values, inputs: Values, saved: Values, wanted: Flags) -> Values:
-        values = *inputs, *saved
-        return _core._layer_backward(self.name, self.setting, grads[0], tuple(wanted), *values)
-
-
-class Dense(Native):
-    """Linear layers with an activation. The inputs are the public function's tensors, in order."""
-
-    has_residual = True
+class Activated(Layer):
+    """A layer with an activation. The inputs are the public function's tensors, in order."""
 
     def __init__(self, activation: str | tn.Epilogue, recompute: bool = False) -> None:
-        self.setting = activation
+        self.activation = activation
         self.recompute = recompute
 
     def settings(self) -> tuple[str, Sequence[float]]:
-        if isinstance(self.setting, str):
-            return self.setting, [self.recompute]
-        return self.setting._text, [self.recompute, *self.setting._numbers]
+        if isinstance(self.activation, str):
+            return self.activation, [self.recompute]
+        return self.activation._text, [self.recompute, *self.activation._numbers]
 
     @classmethod
     def restored(cls, text: str, numbers: Sequence[float]) -> Layer:
         is_named = text in tn.scalar_op.ACTIVATIONS
         return cls(text if is_named else tn.Epilogue._restored(text, numbers[1:]), bool(numbers[0]))
+
+
+class Dense(Activated):
+    """Linear layers and a residual, whose steps the extension knows by the layer's name."""
+
+    has_residual = is_native = True
+
+    def results(self, inputs: Values) -> Values:
+        return _core._layer_forward(self.name, self.activation, False, *inputs)
+
+    def forward(self, inputs: Values, wanted: Flags) -> Values:
+        return _core._layer_forward(self.name, self.activation, not self.recompute, *inputs)
+
+    def backward(self, grads: Values, inputs: Values, saved: Values, wanted: Flags) -> Values:
+        values = *inputs, *saved
+        return _core._layer_backward(self.name, self.activation, grads[0], tuple(wanted), *values)
 
     def saved(self, inputs: Values, outputs: Values, wanted: Flags) -> Values:
         return [*inputs[:-1], None, *outputs[1:]]
@@ -126,7 +121,7 @@ class Linear(Dense):
 
     def saved(self, inputs: Values, outputs: Values, wanted: Flags) -> Values:
         # The last output is the kept tensor, or the result where that serves.
-        return [*inputs[:-1], None, None if self.setting == "none" else outputs[-1]]
+        return [*inputs[:-1], None, None if self.activation == "none" else outputs[-1]]
 
     def unread(self, wanted: Flags) -> Flags:
         return not wanted[1], not wanted[0], True

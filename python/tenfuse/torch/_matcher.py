@@ -7,7 +7,7 @@ what they all need, so a pattern for another kernel only has to recognise its ar
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,19 +20,22 @@ from tenfuse.torch._formulas import is_elementwise
 from tenfuse.torch._gemm_patterns import heads, mlps, tails
 from tenfuse.torch._gemms import GEMM_OPS
 from tenfuse.torch._guards import is_ordinary, is_small
+from tenfuse.torch._kernels_ahead import Rehearsals
+from tenfuse.torch._lora_pattern import lora_tails, loras
+from tenfuse.torch._masks import fold_masks
 from tenfuse.torch._nodes import (
     CASTS,
     Match,
     are_aliases,
-    axes_by_stride,
+    is_size,
     is_tensor,
-    laid_out,
     only_user,
     op_of,
     simplify,
     value_of,
     writes,
 )
+from tenfuse.torch._partition import join_segments
 from tenfuse.torch._row_patterns import called_norms, layer_norms, rms_norms, ropes
 from tenfuse.torch._sdpa import attentions
 
@@ -44,12 +47,22 @@ _PURE = (
     *("chunk", "split", "getitem", "size", "dropout", "layer_norm", "cat", "mean"),
 )
 # A tail comes last, since it would take the first ops of another pattern.
-_PATTERNS = (rms_norms, called_norms, layer_norms, ropes, attentions, mlps, tails)
+_PATTERNS = (
+    rms_norms,
+    called_norms,
+    layer_norms,
+    ropes,
+    attentions,
+    loras,
+    mlps,
+    tails,
+    lora_tails,
+)
 
 
 def fuse_graph(module: GraphModule, inputs: Sequence[Any], loss: bool = False) -> list[str]:
     """Rewrites the graph in place, and returns a description of each fused call."""
-    graph = module.graph
+    graph, rehearsals = module.graph, module.meta.setdefault("rehearsals", Rehearsals())
     if any(isinstance(x, Tensor) and not is_ordinary(x) for x in inputs):
         return []
     if any(map(_starts_a_transform, graph.nodes)):
@@ -59,12 +72,14 @@ def fuse_graph(module: GraphModule, inputs: Sequence[Any], loss: bool = False) -
         _replace(experts)
         found.append(experts.description)
     simplify(graph)
+    fold_masks(graph)
     for pattern in (heads, *_PATTERNS) if loss else _PATTERNS:
         for node in list(graph.nodes):
             matches = () if node._erased else pattern(node)
             if match := next(filter(_is_safe, filter(_pays, matches)), None):
                 _replace(match)
                 found.append(match.description)
+    join_segments(graph, _is_pure, rehearsals)
     for node in graph.nodes:
         if node.target is torch.ops.higher_order.tag_activation_checkpoint:
             body = getattr(module, node.args[0].target)
@@ -121,24 +136,14 @@ def _is_pure(node: Node) -> bool:
         return True
     if writes(node) or "out" in node.kwargs:
         return False
-    is_size = isinstance(value_of(node), torch.SymInt | torch.Size) and bool(op_of(node))
-    return is_size or op_of(node) in _PURE or is_elementwise(node)
-
-
-def _with_layout(function: Callable[..., Tensor], axes: Sequence[int]) -> Callable[..., Tensor]:
-    def fused_with_layout(*arguments: Any) -> Tensor:
-        return laid_out(function(*arguments), axes)
-
-    return fused_with_layout
+    return is_size(node) or op_of(node) in _PURE or is_elementwise(node)
 
 
 def _replace(match: Match) -> None:
-    last, function = match.nodes[-1], match.function
-    if match.has_any_layout:
-        function = _with_layout(function, axes_by_stride(value_of(last)))
+    last = match.nodes[-1]
     with last.graph.inserting_after(last):
-        fused = last.graph.call_function(function, tuple(match.arguments))
-    fused.meta.update(last.meta, tenfuse=match.description)
+        fused = last.graph.call_function(match.function, tuple(match.arguments))
+    fused.meta.update(last.meta, tenfuse=match.description, is_step=match.is_step)
     last.replace_all_uses_with(fused)
     for node in sorted(set(match.nodes), reverse=True):
         last.graph.erase_node(node)

@@ -15,6 +15,7 @@ _NAMESPACES = (operator, torch, torch.nn.functional)
 _AUGMENTED = ("iadd", "isub", "imul", "itruediv", "ipow")
 # These never return a tensor that shares memory with its argument, unless it is the argument.
 CASTS = ("to", "type_as", "float", "double", "half", "bfloat16")
+_RESHAPES = ("view", "reshape", "contiguous", "flatten", "unflatten", "squeeze", "unsqueeze")
 
 
 class Match(NamedTuple):
@@ -22,12 +23,14 @@ class Match(NamedTuple):
 
     description: str
     nodes: Sequence[Node]
-    function: Callable[..., torch.Tensor]
+    function: Callable[..., Any]
     arguments: Sequence[Node | None]
     has_any_layout: bool = False
     """Whether the result's axes, and those of the last node, may lie in any order."""
     is_required: bool = False
     """Whether it is taken for more than its speed."""
+    is_step: bool = True
+    """Whether `function` adds steps to a segment's program. If not, it runs on tensors."""
 
 
 def _spelling(node: Node) -> str:
@@ -46,7 +49,8 @@ def op_of(node: Node) -> str:
 def writes(node: Node) -> bool:
     """Whether the node is an in-place op on its first argument."""
     name = _spelling(node)
-    if name in (*_AUGMENTED, "setitem") or name.endswith("_") or node.kwargs.get("inplace"):
+    is_in_place = name.endswith("_") and node.target not in (operator.and_, operator.or_)
+    if is_in_place or name in (*_AUGMENTED, "setitem") or node.kwargs.get("inplace"):
         return True
     # `inplace` may have been given by position.
     returns_argument = bool(node.args) and value_of(node) is value_of(node.args[0])
@@ -66,6 +70,22 @@ def is_tensor(argument: Any) -> bool:
         and value.layout == torch.strided
         and not value.is_nested
     )
+
+
+def is_size(node: Node) -> bool:
+    """Whether the node asks for sizes, or computes with them."""
+    is_query = bool(op_of(node)) or node.target is getattr
+    return is_query and isinstance(value_of(node), torch.SymInt | torch.Size)
+
+
+def is_reshape(node: Node) -> bool:
+    """Whether the tensor has the elements of the node's first argument, in their order."""
+    if not (is_tensor(node) and node.args and is_tensor(node.args[0])) or writes(node):
+        return False
+    if op_of(node) == "getitem":
+        index = node.args[1] if isinstance(node.args[1], tuple) else node.args[1:]
+        return all(each is None or each is ... or each == slice(None) for each in index)
+    return op_of(node) in _RESHAPES and value_of(node).dtype == value_of(node.args[0]).dtype
 
 
 def is_number(argument: Any) -> bool:
@@ -88,17 +108,6 @@ def axes_by_stride(x: torch.Tensor) -> list[int]:
     """The axes, the outermost in memory first. For a fake tensor this adds no guard."""
     strides = [hint_of(n) for n in x.stride()]
     return sorted(range(x.ndim), key=strides.__getitem__, reverse=True)
-
-
-def laid_out(x: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
-    """`x`, dense with its axes in that order: a `view` further on may depend on it."""
-    shape, strides, span = x.shape, x.stride(), 1
-    for axis in reversed(axes):
-        if shape[axis] != 1 and strides[axis] != span:
-            inverse = sorted(range(x.ndim), key=axes.__getitem__)
-            return x.permute(*axes).contiguous().permute(*inverse)
-        span *= shape[axis]
-    return x
 
 
 def are_aliases(a: torch.Tensor, b: torch.Tensor) -> bool:

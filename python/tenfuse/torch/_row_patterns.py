@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.fx import Node
 
 from tenfuse.torch._guards import DTYPES, is_on_gpu
@@ -22,8 +21,7 @@ from tenfuse.torch._nodes import (
     same_sizes,
     value_of,
 )
-from tenfuse.torch._row_layers import LayerNorm, Norm, RmsNorm, Rope
-from tenfuse.torch._tape import apply
+from tenfuse.torch._program import Value
 
 
 def _is_call(node: Any, *ops: str) -> bool:
@@ -80,7 +78,7 @@ def rms_norms(mean: Node) -> Iterator[Match]:
     for x in (*sources, *(copies - sources if len(copies) == 1 else ())):
         for after, weight in _scalings(scaled):
             nodes = (*(copies - {x}), square, mean, add, root, scaled, *after)
-            function = _norm_call(RmsNorm(eps), value_of(nodes[-1]).dtype)
+            function = _norm_call("rms_norm", eps, value_of(nodes[-1]).dtype)
             yield Match("rms_norm", nodes, function, (x, weight))
 
 
@@ -95,7 +93,7 @@ def called_norms(node: Node) -> Iterator[Match]:
     if eps is None and dtype.itemsize >= 4:
         eps = torch.finfo(dtype).eps
     if isinstance(shape, tuple | list) and len(shape) == 1 and is_number(eps) and eps >= 0:
-        yield Match("rms_norm", [node], _norm_call(RmsNorm(eps), dtype), (x, weight))
+        yield Match("rms_norm", [node], _norm_call("rms_norm", eps, dtype), (x, weight))
 
 
 def layer_norms(node: Node) -> Iterator[Match]:
@@ -106,7 +104,7 @@ def layer_norms(node: Node) -> Iterator[Match]:
     given: Any = dict.fromkeys(names) | {"eps": 1e-5} | dict(zip(names, node.args, strict=False))
     x, shape, weight, bias, eps = map((given | node.kwargs).get, names)
     if isinstance(shape, tuple | list) and len(shape) == 1 and is_number(eps) and eps >= 0:
-        function = _norm_call(LayerNorm(eps), value_of(node).dtype)
+        function = _norm_call("layer_norm", eps, value_of(node).dtype)
         yield Match("layer_norm", [node], function, (x, weight, bias))
 
 
@@ -140,13 +138,11 @@ def _scalings(node: Node) -> list[tuple[Sequence[Node], Node | None]]:
     return found
 
 
-def _norm_call(layer: Norm, dtype: torch.dtype) -> Any:
-    def fused_norm(*inputs: Tensor | None) -> Any:
-        dtypes = {each.dtype for each in inputs if each is not None}
-        if dtypes == {dtype}:
-            return apply(layer, inputs)[0]
-        wide = functools.reduce(torch.promote_types, dtypes, dtype)
-        return apply(layer, [x if x is None else x.to(wide) for x in inputs])[0].to(dtype)
+def _norm_call(name: str, eps: float, dtype: torch.dtype) -> Any:
+    def fused_norm(*inputs: Any) -> Any:
+        wide = functools.reduce(torch.promote_types, [x.dtype for x in inputs if x], dtype)
+        x, *parameters = (each and each.to(wide) for each in inputs)
+        return x.then(name, *parameters, number=eps).to(dtype)
 
     return fused_norm
 
@@ -172,9 +168,10 @@ def ropes(cat: Node) -> Iterator[Match]:
         return
     tables = _other(with_cos, x), _other(with_sin, cat)
     whole = value_of(x)
-    if same_sizes(value_of(add).shape, whole.shape) and all(_is_table(each, x) for each in tables):
+    fits = whole.ndim >= 2 and same_sizes(value_of(add).shape, whole.shape)
+    if fits and all(_is_table(each, x) for each in tables):
         nodes = (*first, *second, pieces[0], cat, with_sin, with_cos, add)
-        yield Match("rope", nodes, _fused_rope, (x, *tables), has_any_layout=True)
+        yield Match("rope", nodes, _rope_call(add, x), (x, *tables), has_any_layout=True)
 
 
 def _half(node: Any, index: int) -> tuple[Node | None, Sequence[Node]]:
@@ -204,9 +201,14 @@ def _is_table(node: Any, x: Node) -> bool:
     )
 
 
-def _fused_rope(x: Tensor, *tables: Tensor) -> Tensor:
-    alike = [
-        each if each.ndim == x.ndim else each[(None,) * (x.ndim - each.ndim)] for each in tables
-    ]
-    result: Tensor = apply(Rope(), (x, *alike))[0]
-    return result
+def _rope_call(result: Node, x: Node) -> Any:
+    """It reads both halves of each table: a block cannot prove that a model repeats the first."""
+    dtype, user = value_of(result).dtype, only_user(result)
+    # Under autocast, attention would only narrow a wider result again.
+    if user and op_of(user) == "scaled_dot_product_attention":
+        dtype = value_of(x).dtype if value_of(x).dtype == value_of(user).dtype else dtype
+
+    def fused_rope(x: Value, cos: Value, sin: Value) -> Value:
+        return x.to(dtype).then("rope", cos, sin)
+
+    return fused_rope

@@ -15,7 +15,7 @@ from tenfuse._core import _are_plain, _layer_backward_on_torch, _layer_forward_o
 from tenfuse._core import _run_on_torch as run
 from tenfuse.torch import _higher_order, _operators
 from tenfuse.torch._bridge import check_untransformed
-from tenfuse.torch._layers import LAYERS, Flags, Layer, Native, Values
+from tenfuse.torch._layers import LAYERS, Dense, Flags, Layer, Values
 
 _any_requires_grad = torch._C._any_requires_grad
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -49,7 +49,7 @@ def apply(layer: Any, inputs: Values) -> Values:
     if layer.is_native and not is_traced and forward_ad._current_level < 0:
         if torch.is_grad_enabled() and _any_requires_grad(*inputs):
             return (_apply_native(layer, *inputs),)
-        return _layer_forward_on_torch(layer.name, layer.setting, False, *inputs)
+        return _layer_forward_on_torch(layer.name, layer.activation, False, *inputs)
     if torch.is_grad_enabled():
         needed = [x is not None and getattr(x, "requires_grad", False) for x in inputs]
     else:
@@ -95,16 +95,16 @@ def _load(ctx: Any) -> Values:
     try:
         return _higher_order.load(ctx)
     except RuntimeError as error:
-        return _load_despite(error, ctx, layer, wanted)
+        return _load_despite(error, ctx, layer.unread(wanted))
 
 
-def _load_despite(error: RuntimeError, ctx: Any, layer: Layer, wanted: Flags) -> Values:
+def _load_despite(error: RuntimeError, ctx: Any, unread: Flags) -> Values:
     """Raises the error, unless it is about a change to a tensor that backward does not read."""
     if "modified by an inplace" not in str(error) or hasattr(ctx, "change"):
         raise error
     ctx.change = str(error)
     # PyTorch does not check the version of a saved tensor that has hooks.
-    for saved, is_unread in zip(ctx._raw_saved_tensors, layer.unread(wanted), strict=False):
+    for saved, is_unread in zip(ctx._raw_saved_tensors, unread, strict=False):
         if is_unread and saved.data is not None:
             saved.register_hooks(torch.Tensor.detach, torch.Tensor.detach)
     return _higher_order.load(ctx)
@@ -150,11 +150,11 @@ class _Native(torch.autograd.Function):
     """`_Eager` in one native call each way, and as little Python as will do."""
 
     @staticmethod
-    def forward(ctx: Any, layer: Native, *inputs: Any) -> Any:
+    def forward(ctx: Any, layer: Dense, *inputs: Any) -> Any:
         wanted = ctx.needs_input_grad[1:]
-        keeps = True in (wanted[:-1] if layer.has_residual else wanted)
+        keeps = True in wanted[:-1]
         outputs = _layer_forward_on_torch(
-            layer.name, layer.setting, keeps and not layer.recompute, *inputs
+            layer.name, layer.activation, keeps and not layer.recompute, *inputs
         )
         ctx.layer = layer
         ctx.set_materialize_grads(False)
@@ -169,19 +169,21 @@ class _Native(torch.autograd.Function):
             try:
                 values = ctx.saved_tensors
             except RuntimeError as error:
-                values = _load_despite(error, ctx, layer, _computed(layer, needed))
+                values = _load_despite(error, ctx, layer.unread(_computed(layer, needed)))
             if values and not _is_traced((grad, *values)):
                 return None, *_layer_backward_on_torch(
-                    layer.name, layer.setting, grad, needed, *values
+                    layer.name, layer.activation, grad, needed, *values
                 )
         ctx.call = layer, _computed(layer, needed), False
         return None, *_gradients(ctx, (grad,), needed, values)
 
 
-# `Function.apply` is Python code that prepares for `torch.func`, which never comes here.
-_apply_eager, _apply_native = (
-    vars(torch._C._FunctionBase)["apply"].__get__(None, each) for each in (_Eager, _Native)
-)
+def direct_apply(function: type[torch.autograd.Function]) -> Any:
+    """`function.apply`, less the Python that prepares for `torch.func`, which never comes here."""
+    return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
+
+
+_apply_eager, _apply_native = direct_apply(_Eager), direct_apply(_Native)
 
 
 def _register(kind: type[Layer]) -> None:

@@ -129,7 +129,7 @@ class _Graphs:
         def run_graph(*values: Any) -> Any:
             self.runs += 1
             if self.runs == 1:
-                compile_ahead(graph.graph, values)
+                compile_ahead(graph, values)
             return graph.forward(*values)
 
         return run_graph

@@ -11,6 +11,7 @@
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/elementwise.hpp"
+#include "tenfuse/ops/manipulation.hpp"
 #include "tenfuse/ops/views.hpp"
 
 namespace tenfuse {
@@ -24,6 +25,8 @@ constexpr const char* kRotary = "rotary_embedding";
 struct Rotation {
   int64_t features;
   bool interleaved;
+  /// Whether the tables have an entry for each feature, and not for each pair.
+  bool is_wide;
   /// Whether it turns by the opposite angles, as the gradient does.
   bool back = false;
 
@@ -32,12 +35,23 @@ struct Rotation {
     if (interleaved) return {slice(x, -1, 0, features, 2), slice(x, -1, 1, features, 2)};
     return {slice(x, -1, 0, features / 2), slice(x, -1, features / 2, features)};
   }
-  Rotation inverse() const { return {features, interleaved, !back}; }
+  /// The inverse of `pairs`.
+  Tensor joined(const Tensor& a, const Tensor& b) const {
+    return flatten(stack({a, b}, interleaved ? -1 : -2), -2);
+  }
+  Rotation inverse() const { return {features, interleaved, is_wide, !back}; }
 };
 
 Rotation checked(const Tensor& x, const Tensor& cos, const Tensor& sin,
                  const RotaryOptions& options) {
-  return {turning_features(kRotary, "x", x, cos, sin, options), options.interleaved};
+  const bool is_wide = x.defined() && cos.defined() && x.ndim() > 0 && cos.ndim() > 0 &&
+                       cos.shape()[-1] == options.rotary_dim.value_or(x.shape()[-1]);
+  if (is_wide && sin.defined()) check_same_shape(kRotary, "sin", sin, cos.shape());
+  const auto of_pairs = [&](const Tensor& table) {
+    return is_wide && table.defined() ? slice(table.detach(), -1, 0, cos.shape()[-1] / 2) : table;
+  };
+  return {turning_features(kRotary, "x", x, of_pairs(cos), of_pairs(sin), options),
+          options.interleaved, is_wide};
 }
 
 /// A dense tensor like `x` whose features are last in memory, and whose other axes are in the order
@@ -63,9 +77,14 @@ Tensor turned(const Tensor& x, const Tensor& cos, const Tensor& sin, Rotation ro
   const auto guard = no_grad();
   const Tensor y = empty_in_order(x, layout);
   const auto [a, b] = rotation.pairs(x);
-  const std::vector<Operand> inputs = {a, b, cos, sin};
-  launch_map(kRotary, program_for(turning(x.dtype(), rotation.back), inputs), a.shape(), inputs,
-             rotation.pairs(y));
+  std::vector<Operand> inputs = {a, b, cos, sin};
+  if (rotation.is_wide) {
+    const auto [cos_a, cos_b] = rotation.pairs(cos);
+    const auto [sin_a, sin_b] = rotation.pairs(sin);
+    inputs = {a, b, cos_a, rotation.back ? sin_b : sin_a, cos_b, rotation.back ? sin_a : sin_b};
+  }
+  launch_map(kRotary, program_for(turning(x.dtype(), rotation.back, rotation.is_wide), inputs),
+             a.shape(), inputs, rotation.pairs(y));
   if (rotation.features < x.shape()[-1])
     assign(slice(y, -1, rotation.features, {}), slice(x, -1, rotation.features, {}));
   return y.detach();
@@ -74,15 +93,23 @@ Tensor turned(const Tensor& x, const Tensor& cos, const Tensor& sin, Rotation ro
 std::array<Tensor, 2> angle_gradients(const Tensor& grad, const Tensor& x, const Tensor& cos,
                                       const Tensor& sin, Rotation rotation) {
   if (!x.defined()) return {};
-  const auto make = [](DType dtype, bool back) {
+  const auto make = [](DType dtype, bool back, bool is_wide) {
     const auto [a, b, d_a, d_b] = operands<4>();
-    const Expr d_sin = d_b * a - d_a * b;
-    return Results{{d_a * a + d_b * b, dtype}, {back ? -d_sin : d_sin, dtype}};
+    const Expr of_a = back ? d_a * b : -(d_a * b);
+    const Expr of_b = back ? -(d_b * a) : d_b * a;
+    if (!is_wide) return Results{{d_a * a + d_b * b, dtype}, {of_a + of_b, dtype}};
+    return Results{{d_a * a, dtype},
+                   {d_b * b, dtype},
+                   {back ? of_b : of_a, dtype},
+                   {back ? of_a : of_b, dtype}};
   };
   const auto [a, b] = rotation.pairs(x);
   const auto [d_a, d_b] = rotation.pairs(grad);
-  const std::vector<Tensor> terms = apply_map(
-      kRotary, cached_formula(make, compute_type(x.dtype()), rotation.back), {a, b, d_a, d_b});
+  std::vector<Tensor> terms = apply_map(
+      kRotary, cached_formula(make, compute_type(x.dtype()), rotation.back, rotation.is_wide),
+      {a, b, d_a, d_b});
+  if (rotation.is_wide)
+    terms = {rotation.joined(terms[0], terms[1]), rotation.joined(terms[2], terms[3])};
   return {sum_to(terms[0], cos.shape()).astype(cos.dtype()),
           sum_to(terms[1], sin.shape()).astype(sin.dtype())};
 }
@@ -125,13 +152,14 @@ int64_t turning_features(const char* op, const char* name, const Tensor& x, cons
   return features;
 }
 
-const Formula& turning(DType dtype, bool back) {
-  const auto make = [](DType dtype, bool back) {
-    const auto [a, b, cos, given_sin] = operands<4>();
-    const Expr sin = back ? -given_sin : given_sin;
-    return Results{{a * cos - b * sin, dtype}, {b * cos + a * sin, dtype}};
+const Formula& turning(DType dtype, bool back, bool is_wide) {
+  const auto make = [](DType dtype, bool back, bool is_wide) {
+    const auto [a, b, cos, sin, own_cos, own_sin] = operands<6>();
+    const auto directed = [back](const Expr& x) { return back ? -x : x; };
+    return Results{{a * cos - b * directed(sin), dtype},
+                   {b * (is_wide ? own_cos : cos) + a * directed(is_wide ? own_sin : sin), dtype}};
   };
-  return cached_formula(make, dtype, back);
+  return cached_formula(make, dtype, back, is_wide);
 }
 
 Tensor rotary_embedding(const Tensor& x, const Tensor& cos, const Tensor& sin,

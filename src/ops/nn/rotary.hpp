@@ -9,7 +9,8 @@ namespace tenfuse {
 int64_t turning_features(const char* op, const char* name, const Tensor& x, const Tensor& cos,
                          const Tensor& sin, const RotaryOptions& options);
 
-/// From a pair's members, its cosine and its sine to the turned members.
-const Formula& turning(DType dtype, bool back = false);
+/// From a pair's members, its cosine and its sine to the turned members. With `is_wide`, the second
+/// member's own cosine and sine follow.
+const Formula& turning(DType dtype, bool back = false, bool is_wide = false);
 
 }  // namespace tenfuse
