@@ -211,9 +211,41 @@ constexpr NativeLayer kAttention{.name = "attention",
                                    return {all_inputs(c).inputs, true};
                                  }};
 
+/// `x * mask * factor + skip`, rounded once.
+Tensor dropped(const Tensor& x, const Tensor& mask, double factor, const Tensor& skip = {}) {
+  static const auto* const alone =
+      new Epilogue([](Expr value, Expr keep, Expr scale) { return value * keep * scale; });
+  static const auto* const added = new Epilogue(
+      [](Expr value, Expr keep, Expr scale, Expr term) { return value * keep * scale + term; });
+  return skip.defined() ? fused_map(*added, x, mask, factor, skip)
+                        : fused_map(*alone, x, mask, factor);
+}
+
+/// Inputs: x, a bool mask, residual.
+constexpr NativeLayer kDropout{
+    .name = "dropout",
+    .forward = [](Call c) -> Tensors {
+      return {dropped(c.in[0], c.in[1], c.settings.number, c.in[2])};
+    },
+    .backward = [](Call c) -> Tensors { return {dropped(c.grads[0], c.in[1], c.settings.number)}; },
+    .reads = [](Call) -> Reads {
+      return {{false, true}};
+    },
+    .has_residual = true};
+
 Tensors passed_on(Call c) { return Tensors(c.in.size(), c.grads[0]); }
 
 constexpr NativeLayer kAdd{"add", [](Call c) -> Tensors { return {c.in[0] + c.in[1]}; }, passed_on};
+
+constexpr NativeLayer kMul{.name = "mul",
+                           .forward = [](Call c) -> Tensors { return {c.in[0] * c.in[1]}; },
+                           .backward = [](Call c) -> Tensors {
+                             return {c.wants[0] ? c.grads[0] * c.in[1] : Tensor(),
+                                     c.wants[1] ? c.grads[0] * c.in[0] : Tensor()};
+                           },
+                           .reads = [](Call c) -> Reads {
+                             return {{c.wants[1], c.wants[0]}};
+                           }};
 
 constexpr NativeLayer kScale{"scale",
                              [](Call c) -> Tensors { return {c.in[0] * c.settings.number}; },
@@ -257,7 +289,7 @@ Tensor unpermuted(const Tensor& x, const Shape& axes) {
 const NativeLayer& native_layer(std::string_view name) {
   for (const NativeLayer* layer :
        {&kLinear, &kMlp, &kGatedMlp, &kLora, &kMoe, &kFused, &kRmsNorm, &kLayerNorm, &kRope,
-        &kAttention, &kAdd, &kScale, &kCast, &kReshape, &kPermute, &kSplit}) {
+        &kAttention, &kDropout, &kAdd, &kMul, &kScale, &kCast, &kReshape, &kPermute, &kSplit}) {
     if (layer->name == name) return *layer;
   }
   throw InvalidArgument("tenfuse.torch: there is no native layer " + std::string(name));

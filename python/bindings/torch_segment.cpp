@@ -1,6 +1,7 @@
 // A Segment on PyTorch's tensors: one call each way.
 
 #include <nanobind/stl/pair.h>
+#include <nanobind/typing.h>
 
 #include <algorithm>
 
@@ -12,10 +13,13 @@ namespace tenfuse::python {
 namespace {
 
 using Tensors = std::vector<Tensor>;
+using AnyDict = nb::typed<nb::dict, nb::str, nb::any>;
+using AnyList = nb::typed<nb::list, nb::any>;
+using AnyTuple = nb::typed<nb::tuple, nb::any, nb::ellipsis>;
 
 constexpr const char* kSegment = "tenfuse.torch";
 
-LayerSettings settings_in(const nb::dict& given) {
+LayerSettings settings_in(const AnyDict& given) {
   LayerSettings settings;
   const auto read = [&]<class T>(const char* name, T& field) {
     if (given.contains(name)) field = convert<T>(kSegment, given[name]);
@@ -33,7 +37,7 @@ LayerSettings settings_in(const nb::dict& given) {
 }
 
 int add_step(Segment& segment, std::string_view name, std::vector<int> inputs, int result_count,
-             const std::vector<std::pair<int, int64_t>>& shape, const nb::dict& settings) {
+             const std::vector<std::pair<int, int64_t>>& shape, const AnyDict& settings) {
   std::vector<Segment::Extent> extents;
   extents.reserve(shape.size());
   for (const auto& [value, size] : shape) extents.push_back({value, size});
@@ -60,7 +64,7 @@ size_t index_among(const Tensors& tensors, const Tensor& x) {
 
 /// The outputs, those of them that get no gradient, what to save beside the inputs, and the tape.
 /// `wanted` ends with a flag for each input, or is empty.
-nb::tuple forward(const Segment& segment, const nb::tuple& inputs, const nb::tuple& wanted) {
+AnyTuple forward(const Segment& segment, const AnyTuple& inputs, const AnyTuple& wanted) {
   TorchCall call;
   Tensors tensors = borrow_all(call, inputs);
   std::vector<bool> flags(tensors.size());
@@ -84,8 +88,8 @@ nb::tuple forward(const Segment& segment, const nb::tuple& inputs, const nb::tup
 }
 
 /// Empties `saved`, so that each tensor is freed after the last step that reads it.
-nb::list backward(const Segment& segment, const Segment::Tape& tape, const nb::tuple& grads,
-                  nb::list saved) {
+AnyList backward(const Segment& segment, const Segment::Tape& tape, const AnyTuple& grads,
+                 AnyList saved) {
   TorchCall call;
   const Tensors given = borrow_all(call, grads);
   for (size_t i = 0; i < std::min<size_t>(segment.input_count(), saved.size()); ++i) {

@@ -14,8 +14,15 @@ from reference import assert_close, check, check_twice, floats_on, launches, ran
 def plain(x, cos, sin, rotary_dim=None, interleaved=False):
     turned = x.shape[-1] if rotary_dim is None else rotary_dim
     head, rest = x[..., :turned], x[..., turned:]
-    a, b = (head[..., 0::2], head[..., 1::2]) if interleaved else head.chunk(2, -1)
-    pairs = torch.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2)
+
+    def members(y):
+        if y.shape[-1] < turned:
+            return y, y
+        return (y[..., 0::2], y[..., 1::2]) if interleaved else y.chunk(2, -1)
+
+    (a, b), cos, sin = members(head), members(cos), members(sin)
+    pairs = [a * cos[0] - b * sin[0], b * cos[1] + a * sin[1]]
+    pairs = torch.stack(pairs, -1 if interleaved else -2)
     return torch.cat([pairs.flatten(-2), rest], -1)
 
 
@@ -31,15 +38,16 @@ def test_values_and_gradients_for_any_strides(interleaved, device):
         shape = [rng.choice([1, 2, 5]) for _ in range(rng.randint(1, 3))] + [rng.choice([4, 18])]
         rotary_dim = rng.choice([None, 2, 4])
         leading = [rng.choice([1, size]) for size in shape[:-2]] if rng.random() < 0.5 else []
-        angles = [*leading, shape[-2], (rotary_dim or shape[-1]) // 2]
+        angles = [*leading, shape[-2], (rotary_dim or shape[-1]) // rng.choice([1, 2])]
         wide = rng.choice([dtype, "float32"])
         values = [randn(shape, dtype), randn(angles, wide), randn(angles, wide)]
         found = check(*both(rotary_dim=rotary_dim, interleaved=interleaved), values, device, rng)
         assert found.dtype == dtype
 
 
-def test_second_derivatives():
-    values = [randn(shape, "float64") for shape in [(2, 3, 7), (3, 2), (3, 2)]]
+@pytest.mark.parametrize("entries", [2, 4])
+def test_second_derivatives(entries):
+    values = [randn(shape, "float64") for shape in [(2, 3, 7), (3, entries), (3, entries)]]
     check_twice(*both(rotary_dim=4), values, "cpu")
 
 
@@ -64,7 +72,7 @@ def test_empty(shape):
     [
         ((8,), (1, 4), {}, tn.ShapeMismatch),
         ((2, 2, 2, 8), (2, 2, 4), {}, tn.ShapeMismatch),  # Batches would be taken for heads.
-        ((2, 3, 8), (3, 8), {}, tn.ShapeMismatch),
+        ((2, 3, 8), (3, 6), {}, tn.ShapeMismatch),
         ((2, 3, 8), (1, 4), {}, tn.ShapeMismatch),
         ((1, 3, 8), (2, 3, 4), {}, tn.ShapeMismatch),
         ((3, 7), (3, 3), {}, tn.InvalidArgument),

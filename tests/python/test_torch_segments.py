@@ -98,8 +98,17 @@ def test_under_autocast_a_layer_is_one_node_too(torch_device):
         assert nodes_of(fused(x)) == ["SegmentBackward"]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_dropout_stays_in_the_segment_and_draws_pytorchs_masks(dtype, torch_device):
+    plain, fused = pair_of(Layer(lambda x: F.dropout(x, 0.3)).to(torch_device, dtype))
+    for shape in [(2, 5), (3, 7)]:
+        x = tokens(*shape).to(torch_device, dtype)
+        assert assert_same(plain, fused, x)
+        assert nodes_of(fused(x)) == ["SegmentBackward"]
+
+
 def test_an_op_that_only_pytorch_has_lies_between_two_segments():
-    plain, fused = pair_of(Layer(F.dropout))
+    plain, fused = pair_of(Layer(lambda x: x.softmax(-1)))
     assert assert_same(plain, fused, tokens())
     assert nodes_of(fused(tokens())).count("SegmentBackward") == 2
 
@@ -187,9 +196,10 @@ def test_a_weight_that_changes_before_backward_raises():
 @pytest.mark.parametrize("is_adapted", [False, True])
 @pytest.mark.parametrize("is_checkpointed", [False, True])
 def test_second_derivatives(is_adapted, is_checkpointed):
-    layer = Layer().adapted(torch.float32) if is_adapted else Layer()
+    layer = Layer().adapted(torch.float32) if is_adapted else Layer(F.dropout)
     x, found = tokens().double().requires_grad_(), []
     for model in pair_of(layer.double()):
+        torch.manual_seed(0)
         with nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
             y = checkpoint(model, x, use_reentrant=False) if is_checkpointed else model(x)
             (slope,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)

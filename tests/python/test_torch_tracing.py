@@ -181,7 +181,7 @@ FUSED = {
         lambda m, x: 3 * (x @ m.square.weight / 3).tanh(),
         "fused_matmul with truediv, tanh, mul",
     ),
-    "dropout": (lambda m, x: m.last(F.dropout(m.first(x).relu(), 0.5)), "linear with relu"),
+    "dropout": (lambda m, x: m.last(F.dropout(m.first(x).relu())), "linear with relu; dropout"),
     "scaled addition": (lambda m, x: torch.add(m.square(x).tanh(), x, alpha=2), "linear with tanh"),
     "operand changed later": (changes_operand_later, "fused_matmul with mul"),
     "wider operand": (lambda m, x: m.square(x[:1]).tanh() + x, "linear with tanh"),

@@ -394,6 +394,7 @@ def test_no_architecture_is_wrong_or_raises(name, front, record_property, monkey
     inputs = batch(name)
     if front == "with_cache_as_on_a_gpu":
         monkeypatch.setattr("tenfuse.torch._guards.GPU_TYPES", ("cpu",))
+        monkeypatch.setattr("tenfuse.torch._sdpa._is_faster", lambda *_: True)
         inputs["use_cache"] = True
     try:
         plain = tiny(name)

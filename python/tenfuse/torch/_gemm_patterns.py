@@ -84,17 +84,6 @@ def dense(
     return result
 
 
-def map_call(epilogue: Epilogue | None, result: torch.Tensor) -> Callable[..., Value]:
-    dtype, ndim = result.dtype, result.ndim
-
-    def fused_map(*operands: Value) -> Value:
-        program = operands[0].program
-        number = program.add("fused", (None, None, *operands), {"epilogue": epilogue})
-        return Value(program, number, dtype, ndim)
-
-    return fused_map
-
-
 def tails(node: Node) -> Iterator[Match]:
     """A GEMM, and the elementwise work after it."""
     if (gemm := gemm_at(node)) is None:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from tenfuse.torch._formulas import epilogue_of, is_elementwise
-from tenfuse.torch._gemm_patterns import dense, map_call, rows_of
+from tenfuse.torch._formulas import is_elementwise
+from tenfuse.torch._gemm_patterns import dense, rows_of
 from tenfuse.torch._gemms import bare_gemm_at
 from tenfuse.torch._guards import MOST_AXES, is_hopper
 from tenfuse.torch._nodes import (
@@ -82,10 +82,8 @@ def _arithmetic(node: Node) -> Lowering | None:
     if factors := [each for each in node.args if is_number(each)]:
         factor = factors[0]
         return Lowering(lambda x: x.then("scale", number=factor), operands) if op == "mul" else None
-    if op == "add":
-        terms: Any = node.args
-        return Lowering(lambda a, b: a.then("add", b)._replace(dtype=dtype, ndim=ndim), terms)
-    return Lowering(map_call(epilogue_of([node], operands), value_of(node)), operands)
+    terms: Any = node.args
+    return Lowering(lambda a, b: a.then(op, b)._replace(dtype=dtype, ndim=ndim), terms)
 
 
 def _permutation(node: Node, source: Node) -> Lowering | None:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.fx import Node
 
+from tenfuse import Epilogue
 from tenfuse.torch._formulas import epilogue_of, is_elementwise
 from tenfuse.torch._gemm_patterns import (
     gemm_of_result,
     is_like,
-    map_call,
     prefixes,
     residual_after,
     rows_of,
@@ -40,7 +40,8 @@ def loras(node: Node) -> Iterator[Match]:
     if not up or not down or up.bias or down.bias or not _is_adapter(base, down, up):
         return
     if not is_like(add, base.result):
-        if not _is_op(cast := only_user(add), *CASTS) or not is_like(cast, base.result):
+        cast: Any = only_user(add)
+        if not _is_op(cast, *CASTS) or not is_like(cast, base.result):
             return
         nodes.append(cast)
     widening = [down.x] if down.x is not base.x and only_user(down.x) else []
@@ -84,8 +85,16 @@ def lora_tails(node: Node) -> Iterator[Match]:
     if not node.meta.get("tenfuse", "").startswith(_NAME):
         return
     for steps, operands in prefixes([node]):
-        result, epilogue = value_of(steps[-1]), epilogue_of(steps, [node, *operands])
+        epilogue = epilogue_of(steps, [node, *operands])
         # A map keeps all its operands for backward, which a sum would not.
         if epilogue and is_like(steps[-1], node) and op_of(steps[-1]) != "add":
             description = f"fused_map with {', '.join(map(op_of, steps))}"
-            yield Match(description, steps, map_call(epilogue, result), (node, *operands))
+            yield Match(description, steps, _map_call(epilogue), (node, *operands))
+
+
+def _map_call(epilogue: Epilogue) -> Callable[..., Value]:
+    def fused_map(x: Value, *others: Value) -> Value:
+        inputs = None, None, x, *others
+        return x._replace(number=x.program.add("fused", inputs, {"epilogue": epilogue}))
+
+    return fused_map

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from tenfuse.torch._dropout_pattern import dropouts
 from tenfuse.torch._experts_pattern import experts_in
 from tenfuse.torch._formulas import is_elementwise
 from tenfuse.torch._gemm_patterns import heads, mlps, tails
@@ -46,17 +47,10 @@ _PURE = (
     *("view", "reshape", "transpose", "permute", "unsqueeze", "expand", "contiguous", "t"),
     *("chunk", "split", "getitem", "size", "dropout", "layer_norm", "cat", "mean"),
 )
-# A tail comes last, since it would take the first ops of another pattern.
+# The tails come last, since one would take the first ops of another pattern.
 _PATTERNS = (
-    rms_norms,
-    called_norms,
-    layer_norms,
-    ropes,
-    attentions,
-    loras,
-    mlps,
-    tails,
-    lora_tails,
+    *(rms_norms, called_norms, layer_norms, ropes, attentions, loras, mlps),
+    *(tails, lora_tails, dropouts),
 )
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import operator
 import re
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -32,8 +33,8 @@ def join_segments(graph: Graph, is_pure: Callable[[Node], bool], rehearsals: Reh
             run.end_before(node)
         follows = any(each in run.nodes for each in node.all_input_nodes)
         if node.meta.get("is_step"):
-            arguments: Any = node.args
-            lowering: Lowering | None = Lowering(node.target, arguments)  # type: ignore[arg-type]
+            call: Any = node.target, node.args
+            lowering: Lowering | None = Lowering(*call)
         else:
             lowering = gemm_lowering(node) or (
                 glue_lowering(node, run.members) if follows else None
@@ -118,9 +119,7 @@ class _Run:
         lowerings = {node: self.members[node] for node in group}
         for node in group:
             if not _is_view(node):
-                self.rehearsals.add(
-                    node, lambda node=node: _lowered({node: lowerings[node]}, [node])
-                )
+                self.rehearsals.add(node, partial(_lowered, {node: lowerings[node]}, [node]))
         if not outputs:
             return
         function, inputs = _lowered(lowerings, outputs)

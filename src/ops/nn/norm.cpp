@@ -208,7 +208,7 @@ steps::NormGradients backward_step(Norm norm, const Tensor& grad, const Tensor& 
   common_device(norm.op, {grad, x, statistics});
   check_same_shape(norm.op, "statistics", statistics, {rows.shape()[0], 3});
   const std::array grads = {reshape(grad, rows.shape())};
-  const std::array saved = {rows, weight, statistics.astype(compute_type(x.dtype()))};
+  const std::array saved = {rows, weight, contiguous(statistics.astype(compute_type(x.dtype())))};
   const Gradients d = fused_gradients(
       {grads, saved, {wanted.x, wanted.weight && weight.defined(), wanted.bias && norm.centered}},
       norm);
