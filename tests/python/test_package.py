@@ -68,6 +68,14 @@ def test_the_command_runs():
     assert tn.__version__ in run(sys.executable, "-m", "tenfuse", "doctor", "--json")
 
 
+def test_a_driver_that_lacks_a_function_is_reported(tmp_path, monkeypatch):
+    maps = Path("/proc/self/maps").read_text().split()
+    (tmp_path / "libcuda.so.1").symlink_to(next(word for word in maps if "/libm.so" in word))
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=":")
+    code = "import tenfuse; print(tenfuse.device_reports())"
+    assert "the NVIDIA driver lacks cu" in run(sys.executable, "-c", code)
+
+
 def test_the_process_ends_cleanly_with_tensors_still_shared():
     code = """
 import threading, numpy as np, tenfuse as tn

@@ -37,7 +37,10 @@ std::string describe(const Driver& api, Status status) {
 }
 
 Driver start_driver() {
-  Driver api{{open_library(), "cuda", "the NVIDIA driver", "; install driver 525 or later"}};
+  // Named, since g++ 12 destroys a nested aggregate twice if a later member's initializer throws.
+  const platform::EntryPoints entry_points{open_library(), "cuda", "the NVIDIA driver",
+                                           "; install driver 525 or later"};
+  Driver api{entry_points};
   if (const Status status = api.cuInit(0); status != Status::Success) {
     fail<BackendUnavailable>("cuda", "the NVIDIA driver did not start: ", describe(api, status));
   }

@@ -155,7 +155,9 @@ struct Call {
     const auto joined = [](const std::vector<Tensor>& parts) {
       return parts[0].defined() ? join(kOp, parts, kQueries) : Tensor();
     };
-    return {{joined(outputs), joined(statistics)}, joined(logs)};
+    // First, since g++ 12 would destroy the nested aggregate twice if this threw after it.
+    const Tensor lse = joined(logs);
+    return {{joined(outputs), joined(statistics)}, lse};
   }
 };
 
