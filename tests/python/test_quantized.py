@@ -212,6 +212,17 @@ def test_a_captured_step_keeps_its_quantized_weight(device):
     assert_near(y, as_torch(x).double() @ values.T)
 
 
+@pytest.mark.parametrize("shape", [(64, 5), (3, 64, 5)])
+@pytest.mark.parametrize("batch", [(), (3,), (2, 1)])
+def test_a_transposed_input_broadcast_over_weights_has_a_gradient(shape, batch, device):
+    weight = random_weight((*batch, 32, 64), "q4_0", device)
+    check_both_ways(
+        lambda x: tn.matmul(x.mT, weight.T),
+        lambda x: x.mT @ values_of(weight).mT,
+        *twins(shape, device),
+    )
+
+
 def test_a_batch_of_weights_and_reduced_results(device):
     weight = random_weight((2, 40, 64), "q8_0", device)
     check_both_ways(
@@ -349,6 +360,12 @@ def test_a_module_keeps_its_rules_for_a_quantized_weight():
     assert model.to("bfloat16")(tn.asarray([1])).dtype == "bfloat16"
     model[1].weight = model[1].weight.dequantize()
     assert "1.weight" in dict(model.named_parameters())
+
+
+def test_a_quantized_vector_is_dequantized_as_it_is_loaded():
+    norm, weight = tn.nn.RMSNorm(32).requires_grad_(False), random_weight((32,), "q8_0")
+    norm.load_state_dict({"weight": weight})
+    assert_near(norm(tn.ones(32)), values_of(weight))
 
 
 def test_cross_attention_takes_a_quantized_projection():

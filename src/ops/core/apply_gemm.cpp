@@ -79,9 +79,10 @@ Tensor summed_matmul(const Tensor& left, const Tensor& right, const Form& form) 
     return apply_gemm("matmul", matrix_transpose(fold_into_rows(x, summed)),
                       fold_into_rows(y, summed), conversion_to(form.dtype), {})[0];
   };
-  return reshape(
-      form.column_major ? matrix_transpose(multiply(right, left)) : multiply(left, right),
-      form.shape);
+  // Only a right operand can be quantized.
+  const bool swaps = form.column_major && !is_quantized(right);
+  return reshape(swaps ? matrix_transpose(multiply(right, left)) : multiply(left, right),
+                 form.shape);
 }
 
 }  // namespace
