@@ -84,8 +84,12 @@ int64_t rows_per_chunk(const Problem& problem, bool sums_weight_gradient) {
   return round_up(ceil_div(rows, ceil_div(rows, most)), unit);
 }
 
-Chunk::Chunk(const Problem& problem, int64_t first, int64_t rows)
-    : problem_(problem), formulas_(problem.formulas()), first_(first), rows_(rows) {
+Chunk::Chunk(const Problem& problem, int64_t first, int64_t most_rows)
+    : problem_(problem),
+      formulas_(problem.formulas()),
+      first_(first),
+      most_rows_(std::min(most_rows, problem.rows())),
+      rows_(std::min(most_rows, problem.rows() - first)) {
   const Tensor target = part_of(expand_dims(problem.target, 1));
   const Formula& counts = cached_formula([] {
     return Result{Expr::operand(0) != Expr::operand(1), DType::Int64};
@@ -108,7 +112,7 @@ Chunk::Chunk(const Problem& problem, int64_t first, int64_t rows)
   });
   const std::vector<Tensor> placed =
       apply_map(kOp, placement,
-                {positions({rows, 1}, target.device()), count, is_counted, rank, rows,
+                {positions({rows_, 1}, target.device()), count, is_counted, rank, rows_,
                  rows_at(target, order_), problem.classes()});
   position_ = placed[0];
   is_live_ = placed[1];
@@ -151,7 +155,8 @@ void Chunk::unsort(const Tensor& room, const Tensor& whole) const {
 
 Tensor Chunk::empty_matrix() const {
   const int64_t pitch = round_up(problem_.classes(), kLineBytes / itemsize(problem_.dtype()));
-  return slice(empty({rows_, pitch}, problem_.of(problem_.dtype())), 1, 0, problem_.classes());
+  const Tensor room = empty({most_rows_, pitch}, problem_.of(problem_.dtype()));
+  return slice(slice(room, 0, 0, rows_), 1, 0, problem_.classes());
 }
 
 std::vector<Tensor> Chunk::run_on_logits(const Formula& formula, bool takes_class_weight,

@@ -20,7 +20,9 @@ struct Totals {
 /// many are left, so nothing waits for the host. Nothing is recorded.
 class Chunk {
  public:
-  Chunk(const Problem& problem, int64_t first, int64_t rows);
+  /// At most `most_rows`. All chunks' matrices take that room, so each reuses the last one's
+  /// memory.
+  Chunk(const Problem& problem, int64_t first, int64_t most_rows);
 
   /// The terms, by one GEMM that stores no matrix.
   void evaluate(const Totals& totals) const;
@@ -61,6 +63,7 @@ class Chunk {
   const Problem& problem_;
   const LogitFormulas& formulas_;
   int64_t first_;
+  int64_t most_rows_;
   int64_t rows_;
 
   // These are columns.

@@ -1,7 +1,5 @@
 #include "tenfuse/ops/linear_cross_entropy.hpp"
 
-#include <algorithm>
-
 #include "ops/array/indexing.hpp"
 #include "ops/core/apply_map.hpp"
 #include "ops/fused/loss/chunk.hpp"
@@ -29,8 +27,7 @@ struct Inputs {
 template <class Work>
 void for_each_chunk(const Problem& problem, const Totals& totals, const Work& work) {
   const int64_t step = rows_per_chunk(problem, totals.gradients[1].defined());
-  for (int64_t first = 0; first < problem.rows(); first += step)
-    work(Chunk(problem, first, std::min(step, problem.rows() - first)));
+  for (int64_t first = 0; first < problem.rows(); first += step) work(Chunk(problem, first, step));
 }
 
 Gradients allocate_gradients(const Problem& problem, const Wanted& wanted) {
