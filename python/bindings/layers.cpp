@@ -41,9 +41,10 @@ InterpolateMode interpolate_mode(const std::string& name) {
 
 Tensor resize(const Tensor& x, const std::optional<Shape>& size, const Factors& scale_factor,
               const std::string& mode, std::optional<bool> align_corners,
-              std::optional<bool> recompute_scale_factor) {
-  return interpolate(x, {size.value_or(Shape()), scale_factor.each, interpolate_mode(mode),
-                         align_corners.value_or(false), recompute_scale_factor.value_or(false)});
+              std::optional<bool> recompute_scale_factor, bool antialias) {
+  return interpolate(
+      x, {size.value_or(Shape()), scale_factor.each, interpolate_mode(mode),
+          align_corners.value_or(false), recompute_scale_factor.value_or(false), antialias});
 }
 
 Tensor normalize_instances(const Tensor& x, const Tensor& running_mean, const Tensor& running_var,
@@ -74,10 +75,11 @@ void bind_more_losses(nb::module_& module) {
   const auto loss = [&](const char* op, auto function, const auto&... rest) {
     define(module, op, function, "x"_a, "target"_a, "reduction"_a = "mean", rest...);
   };
-  loss("l1_loss", &l1_loss, "`abs(x - target)`, otherwise as `mse_loss`.");
-  loss("huber_loss", &huber_loss, "delta"_a = 1.0,
+  loss("l1_loss", &l1_loss, "weight"_a = nb::none(),
+       "`abs(x - target)`, otherwise as `mse_loss`. A mean divides by the sum of any `weight`.");
+  loss("huber_loss", &huber_loss, "delta"_a = 1.0, "weight"_a = nb::none(),
        "For `d = abs(x - target)`, `d ** 2 / 2` below `delta`, and `delta * (d - delta / 2)` from\n"
-       "there on; otherwise as `mse_loss`.");
+       "there on, times any `weight`; otherwise as `mse_loss`.");
   loss("smooth_l1_loss", &smooth_l1_loss, "beta"_a = 1.0,
        "`huber_loss` with a delta of `beta`, divided by that. With 0 it is `l1_loss`.");
   loss("nll_loss", &likelihood_loss, nb::kw_only(), "weight"_a = nb::none(),
@@ -105,9 +107,10 @@ void bind_layers(nb::module_& module) {
   define(
       module, "interpolate", &resize, "x"_a, "size"_a = nb::none(), "scale_factor"_a = nb::none(),
       "mode"_a = "nearest", "align_corners"_a = nb::none(), "recompute_scale_factor"_a = nb::none(),
-      "[N, C, ...] with its spatial axes resized to `size`, or by `scale_factor`, as in PyTorch\n"
-      "without antialiasing. `mode` is \"nearest\", \"nearest-exact\", \"linear\", \"bilinear\",\n"
-      "\"trilinear\" or \"bicubic\".");
+      "antialias"_a = false,
+      "[N, C, ...] with its spatial axes resized to `size`, or by `scale_factor`, as in PyTorch.\n"
+      "`mode` is \"nearest\", \"nearest-exact\", \"linear\", \"bilinear\", \"trilinear\" or "
+      "\"bicubic\".");
   define(module, "glu", &glu, "x"_a, "axis"_a = -1,
          "`a * sigmoid(b)`, for the first and second half of `x` along `axis`.");
   define(module, "normalize", &tenfuse::normalize, "x"_a, "p"_a = 2.0, "axis"_a = 1,

@@ -61,6 +61,8 @@ def resizing(mode, axes):
             options["recompute_scale_factor"] = rng.random() < 0.3
         if axes:
             options["align_corners"] = rng.random() < 0.4
+        if axes == 2:
+            options["antialias"] = rng.random() < 0.5
         return *both("interpolate", **options), [
             draw([rng.randint(1, 2), rng.randint(1, 5), *sizes])
         ]
@@ -120,7 +122,11 @@ def regression_loss(rng, draw):
         ]
     )
     shape = some_shape(rng, (0, 3))
-    return *both(name, reduction=rng.choice(REDUCTIONS), **options), [draw(shape), draw(shape)]
+    options["reduction"] = rng.choice(REDUCTIONS)
+    if name == "smooth_l1_loss" or rng.random() < 0.5:
+        return *both(name, **options), [draw(shape), draw(shape)]
+    sides = [lambda x, y, w, f=f: getattr(f, name)(x, y, weight=w, **options) for f in (tn, F)]
+    return *sides, [draw(shape), draw(shape), draw(shape).abs() + 0.5]
 
 
 def kl_div(rng, draw):

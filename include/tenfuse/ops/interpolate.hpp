@@ -28,11 +28,13 @@ struct InterpolateOptions {
   bool align_corners = false;
   /// Spaces the samples by the ratio of the sizes, and not by `scale_factor` itself.
   bool recompute_scale_factor = false;
+  /// Widens the filter where an axis shrinks, as Pillow does. Not for nearest modes.
+  bool antialias = false;
 };
 
-/// `x` of [N, C, ...] with its spatial axes resized, as in PyTorch without antialiasing. The
-/// nearest modes take any dtype, and the others a floating one. The result is channels-last in
-/// memory if `x` is. Throws InvalidArgument, ShapeMismatch and DTypeMismatch.
+/// `x` of [N, C, ...] with its spatial axes resized, as in PyTorch. The nearest modes take any
+/// dtype, and the others a floating one. The result is channels-last in memory if `x` is. Throws
+/// InvalidArgument, ShapeMismatch and DTypeMismatch.
 TENFUSE_API Tensor interpolate(const Tensor& x, const InterpolateOptions& options);
 
 }  // namespace tenfuse

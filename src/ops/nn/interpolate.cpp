@@ -24,16 +24,38 @@ bool is_nearest(InterpolateMode mode) {
   return mode == InterpolateMode::Nearest || mode == InterpolateMode::NearestExact;
 }
 
-/// Keys' cubic convolution kernel, with PyTorch's parameter.
-double cubic_weight(double distance) {
-  constexpr double kA = -0.75;
-  if (distance <= 1) return ((kA + 2) * distance - (kA + 3)) * distance * distance + 1;
-  return kA * (distance - 1) * (distance - 2) * (distance - 2);
+/// Keys' cubic convolution kernel. PyTorch's parameter is another with antialiasing.
+double cubic_weight(double distance, double a = -0.75) {
+  if (distance <= 1) return ((a + 2) * distance - (a + 3)) * distance * distance + 1;
+  return distance < 2 ? a * (distance - 1) * (distance - 2) * (distance - 2) : 0;
+}
+
+/// The filter widens with the spacing. What of it lies inside the axis is scaled to a sum of 1.
+Resampling antialiased(int64_t inputs, int64_t outputs, double spacing, bool is_cubic) {
+  Resampling map(inputs);
+  const double stretch = std::max(spacing, 1.0), reach = is_cubic ? 2 * stretch : stretch;
+  for (int64_t output = 0; output < outputs; ++output) {
+    const double centre = (static_cast<double>(output) + 0.5) * spacing;
+    const auto weight_of = [&](int64_t input) {
+      const double distance = std::fabs(static_cast<double>(input) + 0.5 - centre) / stretch;
+      return is_cubic ? cubic_weight(distance, -0.5) : std::max(1 - distance, 0.0);
+    };
+    const int64_t first = std::max<int64_t>(std::llround(centre - reach), 0);
+    const int64_t end = std::min<int64_t>(std::llround(centre + reach), inputs);
+    double total = 0;
+    for (int64_t input = first; input < end; ++input) total += weight_of(input);
+    for (int64_t input = first; input < end; ++input)
+      map.add_tap(input, total == 0 ? 0 : weight_of(input) / total);
+    map.end_output();
+  }
+  return map;
 }
 
 /// Outputs lie `spacing` inputs apart.
 Resampling resampling_for(int64_t inputs, int64_t outputs, double spacing,
                           const InterpolateOptions& options) {
+  if (options.antialias)
+    return antialiased(inputs, outputs, spacing, options.mode == InterpolateMode::Bicubic);
   Resampling map(inputs);
   const auto add = [&](double index, double weight) {
     map.add_tap(std::clamp<int64_t>(static_cast<int64_t>(index), 0, inputs - 1), weight);
@@ -119,6 +141,8 @@ void check_mode(const Tensor& x, const InterpolateOptions& options) {
   if (!is_nearest(mode)) check_floating(kInterpolate, x);
   if (is_nearest(mode) && options.align_corners)
     fail<InvalidArgument>(kInterpolate, "the nearest modes cannot align corners");
+  if (is_nearest(mode) && options.antialias)
+    fail<InvalidArgument>(kInterpolate, "the nearest modes cannot antialias");
   const int64_t given = options.size.size() + std::ssize(options.scale_factor);
   if (options.size.empty() == options.scale_factor.empty() || (given != 1 && given != axes)) {
     fail<InvalidArgument>(kInterpolate, "give either size or scale_factor: one number, or one for ",
@@ -143,10 +167,11 @@ Tensor interpolate(const Tensor& x, const InterpolateOptions& options) {
       fail<InvalidArgument>(kInterpolate, "axis ", axis + 2, " of ", x.shape(), " would get size ",
                             outputs, "; both sizes must be from 1 to ", kLongestAxis);
     }
-    // As in PyTorch, only the cubic mode resamples an axis that keeps its size.
-    const bool uses_factor = !has_size && !options.recompute_scale_factor &&
-                             (outputs != inputs || options.mode == InterpolateMode::Bicubic);
-    const double spacing = options.align_corners ? (inputs - 1) / std::max(outputs - 1, 1.0)
+    // As in PyTorch, only the plain cubic mode resamples an axis that keeps its size.
+    const bool resamples =
+        outputs != inputs || (options.mode == InterpolateMode::Bicubic && !options.antialias);
+    const bool uses_factor = !has_size && !options.recompute_scale_factor && resamples;
+    const double spacing = options.align_corners ? (outputs > 1 ? (inputs - 1) / (outputs - 1) : 0)
                            : uses_factor         ? 1 / of_axis(options.scale_factor)
                                                  : inputs / outputs;
     maps->push_back(

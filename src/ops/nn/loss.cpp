@@ -32,8 +32,10 @@ Expr bent_error() {
   return limited * (size - 0.5 * limited);
 }
 
-/// The same, with slopes of at most 1.
-Expr smoothed_error() { return bent_error() * Expr::operand(3); }
+/// Times a weight, or the scale that gives it slopes of at most 1.
+Expr scaled_bent_error() { return bent_error() * Expr::operand(3); }
+
+Expr weighted_absolute_error() { return absolute_error() * Expr::operand(2); }
 
 Expr divergence() {
   const auto [x, target] = operands<2>();
@@ -57,7 +59,7 @@ Expr binary_entropy() {
 
 /// The first two operands are the input and the target. A mean divides by `count`, if given.
 Tensor combine_terms(const char* op, Term term, Operands operands, Reduction reduction,
-                     std::optional<int64_t> count = {}) {
+                     const std::optional<Operand>& count = {}) {
   const Tensor &x = operands[0].tensor(), &target = operands[1].tensor();
   const DType dtype = promote_types(x.dtype(), target.dtype());
   const auto run = [&](DType type, ReduceAxis sum) {
@@ -66,15 +68,18 @@ Tensor combine_terms(const char* op, Term term, Operands operands, Reduction red
     };
     return apply_map(op, cached_formula(make, term, type, sum), operands)[0];
   };
-  if (reduction == Reduction::None || x.ndim() == 0) return run(dtype, ReduceAxis::None);
-  const Tensor total = sum(run(compute_type(dtype), ReduceAxis::Columns));
-  return (reduction == Reduction::Mean ? total / count.value_or(x.size()) : total).astype(dtype);
+  if (reduction == Reduction::None || (x.ndim() == 0 && !count))
+    return run(dtype, ReduceAxis::None);
+  const Tensor total =
+      sum(run(compute_type(dtype), x.ndim() == 0 ? ReduceAxis::None : ReduceAxis::Columns));
+  if (reduction == Reduction::Sum) return total.astype(dtype);
+  return binary(BinaryOp::Divide, total, count.value_or(x.size())).astype(dtype);
 }
 
 /// The slope is the clipped error, which takes far fewer steps than the derived one.
 Tensor bent_loss(const char* op, const Tensor& x, const Tensor& target, Reduction reduction,
                  double bend, double scale) {
-  const Tensor loss = combine_terms(op, scale == 1 ? bent_error : smoothed_error,
+  const Tensor loss = combine_terms(op, scale == 1 ? bent_error : scaled_bent_error,
                                     {x.detach(), target.detach(), bend, scale}, reduction);
   const double share = reduction == Reduction::Mean ? scale / static_cast<double>(x.size()) : scale;
   return autograd::record(
@@ -107,16 +112,23 @@ Tensor mse_loss(const Tensor& x, const Tensor& target, Reduction reduction) {
   return combine_terms("mse_loss", squared_error, {x, target}, reduction);
 }
 
-Tensor l1_loss(const Tensor& x, const Tensor& target, Reduction reduction) {
-  check_pair("l1_loss", x, target);
-  return combine_terms("l1_loss", absolute_error, {x, target}, reduction);
+Tensor l1_loss(const Tensor& x, const Tensor& target, Reduction reduction, const Tensor& weight) {
+  constexpr const char* kOp = "l1_loss";
+  check_pair(kOp, x, target);
+  if (!weight.defined()) return combine_terms(kOp, absolute_error, {x, target}, reduction);
+  check_same_shape(kOp, "weight", weight, x.shape());
+  return combine_terms(kOp, weighted_absolute_error, {x, target, weight}, reduction,
+                       sum(weight.astype(compute_type(weight.dtype()))));
 }
 
-Tensor huber_loss(const Tensor& x, const Tensor& target, Reduction reduction, double delta) {
+Tensor huber_loss(const Tensor& x, const Tensor& target, Reduction reduction, double delta,
+                  const Tensor& weight) {
   constexpr const char* kOp = "huber_loss";
   check_pair(kOp, x, target);
   if (!(delta > 0)) fail<InvalidArgument>(kOp, "delta is ", delta, "; it must be positive");
-  return bent_loss(kOp, x, target, reduction, delta, 1);
+  if (!weight.defined()) return bent_loss(kOp, x, target, reduction, delta, 1);
+  check_same_shape(kOp, "weight", weight, x.shape());
+  return combine_terms(kOp, scaled_bent_error, {x, target, delta, weight}, reduction);
 }
 
 Tensor smooth_l1_loss(const Tensor& x, const Tensor& target, Reduction reduction, double beta) {
