@@ -216,6 +216,7 @@ def test_a_tensor_with_no_axes_takes_0_and_minus_1(axis):
         (lambda x, _: tn.flip(x, axis), lambda x, _: x.flip(axis)),
         (lambda x, _: tn.moveaxis(x, 0, axis), lambda x, _: x.movedim(0, axis)),
         (lambda x, _: tn.logsumexp(x, axis), lambda x, _: x.logsumexp(axis)),
+        (lambda x, _: tn.vecdot(x, x, axis), lambda x, _: torch.linalg.vecdot(x, x, dim=axis)),
         (lambda x, _: tn.normalize(x, 2, axis), lambda x, _: F.normalize(x, 2, axis)),
         (lambda x, i: tn.gather(x, axis, i), lambda x, i: x.gather(axis, i)),
         (lambda x, i: tn.take_along_axis(x, i, axis), lambda x, i: x.gather(axis, i)),

@@ -6,6 +6,7 @@
 #include "ops/array/axes.hpp"
 #include "ops/array/contraction.hpp"
 #include "ops/core/check.hpp"
+#include "tenfuse/ops/views.hpp"
 
 namespace tenfuse {
 namespace {
@@ -70,6 +71,7 @@ Tensor tensordot(const Tensor& x1, const Tensor& x2, const Shape& axes1, const S
 Tensor vecdot(const Tensor& x1, const Tensor& x2, int64_t axis) {
   constexpr const char* kOp = "vecdot";
   check_defined(kOp, {x1, x2});
+  if (x1.ndim() == 0 && x2.ndim() == 0) return vecdot(reshape(x1, {1}), reshape(x2, {1}), axis);
   const std::array operands = {x1, x2};
   EinsumEquation equation;
   Shape batch;
