@@ -23,7 +23,7 @@ def twins(build, device):
             parameter += 0.1 * torch.randn_like(parameter)
     ours = tn.nn.skip_init(build, tn).to(device)
     assert list(ours.state_dict()) == list(theirs.state_dict())
-    ours.load_state_dict({key: on("cpu", x) for key, x in theirs.state_dict().items()})
+    ours.load_state_dict(theirs.state_dict())
     return ours, theirs.double()
 
 

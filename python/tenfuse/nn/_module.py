@@ -9,6 +9,7 @@ from tenfuse import _core
 from tenfuse._core import Tensor
 from tenfuse._device import is_dtype
 from tenfuse._errors import DTypeMismatch, InvalidArgument, ShapeMismatch
+from tenfuse._interchange import from_dlpack
 from tenfuse._quantized import QuantizedTensor
 from tenfuse.nn._state import StateHolder, flattened
 
@@ -174,10 +175,10 @@ class Module(StateHolder):
     def load_state_dict(
         self, state: Mapping[str, TensorLike], strict: bool = True
     ) -> IncompatibleKeys:
-        """Copies values in.
+        """Copies values in: tensors, also PyTorch's, or NumPy arrays.
 
         A misshapen key, or if `strict` a missing or unknown one, is named, and nothing changes.
-        A quantized value takes the place of a frozen weight, and is dequantized into any other.
+        A quantized value takes the place of a frozen matrix, and is dequantized into any other.
         """
         entries = {each.key: each for each in self._all_entries() if each.persistent}
         given: dict[str, Any] = dict(state)
@@ -194,6 +195,8 @@ class Module(StateHolder):
         for key, value in given.items():
             if isinstance(value, QuantizedTensor):
                 given[key] = value.dequantize() if key in entries else nothing
+            elif type(value).__module__.partition(".")[0] == "torch":
+                given[key] = from_dlpack(value.detach())
         keys = _core._load_state_dict(own, given, bool(strict))
         for each in list(self._entries()):
             if id(each.tensor) in replacements:
@@ -255,7 +258,7 @@ class _Entry(NamedTuple):
     def replacement(self, value: Any) -> QuantizedTensor | None:
         """What takes this one's place when `value` is loaded, unless that is to be copied in."""
         old = self.tensor._weights if self.is_quantized else self.tensor
-        if isinstance(value, QuantizedTensor) and not old.requires_grad:
+        if isinstance(value, QuantizedTensor) and old.ndim > 1 and not old.requires_grad:
             if value.shape != old.shape:
                 raise ShapeMismatch(
                     f'load_state_dict: "{self.key}" is {list(value.shape)}; '
