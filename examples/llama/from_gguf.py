@@ -89,8 +89,9 @@ def join_projections(model: Llama, state: dict[str, Any]) -> None:
                 parts = [state.pop(f"{prefix}.{part}.{kind}") for part in run]
                 state[f"{name}.{kind}"] = joined_rows(parts, [turned[part] for part in run])
             rows, width = state[f"{name}.weight"].shape
-            options: dict[str, Any] = {"dtype": model.dtype, "device": model.device}
-            layers.append(nn.skip_init(nn.Linear, width, rows, config.attention_bias, **options))
+            layers.append(
+                nn.skip_init(nn.Linear, width, rows, config.attention_bias, dtype=model.dtype)
+            )
         block.self_attn.qkv_proj = layers[0] if len(runs) == 1 else Joined(layers)
 
 
@@ -116,11 +117,12 @@ def load(path: Path, device: str = "cpu", dtype: str = "float32") -> Llama:
     """The frozen model of a file, in eval mode. Its weights stay quantized."""
     state = {
         ".".join(NAMES.get(word, word) for word in name.split(".")): value
-        for name, value in tn.load(path, device).items()
+        for name, value in tn.load(path).items()
     }
     slowing = state.pop("rope_freqs.weight", 1)
     try:
-        model = nn.skip_init(Llama, config_in(tn.load_metadata(path), state), device, dtype)
+        # On the CPU, the dense weights that are never written take no memory.
+        model = nn.skip_init(Llama, config_in(tn.load_metadata(path), state), dtype=dtype)
         join_projections(model, state)
     except KeyError as error:
         raise tn.FormatError(f"{path}: it lacks {error}") from error
@@ -128,7 +130,9 @@ def load(path: Path, device: str = "cpu", dtype: str = "float32") -> Llama:
         raise tn.FormatError(f"{path}: {error}") from error
     model.rates = model.rates / slowing
     model.requires_grad_(False).load_state_dict(state)
-    tn.empty_cache(device)
+    del state
+    model.to(device)
+    tn.empty_cache()
     return model.eval()
 
 

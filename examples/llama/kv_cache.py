@@ -41,7 +41,9 @@ class Cache:
         else:
             self.start = numbers = self.used_on_device
         positions, counts = tn.fused_map(
-            lambda slot, padding: (slot - padding, slot - padding + 1), numbers, self.padding[:, None]
+            lambda slot, padding: (slot - padding, slot - padding + 1),
+            numbers,
+            self.padding[:, None],
         )
         self.filled = counts[:, -1]
         with tn.no_grad():

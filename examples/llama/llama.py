@@ -128,7 +128,7 @@ class Llama(nn.Module):
         dtype: str = "float32",
         master_weights: bool = False,
     ) -> None:
-        self.config, self.device, self.dtype = config, device, dtype
+        self.config, self.dtype = config, dtype
         stored = tn.compute_type(dtype) if master_weights else dtype
         options: dict[str, Any] = {"device": device, "dtype": stored}
         words, width = config.vocab_size, config.hidden_size
@@ -138,6 +138,10 @@ class Llama(nn.Module):
         is_tied = config.tie_word_embeddings
         self.lm_head = None if is_tied else nn.Linear(width, words, False, **options)
         self.register_buffer("rates", rotary_rates(config, device), persistent=False)
+
+    @property
+    def device(self) -> str:
+        return self.rates.device
 
     def forward(self, ids: Tensor) -> Tensor:
         """The logits [batch, length, vocab_size] of the token after each of `ids`."""
