@@ -57,7 +57,7 @@ def _unfolded(x: Any, w: Any, skip: Any, gamma: Any, following: Any) -> Any:
 
 
 def _folded(x: Any, w: Any, skip: Any, gamma: Any, following: Any) -> Any:
-    """The recipe of docs/epilogues.md."""
+    """As docs/transformers.md has it."""
 
     def add_and_measure(acc: Any, skip: Any, gamma: Any) -> Any:
         stream = acc + skip

@@ -8,10 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
 
 import tenfuse as tn
+import tenfuse.torch as tt
 from conftest import FULL
 from processes import ROOT, compile_program, run
+from reference import as_torch
 
 PAGES = [*ROOT.glob("README.md"), *sorted(ROOT.glob("docs/*.md"))]
 FENCE = re.compile(r"^(<!-- full -->\n+)?```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -49,31 +53,41 @@ def test_the_python_snippets_run(page, tmp_path, monkeypatch):
             exec(code, names)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 3e-2)])
-def test_the_folded_rms_norm_keeps_its_dtype_and_has_gradients(dtype, tolerance):
-    recipes = snippets(ROOT / "docs" / "epilogues.md", "python")
-    (recipe,) = (each.text for each in recipes if each.text.startswith("def add_then_norm"))
-    names = {"tn": tn}
-    exec(recipe.partition("\n\n\n")[0], names)
+@pytest.mark.parametrize(
+    ("dtype", "tolerance", "library"),
+    [(torch.float32, 1e-5, tn), (torch.bfloat16, 3e-2, tn), (torch.float32, 1e-5, tt)],
+    ids=["float32", "bfloat16", "torch"],
+)
+def test_the_folded_rms_norm_keeps_its_dtype_and_has_gradients(dtype, tolerance, library, device):
+    if library is tt and device != "cpu":
+        pytest.skip("PyTorch's front is tried on the CPU")
+    recipes = snippets(ROOT / "docs" / "transformers.md", "python")
+    (recipe,) = (each.text for each in recipes if each.text.startswith("def add_and_norm"))
+    names = {"tn": tn, "tt": tt}
+    exec(recipe.replace("tn.fused_", "tt.fused_") if library is tt else recipe, names)
 
-    def unfused(x, w, skip, gamma, following):
-        stream = x @ w + skip
-        return stream, tn.rms_norm(stream, gamma.shape, gamma, 1e-6) @ following
+    def unfused(mixed, stream, w_o, gamma, w_gate, w_up, w_down, next_gamma, w_qkv):
+        stream = mixed @ w_o.T + stream
+        x = F.rms_norm(stream, gamma.shape, gamma, 1e-6)
+        stream = (F.silu(x @ w_gate.T) * (x @ w_up.T)) @ w_down.T + stream
+        return stream, F.rms_norm(stream, gamma.shape, next_gamma, 1e-6) @ w_qkv.T
 
     def results(function, values):
         leaves = [value.detach().requires_grad_() for value in values]
         stream, y = function(*leaves)
         (stream.sum() + (y * y).sum()).backward()
-        return [stream, y, *(leaf.grad for leaf in leaves)]
+        return [stream.detach(), y.detach(), *(leaf.grad for leaf in leaves)]
 
-    tn.manual_seed(0)
-    values = [tn.randn(s).astype(dtype) for s in [(2, 9, 8), (8, 24), (2, 9, 24), 24, (24, 5)]]
-    values[3] = values[3].astype("float32")
-    found = results(names["add_then_norm"], values)
-    assert found[0].dtype == found[1].dtype == values[0].dtype
-    expected = results(unfused, [value.astype("float64") for value in values])
-    for ours, exact in zip(found, expected, strict=True):
-        assert abs(ours - exact).max().item() <= tolerance * abs(exact).max().item()
+    torch.manual_seed(0)
+    shapes = [(2, 9, 8), (2, 9, 24), (24, 8), (24,), (16, 24), (16, 24), (24, 16), (24,), (5, 24)]
+    values = [(torch.randn(shape) * shape[-1] ** -0.5).to(dtype) for shape in shapes]
+    values[3] = values[3].float()
+    given = values if library is tt else [tn.from_dlpack(x, device=device) for x in values]
+    found = results(names["between_attentions"], given)
+    assert found[0].dtype == found[1].dtype == given[0].dtype
+    for ours, exact in zip(found, results(unfused, [x.double() for x in values]), strict=True):
+        error = (ours if library is tt else as_torch(ours)) - exact
+        assert error.abs().max() <= tolerance * exact.abs().max()
 
 
 def cpp_programs(page):
