@@ -65,13 +65,11 @@ std::string index_select_source(int64_t element_bytes) {
 }
 
 std::string index_add_source(DType dtype) {
-  return concat("#include \"common/numeric.cuh\"\nusing T = ", type_name(dtype),
-                ";\n#include \"rows/index_add.cuh\"\n");
+  return concat(defining_t(dtype), "#include \"rows/index_add.cuh\"\n");
 }
 
 std::string atomic_add_source(DType dtype) {
-  return concat("#include \"common/numeric.cuh\"\nusing T = ", type_name(dtype),
-                ";\n#include \"rows/index_add_atomic.cuh\"\n");
+  return concat(defining_t(dtype), "#include \"rows/index_add_atomic.cuh\"\n");
 }
 
 void launch_index_select(Context& context, const IndexFaults& faults, const IndexSelectDesc& desc) {

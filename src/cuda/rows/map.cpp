@@ -274,7 +274,7 @@ void launch_map(Context& context, const MapDesc& desc) {
   const MapKernel& kernel = grouping.kernel;
   const KernelKey key{entry_for(sums),
                       {desc.program.id(), kernel.width, kernel.unroll, kernel.whole, kernel.packed,
-                       kernel.broadcast},
+                       kernel.broadcast, kernel.threads},
                       !get_batch_invariant()};
   const Function function =
       context.kernel(key, [&] { return KernelSource(kernel.source(), {desc.program}); });

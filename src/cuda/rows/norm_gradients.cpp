@@ -37,10 +37,9 @@ DenseRows dense_rows(const View& view) {
 }  // namespace
 
 std::string NormGradientsKernel::source() const {
-  return concat("#include \"common/numeric.cuh\"\nusing T = ", type_name(dtype),
-                ";\nconstexpr int kWidth = ", kPackBytes / itemsize(dtype), ", kBlock = ", threads,
-                ";\nconstexpr bool kCentered = ", centered, ", kAdds = ", adds,
-                ", kOfWeight = ", of_weight, ", kOfBias = ", of_bias,
+  return concat(defining_t(dtype), "constexpr int kWidth = ", kPackBytes / itemsize(dtype),
+                ", kBlock = ", threads, ";\nconstexpr bool kCentered = ", centered,
+                ", kAdds = ", adds, ", kOfWeight = ", of_weight, ", kOfBias = ", of_bias,
                 ";\n#include \"rows/norm_gradients.cuh\"\n");
 }
 

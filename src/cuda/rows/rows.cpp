@@ -194,11 +194,11 @@ RowOp norm_op(bool centered) { return centered ? RowOp::LayerNorm : RowOp::RmsNo
 }  // namespace
 
 std::string RowKernel::source() const {
-  return concat(
-      "#include \"common/numeric.cuh\"\nusing T = ", type_name(dtype),
-      ";\nconstexpr bool kBackward = ", backward, is_norm(op) ? ", kCentered = " : ", kLog = ",
-      op == RowOp::LayerNorm || op == RowOp::LogSoftmax, ";\nconstexpr int kWidth = ", width,
-      ", kSlots = ", slots, ";\n#include \"rows/", is_norm(op) ? "norm" : "softmax", ".cuh\"\n");
+  return concat(defining_t(dtype), "constexpr bool kBackward = ", backward,
+                is_norm(op) ? ", kCentered = " : ", kLog = ",
+                op == RowOp::LayerNorm || op == RowOp::LogSoftmax,
+                ";\nconstexpr int kWidth = ", width, ", kSlots = ", slots, ";\n#include \"rows/",
+                is_norm(op) ? "norm" : "softmax", ".cuh\"\n");
 }
 
 void launch_softmax(Context& context, const SoftmaxDesc& desc) {

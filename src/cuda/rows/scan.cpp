@@ -42,8 +42,8 @@ void scan_lines(Context& context, const Function& function, int64_t bytes, const
 }  // namespace
 
 std::string scan_source(DType dtype, bool product) {
-  return concat("#include \"common/numeric.cuh\"\nusing T = ", type_name(dtype),
-                ";\nconstexpr bool kProduct = ", product, ";\n#include \"rows/scan.cuh\"\n");
+  return concat(defining_t(dtype), "constexpr bool kProduct = ", product,
+                ";\n#include \"rows/scan.cuh\"\n");
 }
 
 void launch_scan(Context& context, const ScanDesc& desc) {

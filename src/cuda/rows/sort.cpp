@@ -98,13 +98,11 @@ void radix_sort(Context& context, const ArgsortDesc& desc) {
 }  // namespace
 
 std::string radix_sort_source(DType dtype) {
-  return concat("#include \"common/numeric.cuh\"\nusing T = ", type_name(dtype),
-                ";\n#include \"rows/radix_sort.cuh\"\n");
+  return concat(defining_t(dtype), "#include \"rows/radix_sort.cuh\"\n");
 }
 
 std::string sort_source(DType dtype) {
-  return concat("#include \"common/numeric.cuh\"\nusing T = ", type_name(dtype),
-                ";\n#include \"rows/sort.cuh\"\n");
+  return concat(defining_t(dtype), "#include \"rows/sort.cuh\"\n");
 }
 
 void launch_argsort(Context& context, const ArgsortDesc& desc) {

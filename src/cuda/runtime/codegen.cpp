@@ -140,6 +140,10 @@ std::string_view type_name(DType dtype) {
   return "Bool";
 }
 
+std::string defining_t(DType dtype) {
+  return concat("#include \"common/numeric.cuh\"\nusing T = ", type_name(dtype), ";\n");
+}
+
 // An integer or a bool shows an error of any size, so it counts as wide.
 bool has_only_narrow_outputs(const Program& program) {
   return std::ranges::all_of(program.outputs(), [](const ProgramOutput& output) {

@@ -13,6 +13,9 @@ namespace tenfuse::cuda {
 /// The type in common/numeric.cuh that `dtype` is stored as: "float", "BFloat16", "int64", ...
 std::string_view type_name(DType dtype);
 
+/// The first lines of a source, which define `T` as that type.
+std::string defining_t(DType dtype);
+
 /// Includes common/program.cuh, and defines `struct Program`, as that file describes. With
 /// `approximates` it has the cheaper activations and division whatever its outputs are, for a
 /// kernel that goes on to round what it makes of them to half precision.
