@@ -67,12 +67,16 @@ def fuse_graph(module: GraphModule, inputs: Sequence[Any], loss: bool = False) -
         found.append(experts.description)
     simplify(graph)
     fold_masks(graph)
+    has_steps = False
     for pattern in (heads, *_PATTERNS) if loss else _PATTERNS:
         for node in list(graph.nodes):
             matches = () if node._erased else pattern(node)
-            if match := next(filter(_is_safe, filter(_pays, matches)), None):
+            paying = (each for each in matches if (has_steps and each.is_step) or _pays(each))
+            if match := next(filter(_is_safe, paying), None):
                 _replace(match)
                 found.append(match.description)
+                # Beside others in a segment, a small step costs the host less than PyTorch's ops.
+                has_steps |= match.is_step and not match.is_required
     join_segments(graph, _is_pure, rehearsals)
     for node in graph.nodes:
         if node.target is torch.ops.higher_order.tag_activation_checkpoint:
