@@ -12,7 +12,7 @@ namespace tenfuse::python {
 namespace {
 
 enum Input : uint8_t { X, Weight, Bias, Down, Up, Residual };
-enum Output : uint8_t { Result, KeptHidden, KeptDown, KeptUp };
+enum Output : uint8_t { KeptHidden = 1, KeptDown, KeptUp };
 
 /// The adapter's GEMMs, on operands that have the rank as their last axis.
 ///

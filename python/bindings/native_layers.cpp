@@ -116,7 +116,7 @@ auto with_epilogue(Call c, const Work& work) {
   return work(steps::FusedCall{*c.settings.epilogue, c.in[0], c.in[1], operands, c.wants});
 }
 
-constexpr NativeLayer kFused{
+constexpr NativeLayer kEpilogue{
     .name = "fused",
     .forward =
         [](Call c) {
@@ -288,7 +288,7 @@ Tensor unpermuted(const Tensor& x, const Shape& axes) {
 
 const NativeLayer& native_layer(std::string_view name) {
   for (const NativeLayer* layer :
-       {&kLinear, &kMlp, &kGatedMlp, &kLora, &kMoe, &kFused, &kRmsNorm, &kLayerNorm, &kRope,
+       {&kLinear, &kMlp, &kGatedMlp, &kLora, &kMoe, &kEpilogue, &kRmsNorm, &kLayerNorm, &kRope,
         &kAttention, &kDropout, &kAdd, &kMul, &kScale, &kCast, &kReshape, &kPermute, &kSplit}) {
     if (layer->name == name) return *layer;
   }

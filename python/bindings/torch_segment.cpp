@@ -64,7 +64,7 @@ size_t index_among(const Tensors& tensors, const Tensor& x) {
 
 /// The outputs, those of them that get no gradient, what to save beside the inputs, and the tape.
 /// `wanted` ends with a flag for each input, or is empty.
-AnyTuple forward(const Segment& segment, const AnyTuple& inputs, const AnyTuple& wanted) {
+AnyTuple segment_forward(const Segment& segment, const AnyTuple& inputs, const AnyTuple& wanted) {
   TorchCall call;
   Tensors tensors = borrow_all(call, inputs);
   std::vector<bool> flags(tensors.size());
@@ -88,8 +88,8 @@ AnyTuple forward(const Segment& segment, const AnyTuple& inputs, const AnyTuple&
 }
 
 /// Empties `saved`, so that each tensor is freed after the last step that reads it.
-AnyList backward(const Segment& segment, const Segment::Tape& tape, const AnyTuple& grads,
-                 AnyList saved) {
+AnyList segment_backward(const Segment& segment, const Segment::Tape& tape, const AnyTuple& grads,
+                         AnyList saved) {
   TorchCall call;
   const Tensors given = borrow_all(call, grads);
   for (size_t i = 0; i < std::min<size_t>(segment.input_count(), saved.size()); ++i) {
@@ -133,8 +133,8 @@ void bind_torch_segment(nb::module_& module) {
             self.add_output(value, axes.as(kSegment));
           },
           "value"_a, "axes"_a)
-      .def("forward", &forward, "inputs"_a, "wanted"_a)
-      .def("backward", &backward, "tape"_a, "grads"_a, "saved"_a)
+      .def("forward", &segment_forward, "inputs"_a, "wanted"_a)
+      .def("backward", &segment_backward, "tape"_a, "grads"_a, "saved"_a)
       .def("unread_inputs", &unread_inputs, "tape"_a);
 }
 
