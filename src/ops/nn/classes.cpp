@@ -123,7 +123,7 @@ Tensor nll_loss(const Tensor& x, const Tensor& target, const NllLossOptions& opt
   constexpr const char* kOp = "nll_loss";
   check_classes(kOp, "x", x, target, options.weight);
   const int64_t axis = x.ndim() == 1 ? 0 : 1;
-  const Tensor given = reshape(target, {target.size()});
+  const Tensor given = target.ndim() == 1 ? target : reshape(target, {target.size()});
   const bool averages = options.reduction == Reduction::Mean, weighs = options.weight.defined();
   // Class 0 stands in for the ignored ones. What a mean divides by comes first, so that the terms'
   // kernel can finish it.
