@@ -126,8 +126,7 @@ def test_any_one_parameter_may_be_all_that_is_trained(is_adapted, torch_device):
     """Backward is then given no memory for most of the activations."""
     layer = (Layer().adapted(torch.float32) if is_adapted else Layer()).to(torch_device)
     (plain, fused), x = pair_of(layer), tokens().to(torch_device)
-    fused(x).sum().backward()
-    segment = fused(x.requires_grad_()).grad_fn
+    segment = (result := fused(x.requires_grad_())).grad_fn
     inputs = segment.saved_tensors[: len(segment.needs_input_grad) - 1]
     expected = torch.autograd.grad(plain(x).square().sum(), [x, *plain.parameters()])
     by_address = dict(zip([x.data_ptr() for x in (x, *fused.parameters())], expected, strict=True))
@@ -135,6 +134,7 @@ def test_any_one_parameter_may_be_all_that_is_trained(is_adapted, torch_device):
         leaves = [each.detach().requires_grad_(each is trained) for each in inputs]
         (y,) = type(segment)._forward_cls.apply(segment.program, *leaves)
         y.square().sum().backward()
+        assert_close(y, result)
         assert_close(leaves[index].grad, by_address[trained.data_ptr()])
 
 

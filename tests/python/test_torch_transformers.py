@@ -249,6 +249,33 @@ def test_the_backend_fuses_a_whole_model(name):
     assert assert_same(plain, compiled, **batch(name))
 
 
+def test_the_backend_fuses_a_loss_across_a_graph_break():
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.head = torch.nn.Embedding(64, 8), torch.nn.Linear(8, 64)
+
+        def forward(self, tokens, labels=None):
+            logits = self.head(self.table(tokens))
+            torch._dynamo.graph_break()
+            return logits if labels is None else torch.nn.functional.cross_entropy(logits, labels)
+
+    plain, tokens = Model(), torch.randint(64, (6,))
+    torch.compiler.reset()
+    compiled = torch.compile(copy.deepcopy(plain), backend=compile_graph)
+    assert assert_same(plain, compiled, tokens=tokens, labels=tokens)
+    assert type(compiled(tokens)) is torch.Tensor
+
+
+def test_the_loss_is_compiled_ahead_once_and_leaves_no_trace(torch_device, monkeypatch):
+    monkeypatch.setattr("tenfuse.torch._guards.GPU_TYPES", (torch_device,))
+    monkeypatch.setattr("tenfuse.torch._kernels_ahead.compile_ahead", lambda *_: None)
+    plain, fused = pair_of(tiny("llama", num_hidden_layers=1).to(torch_device))
+    inputs = {key: x.to(torch_device) for key, x in batch("llama").items()}
+    counts = [launches(lambda: assert_same(plain, fused, **inputs)) for _ in range(3)]
+    assert counts[0] > counts[1] == counts[2]
+
+
 def test_the_default_compiler_meets_no_graph_break():
     plain, fused = pair_of(tiny("llama"))
     torch.compiler.reset()

@@ -1,4 +1,4 @@
-"""The matcher's patterns that start at a GEMM: its elementwise tail, MLPs, and a loss's head."""
+"""The matcher's patterns that start at a GEMM: its elementwise tail, and MLPs."""
 
 from __future__ import annotations
 
@@ -11,38 +11,12 @@ from torch.fx import Node
 from tenfuse import Epilogue
 from tenfuse.torch._formulas import activation_in, epilogue_of, is_elementwise
 from tenfuse.torch._gemms import Gemm, gemm_at
-from tenfuse.torch._head import lazy_linear
-from tenfuse.torch._nodes import CASTS, Match, only_user, op_of, same_sizes, value_of
+from tenfuse.torch._nodes import Match, only_user, op_of, same_sizes, value_of
 from tenfuse.torch._program import Value
 
 Activation = str | Epilogue
 
 _LONGEST_TAIL = 24
-_BEFORE_A_LOSS = (
-    *CASTS,
-    "view",
-    "reshape",
-    "flatten",
-    "contiguous",
-    "getitem",
-    "mul",
-    "truediv",
-    "tanh",
-)
-
-
-def heads(node: Node) -> Iterator[Match]:
-    """A projection that leads to a cross-entropy. Its lazy logits see to the rest as they run."""
-    if op_of(node) != "linear" or (gemm := gemm_at(node)) is None or gemm.result is not node:
-        return
-    reached = [node]
-    for each in reached:
-        reached += [
-            user for user in each.users if op_of(user) in _BEFORE_A_LOSS and user not in reached
-        ]
-    if any(op_of(user) == "cross_entropy" for each in reached for user in each.users):
-        arguments = gemm.x, gemm.weight, gemm.bias
-        yield Match("linear_cross_entropy", [node], lazy_linear, arguments, is_step=False)
 
 
 def _steps_after(sources: Sequence[Node]) -> list[Node]:

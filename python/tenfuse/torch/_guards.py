@@ -90,6 +90,10 @@ def is_on_gpu(x: torch.Tensor) -> bool:
     return x.device.type in GPU_TYPES
 
 
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def is_hopper(device: torch.device) -> bool:
     return torch.cuda.get_device_capability(device) == (9, 0)
 

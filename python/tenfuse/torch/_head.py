@@ -4,14 +4,29 @@ from __future__ import annotations
 
 import inspect
 import threading
+from contextlib import suppress
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from tenfuse.torch._guards import can_multiply, is_ordinary, is_small, is_watched, recording_state
+import tenfuse as tn
+from tenfuse._core import _run_on_torch as run
+from tenfuse._loss import traced_logit_fn
+from tenfuse.torch._functional import _autocast_dtype
+from tenfuse.torch._guards import (
+    AUTOCAST_DTYPES,
+    can_multiply,
+    is_capturing,
+    is_on_gpu,
+    is_ordinary,
+    is_small,
+    is_watched,
+    recording_state,
+)
 from tenfuse.torch._logits import Head
+from tenfuse.torch._loss import LinearCrossEntropy
 from tenfuse.torch._sequential import is_stock_linear
 from tenfuse.torch._takeover import Route, own_class
 
@@ -62,22 +77,31 @@ class HeadRoute(Route):
     def __init__(self, path: str, labels: str, place: int) -> None:
         self.path, self.labels, self.place = path, labels, place
         self.finding = "not tried: it has not been called with labels and gradients"
+        self.has_run = False
+
+    def head_of(self, model: nn.Module) -> Any:
+        layer: Any = model
+        for name in self.path.split("."):
+            layer = None if layer is None else layer._modules.get(name)
+        return layer
 
     def run(self, forward: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or is_watched() or not torch.is_grad_enabled():
             return forward(module, *args, **kwargs)
-        if (args[self.place] if len(args) > self.place else kwargs.get(self.labels)) is None:
+        labels = args[self.place] if len(args) > self.place else kwargs.get(self.labels)
+        if labels is None:
             return forward(module, *args, **kwargs)
-        layer: Any = module
-        for name in self.path.split("."):
-            layer = None if layer is None else layer._modules.get(name)
-        if not is_stock_linear(layer):
+        if not is_stock_linear(layer := self.head_of(module)):
             self.finding = f"left {self.path}: it has a hook, or is no longer a plain nn.Linear"
             return forward(module, *args, **kwargs)
-        call = _Call()
+        call = _Call(None if self.has_run else _start_compiling(layer, labels))
+        self.has_run = True
         # Hooks for the time of the call leave the head's class, which other tools look up, alone.
         with layer.register_forward_pre_hook(call.before), layer.register_forward_hook(call.after):
-            result = forward(module, *args, **kwargs)
+            try:
+                result = forward(module, *args, **kwargs)
+            finally:
+                call.wait_for_kernels()
         self.finding = f"left {self.path}: its result is small, or is not only a cross_entropy's"
         for head in call.heads:
             if head.has_fused_loss:
@@ -90,14 +114,50 @@ class HeadRoute(Route):
         return [self.finding]
 
 
+def _start_compiling(head: nn.Linear, labels: Any) -> threading.Thread | None:
+    """Takes a plain mean loss both ways on zeros, while the blocks are traced and compiled.
+
+    Its GPU kernels take longer to compile than theirs, and any other loss shares most of them.
+    """
+    weight, bias = head.weight, head.bias
+    if not (is_ordinary(labels) and is_on_gpu(weight) and weight.dtype in AUTOCAST_DTYPES):
+        return None
+    if is_small(weight, labels.numel() * len(weight)) or is_capturing(weight.device):
+        return None
+    stream = torch.cuda.current_stream(weight.device) if weight.is_cuda else None
+    dtype = _autocast_dtype(weight) or weight.dtype
+    wanted = True, weight.requires_grad, False, bias is not None and bias.requires_grad, False
+
+    def rehearse() -> None:
+        layer = LinearCrossEntropy(("mean", -100, 0.0, 0.0, 0, *traced_logit_fn(None)), False)
+        # The call itself reports these, if they are its errors too.
+        with suppress(torch.OutOfMemoryError, tn.Error), torch.cuda.stream(stream), torch.no_grad():
+            x = weight.new_zeros((labels.numel(), weight.shape[1]), dtype=dtype)
+            inputs = x, weight.to(dtype), x.new_zeros(len(x), dtype=torch.int64), bias, None
+            loss, *kept = run(layer.forward, inputs, wanted)
+            run(layer.backward, [loss], inputs, kept, wanted)
+
+    thread = threading.Thread(target=rehearse, name="tenfuse: the loss's kernels")
+    try:
+        thread.start()
+    except RuntimeError:  # The interpreter is ending.
+        return None
+    return thread
+
+
 class _Call:
     """Gives the head no rows to work on, then puts lazy logits in the place of its result."""
 
-    def __init__(self) -> None:
+    def __init__(self, compiling: threading.Thread | None) -> None:
+        self.compiling = compiling
         # A checkpoint that begins inside the model would recompute without these hooks.
         self.state = threading.get_ident(), recording_state()
         self.heads: list[Head] = []
         self.is_waiting = False
+
+    def wait_for_kernels(self) -> None:
+        if self.compiling:
+            self.compiling.join()
 
     def before(self, layer: Any, args: Any) -> Any:
         if torch.compiler.is_compiling() or self.state != (
@@ -107,6 +167,7 @@ class _Call:
             return None
         if len(args) != 1 or is_watched() or not can_wait(args[0], layer.weight, layer.bias):
             return None
+        self.wait_for_kernels()  # The loss then has the memory that the thread had.
         self.heads.append(Head(args[0], layer.weight, layer.bias))
         self.is_waiting = True
         return args[0].detach()[:0]

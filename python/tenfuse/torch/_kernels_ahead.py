@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 import tenfuse as tn
-from tenfuse.torch._guards import is_on_gpu
+from tenfuse.torch._guards import is_capturing, is_on_gpu
 from tenfuse.torch._nodes import hint_of, is_tensor, value_of
 
 Call = tuple[Callable[..., Sequence[Tensor]], Sequence[Node]]
@@ -40,7 +40,7 @@ def compile_ahead(module: GraphModule, inputs: Sequence[Any]) -> None:
     if len(calls) < 2 or not threading.main_thread().is_alive():
         return
     device = value_of(calls[0][1][0]).device
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if is_capturing(device):
         return
     given = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
     # These settings are each thread's own.

@@ -18,9 +18,10 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from tenfuse.torch._dropout_pattern import dropouts
 from tenfuse.torch._experts_pattern import experts_in
 from tenfuse.torch._formulas import is_elementwise
-from tenfuse.torch._gemm_patterns import heads, mlps, tails
+from tenfuse.torch._gemm_patterns import mlps, tails
 from tenfuse.torch._gemms import GEMM_OPS
 from tenfuse.torch._guards import is_ordinary, is_small
+from tenfuse.torch._head_pattern import heads
 from tenfuse.torch._kernels_ahead import Rehearsals
 from tenfuse.torch._lora_pattern import lora_tails, loras
 from tenfuse.torch._masks import fold_masks

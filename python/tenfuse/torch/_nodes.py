@@ -35,7 +35,7 @@ class Match(NamedTuple):
 
 def _spelling(node: Node) -> str:
     if node.op == "call_method":
-        return str(node.target)
+        return "eq" if node.target == "__eq__" else str(node.target)
     name = getattr(node.target, "__name__", "") if node.op == "call_function" else ""
     return name if any(getattr(each, name, None) is node.target for each in _NAMESPACES) else ""
 
