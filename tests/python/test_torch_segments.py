@@ -294,3 +294,31 @@ def test_a_float32_adapter_of_a_bfloat16_layer_keeps_its_precision(rank, torch_d
         )
         assert (ours - right).norm() <= bound
     assert tt.explain(fused).startswith("the model (Several): fused: linear with a LoRA update")
+
+
+def test_a_weight_may_change_that_this_backward_pass_does_not_read():
+    block, found = Several(lambda m, x: (m.b(h := m.a(x).tanh()).tanh(), m.c(h).tanh())), []
+    block.c = nn.Linear(WIDTH, WIDTH)
+    x = tokens().requires_grad_()
+    for model in pair_of(block):
+        first, second = model(x)
+        with torch.no_grad():
+            model.b.weight.mul_(2)
+        found.append(torch.autograd.grad(second.sum(), [x, model.c.weight], retain_graph=True))
+        with pytest.raises(RuntimeError, match="modified by an inplace"):
+            torch.autograd.grad(first.sum(), x)
+
+        first, second = model(x)
+        with torch.no_grad():
+            model.a.weight.mul_(2)
+        second.sum().backward(inputs=[model.c.weight], retain_graph=True)
+        found[-1] += (model.c.weight.grad,)
+        with pytest.raises(RuntimeError, match="modified by an inplace"):
+            torch.autograd.grad(second.sum(), x)
+    torch.testing.assert_close(*found)
+
+
+def test_a_vectorised_jacobian_raises_by_name():
+    for model in (Layer(), nn.Sequential(nn.Linear(WIDTH, 4), nn.GELU())):
+        with pytest.raises(NotImplementedError, match="vmap"):
+            torch.autograd.functional.jacobian(pair_of(model)[1], tokens(1, 2), vectorize=True)

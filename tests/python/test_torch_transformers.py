@@ -314,6 +314,17 @@ def test_checkpointing_autocast_and_hidden_states_give_what_they_gave():
         assert assert_same(plain, fused, **batch("gpt2", 9), precision="bfloat16")
 
 
+def test_hooks_that_collect_outputs_cost_only_the_calls_that_ask_for_them(monkeypatch):
+    graphs, fuse_graph = [], _matcher.fuse_graph
+    monkeypatch.setattr(_matcher, "fuse_graph", lambda *a: graphs.append(a) or fuse_graph(*a))
+    plain, fused = pair_of(tiny("llama", num_hidden_layers=4, attn_implementation="eager"))
+    assert assert_same(plain, fused, **batch("llama"), output_hidden_states=True)
+    assert "left" not in tt.explain(fused) and len(graphs) == 2
+    assert assert_same(plain, fused, **batch("llama"), output_attentions=True)
+    assert assert_same(plain, fused, **batch("llama"))
+    assert "left" not in tt.explain(fused)
+
+
 def test_packed_sequences_a_cache_and_attention_weights_give_what_they_gave():
     plain, fused = pair_of(tiny("llama"))
     tokens, positions = batch("llama")["input_ids"][:1], torch.tensor([[0, 1, 2, 3, 0, 1]])

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from tenfuse._errors import TraceError
 from tenfuse._fused import Epilogue
+from tenfuse.torch._checkpoints import agreed
 from tenfuse.torch._experts import moe
 from tenfuse.torch._guards import can_multiply, is_intercepted, is_ordinary, is_small, is_watched
 from tenfuse.torch._takeover import Route
@@ -37,11 +38,14 @@ class ExpertsRoute(Route):
         self.kind = type(activation) if _is_elementwise(activation) else None
 
     def run(self, forward: Any, module: Any, args: Any, kwargs: Any) -> Any:
-        if len(args) != 3 or kwargs or is_watched() or self.obstacle(module):
+        is_fused = (
+            len(args) == 3
+            and not (kwargs or is_watched() or self.obstacle(module))
+            and _fits(*args, module.gate_up_proj, module.down_proj)
+        )
+        if not (is_fused if torch.compiler.is_compiling() else agreed(self, is_fused or None)):
             return forward(module, *args, **kwargs)
         (x, ids, shares), gate_up, down = args, module.gate_up_proj, module.down_proj
-        if not _fits(x, ids, shares, gate_up, down):
-            return forward(module, *args)
         if module.is_transposed:
             gate_up, down = gate_up.mT, down.mT
         gate, up = gate_up.chunk(2, 1)

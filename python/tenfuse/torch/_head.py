@@ -14,6 +14,7 @@ from torch import Tensor, nn
 import tenfuse as tn
 from tenfuse._core import _run_on_torch as run
 from tenfuse._loss import traced_logit_fn
+from tenfuse.torch._checkpoints import agreed
 from tenfuse.torch._functional import _autocast_dtype
 from tenfuse.torch._guards import (
     AUTOCAST_DTYPES,
@@ -86,13 +87,14 @@ class HeadRoute(Route):
         return layer
 
     def run(self, forward: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or is_watched() or not torch.is_grad_enabled():
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return forward(module, *args, **kwargs)
         labels = args[self.place] if len(args) > self.place else kwargs.get(self.labels)
         if labels is None:
             return forward(module, *args, **kwargs)
-        if not is_stock_linear(layer := self.head_of(module)):
+        if not (is_stock := is_stock_linear(layer := self.head_of(module))):
             self.finding = f"left {self.path}: it has a hook, or is no longer a plain nn.Linear"
+        if not agreed(self, (is_stock and not is_watched()) or None):
             return forward(module, *args, **kwargs)
         call = _Call(None if self.has_run else _start_compiling(layer, labels))
         self.has_run = True

@@ -16,6 +16,7 @@ from tenfuse.torch._functional import _only_result, gated_mlp, linear, mlp, rota
 from tenfuse.torch._layers import Fused
 
 _ABSENT = -1
+_VIEWS = ("cast", "reshape", "permute", "split")
 
 
 class Value(NamedTuple):
@@ -96,6 +97,22 @@ class Program:
         """The output is dense, with its axes in that order, the outermost first."""
         self.outputs.append((value.number, axes))
         self.native.add_output(value.number, axes)
+
+    def inputs_read(self, has_gradient: Sequence[bool], wanted: Sequence[bool]) -> set[int]:
+        """A bound on the inputs that backward reads, from those outputs to the wanted inputs."""
+        leads, results = [*wanted], []
+        for step in self.steps:
+            results.append(range(len(leads), len(leads) + step.result_count))
+            leads += [any(leads[i] for i in step.inputs if i != _ABSENT)] * step.result_count
+        reached = {x for (x, _), flag in zip(self.outputs, has_gradient, strict=True) if flag}
+        read: set[int] = set()
+        for step, own in zip(reversed(self.steps), reversed(results), strict=True):
+            if leads[own[0]] and not reached.isdisjoint(own):
+                reached.update(step.inputs)
+                read.update(step.inputs)
+            elif step.name in _VIEWS and not read.isdisjoint(own):
+                read.update(step.inputs)
+        return read
 
     def step_by_step(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """The outputs by a call for each step, which a mode can watch and PyTorch differentiate."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from tenfuse.torch._bridge import check_untransformed
+from tenfuse.torch._checkpoints import agreed
 from tenfuse.torch._layers import Values
 from tenfuse.torch._program import Program
 from tenfuse.torch._tape import _any_requires_grad, _is_traced, _load_despite, direct_apply
@@ -20,7 +22,8 @@ def call_of(program: Program) -> Callable[..., Sequence[Tensor]]:
     forward = program.native.forward
 
     def fused_segment(*inputs: Tensor) -> Any:
-        if _is_traced(inputs) or forward_ad._current_level >= 0:
+        is_native = not _is_traced(inputs) and forward_ad._current_level < 0
+        if not agreed(program, is_native or None):
             return program.step_by_step(inputs)
         if torch.is_grad_enabled() and _any_requires_grad(*inputs):
             return _apply(program, *inputs)
@@ -45,19 +48,42 @@ class Segment(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if all(grad is None for grad in grads):
             return (None,) * len(ctx.needs_input_grad)
-        native = ctx.program.native
         try:
             saved = [*ctx.saved_tensors]
         except RuntimeError as error:
-            saved = [*_load_despite(error, ctx, native.unread_inputs(ctx.tape))]
+            ctx.excused = _unread(ctx, grads)
+            saved = [*_load_despite(error, ctx, ctx.excused)]
+        else:
+            # What an earlier pass did without is no longer checked by PyTorch.
+            if hasattr(ctx, "change") and any(map(operator.gt, ctx.excused, _unread(ctx, grads))):
+                raise RuntimeError(ctx.change)
         if torch.is_grad_enabled() or _is_traced((*grads, *saved)):
             return None, *_by_repeating_forward(ctx, grads, saved)
         # The list is then their last owner, unless the graph is to be kept.
         ctx.maybe_clear_saved_tensors()
-        return None, *native.backward(ctx.tape, grads, saved)
+        try:
+            return None, *ctx.program.native.backward(ctx.tape, grads, saved)
+        except RuntimeError:
+            check_untransformed("fuse_modules", grads)
+            raise
 
 
 _apply = direct_apply(Segment)
+
+
+def _unread(ctx: Any, grads: Values) -> list[bool]:
+    """For each input, whether no gradient that this pass has been asked for depends on it."""
+    wanted = [node is not None and _will_run(node) for node, _ in ctx.next_functions]
+    read = ctx.program.inputs_read([grad is not None for grad in grads], wanted)
+    never = ctx.program.native.unread_inputs(ctx.tape)
+    return [flag or index not in read for index, flag in enumerate(never)]
+
+
+def _will_run(node: Any) -> bool:
+    try:
+        return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+    except RuntimeError:  # It is a leaf whose gradient `autograd.grad` returns.
+        return True
 
 
 def _by_repeating_forward(ctx: Any, grads: Values, saved: Values) -> Values:

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from tenfuse._core import _are_stacked
+from tenfuse.torch._checkpoints import agreed, has_saving_hooks
 from tenfuse.torch._functional import linear, mlp
 from tenfuse.torch._guards import can_multiply, is_intercepted, is_ordinary, is_small, is_watched
 from tenfuse.torch._layers import Linear, Mlp
@@ -50,13 +51,18 @@ _Span = tuple[str, int, tuple[Any, ...]]
 
 class SequentialRoute(Route):
     def run(self, forward: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if len(args) != 1 or kwargs or forward is not _SEQUENTIAL_FORWARD or is_watched():
+        if len(args) != 1 or kwargs or forward is not _SEQUENTIAL_FORWARD:
             return forward(module, *args, **kwargs)
         x, is_compiling = args[0], torch.compiler.is_compiling()
-        # While a block is traced, the matcher sees the ops, and what follows them.
-        if is_tracing_a_block() if is_compiling else is_ordinary(x) and is_small(x, x.numel()):
-            return forward(module, x)
         layers: list[Any] = [*module._modules.values()]
+        # While a block is traced, the matcher sees the ops, and what follows them.
+        is_left = is_watched() or (
+            is_tracing_a_block() if is_compiling else is_ordinary(x) and is_small(x, x.numel())
+        )
+        if not is_compiling and has_saving_hooks():
+            is_left = agreed(self, None if is_left else _plan(layers)) is None
+        if is_left:
+            return forward(module, x)
         index, count = 0, len(layers)
         while index < count:
             if (span := _span_at(layers, index)) is not None:
@@ -170,6 +176,11 @@ def _span_at(layers: Sequence[Any], index: int) -> _Span | None:
         if not _does_nothing(layers[last]):
             break
     return activation, index + 2, first
+
+
+def _plan(layers: Sequence[Any]) -> list[Any] | None:
+    spans = [(index, _span_at(layers, index)) for index in range(len(layers))]
+    return [(index, *span[:2]) for index, span in spans if span] or None
 
 
 def _fits(x: torch.Tensor, width: int, weight: Any, bias: Any) -> bool:

@@ -86,6 +86,16 @@ class _Unannounced:
         """Keeps the other base's own hook from running, which might register the class."""
 
 
+def _is_wrapped_for_each_subclass(base: Any) -> bool:
+    """Whether an `__init_subclass__` made its `forward`, and so must make that of a subclass.
+
+    `transformers` checkpoints a layer in such a wrapper, and only in the outermost one.
+    """
+    hooks = [vars(each).get("__init_subclass__") for each in base.__mro__]
+    codes = [hook.__func__.__code__ for hook in hooks if isinstance(hook, classmethod)]
+    return any(base.forward.__code__ in code.co_consts for code in codes)
+
+
 @functools.cache
 def _subclass(base: Any) -> type[nn.Module]:
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -112,5 +122,6 @@ def _subclass(base: Any) -> type[nn.Module]:
         "_unfused_class": base,
         "_fused_route": None,
     }
-    subclass: type[nn.Module] = type(base.__name__, (_Unannounced, base), members)
+    bases = (base,) if _is_wrapped_for_each_subclass(base) else (_Unannounced, base)
+    subclass: type[nn.Module] = type(base.__name__, bases, members)
     return subclass

@@ -171,9 +171,13 @@ class _Native(torch.autograd.Function):
             except RuntimeError as error:
                 values = _load_despite(error, ctx, layer.unread(_computed(layer, needed)))
             if values and not _is_traced((grad, *values)):
-                return None, *_layer_backward_on_torch(
-                    layer.name, layer.activation, grad, needed, *values
-                )
+                try:
+                    return None, *_layer_backward_on_torch(
+                        layer.name, layer.activation, grad, needed, *values
+                    )
+                except RuntimeError:
+                    check_untransformed(layer.name, [grad])
+                    raise
         ctx.call = layer, _computed(layer, needed), False
         return None, *_gradients(ctx, (grad,), needed, values)
 

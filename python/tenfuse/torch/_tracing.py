@@ -18,8 +18,10 @@ from torch import nn
 from torch._ops import HigherOrderOperator
 from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 
+from tenfuse.torch._checkpoints import agreed, has_saving_hooks
 from tenfuse.torch._guards import OwnMode, is_intercepted, is_ordinary, is_small, is_watched
 from tenfuse.torch._kv_cache import CacheFocus, focus_on
+from tenfuse.torch._output_hooks import has_output_hooks, without_idle_hooks
 from tenfuse.torch._takeover import Route, renewed
 
 _CONSTANTS = (type(None), bool, int, float, str)
@@ -32,8 +34,9 @@ _DYNAMO_SETTINGS = {
     "skip_nnmodule_hook_guards": False,
     "skip_tensor_guards_with_matching_dict_tags": False,
     "suppress_errors": False,
-    "recompile_limit": 16,
 }
+_MOST_GRAPHS = 16
+_UNTRACED = "with our attention alone"
 _NO_FOCUS = nullcontext()
 _serial_numbers = itertools.count()
 _this_thread = threading.local()
@@ -72,11 +75,12 @@ def _untraced(forward: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
 
 
 class _Graphs:
-    """The graphs of blocks that are alike. Dynamo keeps them on the code object of `entry`."""
+    """The graphs of blocks that are alike. Dynamo keeps each on its own entry's code object."""
 
     def __init__(self) -> None:
-        self.entry = renewed(_entry, dict(globals()), f"fused_block_{next(_serial_numbers)}")
-        self.cached = torch._dynamo.run(self.entry)
+        # By this name Dynamo knows which sizes have varied.
+        self.name = f"fused_block_{next(_serial_numbers)}"
+        self.entries: list[Any] = []
         self.runs = 0
         self.is_closed = False
         self.findings: dict[str, None] = {}
@@ -84,19 +88,24 @@ class _Graphs:
     def run(
         self, forward: Any, module: nn.Module, args: Any, kwargs: Any, focus: CacheFocus | None
     ) -> Any:
-        if self.runs:
+        # A newer graph is more general, and a checkpoint must find again the one that it ran.
+        for entry in self.entries if has_saving_hooks() else reversed(self.entries):
             with focus or _NO_FOCUS:
-                result = self.cached(forward, module, args, kwargs)
+                result = entry(forward, module, args, kwargs)
             if result is not NotImplemented:
                 return result
+        if len(self.entries) == _MOST_GRAPHS:
+            self.findings[f"left in calls unlike those of its {_MOST_GRAPHS} traces"] = None
+            self.is_closed = True
         if self.is_closed:
             return _untraced(forward, module, args, kwargs)
         runs, reason = self.runs, "Dynamo is switched off"
+        entry = renewed(_entry, dict(globals()), self.name)
         try:
             _this_thread.is_tracing = True
             settings = _DYNAMO_SETTINGS | {"allow_unspec_int_on_nn_module": focus is not None}
             with torch._dynamo.config.patch(settings), focus or _NO_FOCUS:
-                compiled = torch.compile(self.entry, backend=self._compile, fullgraph=True)
+                compiled = torch.compile(entry, backend=self._compile, fullgraph=True)
                 result = compiled(forward, module, args, kwargs)
             if result is not NotImplemented:
                 self.is_closed = self.runs == runs  # The block has no tensor op at all.
@@ -107,6 +116,8 @@ class _Graphs:
             reason = _reason(error)
         finally:
             _this_thread.is_tracing = False
+            if self.runs > runs:
+                self.entries.append(torch._dynamo.run(entry))
         # If the arguments were at fault, this raises, and the next call is traced again.
         result = _untraced(forward, module, args, kwargs)
         self.is_closed = True
@@ -156,22 +167,48 @@ class TracedRoute(Route):
         self.last_refusal: str | None = None
 
     def run(self, forward: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or is_watched():
+        if torch.compiler.is_compiling():
             return forward(module, *args, **kwargs)
         if isinstance(_get_current_function_mode(), OwnMode):
             with _pop_mode_temporarily():
                 return self.run(forward, module, args, kwargs)
+        if is_watched():
+            agreed(self, None)
+            return forward(module, *args, **kwargs)
+        state: list[Any] = [forward, module.training]
+        child = _add_children(module, state)
+        if child is None or not has_output_hooks(child):
+            return self._run(forward, module, args, kwargs, state, child)
+        with without_idle_hooks(module):
+            child = _add_children(module, state := state[:2])
+            return self._run(forward, module, args, kwargs, state, child)
+
+    def _run(
+        self, forward: Any, module: nn.Module, args: Any, kwargs: Any, state: Any, child: Any
+    ) -> Any:
+        graphs, focus = self._choose(module, (*args, *kwargs.values()), state, child)
+        if agreed(self, graphs) is None:
+            return forward(module, *args, **kwargs)
+        if isinstance(graphs, _Graphs):
+            return graphs.run(forward, module, args, kwargs, focus)
+        return _untraced(forward, module, args, kwargs)
+
+    def _choose(
+        self, module: nn.Module, arguments: Any, state: list[Any], child: nn.Module | None
+    ) -> tuple[_Graphs | str | None, CacheFocus | None]:
+        """`state` and `child` are from `_add_children`."""
         is_autocast = torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
-        state = [forward, module.training, torch.is_grad_enabled(), is_autocast]
+        state += torch.is_grad_enabled(), is_autocast
         state.append(is_deterministic := torch.are_deterministic_algorithms_enabled())
-        arguments = *args, *kwargs.values()
         others, focus = [x for x in arguments if not _is_plain(x)], None
         state.append(bool(others))
         if not is_deterministic and _are_small(arguments):
             self.last_refusal = "its input is so small that PyTorch's own ops are faster"
-        elif not _add_children(module, state):
+        elif child is not None:
             self.last_refusal = (
-                "a module in it has a hook or a replaced forward, or is a loss's head"
+                "it holds the head, which waits for the loss"
+                if _is_waiting_for_a_loss(child)
+                else f"a {type(child).__name__} in it has a hook or a replaced forward"
             )
         elif others and (focus := focus_on(module, others)) is None:
             self.last_refusal = (
@@ -179,8 +216,8 @@ class TracedRoute(Route):
             )
         else:
             self.last_refusal = None
-            return self._graphs(module, tuple(state)).run(forward, module, args, kwargs, focus)
-        return _untraced(forward, module, args, kwargs)
+            return self._graphs(module, tuple(state)), focus
+        return _UNTRACED if is_deterministic else None, None
 
     def describe(self, module: nn.Module) -> list[str]:
         lines = [*dict.fromkeys(x for graphs in self.by_state.values() for x in graphs.findings)]
@@ -197,14 +234,21 @@ class TracedRoute(Route):
         return self.by_state[state]
 
 
-def _add_children(module: nn.Module, state: list[Any]) -> bool:
-    """Appends what each descendant runs. False if a call of one is intercepted."""
+def _add_children(module: nn.Module, state: list[Any]) -> nn.Module | None:
+    """Appends what each descendant runs, and stops at one whose call is intercepted."""
     for child in module._modules.values():
         if child is not None:
             state += type(child).__call__, type(child).forward, child.training
-            if is_intercepted(child) or (child._modules and not _add_children(child, state)):
-                return False
-    return True
+            if is_intercepted(child):
+                return child
+            if child._modules and (found := _add_children(child, state)) is not None:
+                return found
+    return None
+
+
+def _is_waiting_for_a_loss(module: nn.Module) -> bool:
+    hooks = module._forward_pre_hooks.values()
+    return any(getattr(hook, "__module__", None) == "tenfuse.torch._head" for hook in hooks)
 
 
 def _are_small(values: Any) -> bool:
