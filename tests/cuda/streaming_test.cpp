@@ -42,6 +42,7 @@ const std::vector<Streamed> kStreamed = {
     {Q6_K, 130, DType::BFloat16, true},
     {Q5_0, 7, DType::Float16},
     {Q8_0, 30},
+    {Q8_0, 257, DType::Float16},
     {MXFP4, 2},
     {Q4_K, 3, DType::Float32},
 };

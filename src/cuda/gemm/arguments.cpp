@@ -102,6 +102,11 @@ GemmArguments::Operand GemmArguments::operand(int index) const {
           std::span(word + kMatrixWords, batch_axes_)};
 }
 
+void encode_map_of_a(const GemmProblem& problem, const Tiling& tiling,
+                     const GemmArguments& arguments, TensorMap& map) {
+  encode_operand(map, problem, tiling, arguments, {}, true);
+}
+
 void encode_tensor_maps(const GemmProblem& problem, const Tiling& tiling,
                         const GemmArguments& arguments, TensorMaps& maps, const Windows& windows) {
   encode_operand(maps[0], problem, tiling, arguments, windows, true);

@@ -76,4 +76,8 @@ void encode_tensor_maps(const GemmProblem& problem, const Tiling& tiling,
                         const GemmArguments& arguments, TensorMaps& maps,
                         const Windows& windows = {});
 
+/// The streaming kernel's `RowMap`.
+void encode_map_of_a(const GemmProblem& problem, const Tiling& tiling,
+                     const GemmArguments& arguments, TensorMap& map);
+
 }  // namespace tenfuse::cuda

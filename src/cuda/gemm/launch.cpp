@@ -114,8 +114,11 @@ void GemmLauncher::run(const Step& step, const GemmArguments& arguments,
     encode_tensor_maps(step.source.problem, step.source.tiling, arguments, maps, windows);
     context_->launch(step.function, step.launch, maps, arguments.words(), scalars, windows);
   } else if (is_streaming(step.source.tiling.kernel)) {
+    TensorMap rows{};
+    if (step.source.tiling.kernel == GemmKernel::WarpgroupStreaming)
+      encode_map_of_a(step.source.problem, step.source.tiling, arguments, rows);
     context_->launch(step.function, step.launch, arguments.words(), scalars,
-                     streaming_arguments(arguments.first_of_pair));
+                     streaming_arguments(arguments.first_of_pair), rows);
   } else {
     context_->launch(step.function, step.launch, arguments.words(), scalars, windows);
   }

@@ -94,6 +94,12 @@ std::string tiling_text(const GemmProblem& problem, const Tiling& tiling) {
          constant("kSharedBytes", shared_bytes(problem, tiling)) + "};\n\n";
 }
 
+const char* main_loop_text(const Tiling& tiling) {
+  if (!is_streaming(tiling.kernel)) return "";
+  return tiling.kernel == GemmKernel::Streaming ? "#include \"gemm/streaming_sm80.cuh\"\n"
+                                                : "#include \"gemm/streaming_sm90.cuh\"\n";
+}
+
 int64_t packed_accesses(std::span<const Slot> slots) {
   int64_t word = 0;
   for (const Slot& slot : slots) word = word << 3 | static_cast<int64_t>(slot.access);
@@ -119,12 +125,11 @@ std::string GemmSource::text() const {
   const std::string program_text =
       program ? program_source(*program)
               : concat("using Program = StoreAccumulator<", type_name(problem.dtype), ">;\n\n");
-  return concat(
-      "#include \"gemm/prelude.cuh\"\n", program_text, problem_text(problem, batch_axes()),
-      tiling_text(problem, tiling),
-      problem.format ? format_text(*problem.format) : "using Format = Dense;\n",
-      tiling.kernel == GemmKernel::WarpgroupStreaming ? "#define TENFUSE_WARPGROUPS\n" : "",
-      "#include \"gemm/", entry_of(tiling.kernel).substr(sizeof("gemm")), ".cuh\"\n");
+  return concat("#include \"gemm/prelude.cuh\"\n", program_text,
+                problem_text(problem, batch_axes()), tiling_text(problem, tiling),
+                problem.format ? format_text(*problem.format) : "using Format = Dense;\n",
+                main_loop_text(tiling), "#include \"gemm/",
+                entry_of(tiling.kernel).substr(sizeof("gemm")), ".cuh\"\n");
 }
 
 GemmSource gemm_source(const Program& program, const GemmProblem& problem,

@@ -21,10 +21,9 @@ struct Warps {
   int16_t across, down, chunks;
 };
 
-constexpr std::array<Warps, 11> kStreamingWarps = {{
+constexpr std::array<Warps, 10> kStreamingWarps = {{
     {1, 4, 1},
     {1, 4, 4},
-    {1, 8, 8},
     {2, 2, 1},
     {2, 2, 2},
     {2, 4, 4},
@@ -47,7 +46,11 @@ bool can_stream(GemmKernel kernel, const GemmProblem& problem) {
     return false;
   }
   const bool is_half = problem.dtype == DType::BFloat16 || problem.dtype == DType::Float16;
-  if (kernel == GemmKernel::WarpgroupStreaming) return is_half && problem.format && problem.m > 8;
+  if (kernel == GemmKernel::WarpgroupStreaming) {
+    // A tensor map has two axes for the batch, and 32-bit coordinates.
+    return is_half && problem.format && problem.m > 8 && problem.batch_axes <= 2 &&
+           std::max(problem.m, problem.batch) <= std::numeric_limits<int32_t>::max() / 2;
+  }
   if (!problem.format) {
     return is_half ? problem.m <= kMostDenseRows
                    : problem.dtype == DType::Float32 && is_swizzled(problem) &&
@@ -56,20 +59,27 @@ bool can_stream(GemmKernel kernel, const GemmProblem& problem) {
   return is_half || (problem.dtype == DType::Float32 && problem.m <= kMostFmaRows);
 }
 
-// The least that holds all the rows, and the two before it.
+// The least that holds all the rows, and a few before it.
 std::vector<int16_t> tile_rows(GemmKernel kernel, const GemmProblem& problem) {
   std::vector<int16_t> rows = {2, 8, 16, 32, 64};
-  if (kernel == GemmKernel::WarpgroupStreaming) rows = {32, 64, 128};
+  if (kernel == GemmKernel::WarpgroupStreaming) rows = {16, 32, 64, 96, 128, 192, 256};
   if (problem.dtype == DType::Float32) rows = {1, 2, 4};
   const auto enough = std::min(std::ranges::lower_bound(rows, problem.m), rows.end() - 1);
-  return {std::max(enough - (problem.m > kMostDenseRows ? 2 : 0), rows.begin()), enough + 1};
+  const auto before = problem.m <= kMostDenseRows ? 0 : kernel == GemmKernel::Streaming ? 2 : 4;
+  return {enough - std::min<ptrdiff_t>(before, enough - rows.begin()), enough + 1};
+}
+
+// What of a chunk of A a stage of the `wgmma` loop holds: its `kSlice`.
+int64_t slice_of(const Tiling& tiling) {
+  return tiling.rows <= 32 ? 256 : tiling.rows <= 64 ? 128 : 64;
 }
 
 int64_t lines_of(const Tiling& tiling) { return int64_t{kLinesOfAWarp} * tiling.warps_across; }
 
-// A `WeightPanel`'s line.
+// A line of a `WeightPanel`, or of a `WeightChunk`.
 int64_t line_bytes(const GemmProblem& problem, const Tiling& tiling) {
-  const auto bytes = static_cast<int64_t>(tiling.depth * bytes_per_weight(problem));
+  const int depth = tiling.kernel == GemmKernel::Streaming ? tiling.depth : kStreamingChunk;
+  const auto bytes = static_cast<int64_t>(depth * bytes_per_weight(problem));
   if (is_swizzled(problem)) return bytes;
   const bool is_aligned = problem.b.copy_bytes == 16 && bytes % 16 == 0;
   return 16 * (ceil_div(bytes + (is_aligned ? 0 : 15), 16) | 1);
@@ -81,6 +91,25 @@ bool fit_stages(Tiling& tiling, const GemmProblem& problem, const Hardware& hard
   tiling.stages = 4;
   while (tiling.stages > 2 && streaming_shared_bytes(problem, tiling) > half) --tiling.stages;
   return streaming_shared_bytes(problem, tiling) <= hardware.shared_bytes_per_block;
+}
+
+// The `wgmma` loop has a ring of slices of A, and one of the weight's chunks. Small blocks share
+// a multiprocessor.
+bool fit_rings(Tiling& tiling, const GemmProblem& problem, const Hardware& hardware) {
+  const int64_t room = hardware.shared_bytes_per_multiprocessor / tiling.resident_blocks - 1024;
+  const auto fits = [&] { return streaming_shared_bytes(problem, tiling) <= room; };
+  tiling.stages = slice_of(tiling) == kStreamingChunk ? 3 : 4;
+  tiling.input_buffers = tiling.rows <= 128 ? 4 : 2;
+  while (tiling.input_buffers > 2 && !fits()) --tiling.input_buffers;
+  if (!fits()) return false;
+  for (tiling.stages = 6; !fits();) --tiling.stages;
+  return true;
+}
+
+// Of a thread.
+int registers_for(GemmKernel kernel, int rows, DType dtype) {
+  if (kernel == GemmKernel::WarpgroupStreaming) return rows <= 64 ? 128 : 256;
+  return rows <= 16 && itemsize(dtype) == 2 ? 80 : rows <= 32 ? 128 : 168;
 }
 
 }  // namespace
@@ -98,11 +127,10 @@ std::vector<Tiling> streaming_tilings(GemmKernel kernel, const GemmProblem& prob
   const bool by_warpgroups = kernel == GemmKernel::WarpgroupStreaming;
   for (const int16_t rows : tile_rows(kernel, problem)) {
     for (const auto [across, down, chunks] : kStreamingWarps) {
-      if (by_warpgroups ? across % 4 != 0 : across * down > 8) continue;
+      const int warps = across * down;
+      const int most_warps = 2048 / registers_for(kernel, rows, problem.dtype);
+      if (by_warpgroups ? across % 4 != 0 || warps > most_warps : warps > 8) continue;
       if ((problem.is_pair && across == 1) || (chunks - 1) * kStreamingChunk >= problem.k) continue;
-      const int registers = rows <= 16 && itemsize(problem.dtype) == 2 ? 80
-                            : rows <= 32                               ? 128
-                                                                       : 168;
       Tiling tiling{
           .kernel = kernel,
           .rows = rows,
@@ -111,8 +139,10 @@ std::vector<Tiling> streaming_tilings(GemmKernel kernel, const GemmProblem& prob
           .unroll_epilogue = rows >= 64 && unrolls_block_epilogue(problem.epilogue),
           .warps_down = down,
           .warps_across = across,
-          .resident_blocks = static_cast<int16_t>(std::max(2048 / registers / (across * down), 1))};
-      if (fit_stages(tiling, problem, hardware)) tilings.push_back(tiling);
+          .resident_blocks = static_cast<int16_t>(most_warps / warps),
+          .loaded_rows = rows};
+      if ((by_warpgroups ? fit_rings : fit_stages)(tiling, problem, hardware))
+        tilings.push_back(tiling);
     }
   }
   return tilings;
@@ -120,14 +150,20 @@ std::vector<Tiling> streaming_tilings(GemmKernel kernel, const GemmProblem& prob
 
 int64_t streaming_shared_bytes(const GemmProblem& problem, const Tiling& tiling) {
   const int64_t chunks = tiling.depth / kStreamingChunk;
-  const int64_t rows =
-      round_up(int64_t{tiling.rows} * kStreamingChunk * itemsize(problem.dtype), 1024);
-  const int64_t stage = chunks * rows + lines_of(tiling) * line_bytes(problem, tiling);
+  const auto rows = [&](int64_t depth) {
+    return chunks * round_up(tiling.rows * depth * itemsize(problem.dtype), 1024);
+  };
+  const int64_t weights = lines_of(tiling) * line_bytes(problem, tiling);
+  const bool has_rings = tiling.kernel == GemmKernel::WarpgroupStreaming;
+  const int64_t stages =
+      has_rings ? tiling.stages * rows(slice_of(tiling)) + tiling.input_buffers * chunks * weights
+                : tiling.stages * (rows(kStreamingChunk) + weights);
   const int64_t sums = chunks * tiling.rows * (lines_of(tiling) + 4) * 4;
-  return round_up(std::max({tiling.stages * stage, sums, int64_t{32} * tiling.threads()}), 1024);
+  const int64_t barriers = has_rings ? 1024 : 0;
+  return round_up(std::max({stages, sums, int64_t{32} * tiling.threads()}), 1024) + barriers;
 }
 
-// The constants are a least-squares fit to 240 candidates' times on an H200.
+// The constants are fitted to some 500 candidates' times on an H200.
 double streaming_clocks(const GemmProblem& problem, const Tiling& tiling, double steps,
                         const Hardware& hardware) {
   constexpr double kStart = 680;
@@ -139,13 +175,14 @@ double streaming_clocks(const GemmProblem& problem, const Tiling& tiling, double
   const double rows = real(std::min<int64_t>(problem.m, tiling.rows));
   const double padded_rows = std::max<int>(tiling.rows, 8);
   // What a scheduler spends on one warp's chunk.
-  const double unpack = is_swizzled(problem)    ? 0
-                        : !problem.format       ? 600
-                        : problem.exact_weights ? 1070
-                                                : 830;
+  const double unpack = is_swizzled(problem) ? 0
+                        : !problem.format
+                            ? 600
+                            : (problem.exact_weights ? 1070 : 830) +
+                                  (layout_of(*problem.format).high.bits > 0 ? 570 : 0);
   const double multiply = problem.dtype == DType::Float32 ? 240 + 170. * tiling.rows
                           : tiling.kernel == GemmKernel::WarpgroupStreaming
-                              ? 3.46 * padded_rows
+                              ? 4.3 * padded_rows
                               : (hardware.compute_capability == 90 ? 5.1 : 8) * padded_rows;
   const double bytes = tiling.depth * (real(lines_of(tiling)) * bytes_per_weight(problem) +
                                        rows * real(itemsize(problem.dtype)));

@@ -12,8 +12,8 @@ enum class GemmKernel : int16_t {
   WarpMma,             ///< gemm/sm80.cuh
   WarpgroupMma,        ///< gemm/sm90.cuh
   ReduceSplits,        ///< gemm/reduce_splits.cuh
-  Streaming,           ///< gemm/streaming.cuh, on `mma.sync` or FMA
-  WarpgroupStreaming,  ///< The same, on `wgmma`
+  Streaming,           ///< gemm/streaming.cuh, with streaming_sm80.cuh
+  WarpgroupStreaming,  ///< The same, with streaming_sm90.cuh
 };
 
 constexpr bool is_streaming(GemmKernel kernel) {
@@ -37,7 +37,7 @@ struct Tiling {
   /// Blocks that a multiprocessor's registers must hold at once.
   int16_t resident_blocks = 1;
 
-  // For WarpgroupMma.
+  // For WarpgroupMma. WarpgroupStreaming has `loaded_rows`, and `input_buffers` of the weight.
   int16_t ping_pong = false;
   int16_t cluster_down = 1;
   int16_t cluster_across = 1;

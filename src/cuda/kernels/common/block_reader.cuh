@@ -19,7 +19,7 @@ class BlockReader {
     } else {
       scale_ = widen(Float16{halfword(Format::kScaleOffset)});
     }
-    if constexpr (Format::kGroupScales == GroupScales::SixBitsWithMinima) {
+    if constexpr (kHasMinima) {
       minimum_ = widen(Float16{halfword(Format::kScaleOffset + 2)});
       const uint32 low_bits = word(Format::kGroupOffset + 8);
 #pragma unroll
@@ -46,35 +46,35 @@ class BlockReader {
     return {fmaf(values.x, factor, offset), fmaf(values.y, factor, offset)};
   }
 
-  // The same in half precision. Unless `kExact`, the scale is rounded to that first, and the rest
-  // is done on both weights at once, in half the instructions.
-  template <class T, bool kExact>
-  __forceinline__ uint32 packed_pair(int first, int within) const {
-    if constexpr (kExact || Format::kLevels == Levels::E2M1) {
-      const float2 weights = pair(first, within);
-      return narrow_pair<T>(weights.x, weights.y);
-    } else {
-      // Levels about the middle leave little of an offset to round.
-      constexpr bool kHasMinima = Format::kGroupScales == GroupScales::SixBitsWithMinima;
-      constexpr float kMiddle = kHasMinima ? 8 : kZero;
-      const auto [codes, shift] = codes_of(first, within);
-      // No bfloat16 makes up for all of a subnormal's exponent. In float16 a code is added to 1024.
-      constexpr bool kIsWide = kSame<T, BFloat16>;
-      constexpr float kRest = kIsWide ? 64 : 1;
-      const uint32 levels =
-          kIsWide
-              ? fma_pair<T>(codes, twice<T>(power_of_two(127 - shift)), twice<T>(-kMiddle / kRest))
-              : fma_pair<T>(codes | twice<T>(1024), twice<T>(power_of_two(-shift)),
-                            twice<T>(-kMiddle - power_of_two(10 - shift)));
-      const auto [scale, offset] = terms_of(first / Format::kGroup, kRest);
-      const float rest = fmaf(kMiddle / kRest, scale, offset);
-      return fma_pair<T>(levels, narrow_pair<T>(scale, scale),
-                         kHasMinima ? narrow_pair<T>(rest, rest) : 0);
-    }
+  // A group's scale, and the weight of its middle level, rounded to the two halves of a word.
+  template <class T>
+  __forceinline__ uint32 rounded_terms(int group) const {
+    const auto [scale, offset] = terms_of(group, kRest<T>);
+    return narrow_pair<T>(scale, kHasMinima ? fmaf(kMiddle / kRest<T>, scale, offset) : 0);
+  }
+
+  // Two weights from those, both at once: half the instructions of `pair`, and one more rounding.
+  template <class T>
+  __forceinline__ uint32 rounded_pair(int first, int within, uint32 terms) const {
+    const auto [codes, shift] = codes_of(first, within);
+    // In float16 a code is added to 1024.
+    const uint32 levels =
+        kSame<T, BFloat16>
+            ? fma_pair<T>(codes, twice<T>(power_of_two(127 - shift)), twice<T>(-kMiddle / kRest<T>))
+            : fma_pair<T>(codes | twice<T>(1024), twice<T>(power_of_two(-shift)),
+                          twice<T>(-kMiddle - power_of_two(10 - shift)));
+    const auto [scales, offsets] = ptx::each_half_twice(terms);
+    return fma_pair<T>(levels, scales, kHasMinima ? offsets : 0);
   }
 
  private:
   static constexpr int kZero = Format::kLevels == Levels::Signed ? 128 : Format::kZero;
+  static constexpr bool kHasMinima = Format::kGroupScales == GroupScales::SixBitsWithMinima;
+  // Levels about the middle leave little of an offset to round.
+  static constexpr float kMiddle = kHasMinima ? 8 : kZero;
+  // No bfloat16 makes up for all of a subnormal's exponent, so the scale takes this much.
+  template <class T>
+  static constexpr float kRest = kSame<T, BFloat16> ? 64 : 1;
 
   // Two codes, one in each half, `shift` bits up, and within its lower byte.
   struct Codes {
@@ -134,13 +134,11 @@ class BlockReader {
   }
 
   // A weight is its code times the first over `factor`, a power of two, plus the second.
-  __forceinline__ float2 terms_of(int group, float factor = 1) const {
-    if constexpr (Format::kGroupScales == GroupScales::SixBitsWithMinima) {
+  __forceinline__ float2 terms_of(uint32 group, float factor = 1) const {
+    if constexpr (kHasMinima) {
       const auto six_bits = [&](int i) {
         const uint32 four = group < 4 ? early_groups_[i] : late_groups_[i];
-        const float2 two =
-            ptx::cvt_f32_f16x2(__byte_perm(four, 0, group % 4 < 2 ? 0x4140 : 0x4342));
-        return group % 2 == 0 ? two.x : two.y;
+        return ptx::cvt_f32_f16x2(__byte_perm(four, 0, 0x4440 + group % 4)).x;
       };
       return {scale_ * (0x1p24f * factor) * six_bits(0), minimum_ * -0x1p24f * six_bits(1)};
     }

@@ -33,6 +33,15 @@ __forceinline__ float2 cvt_f32_f16x2(uint32 word) {
   return wide;
 }
 
+// As operands of an FMA on pairs these take no instruction, where a `__byte_perm` would.
+__forceinline__ uint2 each_half_twice(uint32 word) {
+  uint2 twice;
+  asm("{ .reg .b16 a, b; mov.b32 {a, b}, %2; mov.b32 %0, {a, a}; mov.b32 %1, {b, b}; }"
+      : "=r"(twice.x), "=r"(twice.y)
+      : "r"(word));
+  return twice;
+}
+
 __forceinline__ void fence_acq_rel_gpu() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
 // ---- Sm80: asynchronous copies ----

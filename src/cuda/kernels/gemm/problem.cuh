@@ -94,6 +94,11 @@ struct TileAt {
     return offset;
   }
 
+  // A tensor map has one entry along a batch axis that its operand is broadcast over.
+  __forceinline__ int map_index(const Operand& operand, int axis) const {
+    return operand.batch_strides[axis] == 0 ? 0 : batch[axis];
+  }
+
   template <class T>
   __forceinline__ T* address(const Operand& operand, int64 row, int64 column) const {
     return reinterpret_cast<T*>(operand.matrix.data) + batch_offset(operand) +

@@ -44,12 +44,10 @@ struct TensorMaps {
   }
 };
 
-// A map has one entry along a batch axis that its operand is broadcast over.
 __forceinline__ ptx::Coordinates coordinates_of(const Operand& operand, const Tile& tile, int inner,
                                                 int outer) {
   static_assert(Problem::kBatchAxes == 2);
-  return {inner, outer, operand.batch_strides[1] == 0 ? 0 : tile.batch[1],
-          operand.batch_strides[0] == 0 ? 0 : tile.batch[0]};
+  return {inner, outer, tile.map_index(operand, 1), tile.map_index(operand, 0)};
 }
 
 // TMA clips at the end of the tile's group, though the host does not know where that is. Such a map

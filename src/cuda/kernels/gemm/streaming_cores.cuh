@@ -1,21 +1,16 @@
 #pragma once
 
 // How a warp of the streaming kernel multiplies a chunk of its 16 lines by the tile's rows of A.
-// The operands are swapped, so the sums are a fragment of the transposed result.
 
 #include "gemm/streaming_panels.cuh"
-#ifdef TENFUSE_WARPGROUPS
-#include "sm90/tile.cuh"
-#endif
 
+using RowPanel = DensePanel<Tiling::kRows>;
 using RowChunk = RowPanel::Chunk;
-using Sums = Fragment<float, (Tiling::kRows < 8 ? 8 : Tiling::kRows)>;
 
 struct WarpMmaCore {
   Sums sums = {};
 
-  __forceinline__ void multiply(const auto& weights, const RowChunk& rows, const auto& load_next) {
-    load_next();
+  __forceinline__ void multiply(const auto& weights, const RowChunk& rows) {
     uint32 first = rows.address(lane_id() % 8 % Tiling::kRows, lane_id() / 8 * 8);
     ptx::pin(first);
 #pragma unroll
@@ -41,8 +36,7 @@ struct WarpMmaCore {
 struct FmaCore {
   PerRow<float> shares[Tiling::kRows] = {};
 
-  __forceinline__ void multiply(const auto& weights, const RowChunk& rows, const auto& load_next) {
-    load_next();
+  __forceinline__ void multiply(const auto& weights, const RowChunk& rows) {
 #pragma unroll
     for (int k = 0; k < kChunk; k += 8) {
       const PerRow<float2> pairs = {weights.pair(0, k), weights.pair(1, k)};
@@ -67,51 +61,4 @@ struct FmaCore {
   }
 };
 
-#ifdef TENFUSE_WARPGROUPS
-
-// Weights are unpacked into one set of registers while the tensor cores read the other.
-struct WarpgroupMmaCore {
-  // Of K. The largest blocks have registers for half as much.
-  static constexpr int kGroup = kThreads * Tiling::kRows >= 512 * 64 ? 32 : 64;
-
-  Sums sums = {};
-
-  __forceinline__ void multiply(const auto& weights, const RowChunk& rows, const auto& load_next) {
-    OperandFragment<kGroup> operands[2];
-#pragma unroll
-    for (int k = 0; k < kChunk; k += kGroup) {
-      OperandFragment<kGroup>& operand = operands[k / kGroup % 2];
-      if (k >= 2 * kGroup) {
-        ptx::wgmma_wait<1>();
-        operand.pin();
-      }
-      operand = weights.template operand<kGroup>(k);
-      operand.pin();
-      if (k == 0) sums.pin();
-      ptx::wgmma_fence();
-#pragma unroll
-      for (int i = 0; i < kGroup / 16; ++i) {
-        ptx::wgmma<Element, false>(sums, operand.slices[i],
-                                   wgmma_descriptor<true>(rows, 0, k / 16 + i), true);
-      }
-      ptx::wgmma_commit();
-      if (k == kGroup) load_next();
-    }
-    ptx::wgmma_wait<0>();
-    operands[0].pin();
-    operands[1].pin();
-    sums.pin();
-  }
-
-  __forceinline__ const Sums& finish() const { return sums; }
-};
-
-using StreamingCore = WarpgroupMmaCore;
-__forceinline__ void publish_stage() { ptx::fence_proxy_async(); }
-
-#else
-
 using StreamingCore = Conditional<kIsHalf<Element>, WarpMmaCore, FmaCore>;
-__forceinline__ void publish_stage() {}
-
-#endif

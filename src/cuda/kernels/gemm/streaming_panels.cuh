@@ -96,14 +96,14 @@ struct DensePanel {
 };
 
 // For lines that may start anywhere.
-template <class AnyFormat>
+template <class AnyFormat, int kExtent = Tiling::kDepth>
 struct alignas(16) BlockPanel {
   // The host sees to it that 32 bits reach a tile's blocks.
   using Offset = Conditional<kSame<AnyFormat, Dense>, int64, uint32>;
 
   static constexpr int bytes_of(uint32 k) { return k / AnyFormat::kSize * AnyFormat::kBytes; }
 
-  static constexpr int kLineBytes = Tiling::kDepth / AnyFormat::kSize * AnyFormat::kBytes;
+  static constexpr int kLineBytes = kExtent / AnyFormat::kSize * AnyFormat::kBytes;
   // Otherwise the aligned pieces around a line are copied, so it keeps its place among 16 bytes.
   static constexpr bool kIsAligned = Problem::B::kCopyBytes == 16 && kLineBytes % 16 == 0;
   static constexpr int kPieces = kIsAligned ? kLineBytes / 16 : ceil_div(kLineBytes + 15, 16);
@@ -111,9 +111,10 @@ struct alignas(16) BlockPanel {
   // An odd number of pieces spreads eight lines over the banks.
   uint8 bytes[kLines][16 * (kPieces | 1)];
 
-  // The same as a DensePanel's. Zeros are weights of 0 in every format.
-  template <int kCount>
+  // The same as a DensePanel's, by a team of threads. Zeros are weights of 0 in every format.
+  template <int kCount, int kTeam = kThreads>
   __forceinline__ void copy(const Lines& lines, int first_line) {
+    const uint32 rank = kTeam == kThreads ? threadIdx.x : threadIdx.x % kTeam;
     uint32 first_target = ptx::shared_address(bytes[first_line]);
     ptx::pin(first_target);
     const auto copy_piece = [&](uint32 index, bool may_end) {
@@ -127,12 +128,12 @@ struct alignas(16) BlockPanel {
     };
     if (lines.length >= 16 * kPieces) {
 #pragma unroll
-      for (int index = 0; index < kCount * kPieces; index += kThreads) {
-        copy_piece(index + threadIdx.x, false);
+      for (int index = 0; index < kCount * kPieces; index += kTeam) {
+        copy_piece(index + rank, false);
       }
     } else {
 #pragma unroll 1
-      for (int index = threadIdx.x; index < kCount * kPieces; index += kThreads) {
+      for (int index = rank; index < kCount * kPieces; index += kTeam) {
         copy_piece(index, true);
       }
     }
@@ -155,16 +156,24 @@ struct alignas(16) BlockPanel {
     template <int kDepth>
     __forceinline__ OperandFragment<kDepth> operand(int k) const {
       OperandFragment<kDepth> words;
+      PerRow<uint32> terms;
 #pragma unroll
       for (int i = 0; i < kDepth / 4; ++i) {
-        const int first = k + i / 2 * 8;
+        const int row = i % 2, first = k + i / 2 * 8;
+        uint32& word = words.slices[i / 4][i % 4];
         if constexpr (kSame<AnyFormat, Dense>) {
-          const auto* weights = reinterpret_cast<const uint16*>(rows_[i % 2]) + column_of_pair(0);
-          words.slices[i / 4][i % 4] = __byte_perm(weights[first], weights[first + 1], 0x5410);
+          const auto* weights = reinterpret_cast<const uint16*>(rows_[row]) + column_of_pair(0);
+          word = __byte_perm(weights[first], weights[first + 1], 0x5410);
+        } else if constexpr (rounds_terms()) {
+          const int group = first / AnyFormat::kGroup;
+          if (first % AnyFormat::kGroup == 0)
+            terms[row] = __shfl_sync(~0u, terms_[group / 4][row], lane_id() / 4 * 4 + group % 4);
+          word = block_at(row, first)
+                     .template rounded_pair<Element>(first % AnyFormat::kSize, column_of_pair(0),
+                                                     terms[row]);
         } else {
-          words.slices[i / 4][i % 4] = block_at(i % 2, first)
-                                           .template packed_pair<Element, Problem::kExactWeights>(
-                                               first % AnyFormat::kSize, column_of_pair(0));
+          const float2 weights = pair(row, first);
+          word = narrow_pair<Element>(weights.x, weights.y);
         }
       }
       return words;
@@ -174,14 +183,34 @@ struct alignas(16) BlockPanel {
     using Block = Conditional<kSame<AnyFormat, Dense>, const uint8*, BlockReader<AnyFormat>>;
 
     explicit __forceinline__ Reader(const auto& start_of)
-        : rows_{start_of(0), start_of(1)}, first_{Block(rows_[0]), Block(rows_[1])} {}
+        : rows_{start_of(0), start_of(1)}, first_{Block(rows_[0]), Block(rows_[1])} {
+      if constexpr (rounds_terms()) {
+        constexpr uint32 kGroups = AnyFormat::kSize / AnyFormat::kGroup;
+#pragma unroll
+        for (int i = 0; i < kChunk / AnyFormat::kGroup / 2; ++i) {
+          const uint32 group = i / 2 * 4 + uint32(lane_id()) % 4;
+          terms_[i / 2][i % 2] = block_at(i % 2, group / kGroups * AnyFormat::kSize)
+                                     .template rounded_terms<Element>(group % kGroups);
+        }
+      }
+    }
+
+    static constexpr bool rounds_terms() {
+      if constexpr (kSame<AnyFormat, Dense>) {
+        return false;
+      } else {
+        return kIsHalf<Element> && !Problem::kExactWeights && AnyFormat::kLevels != Levels::E2M1;
+      }
+    }
 
     __forceinline__ Block block_at(int row, int k) const {
-      return k < AnyFormat::kSize ? first_[row] : Block(rows_[row] + bytes_of(k));
+      return AnyFormat::kSize == kChunk ? first_[row] : Block(rows_[row] + bytes_of(k));
     }
 
     PerRow<const uint8*> rows_;
     PerRow<Block> first_;
+    // A quad's lanes have the same rows, so each makes the terms of every fourth group.
+    Array<PerRow<uint32>, 4> terms_;
   };
 
  private:
@@ -190,6 +219,20 @@ struct alignas(16) BlockPanel {
   }
 };
 
-using RowPanel = DensePanel<Tiling::kRows>;
-using WeightPanel = Conditional<kSame<Format, Dense> && Problem::B::kCopyBytes == 16,
-                                DensePanel<kLines>, BlockPanel<Format>>;
+// A pair's two weights lie alike among 16 bytes.
+using Weights = Array<Lines, kMatrices>;
+
+// The operands are swapped, so the sums are a fragment of the transposed result.
+using Sums = Fragment<float, (Tiling::kRows < 8 ? 8 : Tiling::kRows)>;
+
+// Padded, so that a fragment's stores fall into different banks.
+using SharedSums = float[Tiling::kRows][kLines + 4];
+
+__forceinline__ void store_sums(const Sums& sums, int first_line, SharedSums& shared) {
+#pragma unroll
+  for (int i = 0; i < Sums::kSize; ++i) {
+    const int row = column_of_pair(0) + Sums::column(i);
+    if (Tiling::kRows >= 8 || row < Tiling::kRows)
+      shared[row][first_line + row_of_pair(Sums::row(i))] = sums[i];
+  }
+}

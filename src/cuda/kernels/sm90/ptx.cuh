@@ -207,9 +207,10 @@ __forceinline__ void wgmma_wait() {
 }
 
 // An asm statement takes only literal operand lists. These are the accumulators of an instruction
-// that is 32, 64, ... columns wide.
+// that is 16, 32, 64, ... columns wide.
 // clang-format off
-#define TENFUSE_NAMES_32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define TENFUSE_NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define TENFUSE_NAMES_32 TENFUSE_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define TENFUSE_NAMES_64 TENFUSE_NAMES_32 \
   ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define TENFUSE_NAMES_96 TENFUSE_NAMES_64 \
@@ -227,6 +228,7 @@ __forceinline__ void wgmma_wait() {
 #define TENFUSE_FOUR(as, i) as(c[i]), as(c[i + 1]), as(c[i + 2]), as(c[i + 3])
 #define TENFUSE_SIXTEEN(as, i) \
   TENFUSE_FOUR(as, i), TENFUSE_FOUR(as, i + 4), TENFUSE_FOUR(as, i + 8), TENFUSE_FOUR(as, i + 12)
+#define TENFUSE_VALUES_16(as) TENFUSE_FOUR(as, 0), TENFUSE_FOUR(as, 4)
 #define TENFUSE_VALUES_32(as) TENFUSE_SIXTEEN(as, 0)
 #define TENFUSE_VALUES_64(as) TENFUSE_VALUES_32(as), TENFUSE_SIXTEEN(as, 16)
 #define TENFUSE_VALUES_96(as) TENFUSE_VALUES_64(as), TENFUSE_SIXTEEN(as, 32)
@@ -283,6 +285,7 @@ __forceinline__ void wgmma_wait() {
     }                                                                                             \
   }
 
+TENFUSE_DEFINE_WGMMA(16, 8, 9, 10, 11, 12, 13, 14)
 TENFUSE_DEFINE_WGMMA(32, 16, 17, 18, 19, 20, 21, 22)
 TENFUSE_DEFINE_WGMMA(64, 32, 33, 34, 35, 36, 37, 38)
 TENFUSE_DEFINE_WGMMA(96, 48, 49, 50, 51, 52, 53, 54)

@@ -19,6 +19,10 @@ inline const char* opaque(const char* address) { return address; }
 
 inline float2 cvt_f32_f16x2(uint32 word) { return widen_pair<Float16>(word); }
 
+inline uint2 each_half_twice(uint32 word) {
+  return {(word & 0xffff) * 0x10001, (word >> 16) * 0x10001};
+}
+
 inline void fence_acq_rel_gpu() { __atomic_thread_fence(__ATOMIC_ACQ_REL); }
 
 // A copy is over at once, so a missing wait goes unnoticed.
