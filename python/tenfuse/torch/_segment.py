@@ -81,7 +81,7 @@ def _unread(ctx: Any, grads: Values) -> list[bool]:
 
 def _will_run(node: Any) -> bool:
     try:
-        return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+        return bool(torch._C._will_engine_execute_node(node))
     except RuntimeError:  # It is a leaf whose gradient `autograd.grad` returns.
         return True
 
