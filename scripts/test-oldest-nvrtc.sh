@@ -14,4 +14,4 @@ libraries=$PWD/$wheel/nvidia/cuda_nvrtc/lib
 ln -sf libnvrtc.so.12 "$libraries/libnvrtc.so.13"
 
 TENFUSE_TEST_OLDEST_NVRTC=1 TENFUSE_TEST_NEEDS_NVRTC=1 LD_LIBRARY_PATH=$libraries \
-  "$build/bin/cuda_test" --gtest_brief=1 --gtest_filter='*OldestNvrtc*'
+  "$build/bin/cuda_test" --gtest_brief=1 --gtest_filter='*OldestNvrtc*:StreamingCompile.*'

@@ -14,7 +14,7 @@ union Shared {
   struct {
     RowPanel rows[Tiling::kStages];
     WeightPanel weights[Tiling::kStages];
-  };
+  } stages;
   SharedSums sums[kChunks];
 };
 
@@ -42,10 +42,10 @@ __forceinline__ void stream(const Gemm& gemm, const Tile& tile, const RowMap&, c
       const int stage = uint32(step) % Tiling::kStages;
 #pragma unroll
       for (int i = 0; i < kMatrices; ++i) {
-        shared.weights[stage].copy<Tiling::kColumns>(b[i].after(step * kWeightBytes),
-                                                     i * Tiling::kColumns);
+        shared.stages.weights[stage].copy<Tiling::kColumns>(b[i].after(step * kWeightBytes),
+                                                            i * Tiling::kColumns);
       }
-      shared.rows[stage].copy<Tiling::kRows>(a.after(step * kRowBytes), 0);
+      shared.stages.rows[stage].copy<Tiling::kRows>(a.after(step * kRowBytes), 0);
     }
     ptx::cp_async_commit_group();
   };
@@ -60,9 +60,9 @@ __forceinline__ void stream(const Gemm& gemm, const Tile& tile, const RowMap&, c
     load(step + Tiling::kStages - 1);
     const int stage = uint32(step) % Tiling::kStages;
     if (multiplies) {
-      core.multiply(WeightPanel::Reader(shared.weights[stage], b[0].after(step * kWeightBytes),
-                                        first_line, chunk),
-                    shared.rows[stage].chunks[chunk]);
+      core.multiply(WeightPanel::Reader(shared.stages.weights[stage],
+                                        b[0].after(step * kWeightBytes), first_line, chunk),
+                    shared.stages.rows[stage].chunks[chunk]);
     }
   }
   __syncthreads();

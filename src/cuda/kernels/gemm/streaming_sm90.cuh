@@ -20,12 +20,14 @@ using RowSlice = SwizzledTile<Element, Tiling::kRows, kSlice>;
 using RowPipeline = Pipeline<Tiling::kStages, kThreads / kWarpSize>;
 using WeightChunk = BlockPanel<Format, kChunk>;
 
+struct Stages {
+  RowSlice rows[Tiling::kStages][kChunks];
+  WeightChunk weights[kWeightStages][kChunks];
+};
+
 struct Shared {
   union {
-    struct {
-      RowSlice rows[Tiling::kStages][kChunks];
-      WeightChunk weights[kWeightStages][kChunks];
-    };
+    Stages stages;
     SharedSums sums[kChunks];
   };
   RowPipeline pipeline;
@@ -37,11 +39,11 @@ __forceinline__ void load_rows(const Gemm& gemm, const Tile& tile, const RowMap&
   const RowPipeline::Cursor cursor{index % Tiling::kStages, index / Tiling::kStages % 2};
   uint64& barrier = shared.pipeline.acquire(cursor);
   if (!ptx::elect_sync()) return;
-  ptx::mbarrier_arrive_expect_tx(barrier, sizeof(shared.rows[0]));
+  ptx::mbarrier_arrive_expect_tx(barrier, sizeof(shared.stages.rows[0]));
   const int k = tile.k_begin(gemm) + index / kSlices * Tiling::kDepth + index % kSlices * kSlice;
 #pragma unroll
   for (int chunk = 0; chunk < kChunks; ++chunk) {
-    tma_load(shared.rows[cursor.slot][chunk], map,
+    tma_load(shared.stages.rows[cursor.slot][chunk], map,
              {k + chunk * kChunk, int(tile.row), tile.map_index(gemm.a(), 1),
               tile.map_index(gemm.a(), 0)},
              barrier);
@@ -79,8 +81,8 @@ __forceinline__ void stream(const Gemm& gemm, const Tile& tile, const RowMap& ma
   RingCursor<kWeightStages> written, read;
   const auto load_weights = [&](int step) {
     if (step < steps) {
-      shared.weights[written.slot][chunk].copy<16, kWarpSize>(own.after(step * kStepBytes),
-                                                              first_line);
+      shared.stages.weights[written.slot][chunk].copy<16, kWarpSize>(own.after(step * kStepBytes),
+                                                                     first_line);
     }
     ptx::cp_async_commit_group();
     written.advance();
@@ -106,7 +108,7 @@ __forceinline__ void stream(const Gemm& gemm, const Tile& tile, const RowMap& ma
     ptx::cp_async_wait_group<kWeightStages - 2>();
     __syncwarp();
     const WeightChunk::Reader weights(
-        shared.weights[read.slot][chunk],
+        shared.stages.weights[read.slot][chunk],
         b[0].after(step * kStepBytes + WeightChunk::bytes_of(chunk * kChunk)), first_line, 0);
     // Weights are unpacked into one set of registers while the tensor cores read the other.
     OperandFragment<kGroup> operands[2];
@@ -124,7 +126,7 @@ __forceinline__ void stream(const Gemm& gemm, const Tile& tile, const RowMap& ma
         stage = cursor.slot;
         cursor.advance();
       }
-      start_products(sums, operand, shared.rows[stage][chunk], k % kSlice);
+      start_products(sums, operand, shared.stages.rows[stage][chunk], k % kSlice);
       if (starts_slice) load_slice(step * kSlices + k / kSlice + kAhead);
       if (k == 0) {
         load_weights(step + kWeightStages - 1);
