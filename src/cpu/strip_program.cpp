@@ -46,8 +46,12 @@ std::optional<Op> strip_op(const Instruction& step) {
   return std::nullopt;
 }
 
+/// The op that takes the accumulator as its second argument.
 Op mirrored(Op op) {
-  return op == Op::Add || op == Op::Multiply ? op : static_cast<Op>(static_cast<int>(op) + 1);
+  if (op == Op::Subtract) return Op::SubtractFrom;
+  if (op == Op::Divide) return Op::DivideInto;
+  if (op == Op::Maximum) return Op::MaximumWith;
+  return op == Op::Minimum ? Op::MinimumWith : op;
 }
 
 bool is_leaf(const Instruction& step) { return step.arguments[0] < 0; }

@@ -30,29 +30,10 @@ constexpr int64_t kStripBytes = kStrip * sizeof(float);
 template <Op kOp>
 HWY_INLINE Part next_part(const Part& a, float* place, const float* other) {
   [[maybe_unused]] const Part x = load<Part>(place), y = load<Part>(other);
-  if constexpr (kOp == Load) return x;
-  if constexpr (kOp == Sum) return x + y;
-  if constexpr (kOp == Difference) return x - y;
-  if constexpr (kOp == Product) return x * y;
-  if constexpr (kOp == Store) store(a, place);
-  if constexpr (kOp == Accumulate) store(x + a, place);
-  if constexpr (kOp == AddProduct) return a + x * y;
-  if constexpr (kOp == Add) return a + x;
-  if constexpr (kOp == Multiply) return a * x;
-  if constexpr (kOp == Subtract) return a - x;
-  if constexpr (kOp == SubtractFrom) return x - a;
-  if constexpr (kOp == Divide) return a / x;
-  if constexpr (kOp == DivideInto) return x / a;
-  if constexpr (kOp == Maximum) return unless_nan(at_least(a, x), x);
-  if constexpr (kOp == MaximumWith) return unless_nan(at_least(x, a), a);
-  if constexpr (kOp == Minimum) return unless_nan(at_most(a, x), x);
-  if constexpr (kOp == MinimumWith) return unless_nan(at_most(x, a), a);
-  if constexpr (kOp == Square) return a * a;
-  if constexpr (kOp == Negative) return negative(a);
-  if constexpr (kOp == Abs) return abs(a);
-  if constexpr (kOp == Relu) return at_least(a, 0);
-  if constexpr (kOp == Sqrt) return sqrt(a);
-  return a;
+#define TENFUSE_CASE(name, value) \
+  if constexpr (kOp == (name)) return value;
+  TENFUSE_EACH_STRIP_OP(TENFUSE_CASE)
+#undef TENFUSE_CASE
 }
 
 /// A vector at a time, so that only the accumulator needs registers.
@@ -79,19 +60,14 @@ HWY_INLINE void start_row(std::span<const StripFill> fills, int64_t row) {
 HWY_FLATTEN void run_threaded(const StripStep* steps, const StripStream* streams,
                               std::span<const StripFill> fills, Extent extent) {
   // clang-format off
-#define TENFUSE_EACH_OP(X)                                                                         \
-  X(Load) X(Sum) X(Difference) X(Product) X(Store) X(Accumulate) X(AddProduct) X(Add) X(Multiply)  \
-  X(Subtract) X(SubtractFrom) X(Divide) X(DivideInto) X(Maximum) X(MaximumWith) X(Minimum)         \
-  X(MinimumWith) X(Square) X(Negative) X(Abs) X(Relu) X(Sqrt)
-#define TENFUSE_LABEL(name) &&at_##name,
-#define TENFUSE_STEP(name)                                                                         \
+#define TENFUSE_LABEL(name, value) &&at_##name,
+#define TENFUSE_STEP(name, value)                                                                  \
   at_##name:                                                                                       \
   take_step<name>(accumulator, strip_of(streams[step->x], row, offset),                            \
                   strip_of(streams[step->y], row, offset));                                        \
   goto* kLabels[static_cast<int>((++step)->op)];
   // clang-format on
-  static const void* const kLabels[] = {TENFUSE_EACH_OP(TENFUSE_LABEL) && end};
-  static_assert(std::size(kLabels) == static_cast<size_t>(End) + 1);
+  static const void* const kLabels[] = {TENFUSE_EACH_STRIP_OP(TENFUSE_LABEL) && end};
 
   const int64_t row_bytes = extent.columns * int64_t{sizeof(float)};
   int64_t row = 0, offset = 0;
@@ -99,7 +75,7 @@ HWY_FLATTEN void run_threaded(const StripStep* steps, const StripStream* streams
   Strip accumulator = splat<Strip>(0);
   start_row(fills, row);
   goto* kLabels[static_cast<int>(step->op)];
-  TENFUSE_EACH_OP(TENFUSE_STEP)
+  TENFUSE_EACH_STRIP_OP(TENFUSE_STEP)
 end:
   offset += kStripBytes;
   if (offset == row_bytes) {
@@ -111,7 +87,6 @@ end:
   goto* kLabels[static_cast<int>(step->op)];
 #undef TENFUSE_STEP
 #undef TENFUSE_LABEL
-#undef TENFUSE_EACH_OP
 }
 
 /// A jump takes as long as a step, so the sequences that are common have loops with none.

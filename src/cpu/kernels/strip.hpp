@@ -11,37 +11,36 @@ namespace tenfuse::cpu {
 
 inline constexpr int64_t kStrip = 64;
 
+/// Calls `X(name, value)` for each op. `a` is the accumulator, which becomes `value`, and `x` and
+/// `y` are the strips of the step's streams; `place` is where `x` lies. Every result is rounded.
+#define TENFUSE_EACH_STRIP_OP(X)                \
+  X(Load, x)                                    \
+  X(Sum, x + y)                                 \
+  X(Difference, x - y)                          \
+  X(Product, multiply(x, y))                    \
+  X(Store, (store(a, place), a))                \
+  X(Accumulate, (store(x + a, place), a))       \
+  X(AddProduct, a + x * y)                      \
+  X(Add, a + x)                                 \
+  X(Multiply, multiply(a, x))                   \
+  X(Subtract, a - x)                            \
+  X(SubtractFrom, x - a)                        \
+  X(Divide, a / x)                              \
+  X(DivideInto, x / a)                          \
+  X(Maximum, unless_nan(at_least(a, x), x))     \
+  X(MaximumWith, unless_nan(at_least(x, a), a)) \
+  X(Minimum, unless_nan(at_most(a, x), x))      \
+  X(MinimumWith, unless_nan(at_most(x, a), a))  \
+  X(Square, multiply(a, a))                     \
+  X(Negative, negative(a))                      \
+  X(Abs, abs(a))                                \
+  X(Relu, at_least(a, 0))                       \
+  X(Sqrt, sqrt(a))
+
 struct StripStep {
-  /// `a` is the accumulator, and `x` and `y` are the strips of the step's streams.
-  enum class Op : uint8_t {
-    Load,
-    // Of `x` and `y`.
-    Sum,
-    Difference,
-    Product,
-    Store,
-    /// `x += a`.
-    Accumulate,
-    /// `a += x * y`, with both results rounded.
-    AddProduct,
-    Add,
-    Multiply,
-    // Each is followed by its mirror, which takes `x` as the first argument.
-    Subtract,
-    SubtractFrom,
-    Divide,
-    DivideInto,
-    Maximum,
-    MaximumWith,
-    Minimum,
-    MinimumWith,
-    Square,
-    Negative,
-    Abs,
-    Relu,
-    Sqrt,
-    End,
-  };
+#define TENFUSE_NAME(name, value) name,
+  enum class Op : uint8_t { TENFUSE_EACH_STRIP_OP(TENFUSE_NAME) End };
+#undef TENFUSE_NAME
 
   Op op;
   uint8_t x = 0;

@@ -56,6 +56,59 @@ arguments::StridedArray strided_array(const View& view) {
   return array;
 }
 
+/// The groups whose inputs a lane of `width` outputs reads.
+int64_t groups_of_lane(const Shape& filters, int64_t width) { return ceil_div(width, filters[1]); }
+
+/// How many input pixels of such a lane fit its registers.
+int64_t pixels_of_lane(const Shape& filters, DType dtype, int64_t width) {
+  return kMostTapRowBytes / (groups_of_lane(filters, width) * filters[4] * itemsize(dtype));
+}
+
+/// The outputs of a lane: part of one group, or whole groups, whose row of taps fits.
+int64_t lane_width(const Shape& filters, DType dtype, int64_t widest) {
+  const int64_t members = filters[1];
+  const auto suits = [&](int64_t width) {
+    return filters[0] * members % width == 0 &&
+           std::max(width, members) % std::min(width, members) == 0 &&
+           pixels_of_lane(filters, dtype, width) >= filters[3];
+  };
+  int64_t width = std::min(widest, kPackBytes / itemsize(compute_type(dtype)));
+  while (width > 1 && !suits(width)) width /= 2;
+  return width;
+}
+
+/// The most of a lane's `inputs` channels that one load takes.
+int64_t load_width_of(const View& images, int64_t inputs) {
+  int64_t width = std::min(inputs & -inputs, kPackBytes / itemsize(images.dtype));
+  while (width > 1 && !is_packed(images, width)) width /= 2;
+  return width;
+}
+
+/// For result rows of `count` windows. Neighbouring windows share a strip if they share taps.
+StripShape strip_shape(const View& images, const Shape& filters, const Windows& windows,
+                       int64_t count, int64_t widest) {
+  const int64_t channels = filters[4], taps = filters[3], stride = windows.columns.stride;
+  const int64_t width = lane_width(filters, images.dtype, widest);
+  const int64_t groups = groups_of_lane(filters, width);
+  const int64_t load_width = load_width_of(images, groups * channels);
+  // A load of less than a register still takes a whole one.
+  const int64_t pixels = pixels_of_lane(filters, images.dtype, width) /
+                         (load_width * itemsize(images.dtype) < 4 ? 2 : 1);
+  const bool shares_taps = windows.columns.dilation == 1 && stride <= std::min<int64_t>(taps, 2);
+  const int64_t most = shares_taps ? std::clamp<int64_t>((pixels - taps) / stride + 1, 1, 8) : 1;
+  const int64_t each = ceil_div(count, ceil_div(count, most));
+  const auto small = [](int64_t value) { return static_cast<int16_t>(value); };
+  return {.row_taps = small(filters[2]),
+          .column_taps = small(taps),
+          .channels = small(channels),
+          .width = small(width),
+          .lane_groups = small(groups),
+          .windows = small(each),
+          .stride = static_cast<int8_t>(each > 1 ? stride : 1),
+          .whole_strips = count % each == 0,
+          .load_width = small(load_width)};
+}
+
 /// How either kernel shares out a convolution.
 struct StripPlan {
   /// `results` is [N, rows, columns, outputs]. A lane has at most `widest` outputs.
@@ -64,47 +117,18 @@ struct StripPlan {
       : windows(make_windows(
             images,
             {filters[0], results[0], results[1], results[2], filters[2], filters[3], filters[4]},
-            rows, columns)) {
-    const int64_t members = filters[1], channels = filters[4], taps = filters[3];
-    const int64_t bytes = itemsize(images.dtype), sum_bytes = itemsize(compute_type(images.dtype));
-    int64_t width = std::min(widest, kPackBytes / sum_bytes);
-    const auto groups = [&] { return ceil_div(width, members); };
-    const auto pixels = [&] { return kMostTapRowBytes / (groups() * channels * bytes); };
-    // A lane is part of one group, or whole groups.
-    const auto is_even = [&] {
-      return results[3] % width == 0 && std::max(width, members) % std::min(width, members) == 0;
-    };
-    while (width > 1 && (!is_even() || pixels() < taps)) width /= 2;
-
-    const int64_t inputs = groups() * channels, stride = windows.columns.stride;
-    int64_t load_width = std::min(inputs & -inputs, kPackBytes / bytes);
-    while (load_width > 1 && !is_packed(images, load_width)) load_width /= 2;
-    // A load of less than a register still takes a whole one.
-    const int64_t fitting = pixels() / (load_width * bytes < 4 ? 2 : 1);
-    const bool shares_taps = windows.columns.dilation == 1 && stride <= std::min<int64_t>(taps, 2);
-    const int64_t most = shares_taps ? std::clamp<int64_t>((fitting - taps) / stride + 1, 1, 8) : 1;
-    const int64_t in_row = ceil_div(results[2], most), each = ceil_div(results[2], in_row);
-    const auto small = [](int64_t value) { return static_cast<int16_t>(value); };
-    shape = {small(filters[2]),
-             small(taps),
-             small(channels),
-             small(width),
-             small(groups()),
-             small(each),
-             static_cast<int8_t>(each > 1 ? stride : 1),
-             results[2] % each == 0,
-             small(load_width)};
-
-    const int64_t all_lanes = results[3] / width;
-    lane_bytes = shape.terms() * width * sum_bytes;
+            rows, columns)),
+        shape(strip_shape(images, filters, windows, results[2], widest)),
+        lane_bytes(shape.terms() * shape.width * itemsize(compute_type(images.dtype))) {
+    const int64_t all_lanes = results[3] / shape.width;
     across = ceil_div(all_lanes, std::min(kMostLanes, kMostWeightBytes / lane_bytes - 1));
-    const int64_t lanes = ceil_div(all_lanes, across);
+    const int64_t lanes = ceil_div(all_lanes, across), in_row = ceil_div(results[2], shape.windows);
     strips = {.count = static_cast<int>(results[0] * results[1] * in_row),
               .slots = static_cast<int>(kBlockThreads / lanes),
               .in_row = make_small_divisor(in_row),
               .lanes = make_small_divisor(lanes),
               .outputs = static_cast<int>(results[3]),
-              .group_outputs = make_small_divisor(members)};
+              .group_outputs = make_small_divisor(filters[1])};
   }
 
   /// `parts` blocks for each block of lanes, in as many rows as make at most `blocks` in all.
@@ -118,10 +142,12 @@ struct StripPlan {
   }
 
   Windows windows;
-  StripShape shape{};
+  StripShape shape;
   arguments::Strips strips{};
-  /// The blocks that all the lanes take, and the weights of one lane.
-  int64_t across = 0, lane_bytes = 0;
+  /// The weights of one lane.
+  int64_t lane_bytes;
+  /// The blocks that all the lanes take.
+  int64_t across = 0;
 };
 
 struct DirectKernel {
