@@ -32,6 +32,9 @@ struct ImplicitGemmDesc {
   View images{};
   ConvAxis rows{};
   ConvAxis columns{};
+  /// Whether a patch is in the order [channels, row taps, column taps] instead, as row-major
+  /// weights are. Only a CPU is asked for that.
+  bool has_taps_last = false;
 };
 
 /// Runs `program` once per window and output channel. Its accumulator is the sum of the window's

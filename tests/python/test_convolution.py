@@ -188,7 +188,7 @@ def test_a_convolution_of_several_tiles(x, weight, groups):
 
 
 def test_3x3_kernels_over_many_channels():
-    """These take Winograd's method, forward and for the gradient of the images."""
+    """With few cores these take Winograd's method, forward and for the gradient of the images."""
     rng = random.Random(5)
     for trial in range(trials("cpu", 6)):
         x = (
@@ -232,10 +232,25 @@ def scratch_bytes(work):
 
 
 def test_row_major_weights_that_outnumber_the_patches_are_not_copied(device):
-    x, weight = randn([1, 32, 4, 3]), randn([256, 16, 3, 2])
-    ours = [tn.from_dlpack(each, device=device) for each in (x, weight)]
-    assert_close(tn.conv2d(*ours, groups=2), F.conv2d(x, weight, groups=2))
-    assert scratch_bytes(lambda: tn.conv2d(*ours, groups=2)) < weight.nbytes // 2
+    x, weight = randn([1, 200, 4, 3]), randn([2048, 100, 3, 2], scale=0.04)
+    ours = channels_last(x, device), tn.from_dlpack(weight, device=device)
+    convolve = functools.partial(tn.conv2d, *ours, padding=1, groups=2)
+    assert_close(convolve(), F.conv2d(x.double(), weight.double(), padding=1, groups=2))
+    if device == "cpu":
+        assert launches(convolve) == 1
+    if device != "cuda":  # There the weights are reordered, in place of writing the patches.
+        assert scratch_bytes(convolve) < weight.nbytes // 2
+
+
+@pytest.mark.parametrize("stride", [2**30, 2**31 - 1])
+def test_windows_that_lie_further_apart_than_a_kernel_can_count(device, stride):
+    """Only the middle one of the three meets the input."""
+    skip_webgpu(device)
+    x, weight = randn([2, 5, 4]), randn([3, 5, 2])
+    leaves = [tn.from_dlpack(each, device=device).requires_grad_() for each in (x, weight)]
+    y = tn.conv1d(*leaves, stride=stride, padding=stride)
+    assert_close(y, F.pad(F.conv1d(x[..., :2], weight), (1, 1)))
+    assert_close(tn.grad(tn.sum(y), leaves[1:])[0], x[..., :2].sum(0).expand(3, 5, 2))
 
 
 @pytest.mark.parametrize(("stride", "dilation", "groups"), [(1, 1, 1), (2, 1, 2), (1, 3, 1)])

@@ -11,6 +11,18 @@
 namespace tenfuse::cpu {
 namespace {
 
+constexpr int64_t kShortTapBytes = 64;
+
+void fill_with_zeros(const Matrix& target, Extent extent) {
+  if (target.has_dense_rows()) {
+    for (int64_t row = 0; row < extent.rows; ++row)
+      std::memset(target.at(row, 0).data, 0, extent.columns * target.column_step);
+  } else if (extent.rows > 0) {
+    std::byte zero[sizeof(double)] = {};
+    copy_block({zero, target.dtype}, target, extent);
+  }
+}
+
 class PatchLoader final : public Loader {
  public:
   explicit PatchLoader(const ImplicitGemmDesc& desc)
@@ -25,18 +37,43 @@ class PatchLoader final : public Loader {
         channels_(desc.patches[6]),
         windows_(desc.patches.range(1, 4).numel()),
         terms_(desc.patches.range(4, 7).numel()),
-        are_taps_adjacent_(desc.columns.dilation * images_.strides[2] == channels_) {}
+        are_taps_adjacent_(desc.columns.dilation * images_.strides[2] == channels_) {
+    if (!are_taps_adjacent_ || channels_ * size_ > kShortTapBytes) return;
+    const auto [stride, dilation, before] = desc.columns;
+    const auto windows_before = [&, step = stride](int64_t position) {
+      return std::min(ceil_div(std::max<int64_t>(position, 0), step), width_);
+    };
+    first_inner_ = windows_before(before);
+    inner_end_ = windows_before(before + images_.shape[2] - (column_taps_ - 1) * dilation);
+  }
 
   void load(int64_t plane, const Region& region, const Matrix& target) const override {
+    if (!desc_.has_taps_last) return load_channels_last(plane, region, target);
+    // The terms of one tap are `taps` apart.
+    const int64_t taps = terms_ / channels_, end = region.column + region.extent.columns;
+    for (int64_t term = region.column; term < std::min(region.column + taps, end); ++term) {
+      Matrix spread = target.at(0, term - region.column);
+      spread.column_step *= taps;
+      const Extent extent = {region.extent.rows, ceil_div(end - term, taps)};
+      load_channels_last(plane, {region.row, term % taps * channels_ + term / taps, extent},
+                         spread);
+    }
+  }
+
+ private:
+  void load_channels_last(int64_t plane, const Region& region, const Matrix& target) const {
     const Planes planes = {view_.shape.size() - 2, view_.shape.size() - 1};
     const int64_t first = planes.offset(view_, plane) / terms_ + region.row;
     const int64_t group = first / windows_, line = first % windows_ / width_;
     int64_t image = line / height_, row = line % height_, column = first % width_;
-    for (int64_t done = 0; done < region.extent.rows; column = 0) {
-      const int64_t count = std::min(width_ - column, region.extent.rows - done);
+    for (int64_t done = 0; done < region.extent.rows;) {
+      const int64_t count = std::min(end_of_run(column) - column, region.extent.rows - done);
       load_line(images_.data() + (image * images_.strides[0] + group * channels_) * size_, row,
                 {column, region.column, {count, region.extent.columns}}, target.at(done, 0));
       done += count;
+      column += count;
+      if (column < width_) continue;
+      column = 0;
       if (++row == height_) {
         row = 0;
         ++image;
@@ -44,7 +81,12 @@ class PatchLoader final : public Loader {
     }
   }
 
- private:
+  /// Where the windows end that are loaded with this one. If a tap is short, those that meet the
+  /// padding at the sides are kept apart, so that the others can take whole rows of taps.
+  int64_t end_of_run(int64_t column) const {
+    return column < first_inner_ ? first_inner_ : column < inner_end_ ? inner_end_ : width_;
+  }
+
   /// `part` has a row for each of some windows in one `row` of an image's results.
   void load_line(std::byte* image, int64_t row, const Region& part, const Matrix& target) const {
     const int64_t stride = desc_.columns.stride, dilation = desc_.columns.dilation;
@@ -74,9 +116,8 @@ class PatchLoader final : public Loader {
                     std::min(stride, width) * images_.strides[2] * size_, size_},
                    to.at(first, 0), {last - first, length});
       }
-      for (int64_t i = 0; i < count; ++i) {
-        if (i < first || i >= last) std::memset(to.at(i, 0).data, 0, length * to.column_step);
-      }
+      fill_with_zeros(to, {first, length});
+      fill_with_zeros(to.at(last, 0), {count - last, length});
       term += length;
       if (joins || ++column_tap == column_taps_) {
         column_tap = 0;
@@ -91,6 +132,7 @@ class PatchLoader final : public Loader {
   /// The height and the width are those of the results.
   int64_t size_, height_, width_, column_taps_, channels_, windows_, terms_;
   bool are_taps_adjacent_;
+  int64_t first_inner_ = 0, inner_end_ = 0;
 };
 
 }  // namespace

@@ -42,12 +42,16 @@ PackedRows::PackedRows(const ConvTiling& tiling, Arena& arena)
 void PackedRows::start_block(const Region& region) {
   const int64_t last = region.column + region.extent.columns - 1;
   const auto channel_of = [&](int64_t output) {
-    return std::min(output, last) / tiling_.group_outputs * tiling_.group_channels;
+    return output / tiling_.group_outputs * tiling_.group_channels;
   };
   first_channel_ = channel_of(region.column);
   channels_ = channel_of(last) + tiling_.group_channels - first_channel_;
+  int64_t member = region.column % tiling_.group_outputs, first = 0;
   for (int64_t i = 0; i < tiling_.block_outputs; ++i) {
-    first_channels_[i] = static_cast<int32_t>(channel_of(region.column + i) - first_channel_);
+    first_channels_[i] = static_cast<int32_t>(first);
+    if (++member < tiling_.group_outputs || region.column + i >= last) continue;
+    member = 0;
+    first += tiling_.group_channels;
   }
   int64_t* offset = slot_offsets_;
   for (int64_t tap = 0; tap < tiling_.column_taps; ++tap) {

@@ -41,6 +41,18 @@ bool has_small_indices(const Tensor& x, const Shape& filters, const Geometry& ge
                    filters[0] * filters[1], filters.range(2, 5).numel()}) <= kMaxConvIndex;
 }
 
+int64_t most_implicit_windows(const Tensor& x, const Shape& filters, const Geometry& geometry) {
+  const auto& [rows, columns, groups] = geometry;
+  if (has_small_indices(x, filters, geometry, groups)) return kMaxConvIndex;
+  // A band's size, and its padding, are each within the reach of its windows.
+  constexpr int64_t kMostReach = kMaxConvIndex / 8;
+  if (std::max({rows.span(), columns.span(), groups * filters[4], groups * filters[1],
+                filters.range(2, 5).numel()}) > kMostReach) {
+    return 0;
+  }
+  return std::max<int64_t>(kMostReach / std::max({rows.stride, columns.stride, groups}), 1);
+}
+
 Tensor implicit_patches(const Windowed& band) {
   const Tensor& x = band.images;
   const Shape all = patches_shape(band);
@@ -50,16 +62,17 @@ Tensor implicit_patches(const Windowed& band) {
           x.dtype(), shape, contiguous_strides(shape)};
 }
 
-void launch_implicit_gemm(const Windowed& band, bool patches_are_b, const Program& program,
-                          const Tensor& a, const Tensor& b, Operands operands,
-                          std::span<const Tensor> outputs) {
+void launch_implicit_gemm(const Windowed& band, Order order, bool patches_are_b,
+                          const Program& program, const Tensor& a, const Tensor& b,
+                          Operands operands, std::span<const Tensor> outputs) {
   const GemmArguments arguments(kOp, program, a, b, outputs[0].shape(), operands, outputs);
   dispatch(ImplicitGemmDesc{.gemm = arguments.desc({.allow_tf32 = get_allow_tf32()}),
                             .patches_are_b = patches_are_b,
                             .patches = patches_shape(band),
                             .images = whole_view(band.images),
                             .rows = axis_of(band.geometry.rows),
-                            .columns = axis_of(band.geometry.columns)});
+                            .columns = axis_of(band.geometry.columns),
+                            .has_taps_last = order == Order::TapsLast});
 }
 
 bool is_direct(const Tensor& x, const Shape& filters, const Geometry& geometry) {

@@ -95,8 +95,12 @@ Windowed band_of(const Tensor& x, const Geometry& geometry, const Tile& tile, in
     const Steps reach = reach_of(slide, windows), kept = inside(reach, slide.size);
     const int64_t first = kept.count > 0 ? reach.first + kept.first : 0;
     band.images = along(band.images, axis, {first, kept.count});
-    slide = {kept.count,   windows.count,  slide.taps,
-             slide.stride, slide.dilation, first - reach.first};
+    slide = {.size = kept.count,
+             .count = windows.count,
+             .taps = slide.taps,
+             .stride = windows.count > 1 ? slide.stride : 1,
+             .dilation = slide.taps > 1 ? slide.dilation : 1,
+             .before = kept.count > 0 ? kept.first : 0};
   };
   narrow(1, band.geometry.rows, tile.rows);
   narrow(2, band.geometry.columns, tile.columns);

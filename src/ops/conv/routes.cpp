@@ -37,13 +37,12 @@ Tensor by_group(const Tensor& images, int64_t groups) {
                       {2, 0, 1, 3});
 }
 
-/// The order within a patch. Whole runs of channels are much the faster to copy, but row-major
-/// weights have the taps last, and must then be copied too.
-enum class Order : uint8_t { ChannelsLast, TapsLast };
-
-/// Whether the weights outnumber the elements of all the patches.
-bool has_more_weights(const Tensor& x, const Shape& filters, const Geometry& geometry) {
-  return filters[1] > x.shape()[0] * geometry.rows.count * geometry.columns.count;
+/// Whether the weights outnumber the elements of all the patches, so that a patch had better take
+/// their order. A GPU's loader has only one, and a copy of the weights costs it little.
+bool prefers_taps_last(const Tensor& x, const Shape& filters, const Geometry& geometry) {
+  return geometry.taps() > 1 &&
+         filters[1] > x.shape()[0] * geometry.rows.count * geometry.columns.count &&
+         (x.device().is_cpu() || !backend_for(x.device()).has_implicit_gemm());
 }
 
 Tensor in_order(const Tensor& filters, Order order) {
@@ -65,21 +64,23 @@ Tensor padded_to(const Tensor& filters, const Shape& shape) {
   return padded;
 }
 
-/// Patches that have their taps last are few, and are written out.
-bool is_implicit(const Tensor& x, const Shape& filters, const Geometry& geometry, Order order) {
+/// Patches are written out only for a backend with no implicit GEMM, or a window too large for one.
+bool is_implicit(const Tensor& x, const Shape& filters, const Geometry& geometry) {
   return backend_for(x.device()).has_implicit_gemm() && x.shape()[3] > 0 &&
-         !is_pointwise(x, geometry) && (order == Order::ChannelsLast || geometry.taps() == 1) &&
-         has_small_indices(x, with_whole_loads(x, filters), geometry, geometry.groups);
+         !is_pointwise(x, geometry) &&
+         most_implicit_windows(x, with_whole_loads(x, filters), geometry) > 0;
 }
 
-/// An implicit GEMM needs tiles only to copy `x`, whose groups are to have dense `channels`.
-std::vector<Tile> tiles_of_bands(const Tensor& x, const Geometry& geometry, int64_t channels) {
-  const int64_t all = geometry.groups * channels;
+/// An implicit GEMM needs tiles only to keep its indices small, and to copy `x`, whose groups are
+/// to have dense channels, as many as `filters` have.
+std::vector<Tile> tiles_of_bands(const Tensor& x, const Shape& filters, const Geometry& geometry) {
+  const int64_t all = geometry.groups * filters[4];
   const int64_t bytes = x.shape().range(0, 3).numel() * all * itemsize(x.dtype());
   const bool in_place = has_dense_channels(x) && x.shape()[3] == all;
   const int64_t count = in_place ? 1 : bytes / scratch_budget(x.device()) + 1;
   const int64_t pixels = x.shape()[0] * geometry.rows.count * geometry.columns.count;
-  return cut_into_tiles(x.shape()[0], geometry, pixels / count);
+  return cut_into_tiles(x.shape()[0], geometry,
+                        std::min(pixels / count, most_implicit_windows(x, filters, geometry)));
 }
 
 /// A row for each window of the tile: [groups, images, pixels, taps * channels of a group].
@@ -110,18 +111,17 @@ Tensor as_right_operand(const Tensor& filters) {
 void multiply_into(const std::vector<Tensor>& outputs, const Tensor& x, const Tensor& filters,
                    const Geometry& geometry, const Finish& finish) {
   const Formula& formula = finish.formula(x.dtype());
-  const bool keeps_taps_last = geometry.taps() > 1 &&
-                               has_more_weights(x, filters.shape(), geometry) &&
+  const bool keeps_taps_last = prefers_taps_last(x, filters.shape(), geometry) &&
                                in_order(filters, Order::TapsLast).is_contiguous();
   const Order order = keeps_taps_last ? Order::TapsLast : Order::ChannelsLast;
-  const bool implicit = is_implicit(x, filters.shape(), geometry, order);
+  const bool implicit = is_implicit(x, filters.shape(), geometry);
   const Shape shape = implicit ? with_whole_loads(x, filters.shape()) : filters.shape();
   Tensor b = as_right_operand(in_order(padded_to(filters, shape), order));
   // Groups that share their filters could be merged into the rows of one matrix.
   if (implicit && geometry.groups > 1 && b.strides()[0] == 0) b = contiguous(b);
   const std::vector<Tile> tiles = is_pointwise(x, geometry)
                                       ? cut_into_tiles(x.shape()[0], geometry, outputs[0].size())
-                                  : implicit ? tiles_of_bands(x, geometry, shape[4])
+                                  : implicit ? tiles_of_bands(x, shape, geometry)
                                              : tiles_of_patches(x, geometry);
   for (const Tile& tile : tiles) {
     const auto part = [&](const Tensor& whole) {
@@ -135,7 +135,8 @@ void multiply_into(const std::vector<Tensor>& outputs, const Tensor& x, const Te
       launch_map(kOp, program, targets[0].shape(), operands, targets);
     } else if (implicit) {
       const Windowed band = band_of(x, geometry, tile, shape[4]);
-      launch_implicit_gemm(band, false, program, implicit_patches(band), b, operands, targets);
+      launch_implicit_gemm(band, order, false, program, implicit_patches(band), b, operands,
+                           targets);
     } else {
       launch_gemm(kOp, program, patches_of(x, geometry, tile, order), b, targets[0].shape(),
                   operands, targets);
@@ -182,13 +183,13 @@ Tensor conv_wgrad(const Tensor& x, const Tensor& grad, const Geometry& geometry)
   if (is_depthwise(shape)) return depthwise_filters(x, grad, geometry, shape).astype(x.dtype());
 
   // A leaf's gradient is made row-major in the end.
-  const Order order = has_more_weights(x, shape, geometry) ? Order::TapsLast : Order::ChannelsLast;
-  const bool implicit = is_implicit(x, shape, geometry, order);
+  const Order order = prefers_taps_last(x, shape, geometry) ? Order::TapsLast : Order::ChannelsLast;
+  const bool implicit = is_implicit(x, shape, geometry);
   const Shape padded = implicit ? with_whole_loads(x, shape) : shape;
   const int64_t k = padded.range(2, 5).numel();
-  const bool writes_patches = !implicit && !(is_pointwise(x, geometry) && x.is_contiguous());
+  const bool in_bands = implicit || (is_pointwise(x, geometry) && x.is_contiguous());
   const std::vector<Tile> tiles =
-      writes_patches ? tiles_of_patches(x, geometry) : tiles_of_bands(x, geometry, padded[4]);
+      in_bands ? tiles_of_bands(x, padded, geometry) : tiles_of_patches(x, geometry);
   const DType dtype = tiles.size() == 1 ? x.dtype() : compute_type(x.dtype());
   const Tensor total = empty({groups, shape[1], k}, {.dtype = dtype, .device = x.device()});
   const auto accumulate = [](DType dtype, bool is_first) {
@@ -205,15 +206,15 @@ Tensor conv_wgrad(const Tensor& x, const Tensor& grad, const Geometry& geometry)
     if (implicit) {
       const Windowed band = band_of(x, geometry, tile, padded[4]);
       const Tensor b = reshape(implicit_patches(band), {groups, pixels, k});
-      launch_implicit_gemm(band, true, program, matrix_transpose(a), b, operands, {&total, 1});
+      launch_implicit_gemm(band, order, true, program, matrix_transpose(a), b, operands,
+                           {&total, 1});
     } else {
       const Tensor b = reshape(patches_of(x, geometry, tile, order), {groups, pixels, k});
       launch_gemm(kOp, program, matrix_transpose(a), b, total.shape(), operands, {&total, 1});
     }
   }
   const Tensor result = total.astype(x.dtype());
-  if (implicit || order == Order::ChannelsLast)
-    return along(reshape(result, padded), 4, {0, shape[4]});
+  if (order == Order::ChannelsLast) return along(reshape(result, padded), 4, {0, shape[4]});
   return permute_dims(reshape(result, {groups, shape[1], shape[4], shape[2], shape[3]}),
                       {0, 1, 3, 4, 2});
 }

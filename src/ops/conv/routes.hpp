@@ -69,15 +69,21 @@ Tensor conv_wgrad(const Tensor& x, const Tensor& grad, const Geometry& geometry)
 /// Whether `kMaxConvIndex` allows a backend's own kernels, which count `copies` of each window.
 bool has_small_indices(const Tensor& x, const Shape& filters, const Geometry& geometry,
                        int64_t copies);
+/// The most windows of a tile whose band it allows as an implicit GEMM: 0 if not even one.
+int64_t most_implicit_windows(const Tensor& x, const Shape& filters, const Geometry& geometry);
 
 // A backend may find the patches as it multiplies them.
+
+/// The order within a patch. Whole runs of channels are much the faster to load, but row-major
+/// weights have the taps last, and must then be copied.
+enum class Order : uint8_t { ChannelsLast, TapsLast };
 
 /// A stand-in with no memory for all the patches: [groups, N, pixels, taps * channels of a group].
 Tensor implicit_patches(const Windowed& band);
 /// As `launch_gemm`, where `a`, or else `b`, is a view of those.
-void launch_implicit_gemm(const Windowed& band, bool patches_are_b, const Program& program,
-                          const Tensor& a, const Tensor& b, Operands operands,
-                          std::span<const Tensor> outputs);
+void launch_implicit_gemm(const Windowed& band, Order order, bool patches_are_b,
+                          const Program& program, const Tensor& a, const Tensor& b,
+                          Operands operands, std::span<const Tensor> outputs);
 
 // A backend may have a kernel for narrow groups. Its outputs have any strides.
 

@@ -10,6 +10,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <thread>
 
 #include "core/arithmetic.hpp"
 #include "ops/conv/routes.hpp"
@@ -134,16 +135,19 @@ Slide squares_of(const Slide& slide) {
 
 // The transforms cost in proportion to the channels and to the filters, so there must be enough
 // channels, and enough squares, to pay for them. Half precision would be rounded between the steps,
-// and what pays on a GPU has not been measured.
+// and what pays on a GPU has not been measured. Many cores lose more by passing the transforms to
+// one another than they save. It is the machine's count that decides, so that the bits do not
+// depend on the thread count.
 bool suits_winograd(const Tensor& x, const Shape& filters, const Geometry& geometry) {
+  static const bool has_few_cores = std::thread::hardware_concurrency() <= 4;
   const auto is_plain_3 = [](const Slide& slide) {
     return slide.taps == 3 && slide.stride == 1 && slide.dilation == 1 && slide.count >= 6;
   };
   const auto [fewer, more] = std::minmax({filters[1], filters[4]});
   const int64_t squares = x.shape()[0] * (geometry.rows.count / 2) * (geometry.columns.count / 2);
-  return x.device().is_cpu() && x.dtype() == DType::Float32 && geometry.groups == 1 &&
-         is_plain_3(geometry.rows) && is_plain_3(geometry.columns) && fewer >= 128 &&
-         squares >= std::max<int64_t>(more / 2, 96);
+  return x.device().is_cpu() && has_few_cores && x.dtype() == DType::Float32 &&
+         geometry.groups == 1 && is_plain_3(geometry.rows) && is_plain_3(geometry.columns) &&
+         fewer >= 128 && squares >= std::max<int64_t>(more / 2, 96);
 }
 
 bool winograd_into(const std::vector<Tensor>& outputs, const Tensor& x, const Tensor& filters,
