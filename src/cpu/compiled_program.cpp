@@ -176,6 +176,43 @@ double cycles_of(const Instruction& instruction) {
   return (is_long ? 0.3 : 0.04) * static_cast<double>(itemsize(instruction.type));
 }
 
+/// Takes the program apart from its first output back to the accumulator.
+LayerProgram match_layer(const Program& source) {
+  const std::span<const Instruction> all = source.instructions();
+  const std::span<const ProgramOutput> outputs = source.outputs();
+  const DType dtype = outputs[0].dtype;
+  const auto is_input = [&](int index, InputSource from, DType of) {
+    if (all[index].kind != Instruction::Kind::Input) return false;
+    const ProgramArgument& input = source.inputs()[all[index].slot];
+    return input.source == from && input.dtype == of;
+  };
+  int at = outputs[0].instruction;
+  const auto take_addend = [&] {
+    const Instruction& sum = all[at];
+    if (sum.kind != Instruction::Kind::Binary || sum.binary != BinaryOp::Add) return -1;
+    for (const int side : {1, 0}) {
+      if (!is_input(sum.arguments[side], InputSource::Memory, dtype)) continue;
+      at = sum.arguments[1 - side];
+      return all[sum.arguments[side]].slot;
+    }
+    return -1;
+  };
+  LayerProgram layer = {.residual = take_addend()};
+  std::optional<UnaryOp> activation;
+  if (all[at].kind == Instruction::Kind::Unary) {
+    activation = all[at].unary;
+    at = all[at].arguments[0];
+  }
+  const bool keeps_preactivation =
+      outputs.size() == 2 && outputs[1].instruction == at && outputs[1].dtype == dtype;
+  layer.bias = take_addend();
+  if (is_input(at, InputSource::Accumulator, DType::Float32) && !has_reduction(source) &&
+      (outputs.size() == 1 || keeps_preactivation)) {
+    layer.kernel = layer_kernel(activation, dtype);
+  }
+  return layer;
+}
+
 CompiledProgram lower_and_schedule(const Program& source) {
   CompiledProgram program;
   Lowering lowering(source);
@@ -185,6 +222,7 @@ CompiledProgram lower_and_schedule(const Program& source) {
   program.has_sums = has_reduction(source);
   schedule(lowering.steps(), program);
   size_buffers(program);
+  program.layer = match_layer(source);
   for (int index = 0; index < std::ssize(program.results); ++index) {
     const bool is_last = program.results[index] == std::ssize(program.steps) - 1;
     if (is_last && source.outputs()[index].axis == ReduceAxis::None) program.direct_output = index;

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cpu/kernels/kernels.hpp"
+#include "cpu/kernels/layer.hpp"
 #include "tenfuse/program.hpp"
 
 namespace tenfuse::cpu {
@@ -27,6 +28,15 @@ struct Step {
   bool needs_copy = false;
 };
 
+/// A whole program that `layer_kernel` computes.
+struct LayerProgram {
+  /// Null if the program is of another kind.
+  LayerKernel kernel = nullptr;
+  /// Slots of inputs; -1 where there is none.
+  int bias = -1;
+  int residual = -1;
+};
+
 /// What the interpreter needs to know of a Program, worked out once.
 struct CompiledProgram {
   std::vector<Step> steps;
@@ -42,6 +52,7 @@ struct CompiledProgram {
   /// A rough cost for each element.
   double cycles = 0;
   bool has_sums = false;
+  LayerProgram layer;
 
   bool stores_bare_accumulator() const {
     return steps.size() == 1 && results.size() == 1 && !has_sums &&

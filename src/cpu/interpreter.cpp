@@ -47,6 +47,40 @@ Interpreter::Interpreter(const BoundProgram& bound, int64_t plane)
     note_layout(outputs_[index]);
   }
   for (int index = 0; index < steps; ++index) bind(index, chunks + index * kChunkBytes);
+  if (program_.layer.kernel != nullptr && !bound.outputs.empty()) bind_layer();
+}
+
+void Interpreter::bind_layer() {
+  const auto input = [&](int slot) {
+    return slot < 0 ? Matrix{} : bound_.planes.matrix(bound_.inputs[slot], plane_);
+  };
+  const LayerOperands layer = {.result = outputs_[0],
+                               .bias = input(program_.layer.bias),
+                               .residual = input(program_.layer.residual),
+                               .preactivation = bound_.outputs.size() > 1 ? outputs_[1] : Matrix{}};
+  for (const Matrix& operand : {layer.result, layer.bias, layer.residual, layer.preactivation}) {
+    if (operand.data != nullptr && !operand.has_dense_rows()) return;
+  }
+  if (layer.preactivation.data == nullptr || layer.preactivation.data != layer.residual.data)
+    layer_ = layer;
+}
+
+void Interpreter::run_layer(const Region& region, const Matrix& accumulator) const {
+  const auto finish = [&](const Region& block, const Matrix& sums) {
+    program_.layer.kernel({sums, layer_->result.at(block), layer_->bias.at(block),
+                           layer_->residual.at(block), layer_->preactivation.at(block)},
+                          block.extent);
+  };
+  if (accumulator.has_dense_rows()) return finish(region, accumulator);
+  const int64_t width =
+      std::min(round_up(region.extent.columns, kChunk), program_.capacity / kChunk);
+  const Matrix sums = buffer(0, DType::Float32, width);
+  const Extent limit = {program_.capacity / width / kChunk * kChunk, width};
+  for_each_piece(region, limit, [&](const Region& block) {
+    copy_block(accumulator.at(block.row - region.row, block.column - region.column), sums,
+               block.extent);
+    finish(block, sums);
+  });
 }
 
 void Interpreter::note_layout(const Matrix& operand) {
@@ -78,6 +112,7 @@ void Interpreter::bind(int index, std::byte* chunk) {
 }
 
 void Interpreter::run(const Region& region, const Matrix& accumulator) {
+  if (layer_) return run_layer(region, accumulator);
   const auto run_part = [&](int64_t first, int64_t columns) {
     const bool tall = (has_transposed_ || is_transposed(accumulator)) &&
                       (region.extent.rows > 1 || program_.has_sums);

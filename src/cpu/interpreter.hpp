@@ -38,7 +38,8 @@ struct BoundProgram {
 /// Runs a program over one plane, a block at a time, with one vector loop for each step.
 ///
 /// A value is computed only along the axes on which it varies: a bias stays one row, and a number
-/// one chunk, which is made only once. Dense inputs are read where they lie.
+/// one chunk, which is made only once. Dense inputs are read where they lie. The usual epilogue of
+/// a layer is a single loop instead.
 ///
 /// It works in memory that belongs to its thread, so a thread has one at a time.
 class Interpreter {
@@ -68,6 +69,8 @@ class Interpreter {
 
   void note_layout(const Matrix& operand);
   void bind(int index, std::byte* chunk);
+  void bind_layer();
+  void run_layer(const Region& region, const Matrix& accumulator) const;
   void run_block(const Region& block, const Matrix& accumulator);
   void evaluate(int index, const Region& block, const Matrix& target);
   void write_positions(const View& view, const Region& region, const Matrix& target) const;
@@ -88,6 +91,8 @@ class Interpreter {
   /// The operands that have dense rows, and a different one for each row.
   std::array<const Matrix*, kMaxInputs + kMaxOutputs> streams_;
   int stream_count_ = 0;
+  /// The planes of a layer's operands, if its kernel can take their layouts.
+  std::optional<LayerOperands> layer_;
 };
 
 }  // namespace tenfuse::cpu

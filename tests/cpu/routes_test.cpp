@@ -112,5 +112,26 @@ INSTANTIATE_TEST_SUITE_P(Sizes, KernelRoutes,
                                   ("_" + std::string(name(std::get<1>(info.param))));
                          });
 
+TEST(KernelOfALayer, HasTheBitsOfSeparateOps) {
+  using enum Activation;
+  // The second is transposed, and both end within a vector.
+  for (const Size& size : {Size{"tall", 45, 157, 24}, Size{"flat", 11, 301, 520}}) {
+    for (const DType dtype : {DType::Float32, DType::BFloat16}) {
+      const CheckedGemm operands(size, dtype);
+      const Tensor a = operands.a / 16, b = column_major(operands.b);
+      const Tensor bias = randn({size.n}, {.dtype = dtype}, Generator(4));
+      const Tensor residual = randn({size.m, size.n}, {.dtype = dtype}, Generator(5));
+      const Tensor z = gemm(a, b, {.out_dtype = DType::Float32}) + bias;
+      for (const Activation activation : {None, Relu, Gelu, GeluTanh, Silu}) {
+        const Tensor fused =
+            gemm(a, b, {.bias = bias, .activation = activation, .residual = residual});
+        const Tensor separate = (activate(activation, z) + residual).astype(dtype);
+        EXPECT_EQ(fused.to_vector<float>(), separate.to_vector<float>())
+            << size.name << ", " << name(dtype) << ", " << name(activation);
+      }
+    }
+  }
+}
+
 }  // namespace
 }  // namespace tenfuse
