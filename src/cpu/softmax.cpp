@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <span>
 
@@ -104,7 +105,7 @@ void run(const SoftmaxKernels& kernels, std::span<const View* const> inputs, con
   const int64_t width = across ? tile_width(whole.columns, type) : 1;
 
   const double line_cycles = cycles_per_byte * static_cast<double>(whole.columns * itemsize(type));
-  const int64_t lines = std::max(static_cast<int64_t>(kCyclesPerShare / 2.0 / line_cycles) + 1,
+  const int64_t lines = std::max(static_cast<int64_t>(std::ceil(kCyclesPerHelper / line_cycles)),
                                  plane_count * whole.rows / kMostSoftmaxTasks);
   const Grid grid(plane_count, whole, {round_up(lines, width), whole.columns});
   const int workers =

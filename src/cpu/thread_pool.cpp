@@ -102,12 +102,13 @@ class ThreadPool {
     uint64_t float_controls;
   };
 
-  struct alignas(128) Worker {
-    std::atomic<State> state = State::Idle;
+  /// Its parts are written at different times, by different threads, so each has its own lines.
+  struct Worker {
+    alignas(128) std::atomic<State> state = State::Idle;
     /// Its own run of tasks, which tends to be the data that its cache holds from the last job.
-    std::atomic<int64_t> next_task = 0;
+    alignas(128) std::atomic<int64_t> next_task = 0;
     int64_t end_task = 0;
-    Waiter waiter;
+    alignas(128) Waiter waiter;
   };
 
   /// Returns how many there are, which is fewer if the system refuses a thread.
@@ -128,14 +129,18 @@ class ThreadPool {
       workers_[index]->next_task.store(tasks * index / job_.workers, std::memory_order_relaxed);
       workers_[index]->end_task = tasks * (index + 1) / job_.workers;
     }
-    for (int index = 1; index < job_.workers; ++index) workers_[index]->state = State::Offered;
+    // Only the last store waits for its cache line. A helper is offered the job before the one that
+    // wakes it.
+    for (int index = job_.workers - 1; index > 1; --index)
+      workers_[index]->state.store(State::Offered, std::memory_order_release);
+    if (job_.workers > 1) workers_[1]->state = State::Offered;
   }
 
   void await_helpers() {
     for (int index = 1; index < job_.workers; ++index) {
       std::atomic<State>& state = workers_[index]->state;
       State offered = State::Offered;
-      if (state.compare_exchange_strong(offered, State::Idle)) continue;
+      if (state == offered && state.compare_exchange_strong(offered, State::Idle)) continue;
       workers_[0]->waiter.wait_until([&] { return state == State::Idle; });
     }
   }
@@ -174,12 +179,13 @@ class ThreadPool {
     }
   }
 
-  std::atomic<bool> in_use_ = false;
+  alignas(128) std::atomic<bool> in_use_ = false;
   std::atomic<bool> failed_ = false;
   std::exception_ptr error_;
   Job job_{};
   int started_ = 1;
-  std::array<std::unique_ptr<Worker>, kMaxThreads> workers_ = {std::make_unique<Worker>()};
+  alignas(128) std::array<std::unique_ptr<Worker>, kMaxThreads> workers_ = {
+      std::make_unique<Worker>()};
 };
 
 /// Never destroyed, since its threads outlive `main`. The child of a `fork` has none of them, so it
@@ -261,7 +267,7 @@ int default_thread_count() {
 int workers_for(double cycles, int64_t tasks) {
   if (cycles < 2 * kCyclesPerShare) return 1;
   const auto most = static_cast<double>(std::min<int64_t>(tasks, get_num_threads()));
-  return static_cast<int>(std::min(cycles / kCyclesPerShare, most));
+  return static_cast<int>(std::min(cycles / kCyclesPerHelper, most));
 }
 
 void detail::run_on_pool(int64_t tasks, int workers, TaskFunction function, const void* body) {

@@ -4,8 +4,10 @@
 
 namespace tenfuse::cpu {
 
-/// Work is shared only in parts of at least this many cycles, some ten times a hand-over.
+/// Work is shared only if it has two parts of this many cycles, some ten times a hand-over.
 inline constexpr int64_t kCyclesPerShare = 16384;
+/// Hand-overs overlap, so once work is shared, this much of it pays for another thread.
+inline constexpr int64_t kCyclesPerHelper = 4096;
 
 /// How many threads pay for work of about `cycles` that comes in `tasks` parts.
 int workers_for(double cycles, int64_t tasks);
