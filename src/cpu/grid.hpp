@@ -31,6 +31,12 @@ class Grid {
     return {index / cells_.columns / cells_.rows, {row, column, extent}};
   }
 
+  /// The same tasks, with each plane's in the other order.
+  Task down_columns(int64_t index) const {
+    const int64_t place = index % (cells_.rows * cells_.columns);
+    return (*this)[index - place + place % cells_.rows * cells_.columns + place / cells_.rows];
+  }
+
  private:
   int64_t planes_;
   Extent whole_;

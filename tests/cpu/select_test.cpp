@@ -48,6 +48,13 @@ TEST(Select, LeavesALargeWeightUnpackedForAFewRows) {
   EXPECT_TRUE(method.swapped && method.a_in_place);
 }
 
+TEST(Select, CutsANarrowOutputFinelyOnlyIfAThreadCanKeepItsB) {
+  const Blocking short_k = choose_blocking(choose_method(layer(4000, 128, 1000), kServer), 16);
+  EXPECT_TRUE(short_k.keeps_b);
+  EXPECT_GE(ceil_div(4000, short_k.cell.rows) * ceil_div(128, short_k.cell.columns), 4 * 16);
+  EXPECT_FALSE(choose_blocking(choose_method(layer(4000, 128, 9000), kServer), 16).keeps_b);
+}
+
 TEST(Select, DerivesItsBlocksFromTheCaches) {
   for (const platform::CacheSizes caches :
        {platform::CacheSizes{32 << 10, 256 << 10}, kServer.caches}) {

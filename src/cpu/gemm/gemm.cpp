@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <vector>
 
 #include "backend/blocks.hpp"
 #include "cpu/gemm/lanes.hpp"
@@ -89,12 +90,7 @@ class Launch {
           Scratch(problem_.batch * method_.splits, whole.rows * padded_columns() * itemsize(type_));
     }
 
-    const Grid grid(problem_.batch * method_.splits, whole, blocking.cell);
-    const int workers = static_cast<int>(std::min<int64_t>(threads, grid.size()));
-    const Scratch scratch(workers, MacroKernel::scratch_bytes(method_, blocking));
-    parallel_for(grid.size(), workers, [&](int64_t index, int worker) {
-      multiply_cell(blocking, grid[index], scratch[worker]);
-    });
+    multiply_cells(blocking, threads);
     if (method_.splits > 1) reduce_splits();
     if (sums) sums->finish();
   }
@@ -111,9 +107,26 @@ class Launch {
     return Matrix::dense(splits_[plane * method_.splits + split], type_, padded_columns());
   }
 
-  void multiply_cell(const Blocking& blocking, const Grid::Task& task, std::byte* scratch) const {
+  /// A thread's tasks mostly follow one another, so cells that share their B go down the columns.
+  void multiply_cells(const Blocking& blocking, int threads) const {
+    const Grid grid(problem_.batch * method_.splits, {problem_.m, problem_.n}, blocking.cell);
+    const int workers = static_cast<int>(std::min<int64_t>(threads, grid.size()));
+    const Scratch scratch(workers, MacroKernel::scratch_bytes(method_, blocking));
+    std::vector<int64_t> kept_b(blocking.keeps_b ? workers : 0, -1);
+    parallel_for(grid.size(), workers, [&](int64_t index, int worker) {
+      if (!blocking.keeps_b) return multiply_cell(blocking, grid[index], scratch[worker], false);
+      const Grid::Task task = grid.down_columns(index);
+      const int64_t b = task.plane * problem_.n + task.region.column;
+      multiply_cell(blocking, task, scratch[worker], kept_b[worker] == b);
+      if (kept_b[worker] != b) kept_b[worker] = b;
+    });
+  }
+
+  void multiply_cell(const Blocking& blocking, const Grid::Task& task, std::byte* scratch,
+                     bool has_b) const {
     const int64_t plane = task.plane / method_.splits, split = task.plane % method_.splits;
-    Operands operands = {.loaded = {loader_, plane, method_.swapped}, .packed_b = packed_b_};
+    Operands operands = {
+        .loaded = {loader_, plane, method_.swapped}, .packed_b = packed_b_, .has_b = has_b};
     if (problem_.k > 0 && !problem_.a_is_loaded)
       operands.a = oriented(method_.swapped ? desc_.b : desc_.a, plane);
     if (problem_.k > 0 && !problem_.b_is_loaded)

@@ -16,7 +16,10 @@ struct ScratchSizes {
     const int64_t sum_bytes = itemsize(compute_type(method.problem.dtype));
     const int64_t columns = std::min(method.block_columns, blocking.cell.columns);
     const int64_t a_rows = keeps_packed_a(method, blocking) ? blocking.block_rows : kernel.rows;
-    b = round_up(columns / kernel.columns() * panel_bytes(kernel, method.depth), kCacheLine);
+    const int64_t panels = blocking.keeps_b ? blocking.cell.columns / kernel.columns() *
+                                                  (method.split_depth / method.depth)
+                                            : columns / kernel.columns();
+    b = round_up(panels * panel_bytes(kernel, method.depth), kCacheLine);
     a = a_rows * packed_row_bytes(kernel, method.depth);
     strip = round_up(blocking.strip.rows * blocking.strip.columns * sum_bytes, kCacheLine);
     partial_sums = method.split_depth > method.depth
@@ -85,6 +88,7 @@ void MacroKernel::run(const Region& cell, int64_t split) {
   const int64_t end = std::min(begin + method_.split_depth, method_.problem.k);
   for_each_piece(cell, {blocking_.block_rows, cell.extent.columns}, [&](const Region& rows) {
     first_k_ = begin;
+    next_panels_ = packed_b_;
     do {
       depth_ = std::min(method_.depth, end - first_k_);
       is_first_ = first_k_ == begin;
@@ -102,6 +106,7 @@ void MacroKernel::multiply_block(const Region& block, const Region& cell) {
   const Panels panels = panels_of_b(block);
   tile_.b_step = panels.row_step;
   panel_step_ = panels.panel_step;
+  note_next_b(block, cell);
   for_each_piece(block, {blocking_.strip.rows, block.extent.columns}, [&](const Region& band) {
     for_each_piece(band, {kernel_.rows, band.extent.columns}, [&](const Region& panel) {
       aim_at_a(panel, cell);
@@ -127,18 +132,21 @@ MacroKernel::Panels MacroKernel::panels_of_b(const Region& block) {
   MicroKernel packing = kernel_;
   packing.vectors = std::min(kernel_.vectors, ceil_div(block.extent.columns, kernel_.lanes));
   const int64_t row_bytes = packing.columns() * packing.word_bytes();
+  std::byte* const panels = next_panels_;
+  if (blocking_.keeps_b) next_panels_ += ceil_div(block.extent.columns, kernel_.columns()) * bytes;
+  if (operands_.has_b) return {panels, bytes, row_bytes};
   if (method_.problem.b_is_loaded) {
     pack_b(packing, operands_.loaded, {first_k_, block.column, {depth_, block.extent.columns}},
-           method_.problem.b_along_k, packed_b_, staged_b_);
-    return {packed_b_, bytes, row_bytes};
+           method_.problem.b_along_k, panels, staged_b_);
+    return {panels, bytes, row_bytes};
   }
   const Matrix b = operands_.b.at(first_k_, block.column);
   if (method_.route == Route::Streamed && b.dtype == kernel_.b_dtype && kernel_.group == 1 &&
       b.has_dense_rows() && block.extent.columns % kernel_.lanes == 0) {
     return {b.data, kernel_.columns() * b.column_step, b.row_step};
   }
-  if (depth_ > 0) pack_b(packing, b, {depth_, block.extent.columns}, packed_b_);
-  return {packed_b_, bytes, row_bytes};
+  if (depth_ > 0) pack_b(packing, b, {depth_, block.extent.columns}, panels);
+  return {panels, bytes, row_bytes};
 }
 
 /// Packs a panel of A if that is due, and aims the kernel at it, and its prefetch at the next.
@@ -163,17 +171,40 @@ void MacroKernel::aim_at_a(const Region& panel, const Region& cell) {
   const bool fetches_source = is_new && method_.problem.a_along_k && !method_.problem.a_is_loaded;
   const Matrix& coming = fetches_source ? source : rows;
   const bool has_more = panel.row + kernel_.rows < cell.row + cell.extent.rows;
-  tile_.ahead = coming.at(has_more ? kernel_.rows : 0, 0).data;
-  rows_to_fetch_ = kernel_.rows;
-  tile_.ahead_step = coming.row_step;
-  tile_.ahead_advance = kWordsPerFetch * kernel_.group * coming.column_step;
+  coming_a_ = {coming.at(has_more ? kernel_.rows : 0, 0), kernel_.rows};
 }
 
+void MacroKernel::note_next_b(const Region& block, const Region& cell) {
+  const int64_t end = cell.column + cell.extent.columns;
+  const bool ends_row = block.column + block.extent.columns == end;
+  coming_b_ = {};
+  if (!method_.fetches_b || operands_.packed_b != nullptr || operands_.has_b ||
+      (ends_row && is_last_)) {
+    return;
+  }
+  const int64_t column = ends_row ? cell.column : block.column + block.extent.columns;
+  coming_b_ = {operands_.b.at(first_k_ + (ends_row ? depth_ : 0), column).transposed(),
+               std::min(method_.block_columns, end - column)};
+  spare_tiles_ = ceil_div(block.extent.rows, kernel_.rows) *
+                 (ceil_div(block.extent.columns, kernel_.columns()) -
+                  ceil_div(kernel_.rows, kernel_.fetched_rows));
+}
+
+/// A panel's first tiles fetch the next of A, and the others, late in a block, the next block of B.
 /// Each row is fetched once: doing so again evicts rows of A that share a cache set with it.
-void MacroKernel::advance_prefetch() {
-  rows_to_fetch_ -= kernel_.fetched_rows;
-  if (rows_to_fetch_ <= 0) tile_.ahead_step = tile_.ahead_advance = 0;
-  tile_.ahead += kernel_.fetched_rows * tile_.ahead_step;
+void MacroKernel::aim_prefetch() {
+  const bool is_turn_of_b = coming_a_.count <= 0 && coming_b_.count > 0 &&
+                            --spare_tiles_ * kernel_.fetched_rows <= 2 * coming_b_.count;
+  Coming& coming = is_turn_of_b ? coming_b_ : coming_a_;
+  if (coming.count <= 0) {
+    tile_.ahead_step = tile_.ahead_advance = 0;
+    return;
+  }
+  tile_.ahead = coming.rows.data;
+  tile_.ahead_step = coming.rows.row_step;
+  tile_.ahead_advance = kWordsPerFetch * kernel_.group * coming.rows.column_step;
+  coming.rows.data += kernel_.fetched_rows * coming.rows.row_step;
+  coming.count -= kernel_.fetched_rows;
 }
 
 void MacroKernel::multiply_tiles(const Region& tiles, const Region& strip) {
@@ -183,6 +214,7 @@ void MacroKernel::multiply_tiles(const Region& tiles, const Region& strip) {
   for (int64_t column = 0; column < all_columns; column += width, tile_.b += panel_step_) {
     const int64_t columns = std::min(width, all_columns - column);
     const TileKernel multiply = columns == width ? widest : kernel_.tile_kernel(rows, columns);
+    aim_prefetch();
     tile_.partial = is_first_ ? nullptr : next_partial_;
     if (is_last_) {
       finish_tile(multiply, {tiles.row, tiles.column + column, {rows, columns}}, strip);
@@ -191,7 +223,6 @@ void MacroKernel::multiply_tiles(const Region& tiles, const Region& strip) {
       tile_.result_step = partial_step_;
       multiply(tile_);
     }
-    advance_prefetch();
     if (!is_first_ || !is_last_) next_partial_ += kernel_.rows * partial_step_;
   }
 }

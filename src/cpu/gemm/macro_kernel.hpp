@@ -14,6 +14,8 @@ struct Operands {
   LoadedMatrix loaded{};
   /// All of B as `pack_whole_b` leaves it, or null.
   const std::byte* packed_b = nullptr;
+  /// Whether the scratch memory holds this cell's B already: see `Blocking::keeps_b`.
+  bool has_b = false;
   /// Where finished sums go: through `epilogue` if it is not null, else into the dense rows of
   /// `result`.
   Interpreter* epilogue = nullptr;
@@ -48,10 +50,17 @@ class MacroKernel {
     int64_t row_step;
   };
 
+  /// Rows along k that the kernel is yet to fetch into the cache.
+  struct Coming {
+    Matrix rows{};
+    int64_t count = 0;
+  };
+
   void multiply_block(const Region& block, const Region& cell);
   Panels panels_of_b(const Region& block);
   void aim_at_a(const Region& panel, const Region& cell);
-  void advance_prefetch();
+  void note_next_b(const Region& block, const Region& cell);
+  void aim_prefetch();
   void multiply_tiles(const Region& tiles, const Region& strip);
   void finish_strip(const Region& strip) const;
   void finish_tile(TileKernel multiply, const Region& tile, const Region& strip);
@@ -75,7 +84,10 @@ class MacroKernel {
   /// Tiles come in the same order for every block of k, so their sums lie one after another.
   std::byte* next_partial_ = nullptr;
   int64_t panel_step_ = 0;
-  int64_t rows_to_fetch_ = 0;
+  std::byte* next_panels_ = nullptr;
+  Coming coming_a_, coming_b_;
+  /// The tiles that are left of this block, and have none of A to fetch.
+  int64_t spare_tiles_ = 0;
   Tile tile_{};
 };
 

@@ -32,6 +32,8 @@ constexpr int64_t kStreamsUnderATile = 16;
 constexpr int64_t kLeastPanelsOfB = 3;
 constexpr int64_t kLeastBlockColumns = 96;
 constexpr int64_t kMostNarrowDepth = 4096;
+/// Tile registers sum this much in one go, since partial sums would cost more than a long A does.
+constexpr int64_t kMostUnbrokenDepth = 1024;
 /// The ordered GEMV reads a row from end to end, if it is not longer, as one stream.
 constexpr int64_t kMostOrderedDepth = 8192;
 
@@ -48,6 +50,12 @@ constexpr int kMostCutsTried = 64;
 /// this much of a task. So up to this many tasks for each thread are worth a look.
 constexpr double kStragglerShare = 0.6;
 constexpr int kMostTasksEach = 4;
+/// Cells that share their packed B are cheap, so a thread's part is cut into this many, if they
+/// last this long.
+constexpr int64_t kMostSlices = 8;
+constexpr double kLeastSliceCycles = 8192;
+/// With few rows, a thread that takes over a slice would spend its time packing B again.
+constexpr int64_t kLeastPanelsToSlice = 5;
 /// A larger block of B gains vector kernels nothing, and leaves a sibling thread too little cache.
 constexpr int64_t kMostVectorBlockBytes = 512 << 10;
 /// Each row of cells keeps totals of its own, so with sums their number is bounded.
@@ -68,8 +76,6 @@ constexpr int64_t kSwappedStripRows = 48;
 constexpr double kReadCycles = 0.1;
 constexpr double kCopyCycles = 0.35;
 constexpr double kTransposeCycles = 0.6;
-/// For B beside AVX-512 and AMX, whose transposition has vectors of half their width.
-constexpr double kNarrowTransposeCycles = 0.9;
 /// For each element of a swapped result, which has to be transposed, and is written in short runs.
 constexpr double kSwappedResultCycles = 4 * kTransposeCycles;
 constexpr double kCellSetupCycles = 300;
@@ -105,9 +111,8 @@ double cell_cycles(const Problem& problem, const MicroKernel& kernel, Extent cel
   const double a_cycles = can_read_a_in_place(problem, kernel) ? kReadCycles
                           : problem.a_along_k                  ? kCopyCycles
                                                                : kTransposeCycles;
-  const double transposing = kernel.lanes >= 16 ? kNarrowTransposeCycles : kTransposeCycles;
-  const double b_cycles =
-      (problem.b_along_k ? transposing : kCopyCycles) + (problem.b_is_loaded ? kCopyCycles : 0);
+  const double b_cycles = (problem.b_along_k ? kTransposeCycles : kCopyCycles) +
+                          (problem.b_is_loaded ? kCopyCycles : 0);
   return words * (rows * columns * static_cast<double>(kernel.group) / speed + rows * a_cycles +
                   columns * b_cycles) +
          rows * columns * problem.epilogue_cycles + kCellSetupCycles;
@@ -200,6 +205,9 @@ int64_t depth_limit(const Method& method, const platform::CacheSizes& caches) {
   const int64_t panel_words = caches.level1 * (kernel.granule == 1 ? 3 : 4) / 6 / word;
   const int64_t least_columns = std::max(kLeastPanelsOfB * kernel.columns(), kLeastBlockColumns);
   const int64_t usual = std::min(panel_words / kernel.rows, block_words / least_columns);
+  const bool is_unbroken = kernel.granule > 1 && !method.problem.b_is_loaded &&
+                           method.problem.k <= kMostUnbrokenDepth * kernel.group;
+  if (is_unbroken) return kMostUnbrokenDepth;
   const int64_t narrow = block_words / round_up(method.problem.n, kernel.columns());
   return method.a_in_place ? std::max(usual, std::min(narrow, kMostNarrowDepth)) : usual;
 }
@@ -225,8 +233,11 @@ int64_t choose_depth(const Method& method, const platform::CacheSizes& caches, i
 Extent cell_for(const Method& method, int64_t rows, int threads) {
   const Problem& problem = method.problem;
   const MicroKernel& kernel = *method.kernel;
-  // A packed A serves several blocks of B. One that is read in place has nothing to share.
-  int64_t widest = method.a_in_place ? method.block_columns : kMostCellColumns;
+  // A packed A serves several blocks of B. One that is read in place has nothing to share, and one
+  // that is only copied, and too long for the cache to keep, has little.
+  const bool is_long_copy = kernel.granule > 1 && problem.a_along_k && !problem.a_is_loaded &&
+                            method.depth >= method.split_depth;
+  int64_t widest = method.a_in_place || is_long_copy ? method.block_columns : kMostCellColumns;
   if (method.route == Route::Streamed) widest = 4 * kMostCellColumns;
   const int64_t height = round_up(ceil_div(problem.m, rows), kernel.rows);
   const int64_t others = problem.batch * method.splits * ceil_div(problem.m, height);
@@ -236,13 +247,13 @@ Extent cell_for(const Method& method, int64_t rows, int threads) {
   return {height, round_up(ceil_div(problem.n, columns), kernel.columns())};
 }
 
-Extent fastest_cell(const Method& method, int threads) {
+/// With `most_each` above 1, it weighs what smaller tasks cost against the wait for a slow core.
+Extent fastest_cell(const Method& method, int threads, int most_each) {
   const Problem& problem = method.problem;
   const int64_t fewest = ceil_div(problem.m, kMostBlockRows);
   Extent best;
   double least = std::numeric_limits<double>::infinity();
-  const int most_each = threads > 2 ? kMostTasksEach : 1;
-  const double straggler = threads > 2 ? kStragglerShare * (threads - 2) / threads : 0;
+  const double straggler = most_each > 1 ? kStragglerShare * (threads - 2) / threads : 0;
   for (int each = 1; each <= most_each; ++each) {
     const int64_t most = std::min(fewest + std::min(each * threads, kMostCutsTried),
                                   ceil_div(problem.m, method.kernel->rows) + 1);
@@ -261,6 +272,21 @@ Extent fastest_cell(const Method& method, int threads) {
   return best;
 }
 
+/// Whether the cache holds all the B of a cell, and it is worth holding.
+bool can_keep_b(const Method& method, Extent cell) {
+  const MicroKernel& kernel = *method.kernel;
+  return method.route == Route::Packed && !method.problem.has_sums &&
+         method.problem.m >= kLeastPanelsToSlice * kernel.rows &&
+         cell.columns <= method.most_kept_columns;
+}
+
+int64_t rows_of_slice(const Method& method, Extent cell) {
+  const double cycles = cell_cycles(method.problem, *method.kernel, cell);
+  const auto slices = static_cast<int64_t>(
+      std::clamp(cycles / kLeastSliceCycles, 1.0, static_cast<double>(kMostSlices)));
+  return round_up(ceil_div(cell.rows, slices), method.kernel->rows);
+}
+
 Extent choose_strip(const Method& method, Extent cell) {
   const MicroKernel& kernel = *method.kernel;
   const int64_t width = std::min(cell.columns, method.block_columns);
@@ -268,7 +294,9 @@ Extent choose_strip(const Method& method, Extent cell) {
       method.swapped ? kSwappedStripRows : std::max<int64_t>(kLeastStripElements / width, 1);
   const int64_t rows = round_up(least_rows, kernel.rows);
   if (rows > kernel.rows) return {rows, width};
-  const int64_t widest = std::min(kMostStripElements / rows, kMostStripTiles * kernel.columns());
+  // Tile registers give so many rows at once that long runs of the output matter more.
+  const int64_t tiles = kMostStripTiles * kernel.columns();
+  const int64_t widest = kernel.granule > 1 ? tiles : std::min(kMostStripElements / rows, tiles);
   return {rows, even_pieces(width, widest, kernel.columns())};
 }
 
@@ -289,12 +317,20 @@ Method choose_method(const Problem& problem, const Machine& machine) {
       block_bytes(kernel, machine.caches) / (method.depth * itemsize(kernel.b_dtype));
   const int64_t widest = method.route == Route::Streamed ? 2 * kMostCellColumns : kMostCellColumns;
   method.block_columns = even_pieces(method.problem.n, std::min(fitting, widest), kernel.columns());
+  method.most_kept_columns =
+      machine.caches.level2 * 9 / 16 / (method.split_depth * itemsize(kernel.b_dtype));
+  method.fetches_b = method.route == Route::Packed && method.problem.b_along_k &&
+                     !method.problem.b_is_loaded &&
+                     4 * block_bytes(kernel, machine.caches) <= machine.caches.level2;
   return method;
 }
 
 Blocking choose_blocking(const Method& method, int threads) {
   const Problem& problem = method.problem;
-  Extent cell = fastest_cell(method, threads);
+  Extent cell = fastest_cell(method, threads, 1);
+  const bool keeps_b = can_keep_b(method, cell);
+  if (keeps_b && threads > 1) cell.rows = rows_of_slice(method, cell);
+  if (!keeps_b && threads > 2) cell = fastest_cell(method, threads, kMostTasksEach);
   if (problem.has_sums) {
     // Low enough for a narrow output to keep many threads busy.
     const int64_t wanted = ceil_div(kWantedSummedCells, ceil_div(problem.n, kSummedCellSide));
@@ -305,7 +341,7 @@ Blocking choose_blocking(const Method& method, int threads) {
     if (problem.is_batch_invariant) cell.columns = method.block_columns;
   }
   return {cell, even_pieces(cell.rows, kMostBlockRows, method.kernel->rows),
-          choose_strip(method, cell)};
+          choose_strip(method, cell), keeps_b && cell.rows < problem.m};
 }
 
 double cycles_of(const Method& method) {

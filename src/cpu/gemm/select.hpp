@@ -85,8 +85,12 @@ struct Method {
   int64_t splits = 1;
   /// Columns of B that are packed together.
   int64_t block_columns = 0;
+  /// The most columns whose B the cache holds over a whole split of k.
+  int64_t most_kept_columns = 0;
   /// Whether the kernel reads A where it lies.
   bool a_in_place = false;
+  /// Whether the cache has room to fetch the next block of B while this one is in use.
+  bool fetches_b = false;
 };
 
 /// How the output is shared among threads.
@@ -97,6 +101,8 @@ struct Blocking {
   int64_t block_rows = 0;
   /// Finished sums go to the epilogue in pieces of this size: one tile high, or one block wide.
   Extent strip{};
+  /// Whether a thread keeps all of a cell's B packed, for the cells below.
+  bool keeps_b = false;
 };
 
 Method choose_method(const Problem& problem, const Machine& machine);

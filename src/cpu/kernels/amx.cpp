@@ -14,6 +14,8 @@ constexpr int64_t kSide = 16;
 constexpr int64_t kRowBytes = 64;
 /// A step is too short for more: a panel's tiles share the fetching of the next.
 constexpr int64_t kFetchedRows = 4;
+/// How early B is brought into the first-level cache.
+constexpr int64_t kStepsAhead = 2;
 
 void configure_tiles() {
   struct alignas(64) Configuration {
@@ -37,6 +39,16 @@ void load_tile(const std::byte* data, int64_t step) {
 template <int kTile>
 void stream_tile(const std::byte* data, int64_t step) {
   asm volatile("tileloaddt1 (%0,%1,1), %%tmm%c2" : : "r"(data), "r"(step), "i"(kTile) : "memory");
+}
+
+/// A tile register is not renamed, so its load waits for its last use, and must then be quick.
+template <int kRows, bool kWide>
+[[gnu::always_inline]] inline void fetch_rows(const std::byte* data, int64_t step) {
+#pragma GCC unroll 16
+  for (int row = 0; row < kRows; ++row, data += step) {
+    __builtin_prefetch(data);
+    if (kWide) __builtin_prefetch(data + kRowBytes);
+  }
 }
 
 template <int kTile>
@@ -84,15 +96,23 @@ void multiply_tile(const Tile& tile) {
   const int64_t a_step = tile.a_step, b_step = tile.b_step;
   const std::byte *a = tile.a, *b = tile.b, *ahead = tile.ahead;
   const int64_t ahead_step = tile.ahead_step, ahead_advance = tile.ahead_advance;
+  // The next tile's partial sums follow these.
+  const int64_t sum_bytes = tile.partial == nullptr ? 0 : 4 * kSide * kRowBytes;
+  const std::byte *next_sums = tile.partial + sum_bytes, *end_of_sums = next_sums + sum_bytes;
   for (int64_t runs = tile.depth / kSide; runs > 0; --runs, a += kRowBytes, b += kSide * b_step) {
+    const std::byte* coming = b + kStepsAhead * kSide * b_step;
     load_tile<4>(a, a_step);
-    stream_tile<6>(b, b_step);
+    load_tile<6>(b, b_step);
     multiply_add<kDType, 0>();
-    if (kWide) stream_tile<7>(b + kRowBytes, b_step);
+    fetch_rows<kSide / 2, kWide>(coming, b_step);
+    if (kWide) load_tile<7>(b + kRowBytes, b_step);
     if (kWide) multiply_add<kDType, 1>();
     if (kTall) load_tile<5>(a + kSide * a_step, a_step);
     if (kTall) multiply_add<kDType, 2>();
+    fetch_rows<kSide / 2, kWide>(coming + kSide / 2 * b_step, b_step);
     if (kTall && kWide) multiply_add<kDType, 3>();
+    for (int line = 0; line < 4 && next_sums != end_of_sums; ++line, next_sums += kRowBytes)
+      __builtin_prefetch(next_sums, 0, 2);
     for (int64_t row = 0; row < kFetchedRows; ++row)
       __builtin_prefetch(ahead + row * ahead_step, 0, 2);
     ahead += ahead_advance;

@@ -32,6 +32,12 @@ struct PlainStep {
   }
 };
 
+/// Intel's cores do not bring B from the second-level cache by themselves as fast as AVX-512 uses
+/// it.
+struct SingleStep : PlainStep<float> {
+  static constexpr int kBytesAhead = HWY_TARGET == HWY_AVX3 ? 1024 : 0;
+};
+
 template <class Stored>
 struct RowStep : PlainStep<Computed<Stored>> {
   using StoredB = Stored;
@@ -141,6 +147,11 @@ class Accumulators {
       } else {
         right[i] = hn::LoadU(Tag<Word>(), reinterpret_cast<const Word*>(b) + i * kLanes<Word>);
       }
+      if constexpr (requires {
+                      requires Step::kBytesAhead >
+                      0;
+                    })
+        __builtin_prefetch(b + Step::kBytesAhead + i * sizeof(V));
       if constexpr (kShiftsB) right[i] = Step::prepare_b(right[i]);
     }
     TENFUSE_UNROLL
@@ -279,7 +290,7 @@ const MicroKernel& find_vector_kernel(DType dtype) {
   if (dtype == DType::Int32) return family<PlainStep<uint32_t>, DType::Int32>("multiply", 1);
   if (dtype == DType::Int64) return family<PlainStep<uint64_t>, DType::Int64>("multiply", 0.3);
   if (dtype == DType::Float64) return family<PlainStep<double>, DType::Float64>("multiply-add", 2);
-  return family<PlainStep<float>, DType::Float32>("multiply-add", 2);
+  return family<SingleStep, DType::Float32>("multiply-add", 2);
 }
 
 const MicroKernel& find_row_kernel(DType dtype) {
@@ -313,7 +324,8 @@ HWY_FLATTEN void multiply_gemv(const Tile& tile) {
   const std::byte* ahead = tile.ahead;
   for (int64_t i = 0; i < whole; i += P::kSize, ahead += P::kSize * sizeof(Stored)) {
     // A hardware prefetcher starts anew on each row and each page.
-    if (ahead_step != 0) prefetch_rows<kRows>(ahead, ahead_step);
+    for (size_t line = 0; ahead_step != 0 && line < P::kSize * sizeof(Stored); line += 64)
+      prefetch_rows<kRows>(ahead + line, ahead_step);
     const P right = load<P>(b + i);
     TENFUSE_UNROLL
     for (int row = 0; row < kRows; ++row) sums[row] = fma(load<P>(a[row] + i), right, sums[row]);

@@ -113,13 +113,77 @@ bool transpose(D tag, Matrix source, Matrix target, Extent extent) {
 }
 #endif
 
+#if HWY_TARGET == HWY_AVX3
+/// Transposes 16 cache lines of 16 words, so that each is read once and written whole.
+HWY_INLINE void transpose_lines(const std::byte* source, int64_t source_step, std::byte* target,
+                                int64_t target_step) {
+  const Tag<uint32_t> tag;
+  const hn::Half<Tag<uint32_t>> half;
+  const Tag<uint64_t> pairs;
+  Vector<uint32_t> lines[16], mixed[16];
+  // The loads exchange the two quarters of the square that lie off its diagonal.
+  TENFUSE_UNROLL
+  for (int i = 0; i < 8; ++i) {
+    const auto* upper = reinterpret_cast<const uint32_t*>(source + i * source_step);
+    const auto* lower = reinterpret_cast<const uint32_t*>(source + (i + 8) * source_step);
+    lines[i] = hn::Combine(tag, hn::LoadU(half, lower), hn::LoadU(half, upper));
+    lines[i + 8] = hn::Combine(tag, hn::LoadU(half, lower + 8), hn::LoadU(half, upper + 8));
+  }
+  TENFUSE_UNROLL
+  for (int i = 0; i < 16; i += 2) {
+    mixed[i] = hn::InterleaveLower(tag, lines[i], lines[i + 1]);
+    mixed[i + 1] = hn::InterleaveUpper(tag, lines[i], lines[i + 1]);
+  }
+  TENFUSE_UNROLL
+  for (int i = 0; i < 16; i += 2) {
+    const int first = i / 4 * 4 + i / 2 % 2;
+    const auto a = hn::BitCast(pairs, mixed[first]), b = hn::BitCast(pairs, mixed[first + 2]);
+    lines[i] = hn::BitCast(tag, hn::InterleaveLower(pairs, a, b));
+    lines[i + 1] = hn::BitCast(tag, hn::InterleaveUpper(pairs, a, b));
+  }
+  static constexpr uint64_t kEven[] = {0, 1, 8, 9, 4, 5, 12, 13};
+  static constexpr uint64_t kOdd[] = {2, 3, 10, 11, 6, 7, 14, 15};
+  TENFUSE_UNROLL
+  for (int i = 0; i < 16; ++i) {
+    const int first = i / 8 * 8 + i % 4;
+    const auto line = hn::TwoTablesLookupLanes(
+        pairs, hn::BitCast(pairs, lines[first]), hn::BitCast(pairs, lines[first + 4]),
+        hn::SetTableIndices(pairs, i % 8 < 4 ? kEven : kOdd));
+    hn::StoreU(hn::BitCast(tag, line), tag, reinterpret_cast<uint32_t*>(target + i * target_step));
+  }
+}
+
+/// As `transpose`. The next 16 columns are fetched meanwhile, since each is too short a stream for
+/// the hardware's prefetcher.
+bool transpose_words(Matrix source, Matrix target, Extent extent) {
+  constexpr int64_t kSide = 16;
+  if (extent.rows < kSide || extent.columns < kSide) return false;
+  for (int64_t next = 0; next < extent.columns; next += kSide) {
+    const int64_t column = std::min(next, extent.columns - kSide);
+    for (int64_t step = 0; step < extent.rows; step += kSide) {
+      const int64_t row = std::min(step, extent.rows - kSide);
+      prefetch_block(source.at(row, column + kSide).transposed(), {kSide, 1});
+      transpose_lines(source.at(row, column).data, source.column_step, target.at(row, column).data,
+                      target.row_step);
+    }
+  }
+  return true;
+}
+#endif
+
 /// Rows are the way to go along the target.
 template <class T>
 void copy_oriented(const Matrix& source, const Matrix& target, Extent extent) {
   if (target.has_dense_rows() && source.column_step == 0)
     return fill_rows<T>(source, target, extent);
+#if HWY_TARGET == HWY_AVX3
+  if (sizeof(T) == 4 && target.has_dense_rows() && source.has_dense_columns() &&
+      transpose_words(source, target, extent)) {
+    return;
+  }
+#endif
 #if HWY_TARGET != HWY_SCALAR
-  // No more than 32 bytes: wider steps read more lines at once than a cache set holds.
+  // No more than 32 bytes: wider steps come back to more lines than a cache set holds.
   if (target.has_dense_rows() && source.has_dense_columns() &&
       (transpose(hn::CappedTag<T, 32 / sizeof(T)>(), source, target, extent) ||
        transpose(hn::Full128<T>(), source, target, extent))) {
