@@ -29,6 +29,9 @@ namespace {
 constexpr int kMaxThreads = 1024;
 /// Long enough to bridge the gap between two calls from Python.
 constexpr std::chrono::microseconds kSpinTime{300};
+/// A microsecond or two. A short task is done sooner by an owner that is just coming, and has its
+/// data in its cache.
+constexpr int kPausesBeforeTakingOver = 32;
 
 /// Spins until `ready()`, for at most `kSpinTime`. It keeps offering the core to other threads,
 /// because another library's pool may need it, or the very thread that is awaited.
@@ -109,6 +112,8 @@ class ThreadPool {
     alignas(128) std::atomic<int64_t> next_task = 0;
     int64_t end_task = 0;
     alignas(128) Waiter waiter;
+
+    bool has_tasks() const { return next_task.load(std::memory_order_relaxed) < end_task; }
   };
 
   /// Returns how many there are, which is fewer if the system refuses a thread.
@@ -164,8 +169,12 @@ class ThreadPool {
       workers_[child]->waiter.wake();
     }
     try {
-      for (int step = 0; step < job_.workers; ++step) {
-        take_tasks(*workers_[(index + step) % job_.workers], index);
+      take_tasks(*workers_[index], index);
+      int patience = kPausesBeforeTakingOver;
+      for (int step = 1; step < job_.workers; ++step) {
+        Worker& owner = *workers_[(index + step) % job_.workers];
+        for (; patience > 0 && owner.has_tasks(); --patience) platform::pause();
+        take_tasks(owner, index);
       }
     } catch (...) {
       if (!failed_.exchange(true)) error_ = std::current_exception();
@@ -173,7 +182,7 @@ class ThreadPool {
   }
 
   void take_tasks(Worker& owner, int index) const {
-    while (owner.next_task.load(std::memory_order_relaxed) < owner.end_task) {
+    while (owner.has_tasks()) {
       const int64_t task = owner.next_task.fetch_add(1, std::memory_order_relaxed);
       if (task < owner.end_task) job_.function(job_.body, task, index);
     }

@@ -190,13 +190,13 @@ def test_a_convolution_of_several_tiles(x, weight, groups):
 def test_3x3_kernels_over_many_channels():
     """With few cores these take Winograd's method, forward and for the gradient of the images."""
     rng = random.Random(5)
-    for trial in range(trials("cpu", 6)):
+    for trial in range(trials("cpu", 4)):
         x = (
-            [2, 128, 44, 45]
+            [2, 256, 30, 31]
             if trial == 0
-            else [3, rng.choice([128, 134]), *rng.sample(range(14, 19), 2)]
+            else [3, rng.choice([256, 262]), *rng.sample(range(16, 20), 2)]
         )
-        weight = randn([rng.choice([128, 131]), x[1], 3, 3], scale=0.035)
+        weight = randn([rng.choice([256, 259]), x[1], 3, 3], scale=0.025)
         sides = [rng.choice([0, 1, 1, 3]) for _ in range(4)]
         shape = [x[0], len(weight), x[2] + sum(sides[2:]) - 2, x[3] + sum(sides[:2]) - 2]
         options = {"padding": [sides[2:], sides[:2]], "activation": "gelu"}
@@ -218,7 +218,7 @@ def test_3x3_kernels_over_many_channels():
 
 
 def test_a_nan_reaches_only_the_windows_that_hold_it():
-    x, weight = randn([1, 128, 24, 24]), randn([128, 128, 3, 3], scale=0.035)
+    x, weight = randn([1, 256, 24, 24]), randn([256, 256, 3, 3], scale=0.025)
     x[0, 5, 7, 8] = x[0, 0, 23, 0] = float("nan")
     found = tn.conv2d(tn.from_dlpack(x), tn.from_dlpack(weight), padding=1)
     assert_close(found, F.conv2d(x.double(), weight.double(), padding=1))
@@ -302,9 +302,9 @@ def test_the_result_has_its_channels_last_in_memory():
         assert copy.is_contiguous()
 
 
-@pytest.mark.parametrize(("outputs", "groups"), [(66, 1), (130, 1), (128, 128), (96, 32)])
+@pytest.mark.parametrize(("outputs", "groups"), [(66, 1), (258, 1), (256, 256), (96, 32)])
 def test_the_bits_do_not_depend_on_the_thread_count(outputs, groups):
-    shapes = (2, 128, 34, 34), (outputs, 128 // groups, 3, 3), (outputs,)
+    shapes = (2, 256, 22, 22), (outputs, 256 // groups, 3, 3), (outputs,)
     leaves = [tn.randn(shape).requires_grad_() for shape in shapes]
     threads, runs = tn.get_num_threads(), []
     try:

@@ -223,8 +223,13 @@ class Prepared final : public PreparedGemm {
 Machine machine_for(DType dtype) {
   const MicroKernel &vector = vector_micro_kernel(dtype), *tiles = amx_micro_kernel(dtype);
   const bool widens = vector.a_dtype == DType::Float32 && tiles == nullptr;
-  return {&vector, &row_micro_kernel(dtype), &gemv_micro_kernel(dtype),
-          tiles,   hardware().caches,        widens ? &ordered_gemv_micro_kernel(dtype) : nullptr};
+  return {&vector,
+          &row_micro_kernel(dtype),
+          &gemv_micro_kernel(dtype),
+          tiles,
+          hardware().caches,
+          widens ? &ordered_gemv_micro_kernel(dtype) : nullptr,
+          paired_gemv_micro_kernel(dtype)};
 }
 
 void gemm(const GemmDesc& desc) {

@@ -84,14 +84,14 @@ MacroKernel::~MacroKernel() {
 }
 
 void MacroKernel::run(const Region& cell, int64_t split) {
-  const int64_t begin = split * method_.split_depth;
-  const int64_t end = std::min(begin + method_.split_depth, method_.problem.k);
+  begin_ = split * method_.split_depth;
+  const int64_t end = std::min(begin_ + method_.split_depth, method_.problem.k);
   for_each_piece(cell, {blocking_.block_rows, cell.extent.columns}, [&](const Region& rows) {
-    first_k_ = begin;
+    first_k_ = begin_;
     next_panels_ = packed_b_;
     do {
       depth_ = std::min(method_.depth, end - first_k_);
-      is_first_ = first_k_ == begin;
+      is_first_ = first_k_ == begin_;
       is_last_ = first_k_ + depth_ == end;
       tile_.depth = words_of(kernel_, depth_);
       next_partial_ = partial_sums_;
@@ -106,7 +106,7 @@ void MacroKernel::multiply_block(const Region& block, const Region& cell) {
   const Panels panels = panels_of_b(block);
   tile_.b_step = panels.row_step;
   panel_step_ = panels.panel_step;
-  note_next_b(block, cell);
+  plan_prefetch(block, cell);
   for_each_piece(block, {blocking_.strip.rows, block.extent.columns}, [&](const Region& band) {
     for_each_piece(band, {kernel_.rows, band.extent.columns}, [&](const Region& panel) {
       aim_at_a(panel, cell);
@@ -169,32 +169,45 @@ void MacroKernel::aim_at_a(const Region& panel, const Region& cell) {
   tile_.a_step = rows.row_step;
 
   const bool fetches_source = is_new && method_.problem.a_along_k && !method_.problem.a_is_loaded;
-  const Matrix& coming = fetches_source ? source : rows;
   const bool has_more = panel.row + kernel_.rows < cell.row + cell.extent.rows;
-  coming_a_ = {coming.at(has_more ? kernel_.rows : 0, 0), kernel_.rows};
+  coming_a_ = {
+      fetches_source ? next_panel_of_a(panel, cell) : rows.at(has_more ? kernel_.rows : 0, 0),
+      kernel_.rows};
 }
 
-void MacroKernel::note_next_b(const Region& block, const Region& cell) {
+/// Where this thread is likely to read A next.
+Matrix MacroKernel::next_panel_of_a(const Region& panel, const Region& cell) const {
+  const int64_t below = panel.row + panel.extent.rows;
+  if (below < cell.row + cell.extent.rows) return operands_.a.at(below, first_k_);
+  if (!is_last_) return operands_.a.at(cell.row, first_k_ + depth_);
+  const bool goes_down = blocking_.keeps_b && below < method_.problem.m;
+  return goes_down ? operands_.a.at(below, begin_) : operands_.a.at(panel.row, first_k_);
+}
+
+/// Finds the next block of B, and has the tiles of a narrow block fetch more rows each.
+void MacroKernel::plan_prefetch(const Region& block, const Region& cell) {
   const int64_t end = cell.column + cell.extent.columns;
   const bool ends_row = block.column + block.extent.columns == end;
   coming_b_ = {};
-  if (!method_.fetches_b || operands_.packed_b != nullptr || operands_.has_b ||
-      (ends_row && is_last_)) {
-    return;
+  if (blocking_.fetches_b && operands_.packed_b == nullptr && !operands_.has_b &&
+      !(ends_row && is_last_)) {
+    const int64_t column = ends_row ? cell.column : block.column + block.extent.columns;
+    coming_b_ = {operands_.b.at(first_k_ + (ends_row ? depth_ : 0), column).transposed(),
+                 std::min(method_.block_columns, end - column)};
   }
-  const int64_t column = ends_row ? cell.column : block.column + block.extent.columns;
-  coming_b_ = {operands_.b.at(first_k_ + (ends_row ? depth_ : 0), column).transposed(),
-               std::min(method_.block_columns, end - column)};
-  spare_tiles_ = ceil_div(block.extent.rows, kernel_.rows) *
-                 (ceil_div(block.extent.columns, kernel_.columns()) -
-                  ceil_div(kernel_.rows, kernel_.fetched_rows));
+  const int64_t panels = ceil_div(block.extent.rows, kernel_.rows);
+  const int64_t tiles = ceil_div(block.extent.columns, kernel_.columns());
+  const int64_t wanted = ceil_div(kernel_.rows + ceil_div(coming_b_.count, panels), tiles);
+  tile_.extra_rows = std::clamp<int64_t>(wanted - kernel_.fetched_rows, 0, kernel_.most_extra_rows);
+  spare_tiles_ = panels * (tiles - ceil_div(kernel_.rows, kernel_.fetched_rows + tile_.extra_rows));
 }
 
 /// A panel's first tiles fetch the next of A, and the others, late in a block, the next block of B.
 /// Each row is fetched once: doing so again evicts rows of A that share a cache set with it.
 void MacroKernel::aim_prefetch() {
-  const bool is_turn_of_b = coming_a_.count <= 0 && coming_b_.count > 0 &&
-                            --spare_tiles_ * kernel_.fetched_rows <= 2 * coming_b_.count;
+  const int64_t rows = kernel_.fetched_rows + tile_.extra_rows;
+  const bool is_turn_of_b =
+      coming_a_.count <= 0 && coming_b_.count > 0 && --spare_tiles_ * rows <= 2 * coming_b_.count;
   Coming& coming = is_turn_of_b ? coming_b_ : coming_a_;
   if (coming.count <= 0) {
     tile_.ahead_step = tile_.ahead_advance = 0;
@@ -203,8 +216,8 @@ void MacroKernel::aim_prefetch() {
   tile_.ahead = coming.rows.data;
   tile_.ahead_step = coming.rows.row_step;
   tile_.ahead_advance = kWordsPerFetch * kernel_.group * coming.rows.column_step;
-  coming.rows.data += kernel_.fetched_rows * coming.rows.row_step;
-  coming.count -= kernel_.fetched_rows;
+  coming.rows.data += rows * coming.rows.row_step;
+  coming.count -= rows;
 }
 
 void MacroKernel::multiply_tiles(const Region& tiles, const Region& strip) {

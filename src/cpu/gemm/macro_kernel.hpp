@@ -59,7 +59,8 @@ class MacroKernel {
   void multiply_block(const Region& block, const Region& cell);
   Panels panels_of_b(const Region& block);
   void aim_at_a(const Region& panel, const Region& cell);
-  void note_next_b(const Region& block, const Region& cell);
+  Matrix next_panel_of_a(const Region& panel, const Region& cell) const;
+  void plan_prefetch(const Region& block, const Region& cell);
   void aim_prefetch();
   void multiply_tiles(const Region& tiles, const Region& strip);
   void finish_strip(const Region& strip) const;
@@ -76,7 +77,8 @@ class MacroKernel {
   std::byte* staged_b_;
   int64_t partial_step_;
 
-  /// The current block of k.
+  /// Where the split of k begins, and its current block.
+  int64_t begin_ = 0;
   int64_t first_k_ = 0;
   int64_t depth_ = 0;
   bool is_first_ = false;

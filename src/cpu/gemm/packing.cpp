@@ -92,7 +92,7 @@ void pack_b(const MicroKernel& kernel, const Matrix& b, Extent extent, std::byte
     return pack_rows(kernel, b, extent, target);
   }
   // Either way round, the source is read along a few long runs at a time.
-  const int64_t depth = b.has_dense_rows() && width > 1 ? 8 * kernel.group : extent.rows;
+  const int64_t depth = b.has_dense_rows() && width > 2 ? 8 * kernel.group : extent.rows;
   const DType word = kernel.group == 1 ? kernel.b_dtype : DType::Int32;
   for_each_piece({.extent = extent}, {depth, width}, [&](const Region& piece) {
     const Matrix panel = Matrix::dense(target + piece.column / width * bytes, word, width);

@@ -170,7 +170,10 @@ Method choose_route(const Problem& problem, const Machine& machine) {
   const MicroKernel* gemv = problem.is_batch_invariant ? machine.ordered_gemv : machine.gemv;
   if (tall.n <= kMostGemvColumns && tall.a_along_k && tall.k >= kLeastGemvDepth &&
       gemv != nullptr) {
-    return oriented(Route::Gemv, problem, is_wide, gemv);
+    // Pairs of columns take more arithmetic, and pay if A comes from afar.
+    const bool in_pairs = tall.n % 2 == 0 && !only_packs && machine.paired_gemv != nullptr &&
+                          tall.m * tall.k * itemsize(tall.dtype) > machine.caches.level2;
+    return oriented(Route::Gemv, problem, is_wide, in_pairs ? machine.paired_gemv : gemv);
   }
   if (only_packs) return cheapest_packed(problem, machine);
   const bool is_tall = problem.m > problem.n && !problem.has_sums;
@@ -277,7 +280,7 @@ bool can_keep_b(const Method& method, Extent cell) {
   const MicroKernel& kernel = *method.kernel;
   return method.route == Route::Packed && !method.problem.has_sums &&
          method.problem.m >= kLeastPanelsToSlice * kernel.rows &&
-         cell.columns <= method.most_kept_columns;
+         cell.columns * (method.split_depth / method.depth) <= method.cached_columns * 9 / 16;
 }
 
 int64_t rows_of_slice(const Method& method, Extent cell) {
@@ -317,11 +320,7 @@ Method choose_method(const Problem& problem, const Machine& machine) {
       block_bytes(kernel, machine.caches) / (method.depth * itemsize(kernel.b_dtype));
   const int64_t widest = method.route == Route::Streamed ? 2 * kMostCellColumns : kMostCellColumns;
   method.block_columns = even_pieces(method.problem.n, std::min(fitting, widest), kernel.columns());
-  method.most_kept_columns =
-      machine.caches.level2 * 9 / 16 / (method.split_depth * itemsize(kernel.b_dtype));
-  method.fetches_b = method.route == Route::Packed && method.problem.b_along_k &&
-                     !method.problem.b_is_loaded &&
-                     4 * block_bytes(kernel, machine.caches) <= machine.caches.level2;
+  method.cached_columns = machine.caches.level2 / (method.depth * itemsize(kernel.b_dtype));
   return method;
 }
 
@@ -340,8 +339,12 @@ Blocking choose_blocking(const Method& method, int threads) {
                     problem.has_fixed_columns ? kWantedSummedCells : threads);
     if (problem.is_batch_invariant) cell.columns = method.block_columns;
   }
-  return {cell, even_pieces(cell.rows, kMostBlockRows, method.kernel->rows),
-          choose_strip(method, cell), keeps_b && cell.rows < problem.m};
+  return {.cell = cell,
+          .block_rows = even_pieces(cell.rows, kMostBlockRows, method.kernel->rows),
+          .strip = choose_strip(method, cell),
+          .keeps_b = keeps_b && cell.rows < problem.m,
+          .fetches_b = method.route == Route::Packed && problem.b_along_k && !problem.b_is_loaded &&
+                       4 * std::min(cell.columns, method.block_columns) <= method.cached_columns};
 }
 
 double cycles_of(const Method& method) {

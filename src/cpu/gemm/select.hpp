@@ -58,6 +58,8 @@ struct Machine {
   platform::CacheSizes caches{};
   /// A GEMV that sums as `vector` does, or null.
   const MicroKernel* ordered_gemv = nullptr;
+  /// A GEMV of two columns, or null.
+  const MicroKernel* paired_gemv = nullptr;
 };
 
 enum class Route : uint8_t {
@@ -85,12 +87,10 @@ struct Method {
   int64_t splits = 1;
   /// Columns of B that are packed together.
   int64_t block_columns = 0;
-  /// The most columns whose B the cache holds over a whole split of k.
-  int64_t most_kept_columns = 0;
+  /// The columns of B that the second-level cache holds, for one block of k.
+  int64_t cached_columns = 0;
   /// Whether the kernel reads A where it lies.
   bool a_in_place = false;
-  /// Whether the cache has room to fetch the next block of B while this one is in use.
-  bool fetches_b = false;
 };
 
 /// How the output is shared among threads.
@@ -103,6 +103,8 @@ struct Blocking {
   Extent strip{};
   /// Whether a thread keeps all of a cell's B packed, for the cells below.
   bool keeps_b = false;
+  /// Whether the cache has room to fetch the next block of B while this one is in use.
+  bool fetches_b = false;
 };
 
 Method choose_method(const Problem& problem, const Machine& machine);

@@ -12,9 +12,9 @@ namespace {
 
 constexpr int64_t kSide = 16;
 constexpr int64_t kRowBytes = 64;
-/// A step is too short for more: a panel's tiles share the fetching of the next.
+/// A step is short, so a panel's tiles share the fetching of the next.
 constexpr int64_t kFetchedRows = 4;
-/// How early B is brought into the first-level cache.
+/// How early A and B are brought into the first-level cache.
 constexpr int64_t kStepsAhead = 2;
 
 void configure_tiles() {
@@ -96,6 +96,7 @@ void multiply_tile(const Tile& tile) {
   const int64_t a_step = tile.a_step, b_step = tile.b_step;
   const std::byte *a = tile.a, *b = tile.b, *ahead = tile.ahead;
   const int64_t ahead_step = tile.ahead_step, ahead_advance = tile.ahead_advance;
+  const int64_t ahead_rows = kFetchedRows + tile.extra_rows;
   // The next tile's partial sums follow these.
   const int64_t sum_bytes = tile.partial == nullptr ? 0 : 4 * kSide * kRowBytes;
   const std::byte *next_sums = tile.partial + sum_bytes, *end_of_sums = next_sums + sum_bytes;
@@ -106,14 +107,16 @@ void multiply_tile(const Tile& tile) {
     multiply_add<kDType, 0>();
     fetch_rows<kSide / 2, kWide>(coming, b_step);
     if (kWide) load_tile<7>(b + kRowBytes, b_step);
+    fetch_rows<kSide, false>(a + kStepsAhead * kRowBytes, a_step);
     if (kWide) multiply_add<kDType, 1>();
     if (kTall) load_tile<5>(a + kSide * a_step, a_step);
     if (kTall) multiply_add<kDType, 2>();
     fetch_rows<kSide / 2, kWide>(coming + kSide / 2 * b_step, b_step);
     if (kTall && kWide) multiply_add<kDType, 3>();
+    if (kTall) fetch_rows<kSide, false>(a + kSide * a_step + kStepsAhead * kRowBytes, a_step);
     for (int line = 0; line < 4 && next_sums != end_of_sums; ++line, next_sums += kRowBytes)
       __builtin_prefetch(next_sums, 0, 2);
-    for (int64_t row = 0; row < kFetchedRows; ++row)
+    for (int64_t row = 0; row < ahead_rows; ++row)
       __builtin_prefetch(ahead + row * ahead_step, 0, 2);
     ahead += ahead_advance;
   }
@@ -151,6 +154,7 @@ constexpr MicroKernel kKernel = {.instruction = "AMX tiles",
                                  .lanes = kSide,
                                  .granule = kSide,
                                  .fetched_rows = kFetchedRows,
+                                 .most_extra_rows = kSide - kFetchedRows,
                                  .speed = 160 * kGroup<kDType>,
                                  .tiles = kTiles<kDType>,
                                  .spin = spin<kDType>,

@@ -35,7 +35,7 @@ struct PlainStep {
 /// Intel's cores do not bring B from the second-level cache by themselves as fast as AVX-512 uses
 /// it.
 struct SingleStep : PlainStep<float> {
-  static constexpr int kBytesAhead = HWY_TARGET == HWY_AVX3 ? 1024 : 0;
+  static constexpr int kBytesAhead = HWY_TARGET == HWY_AVX3 ? 2048 : 0;
 };
 
 template <class Stored>
@@ -361,6 +361,57 @@ const MicroKernel& dot_family() {
   return kKernel;
 }
 
+/// A tile of two float32 columns, which alternate in B.
+template <int kRows>
+HWY_FLATTEN void multiply_gemv_pair(const Tile& tile) {
+  const Tag<float> tag;
+  const auto* b = reinterpret_cast<const float*>(tile.b);
+  Vector<float> sums[kRows][2];
+  TENFUSE_UNROLL
+  for (int row = 0; row < kRows; ++row) sums[row][0] = sums[row][1] = hn::Zero(tag);
+  const auto add_products = [&](const float* pairs, const auto& read_a) HWY_ATTR {
+    Vector<float> first, second;
+    hn::LoadInterleaved2(tag, pairs, first, second);
+    TENFUSE_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const auto left = read_a(reinterpret_cast<const float*>(tile.a + row * tile.a_step));
+      sums[row][0] = hn::MulAdd(left, first, sums[row][0]);
+      sums[row][1] = hn::MulAdd(left, second, sums[row][1]);
+    }
+  };
+  int64_t i = 0;
+  for (; i + kLanes<float> <= tile.depth; i += kLanes<float>) {
+    if (tile.ahead_step != 0 && i % kWordsPerFetch == 0)
+      prefetch_rows<kRows>(tile.ahead + i * sizeof(float), tile.ahead_step);
+    add_products(b + 2 * i, [&](const float* a) HWY_ATTR { return hn::LoadU(tag, a + i); });
+  }
+  if (const int64_t rest = tile.depth - i; rest > 0) {
+    float padded[2 * kLanes<float>] = {};
+    std::memcpy(padded, b + 2 * i, 2 * rest * sizeof(float));
+    add_products(padded, [&](const float* a) HWY_ATTR { return hn::LoadN(tag, a + i, rest); });
+  }
+  TENFUSE_UNROLL
+  for (int index = 0; index < 2 * kRows; ++index) {
+    float sum = hn::ReduceSum(tag, sums[index / 2][index % 2]);
+    if (tile.partial != nullptr) sum += reinterpret_cast<const float*>(tile.partial)[index];
+    reinterpret_cast<float*>(tile.result + index / 2 * tile.result_step)[index % 2] = sum;
+  }
+}
+
+const MicroKernel* find_paired_dot_kernel(DType dtype) {
+  static constexpr TileKernel kTiles[kDotRows] = {multiply_gemv_pair<1>, multiply_gemv_pair<2>,
+                                                  multiply_gemv_pair<3>, multiply_gemv_pair<4>};
+  static constexpr MicroKernel kKernel = {.instruction = "dot products",
+                                          .a_dtype = DType::Float32,
+                                          .b_dtype = DType::Float32,
+                                          .rows = kDotRows,
+                                          .vectors = 1,
+                                          .lanes = 2,
+                                          .speed = kLanes<float>,
+                                          .tiles = kTiles};
+  return dtype == DType::Float32 ? &kKernel : nullptr;
+}
+
 const MicroKernel& find_dot_kernel(DType dtype) {
   if (dtype == DType::Float16) return dot_family<hwy::float16_t, DType::Float16>();
   if (dtype == DType::BFloat16) return dot_family<hwy::bfloat16_t, DType::BFloat16>();
@@ -387,6 +438,10 @@ const MicroKernel& row_micro_kernel(DType dtype) {
 
 const MicroKernel& gemv_micro_kernel(DType dtype) {
   return TENFUSE_DISPATCH(find_dot_kernel)(dtype);
+}
+
+const MicroKernel* paired_gemv_micro_kernel(DType dtype) {
+  return TENFUSE_DISPATCH(find_paired_dot_kernel)(dtype);
 }
 
 }  // namespace tenfuse::cpu

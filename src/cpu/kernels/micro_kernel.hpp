@@ -28,6 +28,8 @@ struct Tile {
   const std::byte* ahead;
   int64_t ahead_step;
   int64_t ahead_advance;
+  /// Rows to fetch beyond `fetched_rows`, up to the kernel's `most_extra_rows`.
+  int64_t extra_rows;
 };
 
 inline constexpr int64_t kWordsPerFetch = 16;
@@ -47,8 +49,9 @@ struct MicroKernel {
   int64_t lanes;
   /// It reads and writes rows, and reads words of depth, in multiples of this.
   int64_t granule = 1;
-  /// The most rows that one call fetches ahead.
+  /// The rows that one call fetches ahead, and how many more it can.
   int64_t fetched_rows = rows;
+  int64_t most_extra_rows = 0;
   /// About how many multiply-adds it does in a cycle.
   double speed;
   /// By height, and then by width.
@@ -72,6 +75,8 @@ const MicroKernel& vector_micro_kernel(DType dtype);
 const MicroKernel& row_micro_kernel(DType dtype);
 /// Kernels of one column that run along k, for a GEMV.
 const MicroKernel& gemv_micro_kernel(DType dtype);
+/// The same for two columns at once, which pass over A only once. Null but for float32.
+const MicroKernel* paired_gemv_micro_kernel(DType dtype);
 /// A GEMV of a floating dtype whose sums have the bits of the float32 `vector_micro_kernel`'s, if
 /// that takes `kOrderedDepth` elements of k at a time.
 const MicroKernel& ordered_gemv_micro_kernel(DType dtype);

@@ -147,7 +147,7 @@ bool suits_winograd(const Tensor& x, const Shape& filters, const Geometry& geome
   const int64_t squares = x.shape()[0] * (geometry.rows.count / 2) * (geometry.columns.count / 2);
   return x.device().is_cpu() && has_few_cores && x.dtype() == DType::Float32 &&
          geometry.groups == 1 && is_plain_3(geometry.rows) && is_plain_3(geometry.columns) &&
-         fewer >= 128 && squares >= std::max<int64_t>(more / 2, 96);
+         fewer >= 256 && squares >= std::max<int64_t>(more / 2, 96);
 }
 
 bool winograd_into(const std::vector<Tensor>& outputs, const Tensor& x, const Tensor& filters,
