@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import tenfuse as tn
 from reference import (
     ACTIVATIONS,
+    as_torch,
     assert_close,
     broadcastable,
     check,
@@ -229,6 +230,31 @@ def scratch_bytes(work):
     result = work()
     assert result is not None
     return tn.stats().peak_bytes - tn.stats().live_bytes
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "filters", "options"),
+    [
+        ("conv2d", [1, 24, 700, 600], [2, 24, 3, 3], {"dilation": (250, 220), "padding": 240}),
+        ("conv2d", [1, 24, 700, 600], [2, 24, 3, 2], {"dilation": (300, 2), "stride": (2, 3)}),
+        ("conv2d", [1, 1, 700, 600], [24, 1, 2, 3], {"padding": 1}),
+        ("conv_transpose2d", [1, 2, 350, 301], [2, 24, 4, 2], {"stride": 2, "padding": (1, 0)}),
+        ("conv_transpose2d", [1, 2, 351, 300], [2, 24, 3, 3], {"stride": (1, 2), "padding": 1}),
+        ("conv_transpose1d", [1, 2, 140001], [2, 24, 6], {"stride": 3, "padding": 4}),
+    ],
+)
+def test_scratch_stays_small_for_one_large_row_major_image(name, shape, filters, options):
+    x, weight = randn(shape).requires_grad_(), randn(filters, scale=0.2).requires_grad_()
+    expected = getattr(F, name)(x.double(), weight.double(), **options)
+    grad = randn(expected.shape)
+    ours = tn.from_dlpack(x.detach()), tn.from_dlpack(weight.detach()).requires_grad_()
+    convolve = functools.partial(getattr(tn, name), *ours, **options)
+    assert scratch_bytes(convolve) < 20 << 20
+    y = convolve()
+    assert_close(y, expected.detach())
+    assert scratch_bytes(lambda: y.backward(tn.from_dlpack(grad)) or y) < 20 << 20
+    wanted = torch.autograd.grad(expected, weight, grad.double())[0]
+    assert (as_torch(ours[1].grad) - wanted).norm() < 1e-5 * wanted.norm()
 
 
 def test_row_major_weights_that_outnumber_the_patches_are_not_copied(device):

@@ -165,6 +165,10 @@ class ConvTranspose(Module):
             _for_each_axis(layer, name, getattr(self, name), axes)
             for name in ("stride", "padding", "dilation")
         )
+        if isinstance(output_size, str):
+            raise TypeError(
+                f"{layer}: output_size is {output_size!r}; the layer takes no activation"
+            )
         if x.ndim < axes or len(output_size) not in (axes, x.ndim):
             raise InvalidArgument(
                 f"{layer}: the input is {list(x.shape)}, output_size is {list(output_size)}; "
@@ -202,6 +206,10 @@ class ConvTranspose2d(ConvTranspose):
 
 def fuse_conv_bn_eval(conv: _Conv, norm: BatchNorm) -> _Conv:
     """A new layer that computes `norm(conv(x))` as `norm` does in eval mode, for inference."""
+    if not isinstance(conv, Conv):
+        raise TypeError(
+            f"fuse_conv_bn_eval: expected a Conv1d or a Conv2d, got {type(conv).__name__}"
+        )
     if conv.activation != "none" or norm.training:
         raise InvalidArgument(
             "fuse_conv_bn_eval: the convolution must have no activation, "

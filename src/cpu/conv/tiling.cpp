@@ -47,7 +47,10 @@ ConvTiling::ConvTiling(const View& inputs, const Shape& filters, ConvAxis down, 
 
   // A split packs again the rows that it shares with the one before.
   const double worthwhile = cycles() / static_cast<double>(blocks * kCyclesPerShare);
-  const int64_t most = std::min(ceil_div(kMostConvTasks, blocks), strips_ / row_taps);
+  // For the weights' gradient, each also has sums of its own.
+  constexpr int64_t kMostSums = 2 << 20;
+  const int64_t most = std::min({ceil_div(kMostConvTasks, blocks), strips_ / row_taps,
+                                 kMostSums / (terms * chunks * kChunk)});
   splits = static_cast<int64_t>(std::max(std::min(worthwhile, static_cast<double>(most)), 1.0));
 }
 

@@ -10,6 +10,8 @@
 #include "tenfuse/conv_descriptors.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"
+#include "tenfuse/ops/elementwise.hpp"
+#include "tenfuse/ops/views.hpp"
 #include "tenfuse/runtime.hpp"
 
 namespace tenfuse::windows {
@@ -25,8 +27,33 @@ Shape patches_shape(const Windowed& band) {
 }
 
 /// The CPU's direct kernel packs any layout. A GPU's reads along the channels.
-Tensor for_direct_kernel(const Tensor& x) {
-  return x.device().is_cpu() || has_dense_channels(x) ? x : contiguous(x);
+bool suits_direct_kernel(const Tensor& x) { return x.device().is_cpu() || has_dense_channels(x); }
+
+void launch_direct(const std::vector<Tensor>& outputs, const Windowed& band, const Tensor& filters,
+                   const Finish& finish) {
+  const std::vector<Operand> operands = finish.operands();
+  const Program& program = program_for(finish.formula(filters.dtype()), operands, filters.dtype());
+  const std::vector<View> views = gather_views(kOp, program, outputs[0].shape(), operands, outputs);
+  dispatch(DirectConvDesc{.program = program,
+                          .images = whole_view(band.images),
+                          .filters = whole_view(filters),
+                          .rows = axis_of(band.geometry.rows),
+                          .columns = axis_of(band.geometry.columns),
+                          .inputs = std::span(views).subspan(outputs.size()),
+                          .scalars = gather_scalars(kOp, program, operands),
+                          .outputs = std::span(views).first(outputs.size())});
+}
+
+Tensor launch_direct_wgrad(const Tensor& x, const Tensor& grad, const Geometry& geometry,
+                           const Shape& shape) {
+  const Tensor result = empty(shape, {.dtype = x.dtype(), .device = x.device()});
+  const Tensor dense_grad = suits_direct_kernel(grad) ? grad : contiguous(grad);
+  dispatch(DirectConvWgradDesc{.images = whole_view(x),
+                               .grad = whole_view(dense_grad),
+                               .rows = axis_of(geometry.rows),
+                               .columns = axis_of(geometry.columns),
+                               .d_filters = whole_view(result)});
+  return result;
 }
 
 }  // namespace
@@ -82,30 +109,34 @@ bool is_direct(const Tensor& x, const Shape& filters, const Geometry& geometry) 
 
 void direct_into(const std::vector<Tensor>& outputs, const Tensor& x, const Tensor& filters,
                  const Geometry& geometry, const Finish& finish) {
-  const std::vector<Operand> operands = finish.operands();
-  const Program& program = program_for(finish.formula(x.dtype()), operands, x.dtype());
-  const std::vector<View> views = gather_views(kOp, program, outputs[0].shape(), operands, outputs);
-  const Tensor images = for_direct_kernel(x);
-  dispatch(DirectConvDesc{.program = program,
-                          .images = whole_view(images),
-                          .filters = whole_view(filters),
-                          .rows = axis_of(geometry.rows),
-                          .columns = axis_of(geometry.columns),
-                          .inputs = std::span(views).subspan(outputs.size()),
-                          .scalars = gather_scalars(kOp, program, operands),
-                          .outputs = std::span(views).first(outputs.size())});
+  if (suits_direct_kernel(x)) return launch_direct(outputs, {x, geometry}, filters, finish);
+  const int64_t channels = filters.shape()[4];
+  for (const Tile& tile : cut_into_bands(x, geometry, channels, kMaxConvIndex)) {
+    const auto part = [&](const Tensor& whole) {
+      return whole.defined() ? tile.of(broadcast_to(whole, outputs[0].shape())) : whole;
+    };
+    std::vector<Tensor> targets;
+    for (const Tensor& output : outputs) targets.push_back(tile.of(output));
+    launch_direct(targets, band_of(x, geometry, tile, channels), filters, finish.on(part));
+  }
 }
 
 Tensor direct_filters(const Tensor& x, const Tensor& grad, const Geometry& geometry,
                       const Shape& shape) {
-  const Tensor result = empty(shape, {.dtype = x.dtype(), .device = x.device()});
-  const Tensor images = for_direct_kernel(x), dense_grad = for_direct_kernel(grad);
-  dispatch(DirectConvWgradDesc{.images = whole_view(images),
-                               .grad = whole_view(dense_grad),
-                               .rows = axis_of(geometry.rows),
-                               .columns = axis_of(geometry.columns),
-                               .d_filters = whole_view(result)});
-  return result;
+  if (suits_direct_kernel(x) && suits_direct_kernel(grad))
+    return launch_direct_wgrad(x, grad, geometry, shape);
+  const std::vector<Tile> tiles = cut_into_bands(
+      x, geometry, shape[4], suits_direct_kernel(grad) ? kMaxConvIndex : pixels_to_copy(grad));
+  // Several tiles' sums are rounded only once they are added.
+  const DType dtype = tiles.size() == 1 ? x.dtype() : compute_type(x.dtype());
+  Tensor total;
+  for (const Tile& tile : tiles) {
+    const Windowed band = band_of(x, geometry, tile, shape[4]);
+    const Tensor sums = launch_direct_wgrad(band.images.astype(dtype), tile.of(grad).astype(dtype),
+                                            band.geometry, shape);
+    total = total.defined() ? total + sums : sums;
+  }
+  return total.astype(x.dtype());
 }
 
 }  // namespace tenfuse::windows

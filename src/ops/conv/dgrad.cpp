@@ -95,16 +95,25 @@ std::vector<PhaseRun> runs_of(const Slide& slide, int64_t window_step, int64_t p
   return runs;
 }
 
-/// Calls `work` with as many images of both at a time as scratch memory holds of `result`, or one.
-template <class Work>
-void for_each_few_images(const Tensor& result, const Tensor& grad, const Work& work) {
-  if (result.size() == 0) return;
-  const int64_t images = result.shape()[0];
-  const int64_t bytes = result.size() / images * itemsize(result.dtype());
-  const int64_t most = std::max<int64_t>(scratch_budget(result.device()) / bytes, 1);
-  const int64_t step = ceil_div(images, ceil_div(images, most));
-  for (int64_t first = 0; first < images; first += step)
-    work(slice(result, 0, first, first + step), slice(grad, 0, first, first + step));
+/// Tiles of `result` that scratch memory holds.
+std::vector<Tile> tiles_of(const Tensor& result) {
+  const Shape& shape = result.shape();
+  return cut_into_tiles(shape[0], {{.count = shape[1]}, {.count = shape[2]}},
+                        pixels_to_copy(result));
+}
+
+/// The same windows, over a part of the axis.
+Slide over(Slide slide, const Steps& elements) {
+  slide.size = elements.count;
+  slide.before += elements.first;
+  return slide;
+}
+
+/// Some of the windows, which have a stride of 1.
+Slide some_of(Slide slide, const Steps& windows) {
+  slide.count = windows.count;
+  slide.before -= windows.first;
+  return slide;
 }
 
 /// One convolution, whose outputs are the channels of every phase, and a copy that interleaves
@@ -112,24 +121,27 @@ void for_each_few_images(const Tensor& result, const Tensor& grad, const Work& w
 void joined_phases_into(const Tensor& result, const Tensor& grad, const Tensor& filters,
                         const Geometry& geometry, Finish finish) {
   const Slide &rows = geometry.rows, &columns = geometry.columns;
-  const Geometry shared = {shared_windows(rows), shared_windows(columns), geometry.groups};
+  const int64_t row_taps = rows.taps / rows.stride, column_taps = columns.taps / columns.stride;
   const int64_t groups = geometry.groups, members = filters.shape()[1];
   const int64_t channels = filters.shape()[4], phases = rows.stride * columns.stride;
-  Tensor taps = reshape(filters, {groups, members, shared.rows.taps, rows.stride,
-                                  shared.columns.taps, columns.stride, channels});
-  taps = reversed(reversed(taps, 2, {0, shared.rows.taps}), 4, {0, shared.columns.taps});
+  Tensor taps = reshape(
+      filters, {groups, members, row_taps, rows.stride, column_taps, columns.stride, channels});
+  taps = reversed(reversed(taps, 2, {0, row_taps}), 4, {0, column_taps});
   taps = reshape(permute_dims(taps, {0, 2, 4, 1, 3, 5, 6}),
-                 {groups, shared.rows.taps, shared.columns.taps, members, phases * channels});
+                 {groups, row_taps, column_taps, members, phases * channels});
   if (finish.bias.defined()) {
     const Tensor bias = reshape(finish.bias, {groups, 1, channels});
     finish.bias = reshape(broadcast_to(bias, {groups, phases, channels}), {-1});
   }
-  for_each_few_images(result, grad, [&](const Tensor& target, const Tensor& part) {
+  for (const Tile& tile : tiles_of(result)) {
+    const Tensor target = tile.of(result), part = along(grad, 0, tile.images);
+    const Slide some_rows = over(rows, tile.rows), some_columns = over(columns, tile.columns);
+    const Geometry shared = {shared_windows(some_rows), shared_windows(some_columns), groups};
     const Tensor sums = conv_fprop(part, permute_dims(taps, {0, 4, 1, 2, 3}), shared, finish)[0];
 
     const Strides &from = sums.strides(), &to = target.strides();
-    for (const PhaseRun& row : runs_of(rows, from[1], columns.stride * channels)) {
-      for (const PhaseRun& column : runs_of(columns, from[2], channels)) {
+    for (const PhaseRun& row : runs_of(some_rows, from[1], columns.stride * channels)) {
+      for (const PhaseRun& column : runs_of(some_columns, from[2], channels)) {
         const auto view = [&](const Tensor& whole, int64_t offset, const Strides& strides) {
           return Tensor(whole.storage(), whole.dtype(),
                         {part.shape()[0], row.count, row.phases, column.count, column.phases,
@@ -143,7 +155,7 @@ void joined_phases_into(const Tensor& result, const Tensor& grad, const Tensor& 
                  {from[0], from[1], row.step, from[2], column.step, phases * channels, 1}));
       }
     }
-  });
+  }
 }
 
 }  // namespace
@@ -181,9 +193,11 @@ Tensor conv_dgrad(const Tensor& grad, const Tensor& filters, const Geometry& geo
       if (is_direct(grad, taps.shape(), phase)) {
         direct_into({target}, grad, taps, phase, finish);
       } else {
-        for_each_few_images(target, grad, [&](const Tensor& some, const Tensor& part) {
-          assign(some, conv_fprop(part, taps, phase, finish)[0]);
-        });
+        for (const Tile& tile : tiles_of(target)) {
+          const Geometry some = {some_of(row.slide, tile.rows), some_of(column.slide, tile.columns),
+                                 groups};
+          assign(tile.of(target), conv_fprop(along(grad, 0, tile.images), taps, some, finish)[0]);
+        }
       }
     }
   }

@@ -42,6 +42,83 @@ void copy_inside(const Tensor& target, const Tensor& x, const Steps& rows, const
   assign(to, from);
 }
 
+/// How many positions lie from one tap of the first window to that of the last.
+int64_t extent_of(const Slide& slide, const Steps& windows) {
+  return (windows.count - 1) * slide.stride + 1;
+}
+
+/// Whether no two taps of these windows reach the same run of positions.
+bool has_taps_apart(const Slide& slide, const Steps& windows) {
+  return slide.taps > 1 && slide.dilation > extent_of(slide, windows);
+}
+
+/// The pixels of a copy of what a tile reaches: as it lies, or with no gaps between the taps.
+double band_pixels(const Geometry& geometry, const Tile& tile, bool closes_gaps) {
+  const auto length = [&](const Slide& slide, const Steps& windows) {
+    const int64_t reach = reach_of(slide, windows).count;
+    return static_cast<double>(!closes_gaps ? std::min(reach, slide.size)
+                               : has_taps_apart(slide, windows)
+                                   ? slide.taps * extent_of(slide, windows)
+                                   : reach);
+  };
+  return static_cast<double>(tile.images.count) * length(geometry.rows, tile.rows) *
+         length(geometry.columns, tile.columns);
+}
+
+/// Twice the budget leaves room for what neighbouring tiles share. A few windows always fit.
+double most_band_pixels(const Tensor& x, const Geometry& geometry, int64_t channels) {
+  const int64_t bytes = std::max<int64_t>(geometry.groups * channels, 1) * itemsize(x.dtype());
+  return static_cast<double>(std::max(2 * scratch_budget(x.device()) / bytes, 4 * geometry.taps()));
+}
+
+bool is_read_in_place(const Tensor& x, const Geometry& geometry, int64_t channels) {
+  return has_dense_channels(x) && x.shape()[3] == geometry.groups * channels;
+}
+
+/// [N, H, W, groups, channels of a group].
+Tensor in_groups(const Tensor& x, int64_t groups) {
+  const Shape& shape = x.shape();
+  return reshape(x, {shape[0], shape[1], shape[2], groups, shape[3] / groups});
+}
+
+/// A copy for a dilation so large that most of the tile's reach lies between its taps.
+Windowed band_without_gaps(const Tensor& x, const Geometry& geometry, const Tile& tile,
+                           int64_t channels) {
+  const auto close = [](const Slide& slide, const Steps& windows) {
+    const int64_t dilation = std::min(slide.dilation, extent_of(slide, windows));
+    return Slide{.size = extent_of(slide, windows) + (slide.taps - 1) * dilation,
+                 .count = windows.count,
+                 .taps = slide.taps,
+                 .stride = windows.count > 1 ? slide.stride : 1,
+                 .dilation = dilation};
+  };
+  const auto runs = [](const Slide& slide, const Steps& windows) {
+    if (!has_taps_apart(slide, windows)) return std::vector{reach_of(slide, windows)};
+    std::vector<Steps> each;
+    for (int64_t tap = 0; tap < slide.taps; ++tap)
+      each.push_back({slide.position(windows.first, tap), extent_of(slide, windows)});
+    return each;
+  };
+  const Geometry closed = {close(geometry.rows, tile.rows), close(geometry.columns, tile.columns),
+                           geometry.groups};
+  const Tensor copy = scratch(
+      {tile.images.count, closed.rows.size, closed.columns.size, geometry.groups * channels}, x);
+  assign(copy, 0);
+  const Tensor source = in_groups(along(x, 0, tile.images), geometry.groups);
+  const Tensor target = along(in_groups(copy, geometry.groups), 4, {0, source.shape()[4]});
+  int64_t top = 0;
+  for (const Steps& rows : runs(geometry.rows, tile.rows)) {
+    int64_t left = 0;
+    for (const Steps& columns : runs(geometry.columns, tile.columns)) {
+      copy_inside(along(along(target, 1, {top, rows.count}), 2, {left, columns.count}), source,
+                  rows, columns);
+      left += columns.count;
+    }
+    top += rows.count;
+  }
+  return {copy, closed};
+}
+
 /// `band` holds just what the windows reach.
 Tensor slide_over(const Tensor& band, const Geometry& geometry, const Shape& shape) {
   const Strides& strides = band.strides();
@@ -89,7 +166,29 @@ void assign_padded(const Tensor& target, const Tensor& source) {
   assign(along(target, -1, {0, source.shape()[-1]}), source);
 }
 
+std::vector<Tile> cut_into_bands(const Tensor& x, const Geometry& geometry, int64_t channels,
+                                 int64_t pixels) {
+  if (is_read_in_place(x, geometry, channels))
+    return cut_into_tiles(x.shape()[0], geometry, pixels);
+  const int64_t bytes =
+      x.shape().range(0, 3).numel() * geometry.groups * channels * itemsize(x.dtype());
+  const int64_t all = x.shape()[0] * geometry.rows.count * geometry.columns.count;
+  for (pixels = std::min(pixels, all / (bytes / scratch_budget(x.device()) + 1));; pixels /= 2) {
+    std::vector<Tile> tiles = cut_into_tiles(x.shape()[0], geometry, pixels);
+    if (pixels <= 1 ||
+        std::min(band_pixels(geometry, tiles[0], false), band_pixels(geometry, tiles[0], true)) <=
+            most_band_pixels(x, geometry, channels)) {
+      return tiles;
+    }
+  }
+}
+
 Windowed band_of(const Tensor& x, const Geometry& geometry, const Tile& tile, int64_t channels) {
+  const bool in_place = is_read_in_place(x, geometry, channels);
+  if (!in_place &&
+      band_pixels(geometry, tile, false) >
+          std::max(most_band_pixels(x, geometry, channels), band_pixels(geometry, tile, true)))
+    return band_without_gaps(x, geometry, tile, channels);
   Windowed band = {along(x, 0, tile.images), geometry};
   const auto narrow = [&](int64_t axis, Slide& slide, const Steps& windows) {
     const Steps reach = reach_of(slide, windows), kept = inside(reach, slide.size);
@@ -105,11 +204,10 @@ Windowed band_of(const Tensor& x, const Geometry& geometry, const Tile& tile, in
   narrow(1, band.geometry.rows, tile.rows);
   narrow(2, band.geometry.columns, tile.columns);
   const int64_t groups = geometry.groups;
-  if (has_dense_channels(x) && x.shape()[3] == groups * channels) return band;
+  if (in_place) return band;
   const Shape& shape = band.images.shape();
   const Tensor copy = scratch({shape[0], shape[1], shape[2], groups, channels}, x);
-  assign_padded(copy,
-                reshape(band.images, {shape[0], shape[1], shape[2], groups, shape[3] / groups}));
+  assign_padded(copy, in_groups(band.images, groups));
   return {reshape(copy, {shape[0], shape[1], shape[2], groups * channels}), band.geometry};
 }
 

@@ -2,6 +2,7 @@
 
 // Cuts a convolution into tiles whose patches fit in bounded memory. Images here are [N, H, W, C].
 
+#include <algorithm>
 #include <vector>
 
 #include "ops/nn/windows.hpp"
@@ -48,6 +49,15 @@ struct Windowed {
 /// What the tile's windows reach of `x`, with dense channels, and with zeros that fill each group
 /// up to `channels`: a copy, unless `x` has those.
 Windowed band_of(const Tensor& x, const Geometry& geometry, const Tile& tile, int64_t channels);
+
+/// Tiles of at most `pixels`, and small enough for the copy that `band_of` may make.
+std::vector<Tile> cut_into_bands(const Tensor& x, const Geometry& geometry, int64_t channels,
+                                 int64_t pixels);
+
+/// How many pixels of `y` a tile may have, if it is to be copied.
+inline int64_t pixels_to_copy(const Tensor& y) {
+  return scratch_budget(y.device()) / (std::max<int64_t>(y.shape()[3], 1) * itemsize(y.dtype()));
+}
 
 /// `target` is as `source`, but may go on along the last axis, where it gets zeros.
 void assign_padded(const Tensor& target, const Tensor& source);

@@ -72,15 +72,12 @@ bool is_implicit(const Tensor& x, const Shape& filters, const Geometry& geometry
 }
 
 /// An implicit GEMM needs tiles only to keep its indices small, and to copy `x`, whose groups are
-/// to have dense channels, as many as `filters` have.
-std::vector<Tile> tiles_of_bands(const Tensor& x, const Shape& filters, const Geometry& geometry) {
-  const int64_t all = geometry.groups * filters[4];
-  const int64_t bytes = x.shape().range(0, 3).numel() * all * itemsize(x.dtype());
-  const bool in_place = has_dense_channels(x) && x.shape()[3] == all;
-  const int64_t count = in_place ? 1 : bytes / scratch_budget(x.device()) + 1;
-  const int64_t pixels = x.shape()[0] * geometry.rows.count * geometry.columns.count;
-  return cut_into_tiles(x.shape()[0], geometry,
-                        std::min(pixels / count, most_implicit_windows(x, filters, geometry)));
+/// to have dense channels, as many as `filters` have, or a `grad` that is not contiguous.
+std::vector<Tile> tiles_of_bands(const Tensor& x, const Shape& filters, const Geometry& geometry,
+                                 const Tensor& grad = {}) {
+  int64_t pixels = most_implicit_windows(x, filters, geometry);
+  if (grad.defined() && !grad.is_contiguous()) pixels = std::min(pixels, pixels_to_copy(grad));
+  return cut_into_bands(x, geometry, filters[4], pixels);
 }
 
 /// A row for each window of the tile: [groups, images, pixels, taps * channels of a group].
@@ -189,7 +186,7 @@ Tensor conv_wgrad(const Tensor& x, const Tensor& grad, const Geometry& geometry)
   const int64_t k = padded.range(2, 5).numel();
   const bool in_bands = implicit || (is_pointwise(x, geometry) && x.is_contiguous());
   const std::vector<Tile> tiles =
-      in_bands ? tiles_of_bands(x, padded, geometry) : tiles_of_patches(x, geometry);
+      in_bands ? tiles_of_bands(x, padded, geometry, grad) : tiles_of_patches(x, geometry);
   const DType dtype = tiles.size() == 1 ? x.dtype() : compute_type(x.dtype());
   const Tensor total = empty({groups, shape[1], k}, {.dtype = dtype, .device = x.device()});
   const auto accumulate = [](DType dtype, bool is_first) {
