@@ -537,3 +537,18 @@ def test_the_compiler_finds_the_backend_by_name(function, is_fused):
     compiled = torch.compile(copy.deepcopy(plain), backend="tenfuse", fullgraph=True)
     for shape in [(2, 5), (3, 7)]:
         assert assert_same(plain, compiled, rows(*shape)) == is_fused
+
+
+def test_a_size_that_varies_is_traced_twice_and_a_constant_that_varies_not_for_ever(monkeypatch):
+    from tenfuse.torch import _matcher
+
+    graphs, fuse_graph = [], _matcher.fuse_graph
+    monkeypatch.setattr(_matcher, "fuse_graph", lambda *a: graphs.append(a) or fuse_graph(*a))
+    monkeypatch.setattr("tenfuse.torch._tracing._MOST_GRAPHS", 3)
+    plain, fused = pair_of(Block(lambda m, x: mlp(m, x) * m.config.factor))
+    assert all(assert_same(plain, fused, rows(2, length)) for length in range(3, 9))
+    assert len(graphs) == 2
+    for factor in (3.0, 4.0, 5.0):
+        plain.config.factor = fused.config.factor = factor
+        assert assert_same(plain, fused, rows()) == (factor == 3.0)
+    assert len(graphs) == 3 and "left in calls unlike those of its 3 traces" in tt.explain(fused)
