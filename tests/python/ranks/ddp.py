@@ -68,7 +68,8 @@ def check(whole, distribute, fuses_loss=True):
     state = fused.state_dict().items()
     found = {name: x.full_tensor() if hasattr(x, "full_tensor") else x for name, x in state}
     torch.testing.assert_close(found, whole.state_dict())
-    assert tt.explain(fused).count("fused: rms_norm; mlp with gelu and a residual") == 2
+    steps = "fused: rms_norm; linear with a LoRA update; mlp with gelu and a residual"
+    assert tt.explain(fused).count(steps) == 2
 
 
 distributed.init_process_group("gloo")
