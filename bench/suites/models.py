@@ -137,10 +137,7 @@ class Sides:
         self.optimizer.zero_grad()
         if self.workload.is_deterministic:
             torch.use_deterministic_algorithms(False)
-        if gradient.dtype != self.settings.dtype:
-            # An adapter's is float32, but has passed through every layer in half precision. Eager's
-            # own elements are then 4% from those of a float32 model, so the columns' norms serve.
-            gradient = gradient.norm(dim=0)
+        # An adapter is float32, but its gradient has passed through the model's dtype.
         return [loss.to(self.settings.dtype), gradient.to(self.settings.dtype)]
 
     def first_step_seconds(self, side: str) -> float:
