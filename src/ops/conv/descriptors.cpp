@@ -113,10 +113,12 @@ void direct_into(const std::vector<Tensor>& outputs, const Tensor& x, const Tens
   const int64_t channels = filters.shape()[4];
   for (const Tile& tile : cut_into_bands(x, geometry, channels, kMaxConvIndex)) {
     const auto part = [&](const Tensor& whole) {
-      return whole.defined() ? tile.of(broadcast_to(whole, outputs[0].shape())) : whole;
+      if (!whole.defined()) return whole;
+      const Shape& shape = outputs[0].shape();
+      return tile.of(whole.shape() == shape ? whole : broadcast_to(whole, shape));
     };
-    std::vector<Tensor> targets;
-    for (const Tensor& output : outputs) targets.push_back(tile.of(output));
+    std::vector<Tensor> targets(outputs.size());
+    std::ranges::transform(outputs, targets.begin(), part);
     launch_direct(targets, band_of(x, geometry, tile, channels), filters, finish.on(part));
   }
 }
