@@ -71,8 +71,11 @@ Tensor convolve(const Tensor& x, const Tensor& weight, const Tensor& bias, const
 template <auto Convolve>
 Tensor convolve_transposed(const Tensor& x, const Tensor& weight, const Tensor& bias,
                            const PerAxis& stride, const PerAxis& padding,
-                           const PerAxis& output_padding, int64_t groups, const PerAxis& dilation) {
-  return Convolve(x, weight, bias, {stride, padding, output_padding, groups, dilation});
+                           const PerAxis& output_padding, int64_t groups, const PerAxis& dilation,
+                           const ActivationFunction& activation, const Tensor& skip,
+                           const Tensor& residual) {
+  return Convolve(x, weight, bias,
+                  {stride, padding, output_padding, groups, dilation, activation, skip, residual});
 }
 
 using ValuesAndIndices = std::tuple<Tensor, Tensor>;
@@ -148,13 +151,14 @@ void bind_convolution(nb::module_& module) {
                      "[out_channels, C / groups, length]. Unequal padding is [(left, right)].");
   const auto define_transposed = [&](const char* op, auto function, const char* doc) {
     define(module, op, function, "x"_a, "weight"_a, "bias"_a = nb::none(), "stride"_a = 1,
-           "padding"_a = 0, "output_padding"_a = 0, "groups"_a = 1, "dilation"_a = 1, doc);
+           "padding"_a = 0, "output_padding"_a = 0, "groups"_a = 1, "dilation"_a = 1, nb::kw_only(),
+           "activation"_a = "none", "skip"_a = nb::none(), "residual"_a = nb::none(), doc);
   };
   define_transposed(
       "conv_transpose2d", &convolve_transposed<conv_transpose2d>,
-      "The gradient of `conv2d`'s input, were `x` that of its result, plus `bias`. `weight` is\n"
-      "[C, out_channels / groups, height, width]. `padding` is taken off both ends of each axis,\n"
-      "and `output_padding` added to its end. The result's memory has the channels last.");
+      "The gradient of `conv2d`'s input, were `x` that of its result, through its epilogue.\n"
+      "`weight` is [C, out_channels / groups, height, width]. `padding` is taken off both ends of\n"
+      "each axis, and `output_padding` added to its end. The result has the channels last.");
   define_transposed("conv_transpose1d", &convolve_transposed<conv_transpose1d>,
                     "As `conv_transpose2d`, for an `x` of [N, C, L] or [C, L].");
 

@@ -1,4 +1,4 @@
-"""conv1d and conv2d against PyTorch's float64."""
+"""Convolutions, also transposed ones, against PyTorch's float64."""
 
 import functools
 import random
@@ -32,6 +32,8 @@ GROUPINGS = {
 class Problem:
     """A random convolution with a random epilogue, for both libraries."""
 
+    name = "conv"
+
     def __init__(self, rng, kind, dtype):
         self.axes = rng.choice([1, 2, 2])
         self.groups, inputs, outputs = rng.choice(GROUPINGS[kind])
@@ -40,23 +42,30 @@ class Problem:
         def each(*choices):
             return [rng.choice(choices) for _ in range(self.axes)]
 
-        kernel, self.stride, self.dilation = each(1, 2, 3, 5), each(1, 1, 2, 3), each(1, 1, 2, 6)
-        self.padding = list(zip(each(0, 0, 1, 2, 7), each(0, 0, 1, 3), strict=True))
-        sizes = [
-            max((k - 1) * d + 1 - sum(sides), 1) + rng.choice([0, 1, 4, 9])
-            for k, d, sides in zip(kernel, self.dilation, self.padding, strict=True)
-        ]
+        sizes, filters = self.draw_windows(each, inputs, outputs)
         x = randn([*rng.choice([[], [1], [3]]), self.groups * inputs, *sizes], dtype)
-        weight = randn([self.groups * outputs, inputs, *kernel], dtype, 0.3)
+        weight = randn(filters, dtype, 0.3)
         shape = list(self.plain(x.double(), weight.double()).shape)
-        terms = {"bias": [len(weight)], "skip": shape, "residual": broadcastable(shape, rng)}
+        bias = [self.groups * outputs]
+        terms = {"bias": bias, "skip": shape, "residual": broadcastable(shape, rng)}
         self.terms = [name for name in terms if rng.random() < 0.5]
         self.values = [x, weight, *(randn(terms[name], dtype) for name in self.terms)]
 
+    def draw_windows(self, each, inputs, outputs):
+        """Sets `windows`, and gives the sizes of an image and the shape of the weight."""
+        kernel, stride, dilation = each(1, 2, 3, 5), each(1, 1, 2, 3), each(1, 1, 2, 6)
+        padding = list(zip(each(0, 0, 1, 2, 7), each(0, 0, 1, 3), strict=True))
+        self.windows = {"stride": stride, "padding": padding, "dilation": dilation}
+        sizes = [
+            max((k - 1) * d + 1 - sum(sides), 1) + more
+            for k, d, sides, more in zip(kernel, dilation, padding, each(0, 1, 4, 9), strict=True)
+        ]
+        return sizes, [self.groups * outputs, inputs, *kernel]
+
     def plain(self, x, weight, bias=None):
-        x = F.pad(x, [side for sides in reversed(self.padding) for side in sides])
-        convolve = F.conv1d if self.axes == 1 else F.conv2d
-        return convolve(x, weight, bias, self.stride, 0, self.dilation, self.groups)
+        x = F.pad(x, [side for sides in reversed(self.windows["padding"]) for side in sides])
+        convolve = getattr(F, f"conv{self.axes}d")
+        return convolve(x, weight, bias, groups=self.groups, **self.windows | {"padding": 0})
 
     def theirs(self, x, weight, *rest):
         terms = dict(zip(self.terms, rest, strict=True))
@@ -64,26 +73,72 @@ class Problem:
         return ACTIVATIONS[self.activation](z) + terms.get("residual", 0)
 
     def ours(self, x, weight, *rest):
-        options = {name: getattr(self, name) for name in ("stride", "padding", "dilation")}
-        options |= dict(zip(self.terms, rest, strict=True))
-        convolve = tn.conv1d if self.axes == 1 else tn.conv2d
+        options = self.windows | dict(zip(self.terms, rest, strict=True))
+        convolve = getattr(tn, f"{self.name}{self.axes}d")
         return convolve(x, weight, groups=self.groups, activation=self.activation, **options)
 
 
+class TransposedProblem(Problem):
+    """A stride may divide the kernel, or pass it, so that no tap reaches some of the result."""
+
+    name = "conv_transpose"
+
+    def draw_windows(self, each, inputs, outputs):
+        kernel, stride, dilation = each(1, 2, 3, 4), each(1, 2, 2, 3), each(1, 1, 1, 2)
+        padding = [min(p, (k - 1) // 2) for p, k in zip(each(0, 1), kernel, strict=True)]
+        extra = [min(e, s - 1) for e, s in zip(each(0, 1), stride, strict=True)]
+        self.windows = {"stride": stride, "padding": padding, "dilation": dilation}
+        self.windows["output_padding"] = extra
+        return each(1, 4, 15), [self.groups * inputs, outputs, *kernel]
+
+    def plain(self, x, weight, bias=None):
+        convolve = getattr(F, f"conv_transpose{self.axes}d")
+        return convolve(x, weight, bias, groups=self.groups, **self.windows)
+
+
+@pytest.mark.parametrize("draw", [Problem, TransposedProblem])
 @pytest.mark.parametrize("kind", GROUPINGS)
-def test_random_convolutions_and_their_gradients(device, kind):
+def test_random_convolutions_and_their_gradients(device, kind, draw):
     rng = random.Random(kind)
     for trial in range(trials(device, 80)):
-        problem = Problem(rng, kind, rng.choice(floats_on(device)) if trial else "float32")
+        problem = draw(rng, kind, rng.choice(floats_on(device)) if trial else "float32")
         check(problem.ours, problem.theirs, problem.values, device, rng)
 
 
+@pytest.mark.parametrize("draw", [Problem, TransposedProblem])
 @pytest.mark.parametrize("kind", GROUPINGS)
-def test_second_derivatives(device, kind):
+def test_second_derivatives(device, kind, draw):
     rng = random.Random(f"twice {kind}")
     for _ in range(trials(device, 30)):
-        problem = Problem(rng, kind, floats_on(device)[0])
+        problem = draw(rng, kind, floats_on(device)[0])
         check_twice(problem.ours, problem.theirs, problem.values, device)
+
+
+@pytest.mark.parametrize("terms", [["bias"], ["bias", "skip", "residual"]], ids=" ".join)
+@pytest.mark.parametrize(("kernel", "stride"), [(2, 2), (3, 2), (1, 2)])
+def test_the_epilogue_of_a_transposed_convolution_of_many_channels(device, kernel, stride, terms):
+    """Its phases are one GEMM, or a GEMM each, or some have no taps."""
+    x, weight = randn([2, 24, 6, 5]), randn([24, 20, kernel, kernel], scale=0.2)
+    shape = F.conv_transpose2d(x, weight, stride=stride).shape
+
+    def ours(x, weight, *rest):
+        options = dict(zip(terms, rest, strict=True))
+        return tn.conv_transpose2d(x, weight, stride=stride, activation="gelu", **options)
+
+    def theirs(x, weight, bias, skip=0, residual=0):
+        return F.gelu(F.conv_transpose2d(x, weight, bias, stride) + skip) + residual
+
+    values = [x, weight, *(randn([20] if name == "bias" else shape) for name in terms)]
+    check(ours, theirs, values, device, random.Random(0))
+
+
+def test_a_sequential_runs_an_activation_in_the_transposed_convolution_before_it():
+    layer, x = tn.nn.ConvTranspose2d(24, 20, 3), tn.randn((2, 24, 6, 5))
+    model = tn.nn.Sequential(layer, tn.nn.SiLU())
+    weight, bias = (as_torch(each.detach()).double() for each in (layer.weight, layer.bias))
+    assert_close(model(x), F.silu(F.conv_transpose2d(as_torch(x).double(), weight, bias)))
+    with tn.no_grad():
+        assert launches(lambda: model(x)) == launches(lambda: layer(x))
 
 
 def skip_webgpu(device):

@@ -37,7 +37,7 @@ TENFUSE_API Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& b
 TENFUSE_API Tensor conv1d(const Tensor& x, const Tensor& weight, const Tensor& bias = {},
                           const ConvolutionOptions& options = {});
 
-/// The windows of the convolution that is transposed.
+/// The windows of the convolution that is transposed, and the epilogue.
 struct ConvTransposeOptions {
   PerAxis stride = 1;
   /// Taken off both ends of each axis of the result.
@@ -47,10 +47,14 @@ struct ConvTransposeOptions {
   PerAxis output_padding = 0;
   int64_t groups = 1;
   PerAxis dilation = 1;
+  /// These three are as in ConvolutionOptions.
+  ActivationFunction activation{};
+  Tensor skip{};
+  Tensor residual{};
 };
 
-/// The gradient of `conv2d`'s input, were `x` that of its result, plus `bias`. `x` is [N, C, H, W]
-/// or [C, H, W], and `weight` is [C, out_channels / groups, height, width].
+/// The gradient of `conv2d`'s input, were `x` that of its result, through `conv2d`'s epilogue. `x`
+/// is [N, C, H, W] or [C, H, W], and `weight` is [C, out_channels / groups, height, width].
 TENFUSE_API Tensor conv_transpose2d(const Tensor& x, const Tensor& weight, const Tensor& bias = {},
                                     const ConvTransposeOptions& options = {});
 

@@ -119,7 +119,7 @@ class Conv2d(Conv):
 
 
 class ConvTranspose(Module):
-    """The base of ConvTranspose1d and ConvTranspose2d.
+    """`activation(transposed convolution(x) + bias)`: the base of ConvTranspose1d and 2d.
 
     Parameters start uniform within ±1/sqrt(the weights of one input channel). A narrower `x` works
     as in Linear.
@@ -139,10 +139,12 @@ class ConvTranspose(Module):
         bias: bool = True,
         dilation: PerAxis = 1,
         *,
+        activation: Activation = "none",
         dtype: DTypeLike = "float32",
         device: str | None = None,
         generator: Generator | None = None,
     ) -> None:
+        self.activation = checked_activation(type(self).__name__, activation)
         self.stride, self.padding, self.output_padding = stride, padding, output_padding
         self.groups, self.dilation = groups, dilation
         layer = f"ConvTranspose{self._axes}d"
@@ -151,13 +153,25 @@ class ConvTranspose(Module):
         self.weight = uniform(shape, bound)
         self.bias = uniform((out_channels,), bound) if bias else None
 
-    def forward(self, x: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
-        """The layer. The last sizes of `output_size` choose the output padding."""
+    def forward(
+        self,
+        x: Tensor,
+        output_size: Sequence[int] | None = None,
+        *,
+        activation: Activation | None = None,
+        skip: Tensor | None = None,
+    ) -> Tensor:
+        """As Conv's. The last sizes of `output_size` choose the output padding."""
         convolve = _core.conv_transpose1d if self._axes == 1 else _core.conv_transpose2d
         extra = self.output_padding if output_size is None else self._padding_for(x, output_size)
         weight, bias = narrowed(self.weight, x), narrowed(self.bias, x)
         windows = self.stride, self.padding, extra, self.groups, self.dilation
-        return convolve(x, weight, bias, *windows)
+        return convolve(
+            x, weight, bias, *windows, activation=activation or self.activation, skip=skip
+        )
+
+    def forward_fused(self, x: Tensor, activation: Activation) -> Tensor | None:
+        return self.forward(x, activation=activation) if self.activation == "none" else None
 
     def _padding_for(self, x: Tensor, output_size: Sequence[int]) -> list[int]:
         layer, axes = type(self).__name__, self._axes
@@ -167,7 +181,7 @@ class ConvTranspose(Module):
         )
         if isinstance(output_size, str):
             raise TypeError(
-                f"{layer}: output_size is {output_size!r}; the layer takes no activation"
+                f"{layer}: output_size is {output_size!r}; give an activation by its keyword"
             )
         if x.ndim < axes or len(output_size) not in (axes, x.ndim):
             raise InvalidArgument(
@@ -188,7 +202,7 @@ class ConvTranspose(Module):
 
     def __repr__(self) -> str:
         inputs, outputs, *kernel = self.weight.shape
-        names = "stride", "padding", "output_padding", "groups", "dilation"
+        names = "stride", "padding", "output_padding", "groups", "dilation", "activation"
         options = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
         sizes = f"{inputs}, {outputs * self.groups}, {tuple(kernel)}"
         return f"{type(self).__name__}({sizes}, {options}, bias={self.bias is not None})"

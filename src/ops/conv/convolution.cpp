@@ -44,13 +44,14 @@ class Convolution {
         });
   }
 
-  Tensor dgrad(const Tensor& grad, const Tensor& filters, const Tensor& bias = {}) const {
+  Tensor dgrad(const Tensor& grad, const Tensor& filters, Finish finish = {},
+               const ActivationFunction& activation = Activation::None) const {
     const Shape shape = {grad.shape()[0], geometry_.rows.size, geometry_.columns.size,
                          geometry_.groups * filters.shape()[4]};
     return with_epilogue(
-        grad, filters, shape, {bias}, Activation::None,
+        grad, filters, shape, std::move(finish), activation,
         [&](const Finish& planned) {
-          return std::vector{windows::conv_dgrad(grad, filters, geometry_, planned)};
+          return windows::conv_dgrad(grad, filters, geometry_, planned);
         },
         [*this](const Tensor& x, const Tensor& grad, const Tensor& filters) {
           return std::array{filters.defined() ? forward(x, filters) : Tensor(),
@@ -139,6 +140,16 @@ Tensor as_images(const Tensor& x, int64_t axes) {
   return windows::channels_last(reshape(x, shape));
 }
 
+/// The terms of the epilogue, checked against a result of `shape`.
+template <class Options>
+Finish finish_of(const char* op, int64_t axes, const Shape& shape, const Tensor& bias,
+                 const Options& options) {
+  if (bias.defined()) check_same_shape(op, "bias", bias, {shape[-axes - 1]});
+  if (options.skip.defined()) check_broadcasts(op, "skip", options.skip, shape);
+  if (options.residual.defined()) check_broadcasts(op, "residual", options.residual, shape);
+  return {bias, as_images(options.skip, axes), as_images(options.residual, axes)};
+}
+
 Tensor convolve(const char* op, int64_t axes, const Tensor& x, const Tensor& weight,
                 const Tensor& bias, const ConvolutionOptions& options) {
   check_operands(op, axes, x, weight, options.groups);
@@ -151,14 +162,11 @@ Tensor convolve(const char* op, int64_t axes, const Tensor& x, const Tensor& wei
   shape[-axes - 1] = outputs;
   if (axes == 2) shape[-2] = rows.count;
   shape[-1] = columns.count;
-  if (bias.defined()) check_same_shape(op, "bias", bias, {outputs});
-  if (options.skip.defined()) check_broadcasts(op, "skip", options.skip, shape);
-  if (options.residual.defined()) check_broadcasts(op, "residual", options.residual, shape);
+  const Finish finish = finish_of(op, axes, shape, bias, options);
 
   const int64_t groups = options.groups;
   const Tensor filters = reshape(as_images(weight, axes), {groups, outputs / groups, rows.taps,
                                                            columns.taps, weight.shape()[1]});
-  const Finish finish = {bias, as_images(options.skip, axes), as_images(options.residual, axes)};
   const Tensor y = Convolution(op, {rows, columns, groups})
                        .forward(as_images(x, axes), filters, finish, options.activation);
   return reshape(windows::channels_first(y), shape);
@@ -203,19 +211,20 @@ Tensor convolve_transposed(const char* op, int64_t axes, const Tensor& x, const 
                         axes == 1 ? ", length]" : ", height, width]");
   }
   check_same_dtype(op, "weight", weight, x.dtype());
-  common_device(op, {x, weight, bias});
+  common_device(op, {x, weight, bias, options.skip, options.residual});
   const Geometry geometry =
       transposed_geometry(op, axes, x.shape(), weight.shape().range(2, weight.ndim()), options);
   Shape shape = x.shape();
   shape[-axes - 1] = Shape{groups, weight.shape()[1]}.numel();
   if (axes == 2) shape[-2] = geometry.rows.size;
   shape[-1] = geometry.columns.size;
-  if (bias.defined()) check_same_shape(op, "bias", bias, {shape[-axes - 1]});
+  const Finish finish = finish_of(op, axes, shape, bias, options);
 
   const Tensor filters = reshape(
       as_images(weight, axes),
       {groups, channels / groups, geometry.rows.taps, geometry.columns.taps, weight.shape()[1]});
-  const Tensor y = Convolution(op, geometry).dgrad(as_images(x, axes), filters, bias);
+  const Tensor y =
+      Convolution(op, geometry).dgrad(as_images(x, axes), filters, finish, options.activation);
   return reshape(windows::channels_first(y), shape);
 }
 

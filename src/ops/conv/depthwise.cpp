@@ -119,9 +119,7 @@ void depthwise_into(const std::vector<Tensor>& outputs, const Tensor& x, const T
   for (const Tile& tile : tiles_of(x, geometry)) {
     const std::vector<Tensor> taps = taps_of(x, geometry, tile);
     for (int64_t index = 0; index < members; ++index) {
-      const auto part = [&](const Tensor& whole) {
-        return whole.defined() ? member(tile.of(whole), groups, index) : whole;
-      };
+      const auto part = [&](const Tensor& whole) { return member(tile.of(whole), groups, index); };
       std::vector<Tensor> targets(outputs.size());
       std::ranges::transform(outputs, targets.begin(), part);
       add_up_taps(targets, taps, select(weights, 0, index), finish.on(part));

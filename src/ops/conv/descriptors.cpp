@@ -112,11 +112,7 @@ void direct_into(const std::vector<Tensor>& outputs, const Tensor& x, const Tens
   if (suits_direct_kernel(x)) return launch_direct(outputs, {x, geometry}, filters, finish);
   const int64_t channels = filters.shape()[4];
   for (const Tile& tile : cut_into_bands(x, geometry, channels, kMaxConvIndex)) {
-    const auto part = [&](const Tensor& whole) {
-      if (!whole.defined()) return whole;
-      const Shape& shape = outputs[0].shape();
-      return tile.of(whole.shape() == shape ? whole : broadcast_to(whole, shape));
-    };
+    const auto part = [&](const Tensor& whole) { return tile.of(whole); };
     std::vector<Tensor> targets(outputs.size());
     std::ranges::transform(outputs, targets.begin(), part);
     launch_direct(targets, band_of(x, geometry, tile, channels), filters, finish.on(part));

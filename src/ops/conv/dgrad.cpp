@@ -6,8 +6,8 @@
 #include "core/arithmetic.hpp"
 #include "ops/conv/patches.hpp"
 #include "ops/conv/routes.hpp"
+#include "ops/core/launch.hpp"
 #include "tenfuse/ops/copy.hpp"
-#include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/views.hpp"
 
 namespace tenfuse::windows {
@@ -116,10 +116,32 @@ Slide some_of(Slide slide, const Steps& windows) {
   return slide;
 }
 
+/// Copies the results of shared windows, whose channels are those of every phase, to their places.
+void interleave(const Tensor& target, const Tensor& joined, const Geometry& geometry) {
+  const Slide &rows = geometry.rows, &columns = geometry.columns;
+  const int64_t channels = target.shape()[3] / geometry.groups;
+  const int64_t phases = rows.stride * columns.stride;
+  const Strides &from = joined.strides(), &to = target.strides();
+  for (const PhaseRun& row : runs_of(rows, from[1], columns.stride * channels)) {
+    for (const PhaseRun& column : runs_of(columns, from[2], channels)) {
+      const auto view = [&](const Tensor& whole, int64_t offset, const Strides& strides) {
+        return Tensor(whole.storage(), whole.dtype(),
+                      {target.shape()[0], row.count, row.phases, column.count, column.phases,
+                       geometry.groups, channels},
+                      strides, whole.byte_offset() + offset * itemsize(whole.dtype()));
+      };
+      assign(view(target, row.first * to[1] + column.first * to[2],
+                  {to[0], rows.stride * to[1], to[1], columns.stride * to[2], to[2], channels, 1}),
+             view(joined, row.offset + column.offset,
+                  {from[0], from[1], row.step, from[2], column.step, phases * channels, 1}));
+    }
+  }
+}
+
 /// One convolution, whose outputs are the channels of every phase, and a copy that interleaves
-/// them.
-void joined_phases_into(const Tensor& result, const Tensor& grad, const Tensor& filters,
-                        const Geometry& geometry, Finish finish) {
+/// them. Of the terms, `finish` may have only a bias, of [C].
+void joined_phases_into(const std::vector<Tensor>& outputs, const Tensor& grad,
+                        const Tensor& filters, const Geometry& geometry, Finish finish) {
   const Slide &rows = geometry.rows, &columns = geometry.columns;
   const int64_t row_taps = rows.taps / rows.stride, column_taps = columns.taps / columns.stride;
   const int64_t groups = geometry.groups, members = filters.shape()[1];
@@ -133,39 +155,45 @@ void joined_phases_into(const Tensor& result, const Tensor& grad, const Tensor& 
     const Tensor bias = reshape(finish.bias, {groups, 1, channels});
     finish.bias = reshape(broadcast_to(bias, {groups, phases, channels}), {-1});
   }
-  for (const Tile& tile : tiles_of(result)) {
-    const Tensor target = tile.of(result), part = along(grad, 0, tile.images);
+  for (const Tile& tile : tiles_of(outputs[0])) {
     const Slide some_rows = over(rows, tile.rows), some_columns = over(columns, tile.columns);
     const Geometry shared = {shared_windows(some_rows), shared_windows(some_columns), groups};
-    const Tensor sums = conv_fprop(part, permute_dims(taps, {0, 4, 1, 2, 3}), shared, finish)[0];
-
-    const Strides &from = sums.strides(), &to = target.strides();
-    for (const PhaseRun& row : runs_of(some_rows, from[1], columns.stride * channels)) {
-      for (const PhaseRun& column : runs_of(some_columns, from[2], channels)) {
-        const auto view = [&](const Tensor& whole, int64_t offset, const Strides& strides) {
-          return Tensor(whole.storage(), whole.dtype(),
-                        {part.shape()[0], row.count, row.phases, column.count, column.phases,
-                         groups, channels},
-                        strides, whole.byte_offset() + offset * itemsize(whole.dtype()));
-        };
-        assign(
-            view(target, row.first * to[1] + column.first * to[2],
-                 {to[0], rows.stride * to[1], to[1], columns.stride * to[2], to[2], channels, 1}),
-            view(sums, row.offset + column.offset,
-                 {from[0], from[1], row.step, from[2], column.step, phases * channels, 1}));
-      }
-    }
+    const std::vector<Tensor> joined = conv_fprop(
+        along(grad, 0, tile.images), permute_dims(taps, {0, 4, 1, 2, 3}), shared, finish);
+    for (size_t i = 0; i < outputs.size(); ++i)
+      interleave(tile.of(outputs[i]), joined[i], {some_rows, some_columns, groups});
   }
+}
+
+/// One phase's convolution. The outputs and the terms of `finish` have just its elements.
+void phase_into(const std::vector<Tensor>& outputs, const Tensor& grad, const Tensor& taps,
+                const Geometry& phase, const Finish& finish) {
+  if (is_direct(grad, taps.shape(), phase)) return direct_into(outputs, grad, taps, phase, finish);
+  for (const Tile& tile : tiles_of(outputs[0])) {
+    const Geometry some = {some_of(phase.rows, tile.rows), some_of(phase.columns, tile.columns),
+                           phase.groups};
+    const std::vector<Tensor> found =
+        conv_fprop(along(grad, 0, tile.images), taps, some,
+                   finish.on([&](const Tensor& whole) { return tile.of(whole); }));
+    for (size_t i = 0; i < outputs.size(); ++i) assign(tile.of(outputs[i]), found[i]);
+  }
+}
+
+/// For the elements that no tap reaches.
+void finish_zeros_into(const std::vector<Tensor>& outputs, DType dtype, const Finish& finish) {
+  std::vector<Operand> operands = finish.operands();
+  operands[0] = 0.0;
+  launch_map(kOp, program_for(finish.formula(dtype), operands), outputs[0].shape(), operands,
+             outputs);
 }
 
 }  // namespace
 
-Tensor conv_dgrad(const Tensor& grad, const Tensor& filters, const Geometry& geometry,
-                  const Finish& finish) {
+std::vector<Tensor> conv_dgrad(const Tensor& grad, const Tensor& filters, const Geometry& geometry,
+                               const Finish& finish) {
   const auto& [rows, columns, groups] = geometry;
   const Shape shape = {grad.shape()[0], rows.size, columns.size, groups * filters.shape()[4]};
-  const TensorOptions options{.dtype = grad.dtype(), .device = grad.device()};
-  if (shape.numel() == 0) return empty(shape, options);
+  if (shape.numel() == 0) return finish.allocate(shape, grad);
   const std::vector<Phase> row_phases = phases_of(rows);
   const std::vector<Phase> column_phases = phases_of(columns);
   const Tensor swapped = transpose(filters, 1, 4);
@@ -174,34 +202,31 @@ Tensor conv_dgrad(const Tensor& grad, const Tensor& filters, const Geometry& geo
   };
   if (rows.stride == 1 && columns.stride == 1) {
     const Phase &row = row_phases[0], &column = column_phases[0];
-    return conv_fprop(grad, taps_of(row, column), {row.slide, column.slide, groups}, finish)[0];
+    return conv_fprop(grad, taps_of(row, column), {row.slide, column.slide, groups}, finish);
   }
 
-  const Tensor result = empty(shape, options);
-  if (joins_phases(grad.device(), geometry) && !is_direct(grad, swapped.shape(), geometry) &&
+  std::vector<Tensor> outputs = finish.allocate(shape, grad);
+  if (!finish.skip.defined() && !finish.residual.defined() &&
+      joins_phases(grad.device(), geometry) && !is_direct(grad, swapped.shape(), geometry) &&
       !is_depthwise(swapped.shape())) {
-    joined_phases_into(result, grad, filters, geometry, finish);
-    return result;
+    joined_phases_into(outputs, grad, filters, geometry, finish);
+    return outputs;
   }
+  const Finish spread = finish.spread_to(shape);
   if (std::ssize(row_phases) < rows.stride || std::ssize(column_phases) < columns.stride)
-    assign(result, finish.bias.defined() ? Operand(finish.bias) : Operand(0));
+    finish_zeros_into(outputs, grad.dtype(), spread);
   for (const Phase& row : row_phases) {
     for (const Phase& column : column_phases) {
-      const Tensor target = along(along(result, 1, row.elements), 2, column.elements);
-      const Tensor taps = taps_of(row, column);
-      const Geometry phase = {row.slide, column.slide, groups};
-      if (is_direct(grad, taps.shape(), phase)) {
-        direct_into({target}, grad, taps, phase, finish);
-      } else {
-        for (const Tile& tile : tiles_of(target)) {
-          const Geometry some = {some_of(row.slide, tile.rows), some_of(column.slide, tile.columns),
-                                 groups};
-          assign(tile.of(target), conv_fprop(along(grad, 0, tile.images), taps, some, finish)[0]);
-        }
-      }
+      const auto part = [&](const Tensor& whole) {
+        return along(along(whole, 1, row.elements), 2, column.elements);
+      };
+      std::vector<Tensor> targets(outputs.size());
+      std::ranges::transform(outputs, targets.begin(), part);
+      phase_into(targets, grad, taps_of(row, column), {row.slide, column.slide, groups},
+                 spread.on(part));
     }
   }
-  return result;
+  return outputs;
 }
 
 }  // namespace tenfuse::windows

@@ -52,14 +52,21 @@ bool has_taps_apart(const Slide& slide, const Steps& windows) {
   return slide.taps > 1 && slide.dilation > extent_of(slide, windows);
 }
 
+/// The same windows, over an axis from which the gaps between their taps are cut.
+Slide without_gaps(const Slide& slide, const Steps& windows) {
+  const int64_t dilation = std::min(slide.dilation, extent_of(slide, windows));
+  return {.size = extent_of(slide, windows) + (slide.taps - 1) * dilation,
+          .count = windows.count,
+          .taps = slide.taps,
+          .stride = windows.count > 1 ? slide.stride : 1,
+          .dilation = dilation};
+}
+
 /// The pixels of a copy of what a tile reaches: as it lies, or with no gaps between the taps.
 double band_pixels(const Geometry& geometry, const Tile& tile, bool closes_gaps) {
   const auto length = [&](const Slide& slide, const Steps& windows) {
-    const int64_t reach = reach_of(slide, windows).count;
-    return static_cast<double>(!closes_gaps ? std::min(reach, slide.size)
-                               : has_taps_apart(slide, windows)
-                                   ? slide.taps * extent_of(slide, windows)
-                                   : reach);
+    return static_cast<double>(closes_gaps ? without_gaps(slide, windows).size
+                                           : std::min(reach_of(slide, windows).count, slide.size));
   };
   return static_cast<double>(tile.images.count) * length(geometry.rows, tile.rows) *
          length(geometry.columns, tile.columns);
@@ -84,14 +91,6 @@ Tensor in_groups(const Tensor& x, int64_t groups) {
 /// A copy for a dilation so large that most of the tile's reach lies between its taps.
 Windowed band_without_gaps(const Tensor& x, const Geometry& geometry, const Tile& tile,
                            int64_t channels) {
-  const auto close = [](const Slide& slide, const Steps& windows) {
-    const int64_t dilation = std::min(slide.dilation, extent_of(slide, windows));
-    return Slide{.size = extent_of(slide, windows) + (slide.taps - 1) * dilation,
-                 .count = windows.count,
-                 .taps = slide.taps,
-                 .stride = windows.count > 1 ? slide.stride : 1,
-                 .dilation = dilation};
-  };
   const auto runs = [](const Slide& slide, const Steps& windows) {
     if (!has_taps_apart(slide, windows)) return std::vector{reach_of(slide, windows)};
     std::vector<Steps> each;
@@ -99,8 +98,8 @@ Windowed band_without_gaps(const Tensor& x, const Geometry& geometry, const Tile
       each.push_back({slide.position(windows.first, tap), extent_of(slide, windows)});
     return each;
   };
-  const Geometry closed = {close(geometry.rows, tile.rows), close(geometry.columns, tile.columns),
-                           geometry.groups};
+  const Geometry closed = {without_gaps(geometry.rows, tile.rows),
+                           without_gaps(geometry.columns, tile.columns), geometry.groups};
   const Tensor copy = scratch(
       {tile.images.count, closed.rows.size, closed.columns.size, geometry.groups * channels}, x);
   assign(copy, 0);

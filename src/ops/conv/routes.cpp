@@ -122,7 +122,7 @@ void multiply_into(const std::vector<Tensor>& outputs, const Tensor& x, const Te
                                              : tiles_of_patches(x, geometry);
   for (const Tile& tile : tiles) {
     const auto part = [&](const Tensor& whole) {
-      return whole.defined() ? by_group(tile.of(whole), geometry.groups) : whole;
+      return by_group(tile.of(whole), geometry.groups);
     };
     const std::vector<Operand> operands = finish.on(part).operands();
     std::vector<Tensor> targets(outputs.size());
@@ -147,18 +147,22 @@ const Formula& Finish::formula(DType dtype) const {
   return cached_formula([](const Key& key) { return key.results(Expr::operand(0)); }, key(dtype));
 }
 
+std::vector<Tensor> Finish::allocate(const Shape& shape, const Tensor& like) const {
+  if (program) return allocate_outputs(*program, shape, like.device());
+  return {empty(shape, {.dtype = like.dtype(), .device = like.device()})};
+}
+
+Finish Finish::spread_to(const Shape& shape) const {
+  return on([&](const Tensor& term) { return broadcast_to(term, shape); });
+}
+
 std::vector<Tensor> conv_fprop(const Tensor& x, const Tensor& filters, const Geometry& geometry,
                                const Finish& finish) {
   const Shape shape = {x.shape()[0], geometry.rows.count, geometry.columns.count,
                        geometry.groups * filters.shape()[1]};
-  std::vector<Tensor> outputs =
-      finish.program ? allocate_outputs(*finish.program, shape, x.device())
-                     : std::vector{empty(shape, {.dtype = x.dtype(), .device = x.device()})};
+  std::vector<Tensor> outputs = finish.allocate(shape, x);
   if (shape.numel() == 0) return outputs;
-  Finish spread = finish;
-  for (Tensor* term : {&spread.bias, &spread.skip, &spread.residual}) {
-    if (term->defined()) *term = broadcast_to(*term, shape);
-  }
+  const Finish spread = finish.spread_to(shape);
   if (is_direct(x, filters.shape(), geometry)) {
     direct_into(outputs, x, filters, geometry, spread);
   } else if (is_depthwise(filters.shape())) {

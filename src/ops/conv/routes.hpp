@@ -50,19 +50,22 @@ struct Finish {
     all.insert(all.end(), numbers.begin(), numbers.end());
     return all;
   }
-  /// The same epilogue on `part` of each term.
+  std::vector<Tensor> allocate(const Shape& shape, const Tensor& like) const;
+  /// The same epilogue on `part` of each term that is defined.
   template <class Part>
   Finish on(const Part& part) const {
-    return {part(bias), part(skip), part(residual), program, numbers};
+    const auto of = [&](const Tensor& term) { return term.defined() ? part(term) : term; };
+    return {of(bias), of(skip), of(residual), program, numbers};
   }
+  Finish spread_to(const Shape& shape) const;
 };
 
 /// The outputs of `finish` for the sum over each window, as contiguous images.
 std::vector<Tensor> conv_fprop(const Tensor& x, const Tensor& filters, const Geometry& geometry,
                                const Finish& finish = {});
-/// The gradient of the images from that of the sums. `finish` may only add a bias of [C].
-Tensor conv_dgrad(const Tensor& grad, const Tensor& filters, const Geometry& geometry,
-                  const Finish& finish);
+/// The same for the gradient of the images, from that of the sums.
+std::vector<Tensor> conv_dgrad(const Tensor& grad, const Tensor& filters, const Geometry& geometry,
+                               const Finish& finish);
 /// The gradient of the filters from that of the sums.
 Tensor conv_wgrad(const Tensor& x, const Tensor& grad, const Geometry& geometry);
 
@@ -85,7 +88,8 @@ void launch_implicit_gemm(const Windowed& band, Order order, bool patches_are_b,
                           const Program& program, const Tensor& a, const Tensor& b,
                           Operands operands, std::span<const Tensor> outputs);
 
-// A backend may have a kernel for narrow groups. Its outputs have any strides.
+// A backend may have a kernel for narrow groups. Its outputs have any strides, and the terms of
+// `finish` their shape.
 
 bool is_direct(const Tensor& x, const Shape& filters, const Geometry& geometry);
 void direct_into(const std::vector<Tensor>& outputs, const Tensor& x, const Tensor& filters,

@@ -112,9 +112,7 @@ void write_squares(const std::vector<Tensor>& outputs, const Tensor& sums, const
   for (const int i : {0, 1}) {
     for (const int j : {0, 1}) {
       const Tile corners = {tile.images, pixels(tile.rows, i, 1), pixels(tile.columns, j, 2)};
-      const auto part = [&](const Tensor& whole) {
-        return whole.defined() ? corners.of(whole) : whole;
-      };
+      const auto part = [&](const Tensor& whole) { return corners.of(whole); };
       const Tensor row = along(along(select(sums, 0, i), 2, {0, corners.rows.count}), 3,
                                {0, corners.columns.count});
       std::vector<Operand> terms = finish.on(part).operands();
