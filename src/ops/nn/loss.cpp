@@ -117,6 +117,8 @@ Tensor l1_loss(const Tensor& x, const Tensor& target, Reduction reduction, const
   check_pair(kOp, x, target);
   if (!weight.defined()) return combine_terms(kOp, absolute_error, {x, target}, reduction);
   check_same_shape(kOp, "weight", weight, x.shape());
+  if (reduction != Reduction::Mean)
+    return combine_terms(kOp, weighted_absolute_error, {x, target, weight}, reduction);
   return combine_terms(kOp, weighted_absolute_error, {x, target, weight}, reduction,
                        sum(weight.astype(compute_type(weight.dtype()))));
 }
