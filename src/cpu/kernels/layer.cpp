@@ -95,10 +95,12 @@ LayerKernel layer_kernel_of(DType dtype, Activation /*activation*/) {
 LayerKernel find_layer_kernel(std::optional<UnaryOp> activation, DType dtype) {
 #define TENFUSE_SPELL(formula) layer_kernel_of(dtype, [](auto x) HWY_ATTR { return formula; })
   if (!activation) return TENFUSE_SPELL(x);
-  if (activation == UnaryOp::Relu) return TENFUSE_SPELL(at_least(x, 0));
+  if (activation == UnaryOp::Relu) return TENFUSE_SPELL(relu(x));
   if (activation == UnaryOp::Gelu) return TENFUSE_SPELL(gelu(x));
   if (activation == UnaryOp::GeluTanh) return TENFUSE_SPELL(gelu_tanh(x));
-  if (activation == UnaryOp::Silu) return TENFUSE_SPELL(over_one_plus_exp(x, negative(x)));
+  if (activation == UnaryOp::Silu) return TENFUSE_SPELL(silu(x));
+  if (activation == UnaryOp::Sigmoid) return TENFUSE_SPELL(sigmoid(x));
+  if (activation == UnaryOp::Tanh) return TENFUSE_SPELL(tanh(x));
   return nullptr;
 #undef TENFUSE_SPELL
 }

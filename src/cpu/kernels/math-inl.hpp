@@ -165,6 +165,21 @@ HWY_INLINE P over_one_plus_exp(const P& numerator, const P& exponent) {
   return numerator / (exp_flushed(at_most(exponent, ConstantsOf<P>::kExpInfinity)) + 1);
 }
 
+template <class P>
+HWY_INLINE P relu(const P& x) {
+  return at_least(x, 0);
+}
+
+template <class P>
+HWY_INLINE P sigmoid(const P& x) {
+  return over_one_plus_exp(splat<P>(1), negative(x));
+}
+
+template <class P>
+HWY_INLINE P silu(const P& x) {
+  return over_one_plus_exp(x, negative(x));
+}
+
 /// The derivative of `x * sigmoid(v)`, given v and `x * v'`.
 template <class P>
 HWY_INLINE P gate_slope(const P& v, const P& x_times_slope) {

@@ -75,7 +75,7 @@ template <class T>
 ElementwiseKernel exact_kernel(UnaryOp op) {
   if (op == UnaryOp::Negative) return TENFUSE_SPELL(negative(x));
   if (op == UnaryOp::Abs) return TENFUSE_SPELL(abs(x));
-  if (op == UnaryOp::Relu) return TENFUSE_SPELL(at_least(x, 0));
+  if (op == UnaryOp::Relu) return TENFUSE_SPELL(relu(x));
   if (op == UnaryOp::BitwiseInvert) return TENFUSE_SPELL_SMALL(bitwise_invert(x));
   return TENFUSE_SPELL(where_less(x, 0, -1, where_less(splat<decltype(x)>(0), x, 1, 0)));
 }
@@ -102,9 +102,9 @@ ElementwiseKernel float_kernel(UnaryOp op) {
     case UnaryOp::GeluTanh:
       return TENFUSE_SPELL(gelu_tanh(x));
     case UnaryOp::Sigmoid:
-      return TENFUSE_SPELL(over_one_plus_exp(splat<decltype(x)>(1), negative(x)));
+      return TENFUSE_SPELL(sigmoid(x));
     case UnaryOp::Silu:
-      return TENFUSE_SPELL(over_one_plus_exp(x, negative(x)));
+      return TENFUSE_SPELL(silu(x));
     case UnaryOp::GeluSlope:
       return TENFUSE_SPELL(gelu_slope(x));
     case UnaryOp::GeluTanhSlope:
