@@ -22,7 +22,7 @@ constexpr Size kSizes[] = {
     {"many_rows", 1190, 70, 133},   {"many_columns", 70, 1190, 133}, {"blocks_of_k", 67, 301, 1701},
     {"split_k", 37, 45, 5003},      {"one_row", 1, 1100, 2052},      {"few_rows", 15, 1100, 2052},
     {"two_columns", 1100, 2, 2052}, {"four_rows", 4, 515, 300},      {"one_long_sum", 1, 1, 40001},
-    {"whole_tiles", 64, 128, 2048}, {"two_long_rows", 2, 6, 99001},
+    {"whole_tiles", 64, 128, 2048}, {"two_long_rows", 2, 6, 99001},  {"seven_rows", 7, 203, 9001},
 };
 
 /// A GEMM, and a check of it that costs no more than reading it: for a random vector v,
@@ -122,7 +122,7 @@ TEST(KernelOfALayer, HasTheBitsOfSeparateOps) {
       const Tensor bias = randn({size.n}, {.dtype = dtype}, Generator(4));
       const Tensor residual = randn({size.m, size.n}, {.dtype = dtype}, Generator(5));
       const Tensor z = gemm(a, b, {.out_dtype = DType::Float32}) + bias;
-      for (const Activation activation : {None, Relu, Gelu, GeluTanh, Silu}) {
+      for (const Activation activation : {None, Relu, Gelu, GeluTanh, Silu, Sigmoid, Tanh}) {
         const Tensor fused =
             gemm(a, b, {.bias = bias, .activation = activation, .residual = residual});
         const Tensor separate = (activate(activation, z) + residual).astype(dtype);

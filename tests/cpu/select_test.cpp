@@ -48,6 +48,15 @@ TEST(Select, LeavesALargeWeightUnpackedForAFewRows) {
   EXPECT_TRUE(method.swapped && method.a_in_place);
 }
 
+TEST(Select, TakesDotProductsForAFewRowsOnlyIfTheyAreLong) {
+  MicroKernel wide = kernel_of(DType::Float32, 4, 6, 1, 25);
+  wide.runs_along_k = true;
+  Machine machine = kServer;
+  machine.wide_gemv = &wide;
+  EXPECT_EQ(choose_method(layer(7, 4096, 1024), machine).kernel, &wide);
+  EXPECT_EQ(choose_method(layer(7, 4096, 64), machine).route, Route::Packed);
+}
+
 TEST(Select, CutsANarrowOutputFinelyOnlyIfAThreadCanKeepItsB) {
   const Blocking short_k = choose_blocking(choose_method(layer(4000, 128, 1000), kServer), 16);
   EXPECT_TRUE(short_k.keeps_b);

@@ -56,7 +56,7 @@ std::byte* take_b(Arena& arena, const MicroKernel& kernel, Extent extent) {
 
 Panels Panels::packed(const MicroKernel& kernel, const Matrix& b, Extent extent, std::byte* room) {
   pack_b(kernel, b, extent, room);
-  return {room, panel_bytes(kernel, extent.rows), kernel.columns() * kernel.word_bytes()};
+  return {room, panel_bytes(kernel, extent.rows), panel_line_bytes(kernel, extent.rows)};
 }
 
 Panels Panels::readable(const MicroKernel& kernel, const Matrix& b, Extent extent,

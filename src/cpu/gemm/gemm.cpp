@@ -229,7 +229,7 @@ Machine machine_for(DType dtype) {
           tiles,
           hardware().caches,
           widens ? &ordered_gemv_micro_kernel(dtype) : nullptr,
-          paired_gemv_micro_kernel(dtype)};
+          wide_gemv_micro_kernel(dtype)};
 }
 
 void gemm(const GemmDesc& desc) {

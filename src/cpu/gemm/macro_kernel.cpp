@@ -126,12 +126,12 @@ MacroKernel::Panels MacroKernel::panels_of_b(const Region& block) {
   if (operands_.packed_b != nullptr) {
     const int64_t offset =
         whole_b_offset(method_, first_k_) + block.column / kernel_.columns() * bytes;
-    return {operands_.packed_b + offset, bytes, kernel_.columns() * kernel_.word_bytes()};
+    return {operands_.packed_b + offset, bytes, panel_line_bytes(kernel_, depth_)};
   }
   // Rows with unused vectors between them would crowd into a part of the caches' sets.
   MicroKernel packing = kernel_;
   packing.vectors = std::min(kernel_.vectors, ceil_div(block.extent.columns, kernel_.lanes));
-  const int64_t row_bytes = packing.columns() * packing.word_bytes();
+  const int64_t row_bytes = panel_line_bytes(packing, depth_);
   std::byte* const panels = next_panels_;
   if (blocking_.keeps_b) next_panels_ += ceil_div(block.extent.columns, kernel_.columns()) * bytes;
   if (operands_.has_b) return {panels, bytes, row_bytes};
@@ -155,8 +155,16 @@ void MacroKernel::aim_at_a(const Region& panel, const Region& cell) {
   const bool keeps = ScratchSizes::keeps_packed_a(method_, blocking_);
   const bool is_new = panel.column == cell.column && depth_ > 0;
   Matrix rows = keeps ? packed_a_.at(panel.row - cell.row, 0) : packed_a_;
+  const bool is_ragged = tile_.depth * kernel_.group != depth_;
+  tile_.a_end = nullptr;
   if (method_.a_in_place && is_multiple(panel.extent.rows, kernel_.granule) &&
-      tile_.depth * kernel_.group == depth_) {
+      (!is_ragged || kernel_.granule > 1)) {
+    if (is_ragged) {
+      const int64_t whole = (tile_.depth - kernel_.granule) * kernel_.group;
+      if (is_new) pack_a(kernel_, source.at(0, whole), {panel.extent.rows, depth_ - whole}, rows);
+      tile_.a_end = rows.data;
+      tile_.a_end_step = rows.row_step;
+    }
     rows = source;
   } else if (is_new && method_.problem.a_is_loaded) {
     pack_a(kernel_, operands_.loaded, {panel.row, first_k_, {panel.extent.rows, depth_}}, rows);

@@ -62,6 +62,8 @@ int64_t packed_row_bytes(const MicroKernel& kernel, int64_t depth) {
 }
 
 void pack_a(const MicroKernel& kernel, const Matrix& a, Extent extent, const Matrix& target) {
+  if (kernel.granule > 1 && a.has_dense_rows() && a.dtype == target.dtype)
+    return movement_kernels().copy_lines(a, target, extent);
   // A column-major A is read in long runs, and fills a cache line of each packed row at a time.
   const Extent limit =
       a.has_dense_rows() ? extent : Extent{extent.rows, kCacheLine / target.column_step};
@@ -77,11 +79,22 @@ void pack_a(const MicroKernel& kernel, const LoadedMatrix& a, const Region& regi
   pad_rows(kernel, region.extent, target);
 }
 
+int64_t panel_line_bytes(const MicroKernel& kernel, int64_t depth) {
+  return kernel.runs_along_k ? staggered_step(depth * kernel.word_bytes())
+                             : kernel.columns() * kernel.word_bytes();
+}
+
 int64_t panel_bytes(const MicroKernel& kernel, int64_t depth) {
-  return words_of(kernel, depth) * kernel.columns() * kernel.word_bytes();
+  const int64_t lines = kernel.runs_along_k ? kernel.columns() : words_of(kernel, depth);
+  return lines * panel_line_bytes(kernel, depth);
 }
 
 void pack_b(const MicroKernel& kernel, const Matrix& b, Extent extent, std::byte* target) {
+  if (kernel.runs_along_k) {
+    return copy_block(
+        b, {target, kernel.b_dtype, kernel.word_bytes(), panel_line_bytes(kernel, extent.rows)},
+        extent);
+  }
   const int64_t width = kernel.columns(), bytes = panel_bytes(kernel, extent.rows);
   const int64_t whole_bytes = extent.rows / kernel.group * width * kernel.word_bytes();
   for (int64_t column = 0; column < extent.columns; column += width) {

@@ -18,7 +18,9 @@ void pack_a(const MicroKernel& kernel, const Matrix& a, Extent extent, const Mat
 void pack_a(const MicroKernel& kernel, const LoadedMatrix& a, const Region& region,
             const Matrix& target);
 
-/// The bytes of a panel: `kernel.columns()` columns of B, in dense rows of words.
+/// A panel is `kernel.columns()` columns of B, in dense rows of words or, for a kernel that runs
+/// along k, in dense columns. These are the bytes from one of those to the next, and of them all.
+int64_t panel_line_bytes(const MicroKernel& kernel, int64_t depth);
 int64_t panel_bytes(const MicroKernel& kernel, int64_t depth);
 /// `b` is [depth, columns], and becomes one panel after another.
 void pack_b(const MicroKernel& kernel, const Matrix& b, Extent extent, std::byte* target);

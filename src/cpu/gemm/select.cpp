@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <optional>
 
 #include "core/arithmetic.hpp"
 #include "core/fail.hpp"
@@ -17,12 +18,13 @@ constexpr int64_t kMostCellColumns = 1024;
 constexpr int64_t kLeastLanesBatch = 16;
 constexpr double kMostLanesCycles = 400;
 constexpr int64_t kMostGemvColumns = 4;
+constexpr int64_t kMostWideGemvColumns = 16;
 constexpr int64_t kLeastGemvDepth = 32;
 constexpr int64_t kMostSingleRows = 3;
 constexpr int64_t kMostStreamedRows = 18;
 constexpr int64_t kLeastStreamedColumns = 256;
-/// From this many columns of B on, it pays to copy an A whose rows evict one another.
-constexpr int64_t kLeastColumnsToCopyAliased = 256;
+/// From this many columns of B on, it pays to copy an A that is slow to read where it lies.
+constexpr int64_t kLeastColumnsToCopy = 256;
 
 // The depth of a step along k, in words.
 /// Each row of a streamed B is a stream for the hardware's prefetcher, which follows only so many.
@@ -34,8 +36,8 @@ constexpr int64_t kLeastBlockColumns = 96;
 constexpr int64_t kMostNarrowDepth = 4096;
 /// Tile registers sum this much in one go, since partial sums would cost more than a long A does.
 constexpr int64_t kMostUnbrokenDepth = 1024;
-/// The ordered GEMV reads a row from end to end, if it is not longer, as one stream.
-constexpr int64_t kMostOrderedDepth = 8192;
+/// A GEMV reads a row from end to end, if it is not longer, as one stream.
+constexpr int64_t kMostGemvDepth = 8192;
 
 // An output within these two is small, and its k is split.
 constexpr int64_t kMostSmallSide = 1024;
@@ -70,15 +72,18 @@ constexpr int64_t kMostStripElements = 2048;
 /// With more, an epilogue that reads a matrix is 1 to 2% slower on AVX2.
 constexpr int64_t kMostStripTiles = 8;
 /// A swapped GEMM's rows are the epilogue's columns, so it needs enough of them to fill vectors.
-constexpr int64_t kSwappedStripRows = 48;
+constexpr int64_t kLeastSwappedStripRows = 48;
+constexpr int64_t kMostSwappedStripRows = 512;
 
 // Cycles for each word that is brought from the outer caches.
 constexpr double kReadCycles = 0.1;
 constexpr double kCopyCycles = 0.35;
-constexpr double kTransposeCycles = 0.6;
+constexpr double kTransposeCycles = 1;
 /// For each element of a swapped result, which has to be transposed, and is written in short runs.
-constexpr double kSwappedResultCycles = 4 * kTransposeCycles;
+constexpr double kSwappedResultCycles = 2.4;
 constexpr double kCellSetupCycles = 300;
+/// For starting a dot product, and adding up its lanes.
+constexpr double kDotCycles = 12;
 // On the route of lanes: for each multiplication, and for each element moved to or from a lane.
 constexpr double kLaneMultiplyCycles = 0.4;
 constexpr double kLaneMoveCycles = 1.5;
@@ -96,8 +101,7 @@ int64_t even_pieces(int64_t total, int64_t limit, int64_t unit) {
 /// it lies: for tile registers, or if its rows evict one another.
 bool can_read_a_in_place(const Problem& problem, const MicroKernel& kernel) {
   if (!problem.a_along_k || problem.a_is_loaded || problem.dtype != kernel.a_dtype) return false;
-  if (kernel.granule > 1) return problem.n <= 2 * kernel.columns();
-  return !problem.a_aliases || problem.n < kLeastColumnsToCopyAliased;
+  return problem.n < kLeastColumnsToCopy || (kernel.granule == 1 && !problem.a_aliases);
 }
 
 /// The cycles for one cell of the output, over all of k.
@@ -113,9 +117,10 @@ double cell_cycles(const Problem& problem, const MicroKernel& kernel, Extent cel
                                                                : kTransposeCycles;
   const double b_cycles = (problem.b_along_k ? kTransposeCycles : kCopyCycles) +
                           (problem.b_is_loaded ? kCopyCycles : 0);
+  const double each = problem.epilogue_cycles + (kernel.runs_along_k ? kDotCycles : 0);
   return words * (rows * columns * static_cast<double>(kernel.group) / speed + rows * a_cycles +
                   columns * b_cycles) +
-         rows * columns * problem.epilogue_cycles + kCellSetupCycles;
+         static_cast<double>(cell.rows * cell.columns) * each + kCellSetupCycles;
 }
 
 double gemm_cycles(const Problem& problem, const MicroKernel& kernel) {
@@ -128,7 +133,8 @@ double lanes_cycles(const Problem& problem) {
   return kLaneMultiplyCycles * m * n * k + kLaneMoveCycles * (m * k + k * n + m * n);
 }
 
-Method oriented(Route route, const Problem& problem, bool swapped, const MicroKernel* kernel) {
+Method oriented(Route route, Problem problem, bool swapped, const MicroKernel* kernel) {
+  if (swapped) problem.epilogue_cycles += kSwappedResultCycles;
   return {.route = route,
           .swapped = swapped,
           .problem = swapped ? problem.swapped() : problem,
@@ -149,8 +155,7 @@ Method cheapest_packed(const Problem& problem, const Machine& machine) {
       if (kernel == nullptr || (swapped && !can_swap(problem))) continue;
       if (problem.is_batch_invariant && machine.tiles != nullptr && kernel != machine.tiles)
         continue;
-      Method method = oriented(Route::Packed, problem, swapped, kernel);
-      if (swapped) method.problem.epilogue_cycles += kSwappedResultCycles;
+      const Method method = oriented(Route::Packed, problem, swapped, kernel);
       const double cycles = gemm_cycles(method.problem, *kernel);
       if (cycles < least) best = method;
       least = std::min(least, cycles);
@@ -159,22 +164,29 @@ Method cheapest_packed(const Problem& problem, const Machine& machine) {
   return best;
 }
 
+/// Where one side is a few vectors, and the other is dense along k.
+std::optional<Method> few_vectors(const Problem& problem, const Machine& machine, bool only_packs) {
+  const bool is_wide = problem.m < problem.n && can_swap(problem);
+  const Problem tall = is_wide ? problem.swapped() : problem;
+  if (!tall.a_along_k || tall.k < kLeastGemvDepth) return std::nullopt;
+  if (!only_packs && machine.wide_gemv != nullptr && tall.n > 1 && tall.n <= kMostWideGemvColumns) {
+    const Method dots = oriented(Route::Gemv, problem, is_wide, machine.wide_gemv);
+    const Method packed = cheapest_packed(problem, machine);
+    return cycles_of(dots) < cycles_of(packed) ? dots : packed;
+  }
+  const MicroKernel* gemv = problem.is_batch_invariant ? machine.ordered_gemv : machine.gemv;
+  if (tall.n > kMostGemvColumns || gemv == nullptr) return std::nullopt;
+  return oriented(Route::Gemv, problem, is_wide, gemv);
+}
+
 Method choose_route(const Problem& problem, const Machine& machine) {
   const bool only_packs = problem.is_batch_invariant || problem.a_is_loaded || problem.b_is_loaded;
   if (problem.last_batch >= kLeastLanesBatch && problem.k > 0 && !only_packs &&
       lanes_cycles(problem) < kMostLanesCycles) {
     return oriented(Route::Lanes, problem, false, machine.vector);
   }
-  const bool is_wide = problem.m < problem.n && can_swap(problem);
-  const Problem tall = is_wide ? problem.swapped() : problem;
-  const MicroKernel* gemv = problem.is_batch_invariant ? machine.ordered_gemv : machine.gemv;
-  if (tall.n <= kMostGemvColumns && tall.a_along_k && tall.k >= kLeastGemvDepth &&
-      gemv != nullptr) {
-    // Pairs of columns take more arithmetic, and pay if A comes from afar.
-    const bool in_pairs = tall.n % 2 == 0 && !only_packs && machine.paired_gemv != nullptr &&
-                          tall.m * tall.k * itemsize(tall.dtype) > machine.caches.level2;
-    return oriented(Route::Gemv, problem, is_wide, in_pairs ? machine.paired_gemv : gemv);
-  }
+  if (const std::optional<Method> method = few_vectors(problem, machine, only_packs))
+    return *method;
   if (only_packs) return cheapest_packed(problem, machine);
   const bool is_tall = problem.m > problem.n && !problem.has_sums;
   const Problem wide = is_tall ? problem.swapped() : problem;
@@ -198,20 +210,20 @@ int64_t block_bytes(const MicroKernel& kernel, const platform::CacheSizes& cache
 int64_t depth_limit(const Method& method, const platform::CacheSizes& caches) {
   const MicroKernel& kernel = *method.kernel;
   const int64_t word = kernel.word_bytes();
-  if (method.route == Route::Gemv && method.problem.is_batch_invariant) return kMostOrderedDepth;
-  if (method.route == Route::Gemv) return caches.level1 / 2 / word;
+  const int64_t block_words = block_bytes(kernel, caches) / word;
+  const int64_t narrow =
+      block_words / round_up(std::max<int64_t>(method.problem.n, 1), kernel.columns());
+  if (method.route == Route::Gemv) return std::min(narrow, kMostGemvDepth);
   if (method.route == Route::Streamed)
     return kernel.rows == 1 ? kStreamsUnderOneRow : kStreamsUnderATile;
   // A's panel stays in the first-level cache while B's go by. If B is narrow there are few of
   // those, and longer runs along A matter more.
-  const int64_t block_words = block_bytes(kernel, caches) / word;
   const int64_t panel_words = caches.level1 * (kernel.granule == 1 ? 3 : 4) / 6 / word;
   const int64_t least_columns = std::max(kLeastPanelsOfB * kernel.columns(), kLeastBlockColumns);
   const int64_t usual = std::min(panel_words / kernel.rows, block_words / least_columns);
   const bool is_unbroken = kernel.granule > 1 && !method.problem.b_is_loaded &&
                            method.problem.k <= kMostUnbrokenDepth * kernel.group;
   if (is_unbroken) return kMostUnbrokenDepth;
-  const int64_t narrow = block_words / round_up(method.problem.n, kernel.columns());
   return method.a_in_place ? std::max(usual, std::min(narrow, kMostNarrowDepth)) : usual;
 }
 
@@ -293,9 +305,13 @@ int64_t rows_of_slice(const Method& method, Extent cell) {
 Extent choose_strip(const Method& method, Extent cell) {
   const MicroKernel& kernel = *method.kernel;
   const int64_t width = std::min(cell.columns, method.block_columns);
-  const int64_t least_rows =
-      method.swapped ? kSwappedStripRows : std::max<int64_t>(kLeastStripElements / width, 1);
-  const int64_t rows = round_up(least_rows, kernel.rows);
+  if (method.swapped) {
+    const int64_t used = std::min(width, round_up(method.problem.n, kernel.lanes));
+    const int64_t rows =
+        std::clamp(kMostStripElements / used, kLeastSwappedStripRows, kMostSwappedStripRows);
+    return {round_up(rows, kernel.rows), used};
+  }
+  const int64_t rows = round_up(std::max<int64_t>(kLeastStripElements / width, 1), kernel.rows);
   if (rows > kernel.rows) return {rows, width};
   // Tile registers give so many rows at once that long runs of the output matter more.
   const int64_t tiles = kMostStripTiles * kernel.columns();

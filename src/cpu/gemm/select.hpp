@@ -58,8 +58,8 @@ struct Machine {
   platform::CacheSizes caches{};
   /// A GEMV that sums as `vector` does, or null.
   const MicroKernel* ordered_gemv = nullptr;
-  /// A GEMV of two columns, or null.
-  const MicroKernel* paired_gemv = nullptr;
+  /// A GEMV of several columns, or null.
+  const MicroKernel* wide_gemv = nullptr;
 };
 
 enum class Route : uint8_t {

@@ -93,7 +93,8 @@ void multiply_tile(const Tile& tile) {
   if (kWide) start_sum<1>(tile);
   if (kTall) start_sum<2>(tile);
   if (kTall && kWide) start_sum<3>(tile);
-  const int64_t a_step = tile.a_step, b_step = tile.b_step;
+  const int64_t b_step = tile.b_step;
+  int64_t a_step = tile.a_step;
   const std::byte *a = tile.a, *b = tile.b, *ahead = tile.ahead;
   const int64_t ahead_step = tile.ahead_step, ahead_advance = tile.ahead_advance;
   const int64_t ahead_rows = kFetchedRows + tile.extra_rows;
@@ -101,6 +102,10 @@ void multiply_tile(const Tile& tile) {
   const int64_t sum_bytes = tile.partial == nullptr ? 0 : 4 * kSide * kRowBytes;
   const std::byte *next_sums = tile.partial + sum_bytes, *end_of_sums = next_sums + sum_bytes;
   for (int64_t runs = tile.depth / kSide; runs > 0; --runs, a += kRowBytes, b += kSide * b_step) {
+    if (runs == 1 && tile.a_end != nullptr) {
+      a = tile.a_end;
+      a_step = tile.a_end_step;
+    }
     const std::byte* coming = b + kStepsAhead * kSide * b_step;
     load_tile<4>(a, a_step);
     load_tile<6>(b, b_step);

@@ -38,6 +38,8 @@ ElementwiseKernel conversion_kernel(DType from, DType to);
 struct MovementKernels {
   /// Between any strides, for dtypes of one size.
   void (*copy)(const Matrix& source, const Matrix& target, Extent extent);
+  /// Dense rows of one dtype, each filled up with zeros to whole cache lines.
+  void (*copy_lines)(const Matrix& source, const Matrix& target, Extent extent);
   /// Joins each 2 dense rows of 16 bits, or 4 of 8, into a row of words. `extent` is the target's.
   void (*interleave)(const Matrix& source, const Matrix& target, Extent extent);
 };

@@ -18,71 +18,68 @@ LayerKernel find_layer_kernel(std::optional<UnaryOp> /*activation*/, DType /*dty
 }
 #else
 
-/// Moves whole packs.
-template <class P>
-struct Whole {
+using Wide = WidePack<float>;
+
+/// Moves a pack that lies along a row.
+struct Along {
+  int64_t row, column;
+
   template <class Stored>
-  HWY_INLINE P read(const Stored* source) const {
-    return load<P>(source);
+  HWY_INLINE Wide read(const Matrix& source) const {
+    return load<Wide>(source.row<Stored>(row) + column);
   }
   template <class Stored>
-  HWY_INLINE void write(const P& value, Stored* target) const {
-    store(value, target);
+  HWY_INLINE void write(const Wide& value, const Matrix& target) const {
+    store(value, target.row<Stored>(row) + column);
   }
 };
 
-/// Moves the first `count` lanes of one vector.
-struct FirstLanes {
-  using P = Pack<float, 1>;
+/// Moves a pack of the first `count` lanes of a vector in each of several rows, the last repeated.
+struct Across {
+  int64_t row, last_row, column;
   size_t count;
 
   template <class Stored>
-  HWY_INLINE P read(const Stored* source) const {
-    const auto stored = hn::LoadN(hn::Rebind<Stored, Tag<float> >(), source, count);
-    P value;
-    if constexpr (sizeof(Stored) == 2) {
-      value.part[0] = hn::PromoteTo(Tag<float>(), stored);
-    } else {
-      value.part[0] = stored;
-    }
+  HWY_INLINE Stored* part(const Matrix& matrix, int i) const {
+    return matrix.row<Stored>(std::min(row + i, last_row)) + column;
+  }
+  template <class Stored>
+  HWY_INLINE Wide read(const Matrix& source) const {
+    Wide value;
+    TENFUSE_UNROLL
+    for (int i = 0; i < Wide::kParts; ++i)
+      value.part[i] = load_part(part<Stored>(source, i), count);
     return value;
   }
   template <class Stored>
-  HWY_INLINE void write(const P& value, Stored* target) const {
-    const hn::Rebind<Stored, Tag<float> > tag;
-    if constexpr (sizeof(Stored) == 2) {
-      hn::StoreN(hn::DemoteTo(tag, value.part[0]), tag, target, count);
-    } else {
-      hn::StoreN(value.part[0], tag, target, count);
-    }
+  HWY_INLINE void write(const Wide& value, const Matrix& target) const {
+    TENFUSE_UNROLL
+    for (int i = 0; i < Wide::kParts; ++i)
+      store_part(value.part[i], part<Stored>(target, i), count);
   }
 };
 
 template <class Stored, class Activation>
-HWY_FLATTEN void finish_layer(const LayerOperands& operands, Extent extent) {
-  const auto [all_sums, results, biases, residuals, preactivations] = operands;
-  for (int64_t row = 0; row < extent.rows; ++row) {
-    const float* sums = all_sums.row<float>(row);
-    const Stored *bias = biases.row<Stored>(row), *residual = residuals.row<Stored>(row);
-    Stored *result = results.row<Stored>(row), *preactivation = preactivations.row<Stored>(row);
-    const auto finish = [&](auto lanes, int64_t i) HWY_ATTR {
-      auto z = lanes.read(sums + i);
-      if (bias != nullptr) z = z + lanes.read(bias + i);
-      if (preactivation != nullptr) lanes.write(z, preactivation + i);
-      auto value = Activation{}(z);
-      if (residual != nullptr) value = value + lanes.read(residual + i);
-      lanes.write(value, result + i);
-    };
-    using Wide = WidePack<float>;
-    int64_t i = 0;
-    for (; i + Wide::kSize <= extent.columns; i += Wide::kSize) finish(Whole<Wide>{}, i);
-    // AVX2's masked stores are slow.
-    if constexpr (HWY_TARGET == HWY_AVX2) {
-      for (; i + kLanes<float> <= extent.columns; i += kLanes<float>)
-        finish(Whole<Pack<float, 1> >{}, i);
+HWY_FLATTEN void finish_layer(const LayerOperands& given, Extent extent) {
+  const LayerOperands operands = given;
+  const auto finish = [&](const auto& lanes) HWY_ATTR {
+    const auto& [sums, result, bias, residual, preactivation] = operands;
+    Wide z = lanes.template read<float>(sums);
+    if (bias.data != nullptr) z = z + lanes.template read<Stored>(bias);
+    if (preactivation.data != nullptr) lanes.template write<Stored>(z, preactivation);
+    Wide value = Activation{}(z);
+    if (residual.data != nullptr) value = value + lanes.template read<Stored>(residual);
+    lanes.template write<Stored>(value, result);
+  };
+  const int64_t whole = extent.columns / Wide::kSize * Wide::kSize;
+  for (int64_t first = 0; first < extent.rows; first += Wide::kParts) {
+    const int64_t last = std::min(first + Wide::kParts, extent.rows) - 1;
+    for (int64_t row = first; row <= last; ++row) {
+      for (int64_t i = 0; i < whole; i += Wide::kSize) finish(Along{row, i});
     }
-    for (; i < extent.columns; i += kLanes<float>)
-      finish(FirstLanes{static_cast<size_t>(std::min(extent.columns - i, kLanes<float>))}, i);
+    for (int64_t i = whole; i < extent.columns; i += kLanes<float>)
+      finish(
+          Across{first, last, i, static_cast<size_t>(std::min(extent.columns - i, kLanes<float>))});
   }
 }
 

@@ -304,123 +304,6 @@ const MicroKernel& find_row_kernel(DType dtype) {
                             : find_vector_kernel(dtype);
 }
 
-constexpr int kDotRows = 4;
-
-/// A tile of one column, whose B is dense along k. A is widened in registers.
-template <class Stored, int kRows>
-HWY_FLATTEN void multiply_gemv(const Tile& tile) {
-  using T = Computed<Stored>;
-  using P = Pack<T, 2>;
-  const auto* b = reinterpret_cast<const T*>(tile.b);
-  const Stored* a[kRows];
-  P sums[kRows];
-  TENFUSE_UNROLL
-  for (int row = 0; row < kRows; ++row) {
-    a[row] = reinterpret_cast<const Stored*>(tile.a + row * tile.a_step);
-    sums[row] = splat<P>(0);
-  }
-  const int64_t whole = tile.depth / P::kSize * P::kSize, rest = tile.depth - whole;
-  const int64_t ahead_step = tile.ahead_step;
-  const std::byte* ahead = tile.ahead;
-  for (int64_t i = 0; i < whole; i += P::kSize, ahead += P::kSize * sizeof(Stored)) {
-    // A hardware prefetcher starts anew on each row and each page.
-    for (size_t line = 0; ahead_step != 0 && line < P::kSize * sizeof(Stored); line += 64)
-      prefetch_rows<kRows>(ahead + line, ahead_step);
-    const P right = load<P>(b + i);
-    TENFUSE_UNROLL
-    for (int row = 0; row < kRows; ++row) sums[row] = fma(load<P>(a[row] + i), right, sums[row]);
-  }
-  if (rest > 0) {
-    const P right = load_first<P>(b + whole, rest, 0);
-    TENFUSE_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      sums[row] = fma(load_first<P>(a[row] + whole, rest, 0), right, sums[row]);
-    }
-  }
-  TENFUSE_UNROLL
-  for (int row = 0; row < kRows; ++row) {
-    T sum = hn::ReduceSum(Tag<T>(), hn::Add(sums[row].part[0], sums[row].part[1]));
-    if (tile.partial != nullptr) sum += reinterpret_cast<const T*>(tile.partial)[row];
-    *reinterpret_cast<T*>(tile.result + row * tile.result_step) = sum;
-  }
-}
-
-template <class Stored, DType kDType>
-const MicroKernel& dot_family() {
-  static constexpr TileKernel kTiles[kDotRows] = {
-      multiply_gemv<Stored, 1>, multiply_gemv<Stored, 2>, multiply_gemv<Stored, 3>,
-      multiply_gemv<Stored, 4>};
-  static constexpr MicroKernel kKernel = {.instruction = "dot products",
-                                          .a_dtype = kDType,
-                                          .b_dtype = compute_type(kDType),
-                                          .rows = kDotRows,
-                                          .vectors = 1,
-                                          .lanes = 1,
-                                          .speed = kLanes<Computed<Stored>>,
-                                          .tiles = kTiles};
-  return kKernel;
-}
-
-/// A tile of two float32 columns, which alternate in B.
-template <int kRows>
-HWY_FLATTEN void multiply_gemv_pair(const Tile& tile) {
-  const Tag<float> tag;
-  const auto* b = reinterpret_cast<const float*>(tile.b);
-  Vector<float> sums[kRows][2];
-  TENFUSE_UNROLL
-  for (int row = 0; row < kRows; ++row) sums[row][0] = sums[row][1] = hn::Zero(tag);
-  const auto add_products = [&](const float* pairs, const auto& read_a) HWY_ATTR {
-    Vector<float> first, second;
-    hn::LoadInterleaved2(tag, pairs, first, second);
-    TENFUSE_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      const auto left = read_a(reinterpret_cast<const float*>(tile.a + row * tile.a_step));
-      sums[row][0] = hn::MulAdd(left, first, sums[row][0]);
-      sums[row][1] = hn::MulAdd(left, second, sums[row][1]);
-    }
-  };
-  int64_t i = 0;
-  for (; i + kLanes<float> <= tile.depth; i += kLanes<float>) {
-    if (tile.ahead_step != 0 && i % kWordsPerFetch == 0)
-      prefetch_rows<kRows>(tile.ahead + i * sizeof(float), tile.ahead_step);
-    add_products(b + 2 * i, [&](const float* a) HWY_ATTR { return hn::LoadU(tag, a + i); });
-  }
-  if (const int64_t rest = tile.depth - i; rest > 0) {
-    float padded[2 * kLanes<float>] = {};
-    std::memcpy(padded, b + 2 * i, 2 * rest * sizeof(float));
-    add_products(padded, [&](const float* a) HWY_ATTR { return hn::LoadN(tag, a + i, rest); });
-  }
-  TENFUSE_UNROLL
-  for (int index = 0; index < 2 * kRows; ++index) {
-    float sum = hn::ReduceSum(tag, sums[index / 2][index % 2]);
-    if (tile.partial != nullptr) sum += reinterpret_cast<const float*>(tile.partial)[index];
-    reinterpret_cast<float*>(tile.result + index / 2 * tile.result_step)[index % 2] = sum;
-  }
-}
-
-const MicroKernel* find_paired_dot_kernel(DType dtype) {
-  static constexpr TileKernel kTiles[kDotRows] = {multiply_gemv_pair<1>, multiply_gemv_pair<2>,
-                                                  multiply_gemv_pair<3>, multiply_gemv_pair<4>};
-  static constexpr MicroKernel kKernel = {.instruction = "dot products",
-                                          .a_dtype = DType::Float32,
-                                          .b_dtype = DType::Float32,
-                                          .rows = kDotRows,
-                                          .vectors = 1,
-                                          .lanes = 2,
-                                          .speed = kLanes<float>,
-                                          .tiles = kTiles};
-  return dtype == DType::Float32 ? &kKernel : nullptr;
-}
-
-const MicroKernel& find_dot_kernel(DType dtype) {
-  if (dtype == DType::Float16) return dot_family<hwy::float16_t, DType::Float16>();
-  if (dtype == DType::BFloat16) return dot_family<hwy::bfloat16_t, DType::BFloat16>();
-  if (dtype == DType::Float64) return dot_family<double, DType::Float64>();
-  if (dtype == DType::Int64) return dot_family<uint64_t, DType::Int64>();
-  return is_floating(dtype) ? dot_family<float, DType::Float32>()
-                            : dot_family<uint32_t, DType::Int32>();
-}
-
 }  // namespace
 }  // namespace tenfuse::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -434,14 +317,6 @@ const MicroKernel& vector_micro_kernel(DType dtype) {
 
 const MicroKernel& row_micro_kernel(DType dtype) {
   return TENFUSE_DISPATCH(find_row_kernel)(dtype);
-}
-
-const MicroKernel& gemv_micro_kernel(DType dtype) {
-  return TENFUSE_DISPATCH(find_dot_kernel)(dtype);
-}
-
-const MicroKernel* paired_gemv_micro_kernel(DType dtype) {
-  return TENFUSE_DISPATCH(find_paired_dot_kernel)(dtype);
 }
 
 }  // namespace tenfuse::cpu

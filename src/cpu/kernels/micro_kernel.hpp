@@ -15,6 +15,9 @@ struct Tile {
   /// [rows, depth]
   const std::byte* a;
   int64_t a_step;
+  /// Unless null, the last `granule` words of A's rows lie here instead. Only AMX looks.
+  const std::byte* a_end;
+  int64_t a_end_step;
   /// [depth, columns], in whole vectors.
   const std::byte* b;
   int64_t b_step;
@@ -47,6 +50,8 @@ struct MicroKernel {
   int64_t rows;
   int64_t vectors;
   int64_t lanes;
+  /// Whether its vectors lie along k. It then reads B as [columns, depth].
+  bool runs_along_k = false;
   /// It reads and writes rows, and reads words of depth, in multiples of this.
   int64_t granule = 1;
   /// The rows that one call fetches ahead, and how many more it can.
@@ -75,8 +80,8 @@ const MicroKernel& vector_micro_kernel(DType dtype);
 const MicroKernel& row_micro_kernel(DType dtype);
 /// Kernels of one column that run along k, for a GEMV.
 const MicroKernel& gemv_micro_kernel(DType dtype);
-/// The same for two columns at once, which pass over A only once. Null but for float32.
-const MicroKernel* paired_gemv_micro_kernel(DType dtype);
+/// The same for several columns, which pass over A only once. Null but for float32 and bfloat16.
+const MicroKernel* wide_gemv_micro_kernel(DType dtype);
 /// A GEMV of a floating dtype whose sums have the bits of the float32 `vector_micro_kernel`'s, if
 /// that takes `kOrderedDepth` elements of k at a time.
 const MicroKernel& ordered_gemv_micro_kernel(DType dtype);

@@ -4,8 +4,10 @@
 #include <algorithm>
 #include <cstring>
 
+#include "core/arithmetic.hpp"
 #include "cpu/kernels/kernels.hpp"
 #include "cpu/kernels/targets.hpp"
+#include "cpu/scratch.hpp"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "cpu/kernels/movement.cpp"
@@ -32,6 +34,20 @@ void copy_rows(const Matrix& source, const Matrix& target, int64_t rows, int64_t
     for (int64_t i = 0; i < bytes - kStep; i += kStep)
       hn::StoreU(hn::LoadU(tag, from + i), tag, to + i);
     hn::StoreU(last, tag, to + bytes - kStep);
+  }
+}
+
+void copy_lines(const Matrix& source, const Matrix& target, Extent extent) {
+  const Tag<uint8_t> tag;
+  constexpr int64_t kStep = kLanes<uint8_t>;
+  const int64_t bytes = extent.columns * source.column_step, padded = round_up(bytes, kCacheLine);
+  for (int64_t row = 0; row < extent.rows; ++row) {
+    const uint8_t* from = source.row<uint8_t>(row);
+    uint8_t* to = target.row<uint8_t>(row);
+    int64_t i = 0;
+    for (; i + kStep <= bytes; i += kStep) hn::StoreU(hn::LoadU(tag, from + i), tag, to + i);
+    for (; i < padded; i += kStep)
+      hn::StoreU(hn::LoadN(tag, from + i, std::max<int64_t>(bytes - i, 0)), tag, to + i);
   }
 }
 
@@ -235,7 +251,7 @@ void interleave(const Matrix& source, const Matrix& target, Extent extent) {
   interleave_as<uint8_t>(source, target, extent);
 }
 
-constexpr MovementKernels kKernels = {copy, interleave};
+constexpr MovementKernels kKernels = {copy, copy_lines, interleave};
 
 }  // namespace
 }  // namespace tenfuse::cpu::HWY_NAMESPACE

@@ -48,6 +48,29 @@ HWY_INLINE void store_narrowed(Vector<Computed<Stored>> value, Stored* target) {
   }
 }
 
+/// The first `count` lanes; the others are zero.
+template <class Stored>
+HWY_INLINE Vector<Computed<Stored>> load_part(const Stored* source, size_t count) {
+  const Tag<Computed<Stored>> tag;
+  if constexpr (sizeof(Stored) == 2) {
+    return hn::PromoteTo(tag, hn::LoadN(hn::Rebind<Stored, Tag<float>>(), source, count));
+  } else {
+    return hn::LoadN(tag, source, count);
+  }
+}
+
+template <class Stored>
+HWY_INLINE void store_part(Vector<Computed<Stored>> value, Stored* target, size_t count) {
+  const hn::Rebind<Stored, Tag<Computed<Stored>>> tag;
+  // AVX2's masked stores are slow.
+  if (HWY_TARGET == HWY_AVX2 && count == hn::Lanes(tag)) return store_narrowed(value, target);
+  if constexpr (sizeof(Stored) == 2) {
+    hn::StoreN(hn::DemoteTo(tag, value), tag, target, count);
+  } else {
+    hn::StoreN(value, tag, target, count);
+  }
+}
+
 /// Several vectors that take each step of a formula together. A polynomial is one long chain of
 /// dependent instructions, and the processor cannot see far enough ahead to overlap such chains
 /// unless they are interleaved in the code.
