@@ -53,6 +53,8 @@ class Case:
     """The least that must be read and written, if that is what limits the case."""
     notes: Callable[[], dict[str, Any]] | None = None
     """Measures what else the row reports."""
+    precise: Callable[..., Any] | None = None
+    """The same work in a wider dtype, which tells who is right where tenfuse and a peer differ."""
 
     def without(self, words: Sequence[str]) -> Case:
         """The case less the contenders whose names have one of `words`."""

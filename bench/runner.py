@@ -64,19 +64,38 @@ def _tolerance(result: torch.Tensor) -> float:
     return TOLERANCES.get(result.dtype, FLOAT8_TOLERANCE) if result.is_floating_point() else 0
 
 
-def _check(case: Case, inputs: Sequence[torch.Tensor], settings: Settings, graphs: bool) -> None:
+def _distance(actual: torch.Tensor, reference: torch.Tensor) -> float:
+    wide = torch.float64 if reference.dtype == torch.float64 else torch.float32
+    difference = actual.to(reference.device, wide) - reference.to(wide)
+    return float(difference.norm() / reference.to(wide).norm())
+
+
+def _check(
+    case: Case, inputs: Sequence[torch.Tensor], settings: Settings, graphs: bool
+) -> dict[str, str]:
+    """Gives notes of the errors, if it took the precise result to settle a difference."""
+
     def results(contender: Contender) -> list[torch.Tensor]:
         return _as_torch(timing.bound(contender, inputs, settings.device, graphs)())
 
-    found = results(case.ours)
-    for other in case.others:
-        expected = results(other)
-        for actual, reference in zip(found, expected, strict=True) if other.is_peer else ():
-            wide = torch.float64 if reference.dtype == torch.float64 else torch.float32
-            difference = actual.to(reference.device, wide) - reference.to(wide)
-            error = float(difference.norm() / reference.to(wide).norm())
-            if not error <= _tolerance(reference):
-                raise WrongResult(f"{case.label}: differs from {other.name} by {error:.2e}")
+    found, notes = results(case.ours), {}
+    of_others = [(other, results(other)) for other in case.others]
+    peers = {other.name: expected for other, expected in of_others if other.is_peer}
+    for name, expected in peers.items():
+        for index, (actual, reference) in enumerate(zip(found, expected, strict=True)):
+            error = _distance(actual, reference)
+            if error <= _tolerance(reference):
+                continue
+            message = f"{case.label}: differs from {name} by {error:.2e}"
+            if case.precise is None:
+                raise WrongResult(message)
+            precise = _as_torch(case.precise(*inputs))[index]
+            ours = _distance(actual, precise)
+            theirs = max(_distance(each[index], precise) for each in peers.values())
+            if not ours <= theirs:
+                raise WrongResult(f"{message}, and is further than any peer from the truth")
+            notes = {"our error": f"{ours:.1%}", "peers', at most": f"{theirs:.1%}"}
+    return notes
 
 
 def compile_kernels(tables: Sequence[Table], settings: Settings) -> None:
@@ -104,7 +123,7 @@ def rows(table: Table, settings: Settings, rounds: int) -> Iterator[Row | WrongR
         torch.manual_seed(0)
         inputs = case.make_inputs()
         try:
-            _check(case, inputs, settings, timing.uses_graphs(table, settings))
+            errors = _check(case, inputs, settings, timing.uses_graphs(table, settings))
         except WrongResult as error:
             yield error
             continue
@@ -115,7 +134,7 @@ def rows(table: Table, settings: Settings, rounds: int) -> Iterator[Row | WrongR
             for name, times in turns.items()
         )
         peers = [other.name for other in case.others if other.is_peer]
-        notes = case.notes() if case.notes else {}
+        notes = (case.notes() if case.notes else {}) | errors
         yield Row(case.label, seconds, spread, peers, case.flops, case.bytes, notes)
         if settings.on_gpu:
             torch.cuda.empty_cache()

@@ -122,15 +122,17 @@ class Sides:
             self.models[side] = model
         return self.models[side]
 
+    def loss(self, model: Any, x: Tensor, labels: Tensor) -> Any:
+        if isinstance(self.plain, nn.Sequential):
+            return nn.functional.mse_loss(model(x), labels)
+        return model(x, labels=labels).loss
+
     def step(self, side: str, x: Tensor, labels: Tensor) -> list[Tensor]:
         """The loss, and the gradient of the last parameter."""
         model = self.model(side)
         if self.workload.is_deterministic:
             torch.use_deterministic_algorithms(True)
-        if isinstance(self.plain, nn.Sequential):
-            loss = nn.functional.mse_loss(model(x), labels)
-        else:
-            loss = model(x, labels=labels).loss
+        loss = self.loss(model, x, labels)
         loss.backward()
         gradient = self.optimizer.param_groups[0]["params"][-1].grad
         self.optimizer.step()
@@ -139,6 +141,15 @@ class Sides:
             torch.use_deterministic_algorithms(False)
         # An adapter is float32, but its gradient has passed through the model's dtype.
         return [loss.to(self.settings.dtype), gradient.to(self.settings.dtype)]
+
+    def in_float32(self, *batch: Tensor) -> list[Tensor]:
+        """What `step` gives, from a plain copy of the model in float32."""
+        model = copy.deepcopy(self.plain).float()
+        *earlier, last = (each for each in model.parameters() if each.requires_grad)
+        for each in earlier:
+            each.requires_grad_(False)
+        loss = self.loss(model, *(x.float() if x.is_floating_point() else x for x in batch))
+        return [loss, *torch.autograd.grad(loss, last)]
 
     def first_step_seconds(self, side: str) -> float:
         batch = self.workload.make_batch()
@@ -167,7 +178,8 @@ def _case(settings: Settings, workload: Workload) -> Case:
         measured = [side for side in ("tenfuse", *peers) if side in sides.models]
         return {f"{side}, GB": sides.peak_gigabytes(side) for side in measured if settings.on_gpu}
 
-    return Case(workload.label, workload.make_batch, ours, others, notes=notes)
+    label, make_batch = workload.label, workload.make_batch
+    return Case(label, make_batch, ours, others, notes=notes, precise=sides.in_float32)
 
 
 def _table(settings: Settings, title: str, workloads: list[Workload]) -> Table:

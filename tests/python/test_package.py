@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import tenfuse as tn
 import tenfuse.torch as tt
@@ -127,6 +128,21 @@ def test_the_benchmark_checks_and_reports_attention(tmp_path):
     options = ["--suites", "attention", "decoding", "--shapes", "1x2x40x8", "--rounds", "1"]
     table = run(sys.executable, ROOT / "bench" / "compare.py", *options, "--json", tmp_path / "a")
     assert table.count("| 1x2x40x8") == 3 and "scratch" in table
+
+
+def test_the_benchmark_lets_the_precise_result_settle_a_difference(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "bench")
+    import runner
+    from cases import Case, Contender, Settings, Table
+
+    def outcome(ours, peers, precise=lambda x: x):
+        sides = Contender("ours", lambda x: x * ours), [Contender("peer", lambda x: x * peers)]
+        table = Table("", [Case("", lambda: [torch.ones(4)], *sides, precise=precise)])
+        return next(runner.rows(table, Settings("cpu", torch.float32), 1))
+
+    assert outcome(1.03, 0.96).notes == {"our error": "3.0%", "peers', at most": "4.0%"}
+    assert isinstance(outcome(1.05, 0.96), runner.WrongResult)
+    assert isinstance(outcome(1.03, 0.96, precise=None), runner.WrongResult)
 
 
 def test_the_benchmark_checks_and_reports_every_suite(tmp_path):
