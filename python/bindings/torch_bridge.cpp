@@ -147,6 +147,10 @@ nb::object TorchCall::hand_over(Tensor x) const {
   if (x.size() == 0) return factory_->empty(x.shape(), x.dtype());
   if (!can_take_over(x)) x = without_gil([&] { return clone(x.detach()); });
   const Allocation allocation = allocations().extract(x.data()).mapped();
+  if (x.ndim() == 1 && x.dtype() == allocation.dtype &&
+      x.size() * itemsize(x.dtype()) == allocation.bytes) {
+    return nb::borrow(allocation.flat);
+  }
   return torch::reinterpreted(allocation.flat, allocation.dtype, x);
 }
 

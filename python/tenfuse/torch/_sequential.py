@@ -18,7 +18,7 @@ from tenfuse.torch._functional import linear, mlp
 from tenfuse.torch._guards import can_multiply, is_intercepted, is_ordinary, is_small, is_watched
 from tenfuse.torch._layers import Linear, Mlp
 from tenfuse.torch._takeover import Route, own_class
-from tenfuse.torch._tape import apply
+from tenfuse.torch._tape import apply_natively
 from tenfuse.torch._tracing import is_tracing_a_block
 
 _ACTIVATIONS: dict[Any, str] = {
@@ -43,6 +43,7 @@ _STOCK: dict[Any, Any] = {
         (nn.Identity, nn.Identity, "forward"),
     )
 }
+_TENSORS = (torch.Tensor, nn.Parameter)
 _is_autocast = torch._C._is_any_autocast_enabled
 # Children that one call computes: a Linear and its activation, then perhaps a last Linear. This has
 # the activation, the index after them, and the weight and the bias of each Linear.
@@ -57,7 +58,7 @@ class SequentialRoute(Route):
         layers: list[Any] = [*module._modules.values()]
         # While a block is traced, the matcher sees the ops, and what follows them.
         is_left = is_watched() or (
-            is_tracing_a_block() if is_compiling else is_ordinary(x) and is_small(x, x.numel())
+            is_tracing_a_block() if is_compiling else type(x) in _TENSORS and is_small(x, x.numel())
         )
         if not is_compiling and has_saving_hooks():
             is_left = agreed(self, None if is_left else _plan(layers)) is None
@@ -70,7 +71,7 @@ class SequentialRoute(Route):
                 # What the rest comes to, where there is no dtype to convert.
                 if not (is_compiling or _is_autocast()) and _are_stacked(x, *parameters):
                     layer = (Linear if len(parameters) == 2 else Mlp)(activation)
-                    x, index = apply(layer, (x, *parameters, None))[0], end
+                    x, index = apply_natively(layer, x, *parameters, None), end
                     continue
                 if is_ordinary(x) and x.ndim and _fits(x, x.shape[-1], *parameters[:2]):
                     weight, bias, *last = parameters

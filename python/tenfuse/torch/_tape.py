@@ -47,9 +47,7 @@ def apply(layer: Any, inputs: Values) -> Values:
     """The layer's results."""
     is_traced = _is_traced(inputs)
     if layer.is_native and not is_traced and forward_ad._current_level < 0:
-        if torch.is_grad_enabled() and _any_requires_grad(*inputs):
-            return (_apply_native(layer, *inputs),)
-        return _layer_forward_on_torch(layer.name, layer.activation, False, *inputs)
+        return (apply_natively(layer, *inputs),)
     if torch.is_grad_enabled():
         needed = [x is not None and getattr(x, "requires_grad", False) for x in inputs]
     else:
@@ -70,6 +68,13 @@ def apply(layer: Any, inputs: Values) -> Values:
     else:
         results = run(layer.results, inputs)
     return results
+
+
+def apply_natively(layer: Dense, *inputs: Any) -> Any:
+    """The result, for ordinary tensors that nothing watches."""
+    if torch.is_grad_enabled() and _any_requires_grad(*inputs):
+        return _apply_native(layer, *inputs)
+    return _layer_forward_on_torch(layer.name, layer.activation, False, *inputs)[0]
 
 
 def _computed(layer: Layer, needed: Flags) -> Flags:
