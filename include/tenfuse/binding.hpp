@@ -28,6 +28,11 @@ TENFUSE_API Tensor lent(const Tensor& x);
 /// `x`, with its place in the graph, as a tensor that refuses writes.
 TENFUSE_API Tensor read_only(const Tensor& x);
 
+/// Whether each element of `a` is the same memory as that element of `b`.
+TENFUSE_API bool is_same_view(const Tensor& a, const Tensor& b);
+/// The gradient of a tensor of `shape` from that of its broadcast.
+TENFUSE_API Tensor unbroadcast(const Tensor& grad, const Shape& shape);
+
 /// Whether `x` is a leaf that requires a gradient, or did before it was frozen.
 TENFUSE_API bool is_parameter(const Tensor& x);
 /// Says that a module holds `x`, so that no recorded op in place makes it an intermediate result.

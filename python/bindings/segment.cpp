@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <limits>
 
+#include "tenfuse/binding.hpp"
 #include "tenfuse/error.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/elementwise.hpp"
-#include "tenfuse/ops/reduce.hpp"
 #include "tenfuse/ops/views.hpp"
 #include "tenfuse/storage.hpp"
 
@@ -29,19 +29,6 @@ LayerCall call_of(const Segment::Step& step, const Tape& tape) {
   for (const auto& [value, size] : step.shape)
     call.shape.push_back(value == kAbsent ? size : tape.values[value].shape[size]);
   return call;
-}
-
-/// A gradient in the shape and dtype of a value that was broadcast or converted.
-Tensor fitted(Tensor grad, const Tape::Value& value) {
-  if (grad.shape() != value.shape) {
-    const int64_t added = grad.ndim() - value.shape.size();
-    std::vector<int64_t> axes;
-    for (int64_t axis = 0; axis < grad.ndim(); ++axis) {
-      if (axis < added || value.shape[axis - added] != grad.shape()[axis]) axes.push_back(axis);
-    }
-    grad = reshape(sum(grad, Shape(axes)), value.shape);
-  }
-  return grad.dtype() == value.dtype ? grad : grad.astype(value.dtype);
 }
 
 }  // namespace
@@ -176,7 +163,9 @@ class Segment::BackwardPass {
  private:
   void add_to(int value, const Tensor& grad) {
     if (value == kAbsent || !grad.defined() || !tape_.values[value].is_tracked) return;
-    const Tensor own = fitted(grad, tape_.values[value]);
+    const Tape::Value& form = tape_.values[value];
+    Tensor own = binding::unbroadcast(grad, form.shape);
+    if (own.dtype() != form.dtype) own = own.astype(form.dtype);
     grads_[value] = grads_[value].defined() ? grads_[value] + own : own;
   }
 

@@ -7,6 +7,7 @@
 
 #include "bindings.hpp"
 #include "segment.hpp"
+#include "tenfuse/binding.hpp"
 #include "torch_bridge.hpp"
 
 namespace tenfuse::python {
@@ -55,9 +56,7 @@ Tensors borrow_all(TorchCall& call, nb::handle values) {
 /// The index of the one that is the same view of the same memory as `x`, or their count.
 size_t index_among(const Tensors& tensors, const Tensor& x) {
   const auto is_same = [&](const Tensor& each) {
-    return each.defined() && each.storage() == x.storage() && each.dtype() == x.dtype() &&
-           each.byte_offset() == x.byte_offset() && each.shape() == x.shape() &&
-           each.strides() == x.strides();
+    return each.defined() && each.storage() == x.storage() && binding::is_same_view(each, x);
   };
   return std::ranges::find_if(tensors, is_same) - tensors.begin();
 }

@@ -199,6 +199,11 @@ def _converted(
     return x.clone() if copy and not (converts or moves) else x
 
 
+def is_pytorchs(x: object) -> bool:
+    """Tells without importing PyTorch."""
+    return type(x).__module__.partition(".")[0] == "torch"
+
+
 def tensor_argument(op: str, x: object) -> Tensor:
     """Serves a function that wants a tensor and was given something else."""
     if isinstance(x, _quantized.QuantizedTensor):
@@ -209,7 +214,7 @@ def tensor_argument(op: str, x: object) -> Tensor:
         return _view_of_numpy(op, np.asarray(x))
     if isinstance(x, _expr.Expr):
         raise _expr.not_elementwise(op)
-    is_torch = type(x).__module__.partition(".")[0] == "torch"
+    is_torch = is_pytorchs(x)
     advice = "use tenfuse.torch, or from_dlpack" if is_torch else "make one with tenfuse.asarray"
     kind = f"{'torch.' if is_torch else ''}{type(x).__name__}"
     raise TypeError(f"{op}: expected a tensor or a NumPy array, got {kind}; {advice}")

@@ -9,7 +9,7 @@ from tenfuse import _core
 from tenfuse._core import Tensor
 from tenfuse._device import is_dtype
 from tenfuse._errors import DTypeMismatch, InvalidArgument, ShapeMismatch
-from tenfuse._interchange import from_dlpack
+from tenfuse._interchange import from_dlpack, is_pytorchs
 from tenfuse._quantized import QuantizedTensor
 from tenfuse.nn._state import StateHolder, flattened
 
@@ -195,7 +195,7 @@ class Module(StateHolder):
         for key, value in given.items():
             if isinstance(value, QuantizedTensor):
                 given[key] = value.dequantize() if key in entries else nothing
-            elif type(value).__module__.partition(".")[0] == "torch":
+            elif is_pytorchs(value):
                 given[key] = from_dlpack(value.detach())
         keys = _core._load_state_dict(own, given, bool(strict))
         for each in list(self._entries()):

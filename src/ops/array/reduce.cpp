@@ -7,6 +7,7 @@
 #include "ops/array/axes.hpp"
 #include "ops/core/apply_map.hpp"
 #include "ops/core/sum_to.hpp"
+#include "tenfuse/binding.hpp"
 #include "tenfuse/ops/copy.hpp"
 #include "tenfuse/ops/creation.hpp"
 #include "tenfuse/ops/elementwise.hpp"
@@ -185,5 +186,7 @@ Tensor sum_to(const Tensor& x, const Shape& shape) {
   }
   return reshape(axes.empty() ? x : sum(x, axes), shape);
 }
+
+Tensor binding::unbroadcast(const Tensor& grad, const Shape& shape) { return sum_to(grad, shape); }
 
 }  // namespace tenfuse

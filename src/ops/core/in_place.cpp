@@ -4,6 +4,7 @@
 
 #include "autograd/kept.hpp"
 #include "autograd/leaf.hpp"
+#include "core/layout.hpp"
 #include "ops/core/check.hpp"
 #include "ops/core/replay.hpp"
 #include "tenfuse/binding.hpp"
@@ -108,6 +109,8 @@ Tensor binding::lent(const Tensor& x) {
   autograd::snapshot_kept(x, snapshot);
   return alias(x, loan, false);
 }
+
+bool binding::is_same_view(const Tensor& a, const Tensor& b) { return tenfuse::is_same_view(a, b); }
 
 Tensor binding::read_only(const Tensor& x) {
   Tensor result = alias(x, x.storage(), true);
