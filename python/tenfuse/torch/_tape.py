@@ -19,6 +19,7 @@ from tenfuse.torch._layers import LAYERS, Dense, Flags, Layer, Values
 
 _any_requires_grad = torch._C._any_requires_grad
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_in_dynamo = torch.compiler.is_dynamo_compiling
 _functorch_is_active = torch._C._are_functorch_transforms_active
 # `torch.jit.trace` is on its way out of PyTorch.
 _jit_trace = getattr(torch._C, "_get_tracing_state", lambda: None)
@@ -170,12 +171,14 @@ class _Native(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         layer, needed, values = ctx.layer, ctx.needs_input_grad[1:], None
-        if not (grad is None or torch.is_grad_enabled()):
+        # Less than `_is_traced`, as each call is slow on a GPU's autograd thread, which has just
+        # woken. After a plain forward pass, `torch.func` shows in the gradient.
+        if not (grad is None or torch.is_grad_enabled() or _dispatch_modes() or _is_in_dynamo()):
             try:
                 values = ctx.saved_tensors
             except RuntimeError as error:
                 values = _load_despite(error, ctx, layer.unread(_computed(layer, needed)))
-            if values and not _is_traced((grad, *values)):
+            if values and _are_plain(grad, *values):
                 try:
                     return None, *_layer_backward_on_torch(
                         layer.name, layer.activation, grad, needed, *values
