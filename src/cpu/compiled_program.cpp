@@ -205,6 +205,7 @@ LayerProgram match_layer(const Program& source) {
   }
   const bool keeps_preactivation =
       outputs.size() == 2 && outputs[1].instruction == at && outputs[1].dtype == dtype;
+  layer.skip = take_addend();
   layer.bias = take_addend();
   if (is_input(at, InputSource::Accumulator, DType::Float32) && !has_reduction(source) &&
       (outputs.size() == 1 || keeps_preactivation)) {

@@ -34,6 +34,7 @@ struct LayerProgram {
   LayerKernel kernel = nullptr;
   /// Slots of inputs; -1 where there is none.
   int bias = -1;
+  int skip = -1;
   int residual = -1;
 };
 

@@ -56,9 +56,11 @@ void Interpreter::bind_layer() {
   };
   const LayerOperands layer = {.result = outputs_[0],
                                .bias = input(program_.layer.bias),
+                               .skip = input(program_.layer.skip),
                                .residual = input(program_.layer.residual),
                                .preactivation = bound_.outputs.size() > 1 ? outputs_[1] : Matrix{}};
-  for (const Matrix& operand : {layer.result, layer.bias, layer.residual, layer.preactivation}) {
+  for (const Matrix& operand :
+       {layer.result, layer.bias, layer.skip, layer.residual, layer.preactivation}) {
     if (operand.data != nullptr && !operand.has_dense_rows()) return;
   }
   if (layer.preactivation.data == nullptr || layer.preactivation.data != layer.residual.data)
@@ -67,9 +69,10 @@ void Interpreter::bind_layer() {
 
 void Interpreter::run_layer(const Region& region, const Matrix& accumulator) const {
   const auto finish = [&](const Region& block, const Matrix& sums) {
-    program_.layer.kernel({sums, layer_->result.at(block), layer_->bias.at(block),
-                           layer_->residual.at(block), layer_->preactivation.at(block)},
-                          block.extent);
+    program_.layer.kernel(
+        {sums, layer_->result.at(block), layer_->bias.at(block), layer_->skip.at(block),
+         layer_->residual.at(block), layer_->preactivation.at(block)},
+        block.extent);
   };
   if (accumulator.has_dense_rows()) return finish(region, accumulator);
   const int64_t width =

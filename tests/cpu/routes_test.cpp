@@ -129,6 +129,10 @@ TEST(KernelOfALayer, HasTheBitsOfSeparateOps) {
         EXPECT_EQ(fused.to_vector<float>(), separate.to_vector<float>())
             << size.name << ", " << name(dtype) << ", " << name(activation);
       }
+      const Tensor skipped = fused_matmul(
+          a, b, [&](Expr sum, Expr row, Expr skip) { return relu(sum + row + skip).astype(dtype); },
+          bias, residual);
+      EXPECT_EQ(skipped.to_vector<float>(), relu(z + residual).astype(dtype).to_vector<float>());
     }
   }
 }

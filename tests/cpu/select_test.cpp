@@ -28,6 +28,10 @@ constexpr MicroKernel kVector = kernel_of(DType::Float32, 6, 4, 16, 32);
 constexpr MicroKernel kGemv = kernel_of(DType::Float32, 4, 1, 1, 16);
 constexpr Machine kServer = {
     .vector = &kVector, .row = &kVector, .gemv = &kGemv, .caches = {48 << 10, 2 << 20}};
+constexpr MicroKernel kDoubleVector = kernel_of(DType::Float64, 6, 4, 8, 16);
+constexpr MicroKernel kDoubleGemv = kernel_of(DType::Float64, 4, 1, 1, 8);
+constexpr Machine kDoubles = {&kDoubleVector, &kDoubleVector, &kDoubleGemv, nullptr,
+                              kServer.caches};
 
 Problem layer(int64_t m, int64_t n, int64_t k) {
   return {.m = m, .n = n, .k = k, .b_along_k = true};
@@ -86,10 +90,13 @@ TEST(Select, BoundsScratchAndKeepsSummedCellsForAnyShapeAndThreadCount) {
     problem.a_along_k = random() % 2 == 0;
     problem.b_along_k = random() % 2 == 0;
     problem.has_sums = random() % 2 == 0;
+    problem.a_is_loaded = random() % 4 == 0;
+    problem.b_is_loaded = !problem.a_is_loaded && random() % 3 == 0;
+    problem.dtype = round % 2 == 0 ? DType::Float32 : DType::Float64;
     SCOPED_TRACE(testing::Message() << problem.m << " x " << problem.n << " x " << problem.k);
-    const Method method = choose_method(problem, kServer);
+    const Method method = choose_method(problem, round % 2 == 0 ? kServer : kDoubles);
     const Blocking blocking = choose_blocking(method, static_cast<int>(1 + random() % 64));
-    ASSERT_LE(MacroKernel::scratch_bytes(method, blocking), 12 << 20);
+    ASSERT_LE(MacroKernel::scratch_bytes(method, blocking), (round % 2 == 0 ? 12 : 16) << 20);
     if (!problem.has_sums) continue;
     ASSERT_EQ(blocking.cell.rows, choose_blocking(method, 1).cell.rows);
     ASSERT_LE(ceil_div(problem.m, blocking.cell.rows), 64);

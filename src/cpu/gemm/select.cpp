@@ -38,6 +38,8 @@ constexpr int64_t kMostNarrowDepth = 4096;
 constexpr int64_t kMostUnbrokenDepth = 1024;
 /// A GEMV reads a row from end to end, if it is not longer, as one stream.
 constexpr int64_t kMostGemvDepth = 8192;
+/// A loaded B passes through a buffer that is as deep, and wide.
+constexpr int64_t kMostLoadedGemvDepth = 2048;
 
 // An output within these two is small, and its k is split.
 constexpr int64_t kMostSmallSide = 1024;
@@ -213,7 +215,8 @@ int64_t depth_limit(const Method& method, const platform::CacheSizes& caches) {
   const int64_t block_words = block_bytes(kernel, caches) / word;
   const int64_t narrow =
       block_words / round_up(std::max<int64_t>(method.problem.n, 1), kernel.columns());
-  if (method.route == Route::Gemv) return std::min(narrow, kMostGemvDepth);
+  if (method.route == Route::Gemv)
+    return std::min(narrow, method.problem.b_is_loaded ? kMostLoadedGemvDepth : kMostGemvDepth);
   if (method.route == Route::Streamed)
     return kernel.rows == 1 ? kStreamsUnderOneRow : kStreamsUnderATile;
   // A's panel stays in the first-level cache while B's go by. If B is narrow there are few of
@@ -306,7 +309,8 @@ Extent choose_strip(const Method& method, Extent cell) {
   const MicroKernel& kernel = *method.kernel;
   const int64_t width = std::min(cell.columns, method.block_columns);
   if (method.swapped) {
-    const int64_t used = std::min(width, round_up(method.problem.n, kernel.lanes));
+    const int64_t used =
+        std::min(width, round_up(std::max<int64_t>(method.problem.n, 1), kernel.lanes));
     const int64_t rows =
         std::clamp(kMostStripElements / used, kLeastSwappedStripRows, kMostSwappedStripRows);
     return {round_up(rows, kernel.rows), used};

@@ -63,9 +63,10 @@ template <class Stored, class Activation>
 HWY_FLATTEN void finish_layer(const LayerOperands& given, Extent extent) {
   const LayerOperands operands = given;
   const auto finish = [&](const auto& lanes) HWY_ATTR {
-    const auto& [sums, result, bias, residual, preactivation] = operands;
+    const auto& [sums, result, bias, skip, residual, preactivation] = operands;
     Wide z = lanes.template read<float>(sums);
     if (bias.data != nullptr) z = z + lanes.template read<Stored>(bias);
+    if (skip.data != nullptr) z = z + lanes.template read<Stored>(skip);
     if (preactivation.data != nullptr) lanes.template write<Stored>(z, preactivation);
     Wide value = Activation{}(z);
     if (residual.data != nullptr) value = value + lanes.template read<Stored>(residual);

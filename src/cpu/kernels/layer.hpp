@@ -1,6 +1,6 @@
 #pragma once
 
-// The epilogue of most layers, `activation(sums + bias) + residual`, as one loop.
+// The epilogue of most layers, `activation(sums + bias + skip) + residual`, as one loop.
 
 #include <optional>
 
@@ -15,8 +15,9 @@ struct LayerOperands {
   Matrix sums{};
   Matrix result{};
   Matrix bias{};
+  Matrix skip{};
   Matrix residual{};
-  /// Gets `sums + bias`, before `residual` is read.
+  /// Gets `sums + bias + skip`, before `residual` is read.
   Matrix preactivation{};
 };
 

@@ -52,7 +52,8 @@ struct MicroKernel {
   int64_t lanes;
   /// Whether its vectors lie along k. It then reads B as [columns, depth].
   bool runs_along_k = false;
-  /// It reads and writes rows, and reads words of depth, in multiples of this.
+  /// It reads and writes rows, and reads words of depth, in multiples of this. Only tile registers
+  /// have more than 1, and their words then fill a cache line.
   int64_t granule = 1;
   /// The rows that one call fetches ahead, and how many more it can.
   int64_t fetched_rows = rows;

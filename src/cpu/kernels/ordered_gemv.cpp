@@ -179,6 +179,7 @@ const MicroKernel& family() {
                                           .rows = kRows,
                                           .vectors = 1,
                                           .lanes = 1,
+                                          .runs_along_k = true,
                                           .speed = kRows / 2.0,
                                           .tiles = kTiles.data()};
   return kKernel;
