@@ -83,11 +83,11 @@ def test_a_narrower_input_leaves_the_master_weights(device):
 
 
 @pytest.mark.parametrize("affine", [True, False])
-def test_a_folded_norm_gives_the_same_result(device, affine):
+@pytest.mark.parametrize("kind", ["Conv1d", "ConvTranspose1d"])
+def test_a_folded_norm_gives_the_same_result(device, kind, affine):
     def pair(nn):
-        return nn.Sequential(
-            nn.Conv1d(4, 6, 3, 2, 1, bias=affine), nn.BatchNorm1d(6, affine=affine)
-        )
+        conv = getattr(nn, kind)(4, 6, 3, 2, 1, groups=2, bias=affine)
+        return nn.Sequential(conv, nn.BatchNorm1d(6, affine=affine))
 
     theirs, x = pair(torch.nn).eval(), randn([2, 4, 9])
     for tensor in list(theirs[1].state_dict().values())[:-1]:

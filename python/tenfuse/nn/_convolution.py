@@ -29,7 +29,7 @@ __all__ = [
     "fuse_conv_bn_eval",
 ]
 
-_Conv = TypeVar("_Conv", bound="Conv")
+_Conv = TypeVar("_Conv", bound="Conv | ConvTranspose")
 
 
 def _for_each_axis(layer: str, name: str, given: PerAxis, axes: int) -> tuple[int, ...]:
@@ -179,7 +179,7 @@ class ConvTranspose(Module):
             _for_each_axis(layer, name, getattr(self, name), axes)
             for name in ("stride", "padding", "dilation")
         )
-        if isinstance(output_size, str):
+        if isinstance(output_size, str) or callable(output_size):
             raise TypeError(
                 f"{layer}: output_size is {output_size!r}; give an activation by its keyword"
             )
@@ -220,17 +220,25 @@ class ConvTranspose2d(ConvTranspose):
 
 def fuse_conv_bn_eval(conv: _Conv, norm: BatchNorm) -> _Conv:
     """A new layer that computes `norm(conv(x))` as `norm` does in eval mode, for inference."""
-    if not isinstance(conv, Conv):
-        raise TypeError(
-            f"fuse_conv_bn_eval: expected a Conv1d or a Conv2d, got {type(conv).__name__}"
-        )
+    if not isinstance(conv, Conv | ConvTranspose):
+        raise TypeError(f"fuse_conv_bn_eval: expected a convolution, got {type(conv).__name__}")
     if conv.activation != "none" or norm.training:
         raise InvalidArgument(
             "fuse_conv_bn_eval: the convolution must have no activation, "
             "and the norm be in eval mode"
         )
+
+    def outputs_first(weight: Tensor) -> Tensor:
+        """This is its own inverse."""
+        if isinstance(conv, Conv):
+            return weight
+        first, second, *kernel = weight.shape
+        grouped = _core.reshape(weight, (conv.groups, first // conv.groups, second, -1))
+        swapped = _core.permute_dims(grouped, (0, 2, 1, 3))
+        return _core.reshape(swapped, (conv.groups * second, first // conv.groups, *kernel))
+
     weight, bias = _core.fuse_conv_bn_weights(
-        conv.weight,
+        outputs_first(conv.weight),
         conv.bias,
         norm.running_mean,
         norm.running_var,
@@ -239,6 +247,6 @@ def fuse_conv_bn_eval(conv: _Conv, norm: BatchNorm) -> _Conv:
         norm.bias,
     )
     fused = copy.copy(conv)
-    fused.register_parameter("weight", weight.detach())
+    fused.register_parameter("weight", outputs_first(weight).detach())
     fused.register_parameter("bias", bias.detach())
     return fused.eval()
