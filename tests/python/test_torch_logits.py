@@ -15,6 +15,7 @@ import tenfuse.torch as tt
 from fused_models import assert_same, pair_of
 from reference import assert_close
 from tenfuse.torch._backend import compile_graph
+from tenfuse.torch._head import lazy_linear
 
 WORDS = 24
 
@@ -190,6 +191,24 @@ def test_a_first_use_after_the_weight_has_changed_names_the_way_out(step):
     STEPS[step](fused)
     with pytest.raises(RuntimeError, match=r"fuse_modules\(model, loss=False\)"):
         logits.argmax(-1)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda w: w.mul_(0.5), torch.Tensor.neg_, lambda w: w.copy_(w.roll(1, 1))]
+)
+def test_a_change_that_keeps_the_sum_of_each_rows_bits_is_seen(change):
+    weight = torch.randn(600, 512, requires_grad=True)
+    logits = lazy_linear(torch.randn(3, 512), weight, None)
+    change(weight.data)
+    with pytest.raises(RuntimeError, match="has since been changed"):
+        logits.argmax(-1)
+
+
+def test_explain_tells_of_a_loss_that_a_replaced_forward_hides():
+    model = Model()
+    model.forward = model.forward
+    tt.fuse_modules(model)
+    assert tt.explain(model) == "the model (Model): left its loss: its forward has been replaced"
 
 
 def test_the_way_out_gives_ordinary_logits():

@@ -1,6 +1,8 @@
 """`fuse_modules` on blocks with a `forward` of their own, and the compiler backend."""
 
+import contextlib
 import copy
+import functools
 import gc
 import importlib.metadata
 import math
@@ -9,6 +11,7 @@ import random
 import types
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -379,6 +382,96 @@ def test_python_state_is_read_and_written_at_each_call(monkeypatch):
     assert models[1].calls == 5 and models[1].log == [2] * 5 and "fused: " in finding(models[1])
 
 
+@functools.cache
+def fixed_projection(width):
+    return torch.randn(width, width)
+
+
+class Projections:
+    @staticmethod
+    @functools.lru_cache(maxsize=2)
+    def factor():
+        return random.random()
+
+
+def failing():
+    return torch.linalg.cholesky(-torch.eye(8)).sum()
+
+
+def catches(y):
+    try:
+        return y + failing()
+    except RuntimeError:
+        return y
+
+
+def catches_all(y):
+    try:
+        return y + failing()
+    except:  # noqa: E722
+        return y
+
+
+def suppresses(y):
+    with contextlib.suppress(RuntimeError):
+        y = y + failing()
+    return y
+
+
+DEPARTURES = {
+    "cached tensor": lambda y: y @ fixed_projection(8),
+    "cached number": lambda y: y * Projections.factor(),
+    "NumPy's seed": lambda y: y + torch.from_numpy(np.random.randn(8)).float(),
+    "is_compiling": lambda y: y * 2 if torch.compiler.is_compiling() else y,
+    **{each.__name__: each for each in (catches, catches_all, suppresses)},
+}
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo detected")
+@pytest.mark.parametrize("name", DEPARTURES)
+def test_python_that_dynamo_would_change_is_left(name):
+    function, x = DEPARTURES[name], rows()
+    plain, fused = pair_of(Block(lambda m, x: function(mlp(m, x))))
+    results = []
+    for model in (plain, fused, fused):
+        np.random.seed(0)
+        results.append(model(x))
+        assert_close(results[-1], results[0])
+    assert finding(fused).startswith("left: ")
+
+
+def test_an_assertion_on_a_tensor_raises_its_own_error():
+    def checked(m, x):
+        assert (x < 100).all(), "too large"
+        return mlp(m, x)
+
+    fused = pair_of(Block(checked))[1]
+    fused(rows())
+    with pytest.raises(AssertionError, match="too large"):
+        fused(rows() + 200)
+
+
+def test_a_call_that_cannot_be_traced_does_not_keep_others_from_it():
+    class Talkative(Block):
+        def forward(self, x, verbose=False):
+            if verbose:
+                print(x.shape)
+            return mlp(self, x)
+
+    fused = pair_of(Talkative(None))[1]
+    with torch.compiler.set_stance("force_eager"):
+        assert not uses_tenfuse(fused, rows())
+    assert not uses_tenfuse(fused, rows(), True)
+    assert uses_tenfuse(fused, rows()) and uses_tenfuse(fused, rows(3), False)
+
+
+def test_a_fault_of_the_matcher_is_reported(monkeypatch):
+    monkeypatch.setattr("tenfuse.torch._matcher.fuse_graph", lambda *_: 1 / 0)
+    plain, fused = pair_of(Block(mlp))
+    with pytest.warns(RuntimeWarning, match="the matcher failed on it .ZeroDivisionError"):
+        assert not assert_same(plain, fused, rows())
+
+
 class Tagged(nn.Parameter):
     @classmethod
     def __torch_function__(cls, function, types, args=(), kwargs=None):
@@ -544,7 +637,7 @@ def test_a_size_that_varies_is_traced_twice_and_a_constant_that_varies_not_for_e
 
     graphs, fuse_graph = [], _matcher.fuse_graph
     monkeypatch.setattr(_matcher, "fuse_graph", lambda *a: graphs.append(a) or fuse_graph(*a))
-    monkeypatch.setattr("tenfuse.torch._tracing._MOST_GRAPHS", 3)
+    monkeypatch.setattr("tenfuse.torch._tracing._MOST_TRACES", 3)
     plain, fused = pair_of(Block(lambda m, x: mlp(m, x) * m.config.factor))
     assert all(assert_same(plain, fused, rows(2, length)) for length in range(3, 9))
     assert len(graphs) == 2

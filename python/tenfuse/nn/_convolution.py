@@ -249,4 +249,5 @@ def fuse_conv_bn_eval(conv: _Conv, norm: BatchNorm) -> _Conv:
     fused = copy.copy(conv)
     fused.register_parameter("weight", outputs_first(weight).detach())
     fused.register_parameter("bias", bias.detach())
-    return fused.eval()
+    fused.eval()
+    return fused

@@ -16,10 +16,10 @@ from torch.fx.node import map_arg
 import tenfuse as tn
 from tenfuse.torch._guards import DTYPES
 from tenfuse.torch._nodes import CASTS, is_number, is_tensor, op_of, value_of
+from tenfuse.torch._spellings import GELUS
 
 Table = dict[str, Callable[..., Any]]
 
-_GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 # An epilogue holds 64 numbers, and some spellings here add their own.
 _NUMBERS = 16
 _COMPARISONS = ("lt", "le", "gt", "ge")
@@ -61,7 +61,7 @@ _EPILOGUE: Table = {
     "maximum": tn.maximum,
     "minimum": tn.minimum,
     "where": tn.where,
-    "gelu": lambda x, approximate="none": tn.activate(_GELUS[approximate], x),
+    "gelu": lambda x, approximate="none": tn.activate(GELUS[approximate], x),
     "leaky_relu": lambda x, negative_slope=0.01, inplace=False: tn.leaky_relu(x, negative_slope),
     "elu": lambda x, alpha=1.0, inplace=False: tn.elu(x, alpha),
     "softplus": tn.softplus,
@@ -145,7 +145,7 @@ _ALGEBRA: Table = {
     **{name: _unary(_ACTIVATIONS[name]) for name in ("relu", "sigmoid", "tanh", "silu")},
     "erf": _erf,
     "pow": lambda x, exponent: x**exponent if exponent == 3 else None,
-    "gelu": lambda x, approximate="none": _ACTIVATIONS[_GELUS[approximate]](x),
+    "gelu": lambda x, approximate="none": _ACTIVATIONS[GELUS[approximate]](x),
 }
 # Longer than any spelling of an activation, and short enough to expand.
 _LONGEST = 12

@@ -55,6 +55,8 @@ def unfuse_modules(model: nn.Module) -> int:
 def explain(model: nn.Module) -> str:
     """What is fused in `model`, and what is left and why, one line for each."""
     _check("explain", model)
+    if "_orig_mod" in model._modules and not any(map(route_of, model.modules())):
+        return "the model is torch.compile's; explain reports on fuse_modules alone"
     lines, described = [], set()
     for name, module in model.named_modules():
         if isinstance(route := route_of(module), HeadRoute | ExpertsRoute):
@@ -67,6 +69,8 @@ def explain(model: nn.Module) -> str:
                 findings = ["not traced: it has not been called, or only under another tracer"]
         elif _is_block(module):
             findings = [f"left: {obstacle(module) or 'fuse_modules has not taken it over'}"]
+        elif (reason := obstacle(module)) and head_route(module):
+            findings = [f"left its loss: {reason}"]
         else:
             continue
         lines += [f"{name or 'the model'} ({type(module).__name__}): {each}" for each in findings]

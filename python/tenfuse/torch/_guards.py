@@ -75,6 +75,12 @@ def is_intercepted(module: nn.Module) -> bool:
     )
 
 
+def is_waiting_for_a_loss(module: nn.Module) -> bool:
+    """Whether it has the hooks that a model's route gives its head for the time of a call."""
+    hooks = module._forward_pre_hooks.values()
+    return any(getattr(hook, "__module__", None) == "tenfuse.torch._head" for hook in hooks)
+
+
 def is_ordinary(x: Any) -> bool:
     """Whether `x` is a dense tensor of PyTorch's own class, on a device that tenfuse has."""
     return (

@@ -4,30 +4,23 @@ from __future__ import annotations
 
 import inspect
 import threading
-from contextlib import suppress
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import tenfuse as tn
-from tenfuse._core import _run_on_torch as run
-from tenfuse._loss import traced_logit_fn
 from tenfuse.torch._checkpoints import agreed
-from tenfuse.torch._functional import _autocast_dtype
 from tenfuse.torch._guards import (
-    AUTOCAST_DTYPES,
     can_multiply,
-    is_capturing,
-    is_on_gpu,
     is_ordinary,
     is_small,
+    is_waiting_for_a_loss,
     is_watched,
     recording_state,
 )
 from tenfuse.torch._logits import Head
-from tenfuse.torch._loss import LinearCrossEntropy
+from tenfuse.torch._loss_ahead import start_compiling
 from tenfuse.torch._sequential import is_stock_linear
 from tenfuse.torch._takeover import Route, own_class
 
@@ -93,10 +86,14 @@ class HeadRoute(Route):
         if labels is None:
             return forward(module, *args, **kwargs)
         if not (is_stock := is_stock_linear(layer := self.head_of(module))):
-            self.finding = f"left {self.path}: it has a hook, or is no longer a plain nn.Linear"
+            self.finding = (
+                "its loss is tried by the model around it"
+                if layer is not None and is_waiting_for_a_loss(layer)
+                else f"left {self.path}: it has a hook, or is no longer a plain nn.Linear"
+            )
         if not agreed(self, (is_stock and not is_watched()) or None):
             return forward(module, *args, **kwargs)
-        call = _Call(None if self.has_run else _start_compiling(layer, labels))
+        call = _Call(None if self.has_run else start_compiling(layer, labels))
         self.has_run = True
         # Hooks for the time of the call leave the head's class, which other tools look up, alone.
         with layer.register_forward_pre_hook(call.before), layer.register_forward_hook(call.after):
@@ -114,37 +111,6 @@ class HeadRoute(Route):
 
     def describe(self, module: nn.Module) -> list[str]:
         return [self.finding]
-
-
-def _start_compiling(head: nn.Linear, labels: Any) -> threading.Thread | None:
-    """Takes a plain mean loss both ways on zeros, while the blocks are traced and compiled.
-
-    Its GPU kernels take longer to compile than theirs, and any other loss shares most of them.
-    """
-    weight, bias = head.weight, head.bias
-    if not (is_ordinary(labels) and is_on_gpu(weight) and weight.dtype in AUTOCAST_DTYPES):
-        return None
-    if is_small(weight, labels.numel() * len(weight)) or is_capturing(weight.device):
-        return None
-    stream = torch.cuda.current_stream(weight.device) if weight.is_cuda else None
-    dtype = _autocast_dtype(weight) or weight.dtype
-    wanted = True, weight.requires_grad, False, bias is not None and bias.requires_grad, False
-
-    def rehearse() -> None:
-        layer = LinearCrossEntropy(("mean", -100, 0.0, 0.0, 0, *traced_logit_fn(None)), False)
-        # The call itself reports these, if they are its errors too.
-        with suppress(torch.OutOfMemoryError, tn.Error), torch.cuda.stream(stream), torch.no_grad():
-            x = weight.new_zeros((labels.numel(), weight.shape[1]), dtype=dtype)
-            inputs = x, weight.to(dtype), x.new_zeros(len(x), dtype=torch.int64), bias, None
-            loss, *kept = run(layer.forward, inputs, wanted)
-            run(layer.backward, [loss], inputs, kept, wanted)
-
-    thread = threading.Thread(target=rehearse, name="tenfuse: the loss's kernels")
-    try:
-        thread.start()
-    except RuntimeError:  # The interpreter is ending.
-        return None
-    return thread
 
 
 class _Call:

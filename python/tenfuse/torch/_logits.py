@@ -48,9 +48,12 @@ _SIGNATURE = inspect.signature(_CROSS_ENTROPY)
 
 
 def _checksums(weight: Tensor) -> Tensor:
-    """A version would miss a write through `.data`, by a fused optimizer, or by FSDP."""
-    bits = _INTEGERS[weight.itemsize]
-    return weight.view(bits).sum(1, dtype=bits)
+    """A version would miss a write through `.data`, by a fused optimizer, or by FSDP.
+
+    A row's sum wraps round, and may outlast a scaling or a shuffle, so a few columns are kept too.
+    """
+    bits = weight.view(_INTEGERS[weight.itemsize])
+    return torch.cat((bits.sum(1, keepdim=True, dtype=bits.dtype), bits[:, ::127]), 1)
 
 
 class Head:
@@ -96,8 +99,8 @@ class Head:
             ):
                 raise RuntimeError(
                     "fuse_modules: the logits are computed on first use, and the head's weight or "
-                    "input has since been changed or freed; read them before the optimizer's step, "
-                    f"or call {_WAY_OUT}"
+                    "input has since been changed, or freed, as by FSDP's resharding; read them "
+                    f"before that, or call {_WAY_OUT}"
                 )
             for reference in self.steps:
                 if (step := reference()) is None or step.value is not None:

@@ -17,6 +17,7 @@ from tenfuse.torch._checkpoints import agreed, has_saving_hooks
 from tenfuse.torch._functional import linear, mlp
 from tenfuse.torch._guards import can_multiply, is_intercepted, is_ordinary, is_small, is_watched
 from tenfuse.torch._layers import Linear, Mlp
+from tenfuse.torch._spellings import GELUS
 from tenfuse.torch._takeover import Route, own_class
 from tenfuse.torch._tape import apply_natively
 from tenfuse.torch._tracing import is_tracing_a_block
@@ -27,7 +28,6 @@ _ACTIVATIONS: dict[Any, str] = {
     nn.Sigmoid: "sigmoid",
     nn.Tanh: "tanh",
 }
-_GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 _SEQUENTIAL_FORWARD: Any = nn.Sequential.forward
 # Each one's `forward`, and what that calls, which a program may have patched too.
 _STOCK: dict[Any, Any] = {
@@ -120,7 +120,7 @@ def _activation_at(layers: Sequence[Any], index: int) -> str | None:
     if index == len(layers):
         return None
     kind = type(layers[index])
-    return _GELUS.get(layers[index].approximate) if kind is nn.GELU else _ACTIVATIONS.get(kind)
+    return GELUS.get(layers[index].approximate) if kind is nn.GELU else _ACTIVATIONS.get(kind)
 
 
 def _is_stock(layer: nn.Module) -> bool:

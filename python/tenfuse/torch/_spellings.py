@@ -27,10 +27,12 @@ _SAME_NAME = (
 )
 # PyTorch has each of these with the prefixes "a" and "arc".
 _INVERSES = ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")
+# The activation for each of GELU's `approximate`.
+GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
 
 
 def _gelu(x: Expr, approximate: str = "none") -> Expr:
-    return tn.activate("gelu" if approximate == "none" else f"gelu_{approximate}", x)
+    return tn.activate(GELUS.get(approximate, f"gelu_{approximate}"), x)
 
 
 def _round(x: Expr, *, decimals: int = 0) -> Expr:

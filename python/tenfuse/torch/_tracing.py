@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import threading
+import warnings
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from contextlib import nullcontext
@@ -19,7 +20,15 @@ from torch._ops import HigherOrderOperator
 from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 
 from tenfuse.torch._checkpoints import agreed, has_saving_hooks
-from tenfuse.torch._guards import OwnMode, is_intercepted, is_ordinary, is_small, is_watched
+from tenfuse.torch._departures import departure
+from tenfuse.torch._guards import (
+    OwnMode,
+    is_intercepted,
+    is_ordinary,
+    is_small,
+    is_waiting_for_a_loss,
+    is_watched,
+)
 from tenfuse.torch._kv_cache import CacheFocus, focus_on
 from tenfuse.torch._output_hooks import has_output_hooks, without_idle_hooks
 from tenfuse.torch._takeover import Route, renewed
@@ -34,8 +43,11 @@ _DYNAMO_SETTINGS = {
     "skip_nnmodule_hook_guards": False,
     "skip_tensor_guards_with_matching_dict_tags": False,
     "suppress_errors": False,
+    # These would draw from PyTorch's stream, and raise another error.
+    "use_numpy_random_stream": True,
+    "rewrite_assert_with_torch_assert": False,
 }
-_MOST_GRAPHS = 16
+_MOST_TRACES = 32
 _UNTRACED = "with our attention alone"
 _NO_FOCUS = nullcontext()
 _serial_numbers = itertools.count()
@@ -82,7 +94,8 @@ class _Graphs:
         self.name = f"fused_block_{next(_serial_numbers)}"
         self.entries: list[Any] = []
         self.runs = 0
-        self.is_closed = False
+        self.declined: set[Hashable] = set()
+        """The kinds of call that got no graph."""
         self.findings: dict[str, None] = {}
 
     def run(
@@ -94,10 +107,10 @@ class _Graphs:
                 result = entry(forward, module, args, kwargs)
             if result is not NotImplemented:
                 return result
-        if len(self.entries) == _MOST_GRAPHS:
-            self.findings[f"left in calls unlike those of its {_MOST_GRAPHS} traces"] = None
-            self.is_closed = True
-        if self.is_closed:
+        if (kind := _kind_of_call(args, kwargs)) in self.declined:
+            return _untraced(forward, module, args, kwargs)
+        if len(self.entries) + len(self.declined) >= _MOST_TRACES:
+            self.findings[f"left in calls unlike those of its {_MOST_TRACES} traces"] = None
             return _untraced(forward, module, args, kwargs)
         runs, reason = self.runs, "Dynamo is switched off"
         entry = renewed(_entry, dict(globals()), self.name)
@@ -108,7 +121,8 @@ class _Graphs:
                 compiled = torch.compile(entry, backend=self._compile, fullgraph=True)
                 result = compiled(forward, module, args, kwargs)
             if result is not NotImplemented:
-                self.is_closed = self.runs == runs  # The block has no tensor op at all.
+                if self.runs == runs:  # The block has no tensor op at all.
+                    self.declined.add(kind)
                 return result
         except Exception as error:
             if self.runs > runs:  # The graph ran, so the error is the block's own.
@@ -120,12 +134,12 @@ class _Graphs:
                 self.entries.append(torch._dynamo.run(entry))
         # If the arguments were at fault, this raises, and the next call is traced again.
         result = _untraced(forward, module, args, kwargs)
-        self.is_closed = True
+        self.declined.add(kind)
         self.findings[f"left: {reason}"] = None
         return result
 
     def _compile(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        # It imports SymPy, which takes too long for a program that traces nothing.
+        # They import SymPy, which takes too long for a program that traces nothing.
         from tenfuse.torch._kernels_ahead import compile_ahead
         from tenfuse.torch._matcher import fuse_graph
 
@@ -134,6 +148,8 @@ class _Graphs:
             raise _Declined("it calls a checkpoint, an autograd.Function or the like")
         if not (found := fuse_graph(graph, inputs)):
             raise _Declined("nothing in it matches a fused kernel")
+        if reason := departure():
+            raise _Declined(reason)
         calls = [f"{call} ({n} times)" if n > 1 else call for call, n in Counter(found).items()]
         self.findings[f"fused: {'; '.join(calls)}"] = None
 
@@ -146,10 +162,20 @@ class _Graphs:
         return run_graph
 
 
+def _kind_of_call(args: Any, kwargs: Any) -> tuple[Any, ...]:
+    """What tends to choose a block's branches, and whether the compiler is switched off."""
+    flags: list[Any] = [x if type(x) is bool else type(x) for x in (*args, *kwargs.values())]
+    return *flags, *kwargs, torch._dynamo.eval_frame._stance.stance
+
+
 def _reason(error: Exception) -> str:
     if isinstance(cause := getattr(error, "inner_exception", None), _Declined):
         return str(cause)
-    first_line = str(error).strip().partition("\n")[0]
+    first_line = str(cause or error).strip().partition("\n")[0]
+    if isinstance(error, torch._dynamo.exc.BackendCompilerFailed):
+        reason = f"the matcher failed on it ({type(cause).__name__}: {first_line})"
+        warnings.warn(f"fuse_modules: a block runs unfused, as {reason}", RuntimeWarning, 2)
+        return reason
     return f"it cannot be traced as one graph ({first_line})"
 
 
@@ -207,7 +233,7 @@ class TracedRoute(Route):
         elif child is not None:
             self.last_refusal = (
                 "it holds the head, which waits for the loss"
-                if _is_waiting_for_a_loss(child)
+                if is_waiting_for_a_loss(child)
                 else f"a {type(child).__name__} in it has a hook or a replaced forward"
             )
         elif others and (focus := focus_on(module, others)) is None:
@@ -244,11 +270,6 @@ def _add_children(module: nn.Module, state: list[Any]) -> nn.Module | None:
             if child._modules and (found := _add_children(child, state)) is not None:
                 return found
     return None
-
-
-def _is_waiting_for_a_loss(module: nn.Module) -> bool:
-    hooks = module._forward_pre_hooks.values()
-    return any(getattr(hook, "__module__", None) == "tenfuse.torch._head" for hook in hooks)
 
 
 def _are_small(values: Any) -> bool:
