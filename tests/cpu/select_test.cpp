@@ -45,6 +45,7 @@ TEST(Select, GivesEachKindOfShapeItsRoute) {
   EXPECT_EQ(choose_method({.batch = 999, .last_batch = 999, .m = 3, .n = 3, .k = 3}, kServer).route,
             Route::Lanes);
   EXPECT_GT(choose_method(layer(64, 64, 100000), kServer).splits, 1);
+  EXPECT_EQ(choose_method(layer(512, 512, 100000), kServer).splits, 4);
 }
 
 TEST(Select, LeavesALargeWeightUnpackedForAFewRows) {

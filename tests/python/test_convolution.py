@@ -281,8 +281,14 @@ def test_a_nan_reaches_only_the_windows_that_hold_it():
 
 
 def scratch_bytes(work):
+    """On two threads, as each has its own."""
+    threads = tn.get_num_threads()
+    tn.set_num_threads(2)
     tn.reset_stats()
-    result = work()
+    try:
+        result = work()
+    finally:
+        tn.set_num_threads(threads)
     assert result is not None
     return tn.stats().peak_bytes - tn.stats().live_bytes
 

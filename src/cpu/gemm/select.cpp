@@ -41,11 +41,14 @@ constexpr int64_t kMostGemvDepth = 8192;
 /// A loaded B passes through a buffer that is as deep, and wide.
 constexpr int64_t kMostLoadedGemvDepth = 2048;
 
-// An output within these two is small, and its k is split.
+// An output within these is small, and its k is split. Tile registers outrun the adding up of
+// splits sooner than vectors do.
 constexpr int64_t kMostSmallSide = 1024;
-constexpr int64_t kMostSmallElements = 65536;
+constexpr int64_t kMostSmallElementsForTiles = 1 << 16;
+constexpr int64_t kMostSmallElements = 1 << 18;
 constexpr int64_t kLeastSplitDepth = 1024;
 constexpr int64_t kMostSplits = 16;
+constexpr int64_t kMostSplitSums = 1 << 20;
 
 /// With fewer tasks than this for each thread, one left over shows, so all get as many.
 constexpr int kLeastUnevenTasks = 8;
@@ -230,12 +233,16 @@ int64_t depth_limit(const Method& method, const platform::CacheSizes& caches) {
   return method.a_in_place ? std::max(usual, std::min(narrow, kMostNarrowDepth)) : usual;
 }
 
-/// A small output cannot occupy many threads, so a long k is shared out too.
-int64_t choose_splits(const Problem& problem) {
-  const bool is_small = std::max(problem.m, problem.n) <= kMostSmallSide &&
-                        problem.batch * problem.m * problem.n <= kMostSmallElements;
-  if (problem.is_batch_invariant) return 1;
-  return is_small ? std::clamp<int64_t>(problem.k / kLeastSplitDepth, 1, kMostSplits) : 1;
+/// A small output cannot occupy many threads, unless each packs much of B again. So a long k is
+/// shared out too.
+int64_t choose_splits(const Problem& problem, const MicroKernel& kernel) {
+  const int64_t elements = std::max<int64_t>(problem.batch * problem.m * problem.n, 1);
+  const bool is_small =
+      std::max(problem.m, problem.n) <= kMostSmallSide &&
+      elements <= (kernel.granule > 1 ? kMostSmallElementsForTiles : kMostSmallElements);
+  if (problem.is_batch_invariant || !is_small) return 1;
+  return std::clamp<int64_t>(problem.k / kLeastSplitDepth, 1,
+                             std::min(kMostSplits, kMostSplitSums / elements));
 }
 
 int64_t choose_depth(const Method& method, const platform::CacheSizes& caches, int64_t split) {
@@ -331,7 +338,7 @@ Method choose_method(const Problem& problem, const Machine& machine) {
   const MicroKernel& kernel = *method.kernel;
   method.a_in_place = can_read_a_in_place(method.problem, kernel);
 
-  const int64_t split = ceil_div(problem.k, choose_splits(problem));
+  const int64_t split = ceil_div(problem.k, choose_splits(problem, kernel));
   method.depth = choose_depth(method, machine.caches, split);
   method.split_depth = round_up(std::max<int64_t>(split, 1), method.depth);
   method.splits = std::max<int64_t>(ceil_div(problem.k, method.split_depth), 1);
