@@ -1,6 +1,7 @@
 """Fused blocks under gradient checkpointing, whose recomputation must follow the forward pass."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import tenfuse.torch as tt
 from fused_models import pair_of
+from processes import run
 from reference import assert_close, launches
 from tenfuse.torch._backend import compile_graph
 
@@ -63,9 +65,26 @@ def test_a_block_that_ran_its_own_code_is_recomputed_by_it(make, watcher, torch_
 @pytest.mark.parametrize("watcher", [flop_counter, hook])
 def test_a_fused_block_that_can_no_longer_be_fused_raises(make, watcher):
     fused = pair_of(make())[1]
+    fused(torch.randn(8, 8))
     loss = loss_of(fused, torch.randn(8, 8))
     with watcher(fused), pytest.raises(RuntimeError, match="cannot be recomputed in the same way"):
         loss.backward()
+
+
+def test_a_first_trace_in_a_checkpoint_does_not_start_cuda():
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no CUDA device")
+    script = """
+import torch, tenfuse.torch as tt
+from torch.utils.checkpoint import checkpoint
+layer = torch.nn.TransformerEncoderLayer(8, 2, 16, 0.0)
+tt.fuse_modules(layer)
+for _ in range(2):
+    checkpoint(layer, torch.randn(3, 2, 8), use_reentrant=False).sum().backward()
+print(tt.explain(layer))
+"""
+    text = run(sys.executable, "-c", script)
+    assert "fused: " in text and "left" not in text
 
 
 def test_so_does_a_checkpoint_in_the_backends_graph():

@@ -35,10 +35,18 @@ def has_global_hooks() -> bool:
     )
 
 
+def _is_exporting() -> bool:
+    """The Dynamo of PyTorch 2.11 takes the call for true, unless it is told to make it."""
+    return torch.compiler.is_exporting()
+
+
+vars(_is_exporting)["_dynamo_marked_constant"] = True
+
+
 def is_watched() -> bool:
     """Whether a tracer, a mode, a transform or a hook on all modules expects PyTorch's own ops."""
     if (
-        torch.compiler.is_exporting()
+        _is_exporting()
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or has_global_hooks()

@@ -191,7 +191,11 @@ class _Native(torch.autograd.Function):
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Any:
-    """`function.apply`, less the Python that prepares for `torch.func`, which never comes here."""
+    """`function.apply`, less the Python that prepares for `torch.func`, which never comes here.
+
+    Its node then calls `backward` without first looking for a `vjp`, too.
+    """
+    vars(function)["_backward_cls"].apply = function.backward
     return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
 
 

@@ -236,6 +236,8 @@ class TracedRoute(Route):
                 if is_waiting_for_a_loss(child)
                 else f"a {type(child).__name__} in it has a hook or a replaced forward"
             )
+        elif has_saving_hooks() and _must_wait_for_cuda():
+            self.last_refusal = "a trace would start CUDA, which a checkpoint forbids"
         elif others and (focus := focus_on(module, others)) is None:
             self.last_refusal = (
                 "it was given more than tensors, constants and a DynamicCache with an entry for it"
@@ -270,6 +272,16 @@ def _add_children(module: nn.Module, state: list[Any]) -> nn.Module | None:
             if child._modules and (found := _add_children(child, state)) is not None:
                 return found
     return None
+
+
+def _must_wait_for_cuda() -> bool:
+    """Dynamo starts CUDA even for a model on the CPU. A recomputation may, and so does it here."""
+    if torch.cuda.is_initialized() or not torch.cuda.is_available():
+        return False
+    if torch._C._current_graph_task_id() < 0:
+        return True
+    torch.cuda.init()
+    return False
 
 
 def _are_small(values: Any) -> bool:
