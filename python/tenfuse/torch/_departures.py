@@ -1,6 +1,6 @@
 """Finds the Python whose meaning Dynamo changes without a guard or a graph break.
 
-Who calls `torch.compile` has agreed to that, but not who calls `fuse_modules`.
+A caller of `torch.compile` has agreed to that; a caller of `fuse_modules` has not.
 """
 
 from __future__ import annotations

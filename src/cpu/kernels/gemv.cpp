@@ -19,8 +19,8 @@ namespace tenfuse::cpu::HWY_NAMESPACE {
 namespace {
 
 // The sums, a vector of each row of A and one of B fit the registers.
-constexpr int kWideRows = HWY_TARGET == HWY_AVX2 ? 3 : 4;
-constexpr int kWideColumns = HWY_TARGET == HWY_AVX2 ? 4 : 6;
+[[maybe_unused]] constexpr int kWideRows = HWY_TARGET == HWY_AVX2 ? 3 : 4;
+[[maybe_unused]] constexpr int kWideColumns = HWY_TARGET == HWY_AVX2 ? 4 : 6;
 constexpr int kNarrowRows = 4;
 constexpr int64_t kBytesAhead = 1024;
 
