@@ -114,6 +114,7 @@ HWY_FLATTEN void multiply_dots(const Tile& tile) {
 /// A low tile is rare, so it goes row by row, with the same sums.
 template <class Stored, int kWidth, int kRows, int kColumns>
 void multiply_by_rows(const Tile& whole) {
+  // Volatile, so that each height does not get an inlined copy.
   const volatile TileKernel multiply = multiply_dots<Stored, kWidth, 1, kColumns>;
   Tile tile = whole;
   for (int row = 0; row < kRows; ++row, tile.a += tile.a_step, tile.result += tile.result_step) {

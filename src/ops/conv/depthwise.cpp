@@ -120,9 +120,7 @@ void depthwise_into(const std::vector<Tensor>& outputs, const Tensor& x, const T
     const std::vector<Tensor> taps = taps_of(x, geometry, tile);
     for (int64_t index = 0; index < members; ++index) {
       const auto part = [&](const Tensor& whole) { return member(tile.of(whole), groups, index); };
-      std::vector<Tensor> targets(outputs.size());
-      std::ranges::transform(outputs, targets.begin(), part);
-      add_up_taps(targets, taps, select(weights, 0, index), finish.on(part));
+      add_up_taps(parts_of(outputs, part), taps, select(weights, 0, index), finish.on(part));
     }
   }
 }

@@ -113,9 +113,8 @@ void direct_into(const std::vector<Tensor>& outputs, const Tensor& x, const Tens
   const int64_t channels = filters.shape()[4];
   for (const Tile& tile : cut_into_bands(x, geometry, channels, kMaxConvIndex)) {
     const auto part = [&](const Tensor& whole) { return tile.of(whole); };
-    std::vector<Tensor> targets(outputs.size());
-    std::ranges::transform(outputs, targets.begin(), part);
-    launch_direct(targets, band_of(x, geometry, tile, channels), filters, finish.on(part));
+    launch_direct(parts_of(outputs, part), band_of(x, geometry, tile, channels), filters,
+                  finish.on(part));
   }
 }
 

@@ -220,10 +220,8 @@ std::vector<Tensor> conv_dgrad(const Tensor& grad, const Tensor& filters, const 
       const auto part = [&](const Tensor& whole) {
         return along(along(whole, 1, row.elements), 2, column.elements);
       };
-      std::vector<Tensor> targets(outputs.size());
-      std::ranges::transform(outputs, targets.begin(), part);
-      phase_into(targets, grad, taps_of(row, column), {row.slide, column.slide, groups},
-                 spread.on(part));
+      phase_into(parts_of(outputs, part), grad, taps_of(row, column),
+                 {row.slide, column.slide, groups}, spread.on(part));
     }
   }
   return outputs;

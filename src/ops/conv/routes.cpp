@@ -125,8 +125,7 @@ void multiply_into(const std::vector<Tensor>& outputs, const Tensor& x, const Te
       return by_group(tile.of(whole), geometry.groups);
     };
     const std::vector<Operand> operands = finish.on(part).operands();
-    std::vector<Tensor> targets(outputs.size());
-    std::ranges::transform(outputs, targets.begin(), part);
+    const std::vector<Tensor> targets = parts_of(outputs, part);
     const Program& program = program_for(formula, operands, x.dtype());
     if (accumulator_of(program) == nullptr) {
       launch_map(kOp, program, targets[0].shape(), operands, targets);

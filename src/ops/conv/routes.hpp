@@ -5,6 +5,7 @@
 // Images are [N, H, W, C], with any strides. Filters are
 // [groups, outputs of a group, row taps, column taps, channels of a group].
 
+#include <algorithm>
 #include <optional>
 #include <vector>
 
@@ -59,6 +60,13 @@ struct Finish {
   }
   Finish spread_to(const Shape& shape) const;
 };
+
+template <class Part>
+std::vector<Tensor> parts_of(const std::vector<Tensor>& outputs, const Part& part) {
+  std::vector<Tensor> parts(outputs.size());
+  std::ranges::transform(outputs, parts.begin(), part);
+  return parts;
+}
 
 /// The outputs of `finish` for the sum over each window, as contiguous images.
 std::vector<Tensor> conv_fprop(const Tensor& x, const Tensor& filters, const Geometry& geometry,

@@ -117,8 +117,7 @@ void write_squares(const std::vector<Tensor>& outputs, const Tensor& sums, const
                                {0, corners.columns.count});
       std::vector<Operand> terms = finish.on(part).operands();
       for (const int column : {j, j + 1, j + 2}) terms.emplace_back(select(row, 0, column));
-      std::vector<Tensor> targets(outputs.size());
-      std::ranges::transform(outputs, targets.begin(), part);
+      const std::vector<Tensor> targets = parts_of(outputs, part);
       const Formula& formula = cached_formula(make, finish.key(sums.dtype()), j == 0);
       launch_map(kOp, program_for(formula, terms), targets[0].shape(), terms, targets);
     }
