@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -35,12 +36,16 @@ def has_global_hooks() -> bool:
     )
 
 
+def constant_in_graphs(function: Callable[[], bool]) -> Callable[[], bool]:
+    """As `torch.compiler.assume_constant_result`, which takes a second to import Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+@constant_in_graphs
 def _is_exporting() -> bool:
     """The Dynamo of PyTorch 2.11 takes the call for true, unless it is told to make it."""
     return torch.compiler.is_exporting()
-
-
-vars(_is_exporting)["_dynamo_marked_constant"] = True
 
 
 def is_watched() -> bool:

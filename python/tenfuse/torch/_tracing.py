@@ -23,6 +23,7 @@ from tenfuse.torch._checkpoints import agreed, has_saving_hooks
 from tenfuse.torch._departures import departure
 from tenfuse.torch._guards import (
     OwnMode,
+    constant_in_graphs,
     is_intercepted,
     is_ordinary,
     is_small,
@@ -54,13 +55,10 @@ _serial_numbers = itertools.count()
 _this_thread = threading.local()
 
 
+@constant_in_graphs
 def is_tracing_a_block() -> bool:
     """Whether Dynamo is at work for a route, rather than for the user."""
     return getattr(_this_thread, "is_tracing", False)
-
-
-# `torch.compiler.assume_constant_result` does this, but imports Dynamo, which takes a second.
-vars(is_tracing_a_block)["_dynamo_marked_constant"] = True
 
 
 class _Declined(Exception):
