@@ -79,6 +79,7 @@ def _check(
         return _as_torch(timing.bound(contender, inputs, settings.device, graphs)())
 
     found, notes = results(case.ours), {}
+    truths: list[torch.Tensor] = []
     of_others = [(other, results(other)) for other in case.others]
     peers = {other.name: expected for other, expected in of_others if other.is_peer}
     for name, expected in peers.items():
@@ -89,7 +90,8 @@ def _check(
             message = f"{case.label}: differs from {name} by {error:.2e}"
             if case.precise is None:
                 raise WrongResult(message)
-            precise = _as_torch(case.precise(*inputs))[index]
+            truths = truths or _as_torch(case.precise(*inputs))
+            precise = truths[index]
             ours = _distance(actual, precise)
             theirs = max(_distance(each[index], precise) for each in peers.values())
             if not ours <= theirs:
