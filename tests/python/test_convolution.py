@@ -352,12 +352,7 @@ def test_a_dense_convolution_is_one_kernel_with_no_patches(device, stride, dilat
     convolve = functools.partial(tn.conv2d, x, weight, *options, activation="gelu")
     assert launches(convolve) == 1
     if device == "cpu":
-        threads = tn.get_num_threads()
-        tn.set_num_threads(2)  # Each has scratch memory of its own.
-        try:
-            assert scratch_bytes(convolve) < 1 << 20
-        finally:
-            tn.set_num_threads(threads)
+        assert scratch_bytes(convolve) < 1 << 20
 
 
 @pytest.mark.parametrize("groups", [1, 2])
