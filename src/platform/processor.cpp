@@ -98,6 +98,7 @@ ProcessorFeatures processor_features() {
   features.avx512_bf16 = features.avx512 && has_bits(Cpuid(7, 1).eax, {5});
   features.amx =
       features.avx512 && has_bits(saved, {17, 18}) && has_bits(extended.edx, {22, 24, 25});
+  features.is_amd = Cpuid(0).ebx == signature_AMD_ebx;
 #elif defined(__aarch64__)
   features.neon = true;
 #if defined(__APPLE__)

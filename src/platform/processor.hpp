@@ -15,6 +15,7 @@ struct ProcessorFeatures {
   bool amx = false;  ///< bfloat16 and int8 tiles. They also need `request_amx`.
   bool neon = false;
   bool neon_dot = false;
+  bool is_amd = false;
 };
 
 /// Bytes of data cache: one core's first level, and one processor's share of the second.

@@ -112,6 +112,23 @@ INSTANTIATE_TEST_SUITE_P(Sizes, KernelRoutes,
                                   ("_" + std::string(name(std::get<1>(info.param))));
                          });
 
+TEST(KernelInPlace, ReadsNothingPastTheEndOfARow) {
+  for (const DType dtype : {DType::Float32, DType::BFloat16}) {
+    const auto before_nans = [&](const Tensor& x) {
+      const Tensor nans = full({x.shape()[0], 3}, NAN, {.dtype = dtype});
+      return slice(concat({x, nans}, 1), 1, 0, x.shape()[1]);
+    };
+    for (const int64_t k : {1, 33, 641}) {
+      for (int64_t m = 1; m <= 34; ++m) {
+        const CheckedGemm checked({"", m, 40 + m, k}, dtype);
+        const Tensor b = matrix_transpose(before_nans(matrix_transpose(checked.b)));
+        const Tensor result = gemm(before_nans(checked.a), b, {.out_dtype = DType::Float32});
+        EXPECT_TRUE(checked.is(result)) << name(dtype) << ", " << m << " rows, k = " << k;
+      }
+    }
+  }
+}
+
 TEST(KernelOfALayer, HasTheBitsOfSeparateOps) {
   using enum Activation;
   // The second is transposed, and both end within a vector.

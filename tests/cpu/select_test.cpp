@@ -62,6 +62,14 @@ TEST(Select, TakesDotProductsForAFewRowsOnlyIfTheyAreLong) {
   EXPECT_EQ(choose_method(layer(7, 4096, 64), machine).route, Route::Packed);
 }
 
+TEST(Select, PacksAShortWeightForAFewRowsWhereTransposingIsCheap) {
+  Machine machine = kServer;
+  EXPECT_TRUE(choose_method(layer(5, 4096, 72), machine).swapped);
+  machine.costs = kWideZenCosts;
+  EXPECT_FALSE(choose_method(layer(5, 4096, 72), machine).swapped);
+  EXPECT_TRUE(choose_method(layer(16, 4096, 4096), machine).swapped);
+}
+
 TEST(Select, CutsANarrowOutputFinelyOnlyIfAThreadCanKeepItsB) {
   const Blocking short_k = choose_blocking(choose_method(layer(4000, 128, 1000), kServer), 16);
   EXPECT_TRUE(short_k.keeps_b);

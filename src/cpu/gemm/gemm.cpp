@@ -223,13 +223,15 @@ class Prepared final : public PreparedGemm {
 Machine machine_for(DType dtype) {
   const MicroKernel &vector = vector_micro_kernel(dtype), *tiles = amx_micro_kernel(dtype);
   const bool widens = vector.a_dtype == DType::Float32 && tiles == nullptr;
+  const bool is_wide_zen = hardware().isa == Isa::Avx512 && hardware().features.is_amd;
   return {&vector,
           &row_micro_kernel(dtype),
           &gemv_micro_kernel(dtype),
           tiles,
           hardware().caches,
           widens ? &ordered_gemv_micro_kernel(dtype) : nullptr,
-          wide_gemv_micro_kernel(dtype)};
+          wide_gemv_micro_kernel(dtype),
+          is_wide_zen ? kWideZenCosts : CoreCosts{}};
 }
 
 void gemm(const GemmDesc& desc) {

@@ -154,33 +154,35 @@ void MacroKernel::aim_at_a(const Region& panel, const Region& cell) {
   const Matrix source = operands_.a.at(panel.row, first_k_);
   const bool keeps = ScratchSizes::keeps_packed_a(method_, blocking_);
   const bool is_new = panel.column == cell.column && depth_ > 0;
-  Matrix rows = keeps ? packed_a_.at(panel.row - cell.row, 0) : packed_a_;
+  const Matrix packed = packed_a_.at(keeps ? panel.row - cell.row : 0, 0);
   const bool is_ragged = tile_.depth * kernel_.group != depth_;
+  const bool is_in_place = method_.a_in_place && is_multiple(panel.extent.rows, kernel_.granule) &&
+                           (!is_ragged || kernel_.granule > 1 || kernel_.group == 2);
   tile_.a_end = nullptr;
-  if (method_.a_in_place && is_multiple(panel.extent.rows, kernel_.granule) &&
-      (!is_ragged || kernel_.granule > 1)) {
-    if (is_ragged) {
+  tile_.ends_in_half_word = is_in_place && is_ragged;
+  if (is_in_place) {
+    if (is_ragged && kernel_.granule > 1) {
       const int64_t whole = (tile_.depth - kernel_.granule) * kernel_.group;
-      if (is_new) pack_a(kernel_, source.at(0, whole), {panel.extent.rows, depth_ - whole}, rows);
-      tile_.a_end = rows.data;
-      tile_.a_end_step = rows.row_step;
+      if (is_new) pack_a(kernel_, source.at(0, whole), {panel.extent.rows, depth_ - whole}, packed);
+      tile_.a_end = packed.data;
+      tile_.a_end_step = packed.row_step;
     }
-    rows = source;
   } else if (is_new && method_.problem.a_is_loaded) {
-    pack_a(kernel_, operands_.loaded, {panel.row, first_k_, {panel.extent.rows, depth_}}, rows);
+    pack_a(kernel_, operands_.loaded, {panel.row, first_k_, {panel.extent.rows, depth_}}, packed);
   } else if (is_new && method_.problem.a_along_k) {
-    pack_a(kernel_, source, {panel.extent.rows, depth_}, rows);
+    pack_a(kernel_, source, {panel.extent.rows, depth_}, packed);
   } else if (is_new && panel.row == cell.row) {
-    pack_a(kernel_, source, {cell.extent.rows, depth_}, rows);
+    pack_a(kernel_, source, {cell.extent.rows, depth_}, packed);
   }
+  const Matrix& rows = is_in_place ? source : packed;
   tile_.a = rows.data;
   tile_.a_step = rows.row_step;
 
   const bool fetches_source = is_new && method_.problem.a_along_k && !method_.problem.a_is_loaded;
   const bool has_more = panel.row + kernel_.rows < cell.row + cell.extent.rows;
-  coming_a_ = {
+  coming_a_ = Coming::of(
       fetches_source ? next_panel_of_a(panel, cell) : rows.at(has_more ? kernel_.rows : 0, 0),
-      kernel_.rows};
+      kernel_.rows);
 }
 
 /// Where this thread is likely to read A next.
@@ -200,8 +202,8 @@ void MacroKernel::plan_prefetch(const Region& block, const Region& cell) {
   if (blocking_.fetches_b && operands_.packed_b == nullptr && !operands_.has_b &&
       !(ends_row && is_last_)) {
     const int64_t column = ends_row ? cell.column : block.column + block.extent.columns;
-    coming_b_ = {operands_.b.at(first_k_ + (ends_row ? depth_ : 0), column).transposed(),
-                 std::min(method_.block_columns, end - column)};
+    coming_b_ = Coming::of(operands_.b.at(first_k_ + (ends_row ? depth_ : 0), column).transposed(),
+                           std::min(method_.block_columns, end - column));
   }
   const int64_t panels = ceil_div(block.extent.rows, kernel_.rows);
   const int64_t tiles = ceil_div(block.extent.columns, kernel_.columns());
@@ -221,10 +223,10 @@ void MacroKernel::aim_prefetch() {
     tile_.ahead_step = tile_.ahead_advance = 0;
     return;
   }
-  tile_.ahead = coming.rows.data;
-  tile_.ahead_step = coming.rows.row_step;
-  tile_.ahead_advance = kWordsPerFetch * kernel_.group * coming.rows.column_step;
-  coming.rows.data += rows * coming.rows.row_step;
+  tile_.ahead = coming.data;
+  tile_.ahead_step = coming.row_step;
+  tile_.ahead_advance = kWordsPerFetch * kernel_.group * coming.column_step;
+  coming.data += rows * coming.row_step;
   coming.count -= rows;
 }
 

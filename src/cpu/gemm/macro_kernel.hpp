@@ -52,8 +52,16 @@ class MacroKernel {
 
   /// Rows along k that the kernel is yet to fetch into the cache.
   struct Coming {
-    Matrix rows{};
+    const std::byte* data = nullptr;
+    int64_t row_step = 0;
+    int64_t column_step = 0;
     int64_t count = 0;
+
+    /// By field, since a copy of a whole matrix that has just been written waits for all earlier
+    /// stores, the last tile's among them.
+    static Coming of(const Matrix& rows, int64_t count) {
+      return {rows.data, rows.row_step, rows.column_step, count};
+    }
   };
 
   void multiply_block(const Region& block, const Region& cell);

@@ -18,7 +18,8 @@ constexpr int64_t kMostCellColumns = 1024;
 constexpr int64_t kLeastLanesBatch = 16;
 constexpr double kMostLanesCycles = 400;
 constexpr int64_t kMostGemvColumns = 4;
-constexpr int64_t kMostWideGemvColumns = 16;
+/// Of the packed B, for each element of k.
+constexpr int64_t kMostWideGemvBytes = 64;
 constexpr int64_t kLeastGemvDepth = 32;
 constexpr int64_t kMostSingleRows = 3;
 constexpr int64_t kMostStreamedRows = 18;
@@ -83,17 +84,12 @@ constexpr int64_t kMostSwappedStripRows = 512;
 // Cycles for each word that is brought from the outer caches.
 constexpr double kReadCycles = 0.1;
 constexpr double kCopyCycles = 0.35;
-constexpr double kTransposeCycles = 1;
 /// For each element of a swapped result, which has to be transposed, and is written in short runs.
 constexpr double kSwappedResultCycles = 2.4;
 constexpr double kCellSetupCycles = 300;
-/// For starting a dot product, and adding up its lanes.
-constexpr double kDotCycles = 12;
 // On the route of lanes: for each multiplication, and for each element moved to or from a lane.
 constexpr double kLaneMultiplyCycles = 0.4;
 constexpr double kLaneMoveCycles = 1.5;
-/// A tile of one vector has too few sums in flight to fill the pipeline.
-constexpr double kOneVectorSpeed = 0.65;
 
 /// The size of the fewest equal pieces of at most about `limit`, as a multiple of `unit`.
 int64_t even_pieces(int64_t total, int64_t limit, int64_t unit) {
@@ -110,26 +106,31 @@ bool can_read_a_in_place(const Problem& problem, const MicroKernel& kernel) {
 }
 
 /// The cycles for one cell of the output, over all of k.
-double cell_cycles(const Problem& problem, const MicroKernel& kernel, Extent cell) {
+double cell_cycles(const Method& method, Extent cell) {
+  const Problem& problem = method.problem;
+  const MicroKernel& kernel = *method.kernel;
+  const CoreCosts& costs = method.costs;
   const auto rows = static_cast<double>(round_up(cell.rows, kernel.granule));
   const auto columns = static_cast<double>(round_up(cell.columns, kernel.lanes));
   const auto words =
       static_cast<double>(round_up(ceil_div(problem.k, kernel.group), kernel.granule));
+  const double one_vector = kernel.group == 2 ? costs.one_vector_of_pairs : costs.one_vector;
   const double speed =
-      kernel.speed * (cell.columns <= kernel.lanes && kernel.vectors > 1 ? kOneVectorSpeed : 1);
+      kernel.speed * (cell.columns <= kernel.lanes && kernel.vectors > 1 ? one_vector : 1);
   const double a_cycles = can_read_a_in_place(problem, kernel) ? kReadCycles
                           : problem.a_along_k                  ? kCopyCycles
-                                                               : kTransposeCycles;
-  const double b_cycles = (problem.b_along_k ? kTransposeCycles : kCopyCycles) +
-                          (problem.b_is_loaded ? kCopyCycles : 0);
-  const double each = problem.epilogue_cycles + (kernel.runs_along_k ? kDotCycles : 0);
+                                                               : costs.transpose;
+  const double b_cycles =
+      (problem.b_along_k ? costs.transpose : kCopyCycles) + (problem.b_is_loaded ? kCopyCycles : 0);
+  const double each = problem.epilogue_cycles + (kernel.runs_along_k ? costs.dot : 0);
+  const double each_row = kernel.runs_along_k ? costs.row_of_dots : 0;
   return words * (rows * columns * static_cast<double>(kernel.group) / speed + rows * a_cycles +
                   columns * b_cycles) +
-         static_cast<double>(cell.rows * cell.columns) * each + kCellSetupCycles;
+         static_cast<double>(cell.rows * cell.columns) * each + rows * each_row + kCellSetupCycles;
 }
 
-double gemm_cycles(const Problem& problem, const MicroKernel& kernel) {
-  return cell_cycles(problem, kernel, {problem.m, problem.n});
+double gemm_cycles(const Method& method) {
+  return cell_cycles(method, {method.problem.m, method.problem.n});
 }
 
 double lanes_cycles(const Problem& problem) {
@@ -138,12 +139,14 @@ double lanes_cycles(const Problem& problem) {
   return kLaneMultiplyCycles * m * n * k + kLaneMoveCycles * (m * k + k * n + m * n);
 }
 
-Method oriented(Route route, Problem problem, bool swapped, const MicroKernel* kernel) {
+Method oriented(Route route, Problem problem, bool swapped, const MicroKernel* kernel,
+                const Machine& machine) {
   if (swapped) problem.epilogue_cycles += kSwappedResultCycles;
   return {.route = route,
           .swapped = swapped,
           .problem = swapped ? problem.swapped() : problem,
-          .kernel = kernel};
+          .kernel = kernel,
+          .costs = machine.costs};
 }
 
 /// A loader writes the rows of A straight into their packed form.
@@ -160,8 +163,8 @@ Method cheapest_packed(const Problem& problem, const Machine& machine) {
       if (kernel == nullptr || (swapped && !can_swap(problem))) continue;
       if (problem.is_batch_invariant && machine.tiles != nullptr && kernel != machine.tiles)
         continue;
-      const Method method = oriented(Route::Packed, problem, swapped, kernel);
-      const double cycles = gemm_cycles(method.problem, *kernel);
+      const Method method = oriented(Route::Packed, problem, swapped, kernel, machine);
+      const double cycles = gemm_cycles(method);
       if (cycles < least) best = method;
       least = std::min(least, cycles);
     }
@@ -174,21 +177,22 @@ std::optional<Method> few_vectors(const Problem& problem, const Machine& machine
   const bool is_wide = problem.m < problem.n && can_swap(problem);
   const Problem tall = is_wide ? problem.swapped() : problem;
   if (!tall.a_along_k || tall.k < kLeastGemvDepth) return std::nullopt;
-  if (!only_packs && machine.wide_gemv != nullptr && tall.n > 1 && tall.n <= kMostWideGemvColumns) {
-    const Method dots = oriented(Route::Gemv, problem, is_wide, machine.wide_gemv);
+  if (!only_packs && machine.wide_gemv != nullptr && tall.n > 1 &&
+      tall.n * machine.wide_gemv->word_bytes() <= kMostWideGemvBytes) {
+    const Method dots = oriented(Route::Gemv, problem, is_wide, machine.wide_gemv, machine);
     const Method packed = cheapest_packed(problem, machine);
     return cycles_of(dots) < cycles_of(packed) ? dots : packed;
   }
   const MicroKernel* gemv = problem.is_batch_invariant ? machine.ordered_gemv : machine.gemv;
   if (tall.n > kMostGemvColumns || gemv == nullptr) return std::nullopt;
-  return oriented(Route::Gemv, problem, is_wide, gemv);
+  return oriented(Route::Gemv, problem, is_wide, gemv, machine);
 }
 
 Method choose_route(const Problem& problem, const Machine& machine) {
   const bool only_packs = problem.is_batch_invariant || problem.a_is_loaded || problem.b_is_loaded;
   if (problem.last_batch >= kLeastLanesBatch && problem.k > 0 && !only_packs &&
       lanes_cycles(problem) < kMostLanesCycles) {
-    return oriented(Route::Lanes, problem, false, machine.vector);
+    return oriented(Route::Lanes, problem, false, machine.vector, machine);
   }
   if (const std::optional<Method> method = few_vectors(problem, machine, only_packs))
     return *method;
@@ -196,11 +200,11 @@ Method choose_route(const Problem& problem, const Machine& machine) {
   const bool is_tall = problem.m > problem.n && !problem.has_sums;
   const Problem wide = is_tall ? problem.swapped() : problem;
   if (wide.m <= kMostSingleRows && !wide.b_along_k && wide.n >= machine.row->columns()) {
-    return oriented(Route::Streamed, problem, is_tall, machine.row);
+    return oriented(Route::Streamed, problem, is_tall, machine.row, machine);
   }
   if (wide.m <= kMostStreamedRows && !wide.b_along_k && wide.n >= kLeastStreamedColumns &&
       wide.k * wide.n * itemsize(wide.dtype) > machine.caches.level2) {
-    return oriented(Route::Streamed, problem, is_tall, machine.vector);
+    return oriented(Route::Streamed, problem, is_tall, machine.vector, machine);
   }
   return cheapest_packed(problem, machine);
 }
@@ -288,8 +292,8 @@ Extent fastest_cell(const Method& method, int threads, int most_each) {
       const int64_t tasks = problem.batch * method.splits * ceil_div(problem.m, cell.rows) *
                             ceil_div(problem.n, cell.columns);
       const Extent used = {std::min(cell.rows, problem.m), std::min(cell.columns, problem.n)};
-      const double cycles = (static_cast<double>(ceil_div(tasks, threads)) + straggler) *
-                            cell_cycles(problem, *method.kernel, used);
+      const double cycles =
+          (static_cast<double>(ceil_div(tasks, threads)) + straggler) * cell_cycles(method, used);
       if (cycles < least) best = cell;
       least = std::min(least, cycles);
     }
@@ -306,7 +310,7 @@ bool can_keep_b(const Method& method, Extent cell) {
 }
 
 int64_t rows_of_slice(const Method& method, Extent cell) {
-  const double cycles = cell_cycles(method.problem, *method.kernel, cell);
+  const double cycles = cell_cycles(method, cell);
   const auto slices = static_cast<int64_t>(
       std::clamp(cycles / kLeastSliceCycles, 1.0, static_cast<double>(kMostSlices)));
   return round_up(ceil_div(cell.rows, slices), method.kernel->rows);
@@ -375,8 +379,8 @@ Blocking choose_blocking(const Method& method, int threads) {
 }
 
 double cycles_of(const Method& method) {
-  const double each = method.route == Route::Lanes ? lanes_cycles(method.problem)
-                                                   : gemm_cycles(method.problem, *method.kernel);
+  const double each =
+      method.route == Route::Lanes ? lanes_cycles(method.problem) : gemm_cycles(method);
   return each * static_cast<double>(method.problem.batch);
 }
 

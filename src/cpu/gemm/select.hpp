@@ -48,6 +48,23 @@ struct Problem {
   }
 };
 
+/// The part of the cost model that differs between cores. The defaults fit a Xeon and Zen 3.
+struct CoreCosts {
+  /// Cycles for each word that is brought from the outer caches and transposed.
+  double transpose = 1;
+  /// Cycles for starting a dot product and adding up its lanes, and for each row of those.
+  double dot = 12;
+  double row_of_dots = 0;
+  /// What a tile of one vector has of its kernel's speed: too few sums are in flight. The second is
+  /// for words of two elements.
+  double one_vector = 0.65;
+  double one_vector_of_pairs = 0.65;
+};
+
+/// For AMD's cores with AVX-512, which shuffle faster. Fitted on Zen 5.
+inline constexpr CoreCosts kWideZenCosts = {
+    .transpose = 0.62, .dot = 2, .row_of_dots = 25, .one_vector_of_pairs = 0.5};
+
 /// The kernels that a machine has for one dtype.
 struct Machine {
   const MicroKernel* vector = nullptr;
@@ -60,6 +77,7 @@ struct Machine {
   const MicroKernel* ordered_gemv = nullptr;
   /// A GEMV of several columns, or null.
   const MicroKernel* wide_gemv = nullptr;
+  CoreCosts costs{};
 };
 
 enum class Route : uint8_t {
@@ -80,6 +98,7 @@ struct Method {
   bool swapped = false;
   Problem problem{};
   const MicroKernel* kernel = nullptr;
+  CoreCosts costs{};
   /// Elements of k that are summed in registers.
   int64_t depth = 0;
   /// Elements of k for a task: a multiple of `depth`. Several splits are reduced afterwards.

@@ -48,11 +48,11 @@ struct RowStep : PlainStep<Computed<Stored>> {
 #if HWY_TARGET == HWY_AVX3
 struct Bfloat16Step {
   using Word = float;
+  using HalfWord = hwy::bfloat16_t;
   static constexpr int kRows = kTileRows, kVectors = kTileVectors;
   static HWY_INLINE Vector<float> multiply_add(Vector<float> a, Vector<float> b,
                                                Vector<float> sum) {
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
-    return sum;
+    return add_bfloat16_pairs(a, b, sum);
   }
 };
 
@@ -136,7 +136,8 @@ class Accumulators {
     }
   }
 
-  /// Adds the product of a column of A and a row of B.
+  /// Adds the product of a column of A and a row of B. Only `kBytes` of A's words are read.
+  template <size_t kBytes = sizeof(Word)>
   HWY_INLINE void add_outer_product(const std::byte* a, int64_t a_step, const std::byte* b) {
     V right[kVectors];
     TENFUSE_UNROLL
@@ -156,8 +157,8 @@ class Accumulators {
     }
     TENFUSE_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      Word word;
-      std::memcpy(&word, a + row * a_step, sizeof(word));
+      Word word = 0;
+      std::memcpy(&word, a + row * a_step, kBytes);
       const V left = hn::Set(Tag<Word>(), word);
       TENFUSE_UNROLL
       for (int i = 0; i < kVectors; ++i)
@@ -205,7 +206,10 @@ HWY_FLATTEN void multiply_tile(const Tile& tile) {
   Accumulators<Step, kRows, kVectors> sums(tile);
   if (tile.partial != nullptr) prefetch_rows<ceil_div(kRows * kPartialStep, 64)>(tile.partial, 64);
 
-  for (int64_t runs = tile.depth / kWordsPerFetch; runs > 0; --runs) {
+  constexpr bool kHasHalves = requires { typename Step::HalfWord; };
+  const bool has_half = kHasHalves && tile.ends_in_half_word;
+  const int64_t depth = tile.depth - has_half;
+  for (int64_t runs = depth / kWordsPerFetch; runs > 0; --runs) {
     prefetch_rows<kRows>(ahead, tile.ahead_step);
     ahead += tile.ahead_advance;
 #pragma GCC unroll 4
@@ -213,9 +217,10 @@ HWY_FLATTEN void multiply_tile(const Tile& tile) {
       sums.add_outer_product(a, a_step, b);
   }
 #pragma GCC unroll 1
-  for (int64_t rest = tile.depth % kWordsPerFetch; rest > 0; --rest, a += kWord, b += b_step) {
+  for (int64_t rest = depth % kWordsPerFetch; rest > 0; --rest, a += kWord, b += b_step) {
     sums.add_outer_product(a, a_step, b);
   }
+  if (has_half) sums.template add_outer_product<kWord / 2>(a, a_step, b);
   if (tile.partial != nullptr) sums.add(tile.partial, kPartialStep);
   sums.store(tile.result, tile.result_step);
 }

@@ -18,6 +18,8 @@ struct Tile {
   /// Unless null, the last `granule` words of A's rows lie here instead. Only AMX looks.
   const std::byte* a_end;
   int64_t a_end_step;
+  /// Whether A's rows end after the first bfloat16 of their last word. AMX does not look.
+  bool ends_in_half_word;
   /// [depth, columns], in whole vectors.
   const std::byte* b;
   int64_t b_step;

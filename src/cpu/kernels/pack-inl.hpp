@@ -71,6 +71,15 @@ HWY_INLINE void store_part(Vector<Computed<Stored>> value, Stored* target, size_
   }
 }
 
+#if HWY_TARGET == HWY_AVX3
+/// Each lane of `a` and `b` holds two bfloat16. It is beyond the target's baseline, so the compiler
+/// is not told of it.
+HWY_INLINE Vector<float> add_bfloat16_pairs(Vector<float> a, Vector<float> b, Vector<float> sum) {
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+  return sum;
+}
+#endif
+
 /// Several vectors that take each step of a formula together. A polynomial is one long chain of
 /// dependent instructions, and the processor cannot see far enough ahead to overlap such chains
 /// unless they are interleaved in the code.
