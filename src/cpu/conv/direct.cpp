@@ -1,6 +1,7 @@
 // Convolution in narrow groups. Output channels lie along the vectors, so a tap is one multiply-add
 // of a packed input row and a row of weights, whatever the groups' size.
 
+#include <algorithm>
 #include <cstring>
 
 #include "cpu/conv/packed_rows.hpp"
@@ -8,12 +9,16 @@
 #include "cpu/kernels/kernels.hpp"
 #include "cpu/operations.hpp"
 #include "cpu/thread_pool.hpp"
+#include "tenfuse/runtime.hpp"
 
 namespace tenfuse::cpu {
 namespace {
 
 /// Wider groups fill a GEMM's tiles.
 constexpr int64_t kMostWeightsPerTap = 256;
+/// The order of the weights' gradient's sums follows from its tasks, so it always has the most.
+constexpr int64_t kMostTasks = 64;
+constexpr int64_t kTasksEach = 4;
 constexpr Planes kRowPlanes = {.row_axis = 2, .column_axis = 3};
 
 /// Several float32 matrices of [terms, outputs], which start as zeros.
@@ -84,23 +89,29 @@ bool has_direct_conv(DType dtype, const Shape& filters) {
 
 void direct_conv(const DirectConvDesc& desc) {
   const ConvTiling tiling(desc.images, desc.filters.shape, desc.rows, desc.columns,
-                          desc.outputs[0].shape);
+                          desc.outputs[0].shape,
+                          std::min(kTasksEach * get_num_threads(), kMostTasks));
   const PackedFilters filters(tiling, 1);
   filters.for_each_part(desc.filters, copy_block);
   const BoundProgram epilogue(desc, kRowPlanes);
   for_each_strip(tiling, [&](int64_t /*task*/, const Strip& strip, const StripBuffers& buffers) {
     const Region& region = strip.region;
+    const int64_t plane = strip.image * tiling.height + strip.row;
+    const Matrix result = kRowPlanes.matrix(desc.outputs[0], plane);
+    const bool is_bare = epilogue.program.stores_bare_accumulator() && result.has_dense_rows() &&
+                         region.extent.columns % kChunk == 0;
+    const Matrix sums = is_bare ? result.at(region) : buffers.sums;
     for (int64_t output = 0; output < region.extent.columns; output += kChunk) {
       tiling.kernels.fprop(buffers.rows.terms(output), filters[0].at(0, region.column + output),
-                           region.extent.rows, buffers.sums.at(0, output));
+                           region.extent.rows, sums.at(0, output));
     }
-    Interpreter(epilogue, strip.image * tiling.height + strip.row).run(region, buffers.sums);
+    if (!is_bare) Interpreter(epilogue, plane).run(region, sums);
   });
 }
 
 void direct_conv_wgrad(const DirectConvWgradDesc& desc) {
   const ConvTiling tiling(desc.images, desc.d_filters.shape, desc.rows, desc.columns,
-                          desc.grad.shape);
+                          desc.grad.shape, kMostTasks);
   const PackedFilters sums(tiling, tiling.splits);
   for_each_strip(tiling, [&](int64_t task, const Strip& strip, const StripBuffers& buffers) {
     const Region& region = strip.region;

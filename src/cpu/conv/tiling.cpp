@@ -13,12 +13,13 @@ namespace {
 
 constexpr int64_t kLongestStrip = 128;
 constexpr int64_t kShortestStrip = 16;
-constexpr int64_t kMostConvTasks = 64;
+/// Runs of more channels are read no faster, and push the packed rows out of the first-level cache.
+constexpr int64_t kMostBlockChunks = 16;
 
 }  // namespace
 
 ConvTiling::ConvTiling(const View& inputs, const Shape& filters, ConvAxis down, ConvAxis across,
-                       const Shape& results)
+                       const Shape& results, int64_t most_tasks)
     : images(inputs),
       rows(down),
       columns(across),
@@ -41,7 +42,7 @@ ConvTiling::ConvTiling(const View& inputs, const Shape& filters, ConvAxis down, 
   const int64_t chunk_bytes =
       plan_lines(strip_pixels) + (strip_pixels + terms) * kChunk * int64_t{sizeof(float)};
   const int64_t chunks = ceil_div(outputs, kChunk);
-  const int64_t most_chunks = std::max<int64_t>(budget / chunk_bytes, 1);
+  const int64_t most_chunks = std::clamp<int64_t>(budget / chunk_bytes, 1, kMostBlockChunks);
   block_outputs = ceil_div(chunks, ceil_div(chunks, most_chunks)) * kChunk;
   blocks = ceil_div(outputs, block_outputs);
 
@@ -49,8 +50,8 @@ ConvTiling::ConvTiling(const View& inputs, const Shape& filters, ConvAxis down, 
   const double worthwhile = cycles() / static_cast<double>(blocks * kCyclesPerShare);
   // For the weights' gradient, each also has sums of its own.
   constexpr int64_t kMostSums = 2 << 20;
-  const int64_t most = std::min({ceil_div(kMostConvTasks, blocks), strips_ / row_taps,
-                                 kMostSums / (terms * chunks * kChunk)});
+  const int64_t most = std::min(
+      {ceil_div(most_tasks, blocks), strips_ / row_taps, kMostSums / (terms * chunks * kChunk)});
   splits = static_cast<int64_t>(std::max(std::min(worthwhile, static_cast<double>(most)), 1.0));
 }
 

@@ -20,7 +20,7 @@ struct Strip {
 class ConvTiling {
  public:
   ConvTiling(const View& inputs, const Shape& filters, ConvAxis down, ConvAxis across,
-             const Shape& results);
+             const Shape& results, int64_t most_tasks);
 
   int64_t tasks() const { return splits * blocks; }
   int64_t split_of(int64_t task) const { return task / blocks; }
