@@ -177,9 +177,11 @@ std::optional<Method> few_vectors(const Problem& problem, const Machine& machine
   const bool is_wide = problem.m < problem.n && can_swap(problem);
   const Problem tall = is_wide ? problem.swapped() : problem;
   if (!tall.a_along_k || tall.k < kLeastGemvDepth) return std::nullopt;
-  if (!only_packs && machine.wide_gemv != nullptr && tall.n > 1 &&
-      tall.n * machine.wide_gemv->word_bytes() <= kMostWideGemvBytes) {
-    const Method dots = oriented(Route::Gemv, problem, is_wide, machine.wide_gemv, machine);
+  const MicroKernel* wide = only_packs ? nullptr : machine.wide_gemv;
+  // For one column it gains only if it widens nothing, where the narrow kernel does.
+  if (wide != nullptr && (tall.n > 1 || wide->b_dtype != machine.gemv->b_dtype) &&
+      tall.n * wide->word_bytes() <= kMostWideGemvBytes) {
+    const Method dots = oriented(Route::Gemv, problem, is_wide, wide, machine);
     const Method packed = cheapest_packed(problem, machine);
     return cycles_of(dots) < cycles_of(packed) ? dots : packed;
   }
