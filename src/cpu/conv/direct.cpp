@@ -17,8 +17,8 @@ namespace {
 /// Wider groups fill a GEMM's tiles.
 constexpr int64_t kMostWeightsPerTap = 256;
 /// The order of the weights' gradient's sums follows from its tasks, so it always has the most.
-constexpr int64_t kMostTasks = 64;
-constexpr int64_t kTasksEach = 4;
+constexpr int64_t kMostConvTasks = 64;
+constexpr int64_t kConvTasksEach = 4;
 constexpr Planes kRowPlanes = {.row_axis = 2, .column_axis = 3};
 
 /// Several float32 matrices of [terms, outputs], which start as zeros.
@@ -90,7 +90,7 @@ bool has_direct_conv(DType dtype, const Shape& filters) {
 void direct_conv(const DirectConvDesc& desc) {
   const ConvTiling tiling(desc.images, desc.filters.shape, desc.rows, desc.columns,
                           desc.outputs[0].shape,
-                          std::min(kTasksEach * get_num_threads(), kMostTasks));
+                          std::min(kConvTasksEach * get_num_threads(), kMostConvTasks));
   const PackedFilters filters(tiling, 1);
   filters.for_each_part(desc.filters, copy_block);
   const BoundProgram epilogue(desc, kRowPlanes);
@@ -111,7 +111,7 @@ void direct_conv(const DirectConvDesc& desc) {
 
 void direct_conv_wgrad(const DirectConvWgradDesc& desc) {
   const ConvTiling tiling(desc.images, desc.d_filters.shape, desc.rows, desc.columns,
-                          desc.grad.shape, kMostTasks);
+                          desc.grad.shape, kMostConvTasks);
   const PackedFilters sums(tiling, tiling.splits);
   for_each_strip(tiling, [&](int64_t task, const Strip& strip, const StripBuffers& buffers) {
     const Region& region = strip.region;

@@ -1,7 +1,7 @@
 #pragma once
 
-// How a direct convolution is cut into tasks. It follows from the shapes and the hardware, and not
-// from the thread count.
+// How a direct convolution is cut into tasks. It follows from the shapes, the hardware and
+// `most_tasks`. For the weights' gradient, which sums over tasks, that must not follow the threads.
 
 #include "cpu/kernels/conv.hpp"
 #include "tenfuse/conv_descriptors.hpp"

@@ -157,7 +157,7 @@ void MacroKernel::aim_at_a(const Region& panel, const Region& cell) {
   const Matrix packed = packed_a_.at(keeps ? panel.row - cell.row : 0, 0);
   const bool is_ragged = tile_.depth * kernel_.group != depth_;
   const bool is_in_place = method_.a_in_place && is_multiple(panel.extent.rows, kernel_.granule) &&
-                           (!is_ragged || kernel_.granule > 1 || kernel_.group == 2);
+                           (!is_ragged || kernel_.granule > 1 || kernel_.reads_half_words);
   tile_.a_end = nullptr;
   tile_.ends_in_half_word = is_in_place && is_ragged;
   if (is_in_place) {

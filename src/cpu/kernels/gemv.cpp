@@ -211,17 +211,18 @@ const MicroKernel& dot_family() {
   (std::make_index_sequence<kHeight * kWidth>());
   constexpr double kEach = kLanes<typename Step::B>;
   constexpr bool kIsPaired = sizeof(typename Step::B) == 2;
-  static constexpr MicroKernel kKernel = {.instruction = "dot products",
-                                          .a_dtype = kDType,
-                                          .b_dtype = kIsPaired ? kDType : compute_type(kDType),
-                                          .rows = kHeight,
-                                          .vectors = kWidth,
-                                          .lanes = 1,
-                                          .runs_along_k = true,
-                                          .speed = kEach * (kWidth == 1 ? 1
-                                                            : kIsPaired ? 2
-                                                                        : 1.6),
-                                          .tiles = kTiles.data()};
+  static constexpr MicroKernel kKernel = {
+      .instruction = kIsPaired ? "dot products by vdpbf16ps" : "dot products",
+      .a_dtype = kDType,
+      .b_dtype = kIsPaired ? kDType : compute_type(kDType),
+      .rows = kHeight,
+      .vectors = kWidth,
+      .lanes = 1,
+      .runs_along_k = true,
+      .speed = kEach * (kWidth == 1 ? 1
+                        : kIsPaired ? 2
+                                    : 1.6),
+      .tiles = kTiles.data()};
   return kKernel;
 }
 

@@ -197,6 +197,11 @@ HWY_INLINE void prefetch_rows(const std::byte* first, int64_t step) {
   for (int row = 0; row < kRows; ++row) __builtin_prefetch(first + row * step, 0, 2);
 }
 
+template <class Step>
+constexpr bool kHasHalves = requires {
+  typename Step::HalfWord;
+};
+
 template <class Step, int kRows, int kVectors>
 HWY_FLATTEN void multiply_tile(const Tile& tile) {
   constexpr int64_t kWord = sizeof(typename Step::Word);
@@ -206,8 +211,7 @@ HWY_FLATTEN void multiply_tile(const Tile& tile) {
   Accumulators<Step, kRows, kVectors> sums(tile);
   if (tile.partial != nullptr) prefetch_rows<ceil_div(kRows * kPartialStep, 64)>(tile.partial, 64);
 
-  constexpr bool kHasHalves = requires { typename Step::HalfWord; };
-  const bool has_half = kHasHalves && tile.ends_in_half_word;
+  const bool has_half = kHasHalves<Step> && tile.ends_in_half_word;
   const int64_t depth = tile.depth - has_half;
   for (int64_t runs = depth / kWordsPerFetch; runs > 0; --runs) {
     prefetch_rows<kRows>(ahead, tile.ahead_step);
@@ -263,6 +267,7 @@ const MicroKernel& family(const char* instruction, double per_cycle) {
                                      .rows = Step::kRows,
                                      .vectors = Step::kVectors,
                                      .lanes = kLanes<Word>,
+                                     .reads_half_words = kHasHalves<Step>,
                                      .speed = per_cycle * kLanes<Word> * kGroup,
                                      .tiles = kTiles.data(),
                                      .spin = spin<Step>};

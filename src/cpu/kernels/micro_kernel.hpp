@@ -18,7 +18,8 @@ struct Tile {
   /// Unless null, the last `granule` words of A's rows lie here instead. Only AMX looks.
   const std::byte* a_end;
   int64_t a_end_step;
-  /// Whether A's rows end after the first bfloat16 of their last word. AMX does not look.
+  /// Whether A's rows end after the first bfloat16 of their last word. Only for a kernel that
+  /// `reads_half_words`.
   bool ends_in_half_word;
   /// [depth, columns], in whole vectors.
   const std::byte* b;
@@ -57,6 +58,7 @@ struct MicroKernel {
   /// It reads and writes rows, and reads words of depth, in multiples of this. Only tile registers
   /// have more than 1, and their words then fill a cache line.
   int64_t granule = 1;
+  bool reads_half_words = false;
   /// The rows that one call fetches ahead, and how many more it can.
   int64_t fetched_rows = rows;
   int64_t most_extra_rows = 0;
