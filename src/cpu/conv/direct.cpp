@@ -94,13 +94,14 @@ void direct_conv(const DirectConvDesc& desc) {
   const PackedFilters filters(tiling, 1);
   filters.for_each_part(desc.filters, copy_block);
   const BoundProgram epilogue(desc, kRowPlanes);
+  const View& result = desc.outputs[0];
+  const bool can_store_sums =
+      epilogue.program.stores_bare_accumulator() && result.strides[kRowPlanes.column_axis] == 1;
   for_each_strip(tiling, [&](int64_t /*task*/, const Strip& strip, const StripBuffers& buffers) {
     const Region& region = strip.region;
     const int64_t plane = strip.image * tiling.height + strip.row;
-    const Matrix result = kRowPlanes.matrix(desc.outputs[0], plane);
-    const bool is_bare = epilogue.program.stores_bare_accumulator() && result.has_dense_rows() &&
-                         region.extent.columns % kChunk == 0;
-    const Matrix sums = is_bare ? result.at(region) : buffers.sums;
+    const bool is_bare = can_store_sums && region.extent.columns % kChunk == 0;
+    const Matrix sums = is_bare ? kRowPlanes.matrix(result, plane).at(region) : buffers.sums;
     for (int64_t output = 0; output < region.extent.columns; output += kChunk) {
       tiling.kernels.fprop(buffers.rows.terms(output), filters[0].at(0, region.column + output),
                            region.extent.rows, sums.at(0, output));
