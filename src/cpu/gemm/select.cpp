@@ -291,15 +291,15 @@ Extent fastest_cell(const Method& method, int threads, int most_each) {
     // Beyond one task each, a few cuts tell enough.
     for (int64_t rows = fewest; rows < most; rows = each == 1 ? rows + 1 : 2 * rows) {
       const Extent cell = cell_for(method, rows, each * threads);
-      const int64_t across = std::max<int64_t>(ceil_div(problem.n, cell.columns), 1);
+      const int64_t across = ceil_div(problem.n, cell.columns);
       const int64_t tasks = problem.batch * method.splits * ceil_div(problem.m, cell.rows) * across;
       const Extent used = {std::min(cell.rows, problem.m), std::min(cell.columns, problem.n)};
       // A thread's tasks follow one another along the rows, whose last cells may be narrow.
       const Extent last = {used.rows, problem.n - (across - 1) * cell.columns};
       const int64_t turns = ceil_div(tasks, threads), narrow_turns = turns / across;
-      const double cycles =
-          (static_cast<double>(turns - narrow_turns) + straggler) * cell_cycles(method, used) +
-          static_cast<double>(narrow_turns) * cell_cycles(method, last);
+      double cycles =
+          (static_cast<double>(turns - narrow_turns) + straggler) * cell_cycles(method, used);
+      if (narrow_turns > 0) cycles += static_cast<double>(narrow_turns) * cell_cycles(method, last);
       if (cycles < least) best = cell;
       least = std::min(least, cycles);
     }
