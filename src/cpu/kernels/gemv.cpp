@@ -211,6 +211,7 @@ const MicroKernel& dot_family() {
   (std::make_index_sequence<kHeight * kWidth>());
   constexpr double kEach = kLanes<typename Step::B>;
   constexpr bool kIsPaired = sizeof(typename Step::B) == 2;
+  constexpr double kWideSpeed = (kIsPaired ? 2 : 1.6) * kEach;
   static constexpr MicroKernel kKernel = {
       .instruction = kIsPaired ? "dot products by vdpbf16ps" : "dot products",
       .a_dtype = kDType,
@@ -219,9 +220,7 @@ const MicroKernel& dot_family() {
       .vectors = kWidth,
       .lanes = 1,
       .runs_along_k = true,
-      .speed = kEach * (kWidth == 1 ? 1
-                        : kIsPaired ? 2
-                                    : 1.6),
+      .speed = kWidth == 1 ? kEach : kWideSpeed,
       .tiles = kTiles.data()};
   return kKernel;
 }
